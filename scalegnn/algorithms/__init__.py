@@ -1,0 +1,1 @@
+"""Running PyG models on blocks."""

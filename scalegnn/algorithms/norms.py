@@ -1,0 +1,81 @@
+"""Norms that look across nodes. Given the whole graph's column moments, each works on a chunk of rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+
+from scalegnn.algorithms.steps import Step, has_hooks
+
+
+@dataclass(frozen=True)
+class Moments:
+    rows: int
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Moments":
+        variance, mean = torch.var_mean(x.double(), dim=0, unbiased=False)
+        return cls(len(x), mean, variance)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        rows, shift = self.rows + other.rows, other.mean - self.mean
+        ours, theirs = self.rows / rows, other.rows / rows
+        variance = ours * self.variance + theirs * other.variance + ours * theirs * shift**2
+        return Moments(rows, self.mean + theirs * shift, variance)
+
+
+def _affine(norm: Any, centre: Tensor, spread: Tensor) -> Step:
+    centre, spread = centre.float(), spread.float()
+    if getattr(norm, "weight", None) is None:
+        return lambda x: (x - centre) / spread
+    return lambda x: (x - centre) / spread * norm.weight + norm.bias
+
+
+def _by_column(norm: Any, moments: Moments) -> Step:
+    return _affine(norm, moments.mean, (moments.variance + norm.eps).sqrt())
+
+
+def _layer(norm: Any, moments: Moments) -> Step:
+    variance = moments.variance.mean() + moments.mean.var(unbiased=False)
+    return _affine(norm, moments.mean.mean(), variance.sqrt() + norm.eps)
+
+
+def _graph(norm: Any, moments: Moments) -> Step:
+    centre = moments.mean * norm.mean_scale
+    return _affine(norm, centre, (moments.variance + (moments.mean - centre) ** 2 + norm.eps).sqrt())
+
+
+def _pair(norm: Any, moments: Moments) -> Step:
+    if not norm.scale_individually:
+        return _affine(norm, moments.mean, (norm.eps + moments.variance.sum()).sqrt() / norm.scale)
+    mean = moments.mean.float()
+    return lambda x: norm.scale * (x - mean) / (norm.eps + (x - mean).norm(dim=-1, keepdim=True))
+
+
+_WITH_MOMENTS: dict[type, Callable[[Any, Moments], Step]] = {
+    nn.BatchNorm1d: _by_column,
+    pyg.BatchNorm: lambda norm, moments: _by_column(norm.module, moments),
+    pyg.InstanceNorm: _by_column,
+    pyg.LayerNorm: _layer,
+    pyg.GraphNorm: _graph,
+    pyg.PairNorm: _pair,
+    pyg.MeanSubtractionNorm: lambda norm, moments: _affine(norm, moments.mean, torch.ones(())),
+    pyg.GraphSizeNorm: lambda norm, moments: _affine(norm, torch.zeros(()), torch.tensor(moments.rows**0.5)),
+}
+
+
+def needs_moments(step: Any) -> bool:
+    """Whether `step` is one of the norms here, and looks across nodes even in evaluation."""
+    if type(step) not in _WITH_MOMENTS or has_hooks(step):
+        return False
+    inner = getattr(step, "module", step)
+    return not getattr(inner, "track_running_stats", False) and getattr(inner, "mode", "graph") == "graph"
+
+
+def with_moments(norm: Step, moments: Moments) -> Step:
+    return _WITH_MOMENTS[type(norm)](norm, moments)

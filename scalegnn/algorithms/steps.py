@@ -1,0 +1,80 @@
+"""Steps: what a layer does to each row after message passing. Neighbouring ones fuse."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+
+from scalegnn.sparse.dense import dense
+
+Step = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """dropout(relu(x @ weight.T + bias)), each part optional."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    relu: bool = False
+    dropout: float = 0.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return dense(x, self.weight, self.bias, relu=self.relu, dropout=self.dropout)
+
+
+def has_hooks(module: nn.Module, *, recurse: bool = True) -> bool:
+    """Whether calling `module` runs code that its class does not show, which a fused kernel would skip."""
+    for part in module.modules() if recurse else [module]:
+        for name, value in vars(part).items():
+            if name == "forward" or (name.endswith("_hooks") and "state_dict" not in name and value):
+                return True
+    return False
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, pyg.Linear) and not has_hooks(module)
+
+
+def fuse(steps: Sequence[Step | None]) -> list[Step]:
+    """The same computation in fewer passes: Linear, ReLU and Dropout in a row become one Dense."""
+    fused: list[Step] = []
+    for step in steps:
+        if step is None:
+            continue
+        last = fused[-1] if fused and isinstance(fused[-1], Dense) else None
+        if not isinstance(step, nn.Module) or has_hooks(step):
+            fused.append(step)
+        elif is_plain_linear(step):
+            fused.append(Dense(step.weight, step.bias))  # type: ignore[arg-type]
+        elif type(step) is nn.Identity or (type(step) is nn.Dropout and not (step.training and step.p)):
+            continue
+        elif type(step) is nn.ReLU:
+            if last is None:
+                fused.append(Dense(relu=True))
+            else:
+                fused[-1] = replace(last, relu=True)
+        elif type(step) is nn.Dropout and step.p < 1 and last is not None and last.relu and not last.dropout:
+            fused[-1] = replace(last, dropout=step.p)
+        else:
+            fused.append(step)
+    return fused
+
+
+def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+    for step in steps:
+        if len(x) == 1 and isinstance(step, pyg.BatchNorm | pyg.InstanceNorm | nn.BatchNorm1d) and step.training:
+            x = _without_statistics(step, x)
+        else:
+            x = step(x)
+    return x
+
+
+def _without_statistics(norm: nn.Module, x: Tensor) -> Tensor:
+    """An epoch's last batch can be a single row, which has no variance: running statistics stand in."""
+    try:
+        return norm.eval()(torch.cat([x, x]))[:1]
+    finally:
+        norm.train()

@@ -1,0 +1,80 @@
+"""Any module with `forward(x, edge_index)`, run as it is on a subgraph."""
+
+import inspect
+from collections.abc import Sequence
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+
+from scalegnn.algorithms.layers import edge_index_of, widest
+from scalegnn.algorithms.stage import GATHER_COST, Size
+from scalegnn.errors import OptionError
+from scalegnn.graph.batch import Sample
+from scalegnn.graph.features import FeatureSource
+from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.options import DEFAULT_FANOUT
+
+
+def call_model(model: nn.Module, x: Tensor, edge_index: Tensor, weights: Tensor | None) -> Tensor:
+    """The model's own forward pass, with edge weights if it takes them."""
+    parameters = inspect.signature(model.forward).parameters
+    extra = {}
+    if weights is not None and "edge_weight" in parameters:
+        extra["edge_weight"] = weights
+    one_attribute = any(getattr(part, "edge_dim", None) == 1 for part in model.modules())
+    if weights is not None and "edge_attr" in parameters and one_attribute:
+        extra["edge_attr"] = weights.view(-1, 1)
+    # With cached=True a layer keeps the first graph that it sees, and each batch is another graph.
+    caching = [
+        part for part in model.modules() if isinstance(part, pyg.MessagePassing) and getattr(part, "cached", False)
+    ]
+    for part in caching:
+        part.cached = False
+        for name in vars(part):
+            if name.startswith("_cached"):
+                setattr(part, name, None)
+    try:
+        out = model(x, edge_index, **extra)
+    finally:
+        for part in caching:
+            part.cached = True
+    if not isinstance(out, Tensor) or out.dim() not in (1, 2) or len(out) != len(x):
+        found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
+        raise OptionError(f"The model must return one row for each of its {len(x)} nodes, and returned {found}.")
+    return out.view(len(x), -1)
+
+
+class SubgraphExecutor(nn.Module):
+    """Owns a model whose insides it does not know."""
+
+    path = "the model's own forward pass on subgraphs"
+    blocks = None
+    sums = False
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        # Only a guess, for the default fan-outs: a layer may run twice, or not at all.
+        hops = sum(getattr(part, "K", 1) for part in model.modules() if isinstance(part, pyg.MessagePassing))
+        self.depth: int = min(max(hops, 1), len(DEFAULT_FANOUT))
+        self._hops = max(hops, 1)
+        self._width = widest(model)
+
+    def work(self, sizes: Sequence[Size]) -> float:
+        _, nodes, edges = sizes[0]
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        return nodes * parameters + GATHER_COST * edges * self._width * self._hops
+
+    def peak_bytes(self, nodes: int, edges: int) -> int:
+        """A generous estimate for evaluation: a few copies of the messages and of the rows."""
+        return (edges + nodes) * (64 + 3 * 4 * self._width) + nodes * 4 * 4 * self._width
+
+    def forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
+        block = sample.blocks[0]
+        with watch.section("fetch"):
+            x = torch.from_numpy(features.read(block.targets))
+            weights = None if block.weights is None else torch.tensor(block.weights)
+            edge_index = edge_index_of(block)
+        out = call_model(self.model, x, edge_index, weights)
+        return out if sample.rows is None else out[torch.from_numpy(sample.rows)]

@@ -1,0 +1,47 @@
+"""The `scalegnn` command."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from scalegnn import __version__
+from scalegnn.cli.flags import with_flags
+from scalegnn.cli.graphs import import_, info
+from scalegnn.cli.hardware import hardware
+from scalegnn.cli.predict import predict
+from scalegnn.cli.train import train
+from scalegnn.errors import ScaleGNNError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (train, import_, info, predict, hardware):
+    app.command(_command.__name__.rstrip("_"))(with_flags(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"scalegnn {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train PyTorch Geometric models on graphs that are too big for them."""
+
+
+def _plain_warning(message: Warning | str, *where: Any, **more: Any) -> str:
+    return f"Warning: {message}\n"
+
+
+def main() -> None:
+    warnings.formatwarning = _plain_warning
+    try:
+        app(prog_name="scalegnn")
+    except ScaleGNNError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

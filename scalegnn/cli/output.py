@@ -1,0 +1,49 @@
+"""What commands print, and where they may write."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from scalegnn.errors import StorageError
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result at the destination.")]
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="A name (ogbn-products, cora, synthetic:products:0.1), a stored graph, an OGB folder or zip, "
+        "a .npz file, or the URL of one.",
+    ),
+]
+
+
+@contextmanager
+def quiet_stdout() -> Iterator[None]:
+    """Send whatever libraries print to standard error: standard output is for the result."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def report(document: Mapping[str, Any], lines: Mapping[str, object], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(document, allow_nan=False))
+        return
+    width = max(map(len, lines))
+    for name, value in lines.items():
+        print(f"{name:<{width}}  {value}")
+
+
+def check_free(path: Path, *, overwrite: bool) -> None:
+    """Refuse now, and not after the work, a destination that is taken or cannot be written."""
+    if path.exists() and not overwrite and (not path.is_dir() or any(path.iterdir())):
+        raise StorageError(f"{path} already exists. Choose another name, or pass --overwrite.")
+    parent = next(folder for folder in path.resolve().parents or [path] if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise StorageError(f"Cannot write {path}: {parent} is not a folder that you can write to.")

@@ -1,0 +1,89 @@
+"""`scalegnn train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
+from scalegnn.errors import OptionError
+from scalegnn.options import FitOptions, ModelOptions, SamplerOptions, SourceOptions, TrainerOptions
+
+
+def train(
+    source: Source,
+    *,
+    out: Annotated[Path | None, typer.Option("--out", help="Save configuration, history and weights here.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    loading: SourceOptions,
+    network: ModelOptions,
+    sampling: SamplerOptions,
+    training: TrainerOptions,
+    fitting: FitOptions,
+) -> None:
+    """Train a model, and score its best-validation weights on the test nodes."""
+    from scalegnn.algorithms.models import build_model
+    from scalegnn.datasets.sources import load
+    from scalegnn.hardware.memory import PeakMemory
+    from scalegnn.progress import say
+    from scalegnn.sampling.named import build_sampler
+    from scalegnn.training.result import jsonable
+    from scalegnn.training.runs import check_destination
+    from scalegnn.training.tasks import check_trainable
+    from scalegnn.training.trainer import Trainer
+
+    if out is not None:
+        check_free(out, overwrite=overwrite)
+        check_destination(out)
+        if training.tensorboard and Path(training.tensorboard).resolve().is_relative_to(out.resolve()):
+            raise OptionError(f"{out} is written whole, at the end. Give --tensorboard a folder outside it.")
+    sampler = build_sampler(sampling, network.layers)
+    with quiet_stdout(), PeakMemory() as peak:
+        graph = load(source, **vars(loading))
+        check_trainable(graph)
+        model = build_model(network, graph.num_features, graph.num_classes, training.seed)
+        trainer = Trainer(model, graph, sampler=sampler, **vars(training))
+        try:
+            result = trainer.fit(**vars(fitting))
+        finally:
+            # Saved before testing, and after Ctrl-C too, so that nothing which follows can lose the weights.
+            if out is not None and trainer.result is not None and trainer.result.steps:
+                trainer.save(out)
+                if trainer.result.stopped_by == "interruption":
+                    say(f"Saved the best weights so far in {out}.")
+        scores = trainer.evaluate("test") if fitting.eval and trainer._task.has("test") else None
+    document = result.to_dict() | {
+        "test": jsonable(scores[result.metric]) if scores else None,
+        "test_metrics": jsonable(scores),
+        "peak_private_bytes": max(peak.private, result.peak_private_bytes),
+        "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
+    }
+    if out is not None:
+        trainer._save(out, document)
+    report(document, _lines(document) | ({"saved in": out} if out else {}), as_json=as_json)
+
+
+def _lines(run: dict[str, Any]) -> dict[str, object]:
+    from scalegnn.progress import format_bytes
+
+    epochs = run["epochs"]
+    seconds = sum(epoch["seconds"] for epoch in epochs)
+    seeds = sum(epoch["seconds"] * epoch["nodes_per_second"] for epoch in epochs)
+    shares = ", ".join(
+        f"{part} {sum(epoch[f'{part}_seconds'] for epoch in epochs) / seconds:.0%}"
+        for part in ("sampling", "fetching", "compute")
+    )
+    lines: dict[str, object] = {"graph": run["config"]["graph"]["name"]}
+    if run["valid"] is not None:
+        lines[f"valid {run['metric']}"] = (
+            f"{run['valid']:.4f} (epoch {run['best_epoch']}, after {run['seconds_to_best']:.1f} s)"
+        )
+    if run["test"] is not None:
+        lines[f"test {run['metric']}"] = f"{run['test']:.4f}"
+    return lines | {
+        "trained": f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}",
+        "an epoch": f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} nodes/s",
+        "peak memory": f"{format_bytes(run['peak_private_bytes'])} private, "
+        f"{format_bytes(run['peak_mapped_bytes'])} mapped",
+    }

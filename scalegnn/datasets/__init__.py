@@ -1,0 +1,1 @@
+"""`load`, named data sets, file readers and the synthetic generator."""

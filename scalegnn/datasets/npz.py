@@ -1,0 +1,79 @@
+"""Graphs in .npz files: gnn-benchmark's CSR layout, or plain arrays of edges, features and labels."""
+
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+
+from scalegnn.datasets.npz_file import NpzFile
+from scalegnn.errors import DataError
+from scalegnn.graph.edges import build_topology
+from scalegnn.graph.features import ArrayFeatures, checked_rows
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.labels import make_labels
+from scalegnn.graph.splits import find_splits
+from scalegnn.progress import say
+
+_FEATURES = ("node_features", "attr_matrix", "features", "x")
+_LABELS = ("node_labels", "labels", "y")
+_WEIGHTS = ("edge_weight", "edge_weights")
+
+
+def _first(file: NpzFile, keys: tuple[str, ...]) -> np.ndarray | None:
+    return next((file[key] for key in keys if key in file), None)
+
+
+def _csr(file: NpzFile, prefix: str) -> scipy.sparse.csr_matrix:
+    data, indices, indptr, shape = (file[f"{prefix}_{part}"] for part in ("data", "indices", "indptr", "shape"))
+    try:
+        columns = int(shape[1])
+        if len(outside := indices[(indices < 0) | (indices >= columns)]):
+            raise ValueError(f"it has {columns} columns, and holds the index {outside[0]}")
+        matrix = scipy.sparse.csr_matrix((data.astype(np.float32), indices, indptr), shape=tuple(shape))
+        matrix.check_format(full_check=True)
+    except (IndexError, TypeError, ValueError) as error:
+        raise DataError(f"{file.path}: the {prefix}_* arrays are not a valid CSR matrix: {error}.") from error
+    return matrix
+
+
+def _edges(file: NpzFile) -> tuple[np.ndarray, np.ndarray | None, int | None]:
+    """The [2, edges] endpoints, their weights, and the number of nodes if the file states it."""
+    if "adj_indptr" in file:
+        matrix = _csr(file, "adj")
+        matrix.eliminate_zeros()
+        entries = matrix.tocoo()
+        weights = None if (entries.data == 1).all() else entries.data
+        return np.stack([entries.row, entries.col]), weights, matrix.shape[0]
+    if "edges" in file:
+        edges = file["edges"]
+        return edges.T if edges.shape[1:] == (2,) else edges, _first(file, _WEIGHTS), None
+    if "edge_index" in file:
+        return file["edge_index"], _first(file, _WEIGHTS), None
+    raise DataError(
+        f"{file.path} holds no graph: expected adj_indptr, edges or edge_index, and found "
+        f"{', '.join(file) or 'no arrays'}."
+    )
+
+
+def read_npz(path: Path, *, directed: bool, task: str | None) -> Graph:
+    file, where = NpzFile(path), str(path)
+    edges, weights, num_nodes = _edges(file)
+    x = _csr(file, "attr").toarray() if "attr_indptr" in file else _first(file, _FEATURES)
+    y = _csr(file, "labels").toarray() if "labels_indptr" in file else _first(file, _LABELS)
+    x = None if x is None else checked_rows(x, where)
+    if num_nodes is None:
+        sized = next((array for array in (x, y) if array is not None and array.ndim), None)
+        num_nodes = int(edges.max(initial=-1)) + 1 if sized is None else len(sized)
+    names = None
+    if "class_names" in file:
+        if file.header("class_names")[1].hasobject:
+            say(f"{path}: leaving out the class names, which are pickled.")
+        else:
+            names = file["class_names"].astype(str).ravel().tolist()
+    return Graph(
+        build_topology(edges, weights, num_nodes, "keep" if directed else "symmetrise", where),
+        ArrayFeatures(np.empty((num_nodes, 0), np.float32) if x is None else x),
+        None if y is None else make_labels(y, num_nodes, where, task=task, class_names=names),
+        find_splits(file, num_nodes, where),
+        name=path.name,
+    )

@@ -1,0 +1,186 @@
+"""An OGB folder or zip, in CSV or binary form, streamed into the stored format."""
+
+import csv
+import gzip
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from scalegnn.datasets import ogb_catalogue
+from scalegnn.datasets.download import unpack
+from scalegnn.datasets.npz_file import NpzFile
+from scalegnn.datasets.numeric_csv import find_csv, first_blank_line, read_all, read_chunks
+from scalegnn.datasets.split_files import read_splits
+from scalegnn.errors import DataError
+from scalegnn.graph.edges import Direction
+from scalegnn.graph.features import checked_rows
+from scalegnn.graph.labels import Labels, make_labels
+from scalegnn.graph.splits import Split
+from scalegnn.graph.stored import GraphWriter
+from scalegnn.kernels.csr import group
+from scalegnn.kernels.products import spmm
+from scalegnn.progress import say
+
+PARTS = ("raw", "split", "mapping")
+
+
+def find_folder(path: Path) -> Path | None:
+    """The folder with OGB's `raw` in it: `path`, or its only child that has one."""
+    if (path / "raw").is_dir():
+        return path
+    children = [raw.parent for raw in path.glob("*/raw") if raw.parent.name != "__MACOSX"]
+    return children[0] if len(children) == 1 else None
+
+
+def _is_needed(name: PurePosixPath) -> bool:
+    if name.parent.name == "mapping":
+        return name.name.startswith("labelidx2")
+    return name.name.startswith("RELEASE_v") or "raw" in name.parts or "split" in name.parts
+
+
+class _Raw:
+    """The tables in `raw`, whichever form they have."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._binary = NpzFile(folder / "data.npz") if (folder / "data.npz").exists() else None
+        if self._binary is None and find_csv(folder, "edge") is None:
+            kind = "is heterogeneous, which is not supported" if (folder / "relations").exists() else "has no edges"
+            raise DataError(f"{folder} {kind}: an OGB folder has raw/edge.csv.gz or raw/data.npz.")
+
+    def _find(self, stem: str, key: str, dtype: type, width: int | None = None) -> "_Table | None":
+        if self._binary is None:
+            path = find_csv(self.folder, stem)
+            return (str(path), read_chunks(path, dtype, width)) if path else None
+        read = self._binary.pairs if key == "edge_index" else self._binary.rows
+        return (f"{self._binary.path}, {key}", read(key)) if key in self._binary else None
+
+    def _require(self, stem: str, key: str, width: int) -> "_Table":
+        if (table := self._find(stem, key, np.int64, width)) is None:
+            raise DataError(f"{self.folder} lacks {key + ' in data.npz' if self._binary else stem + '.csv.gz'}.")
+        return table
+
+    def count(self, what: str) -> int:
+        where, chunks = self._require(f"num-{what}-list", f"num_{what}s_list", 1)
+        counts = [int(count) for chunk in chunks for count in chunk.ravel()]
+        if len(counts) != 1 or counts[0] < 0:
+            raise DataError(f"{where} should hold the {what} count of one graph, and holds {str(counts)[:60]}.")
+        return counts[0]
+
+    def edges(self) -> "_Table":
+        return self._require("edge", "edge_index", 2)
+
+    def features(self, what: str) -> "_Table | None":
+        return self._find(f"{what}-feat", f"{what}_feat", np.float32)
+
+    def labels(self, num_nodes: int) -> tuple[str, np.ndarray] | None:
+        if (path := self.folder / "node-label.npz").exists():
+            return str(path), NpzFile(path)["node_label"]
+        if (text := find_csv(self.folder, "node-label")) is None:
+            return None
+        # A label's line is its node, so a blank one is either a missing label or a shift of all that follow.
+        if blank := first_blank_line(text):
+            raise DataError(
+                f"{text}, line {blank[0]} is blank: there are {len(read_all(text, np.float32))} labels on "
+                f"{blank[1]} lines, for {num_nodes} nodes. Remove the line, or write -1 or nan for no label."
+            )
+        values = read_all(text, np.float32)
+        whole = np.isfinite(values).all() and (values == np.floor(values)).all()
+        return str(text), values.astype(np.int64) if whole else values
+
+
+# Where a table is, for messages, and its rows in chunks.
+_Table = tuple[str, Iterator[np.ndarray]]
+
+
+def write_ogb(writer: GraphWriter, path: Path, *, directed: bool) -> tuple[Labels | None, list[Split]]:
+    """`path` is a folder or a zip. Memory is a few chunks, plus the labels and splits."""
+    unpacked = writer.folder / "unpacked"
+    if path.is_file():
+        unpacked.mkdir()
+        unpack(path, unpacked, _is_needed)
+    if (folder := find_folder(unpacked if path.is_file() else path)) is None:
+        raise DataError(f"{path} holds no OGB data set: there is no `raw` folder in it.")
+    try:
+        result = _write_folder(writer, folder, directed)
+    except DataError as error:  # name the file that the user has, not its temporary copy
+        raise DataError(str(error).replace(str(unpacked), str(path))) from error
+    shutil.rmtree(unpacked, ignore_errors=True)
+    return result
+
+
+def _write_folder(writer: GraphWriter, folder: Path, directed: bool) -> tuple[Labels | None, list[Split]]:
+    raw, entry = _Raw(folder / "raw"), ogb_catalogue.recognise(folder)
+    num_nodes, num_edges = raw.count("node"), raw.count("edge")
+
+    # The small files come first, so that a fault in one shows at once.
+    labels = None
+    if found := raw.labels(num_nodes):
+        where, values = found
+        task, classes = (entry.task, entry.classes) if entry else (None, 0)
+        names = _class_names(folder / "mapping")
+        labels = make_labels(values, num_nodes, where, task=task, class_names=names, least_classes=classes)
+    split_folders = sorted(path for path in folder.glob("split/*") if path.is_dir())
+    split_folders.sort(key=lambda path: entry is None or path.name != entry.split)
+    splits = [split for path in split_folders for split in read_splits(path, num_nodes)]
+
+    # Where OGB itself adds the reverse edges it merges none, and its published edge counts say so.
+    direction: Direction = "keep" if directed else "mirror" if entry and entry.lists_edges_once else "symmetrise"
+    where, chunks = raw.edges()
+    with writer.edges(num_nodes, direction) as sorter:
+        count = 0
+        for pairs in chunks:
+            sorter.add(pairs[:, 0], pairs[:, 1], None, where)
+            count += len(pairs)
+        if count != num_edges:
+            raise DataError(f"{where} has {count} edges, and the folder's edge count says {num_edges}.")
+
+    where, chunks = raw.features("node") or _features_from_edges(raw, num_nodes)
+    writer.features(_checked(chunks, num_nodes, where))
+    return labels, splits
+
+
+def _checked(chunks: Iterator[np.ndarray], num_nodes: int, where: str) -> Iterator[np.ndarray]:
+    count = 0
+    for chunk in chunks:
+        yield checked_rows(chunk, where, count)
+        count += len(chunk)
+    if count != num_nodes or count == 0:
+        raise DataError(f"{where} has {count} feature rows, and the graph has {num_nodes} nodes.")
+
+
+def _features_from_edges(raw: _Raw, num_nodes: int) -> _Table:
+    """ogbn-proteins has features on its edges only; its baselines give each node the mean of its edges'."""
+    if (table := raw.features("edge")) is None:
+        return str(raw.folder), iter([np.empty((num_nodes, 0), np.float32)])
+    where, chunks = table
+    say(f"{raw.folder} has no node features: each node gets the mean of its edges' features.")
+    edges, pairs = raw.edges()[1], np.empty((0, 2), np.int64)
+    sums, counts = np.zeros((num_nodes, 1)), np.zeros(num_nodes)
+    for chunk in chunks:
+        while len(pairs) < len(chunk):
+            if (more := next(edges, None)) is None:
+                raise DataError(f"{where} has more rows than the graph's {raw.count('edge')} edges.")
+            pairs = np.concatenate([pairs, more.astype(np.int64)])
+        indptr, order = group(pairs[: len(chunk)].ravel(), num_nodes)
+        rows = np.ascontiguousarray(chunk.reshape(len(chunk), -1), np.float32)
+        part = np.empty((num_nodes, rows.shape[1]), np.float32)
+        spmm(indptr, order // 2, np.ones(len(order), np.float32), rows, part)
+        sums, counts, pairs = sums + part, counts + np.diff(indptr), pairs[len(chunk) :]
+    if len(pairs) or next(edges, None) is not None:
+        raise DataError(f"{where} has {counts.sum() / 2:.0f} rows for {raw.count('edge')} edges.")
+    return where, iter([sums / np.maximum(counts, 1)[:, None]])
+
+
+def _class_names(mapping: Path) -> list[str] | None:
+    for path in mapping.glob("labelidx2*.csv.gz"):
+        try:
+            with gzip.open(path, "rt", encoding="utf-8", newline="") as file:
+                names = {int(row[0]): row[1] for row in list(csv.reader(file))[1:] if row}
+        except (OSError, EOFError, IndexError, ValueError, zlib.error) as error:
+            raise DataError(f"Cannot read the class names in {path}: {error}. Fix or remove it.") from error
+        return [names.get(label, "") for label in range(max(names, default=-1) + 1)]
+    return None

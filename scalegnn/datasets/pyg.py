@@ -1,0 +1,55 @@
+"""PyG `Data` objects and datasets."""
+
+from typing import Any
+
+import numpy as np
+from torch_geometric.data import Data, Dataset, HeteroData
+from torch_geometric.utils import to_edge_index
+
+from scalegnn.errors import DataError
+from scalegnn.graph.edges import Direction, build_topology
+from scalegnn.graph.features import ArrayFeatures, checked_rows
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.ids import as_array
+from scalegnn.graph.labels import make_labels
+from scalegnn.graph.splits import find_splits
+from scalegnn.progress import warn
+
+
+def _edges(data: Data) -> tuple[np.ndarray, Any]:
+    if data.edge_index is not None:
+        return as_array(data.edge_index), data.edge_weight
+    if "adj_t" not in data:
+        raise DataError("The Data has no edge_index or adj_t. For a graph with no edges, use shape [2, 0].")
+    (targets, sources), values = to_edge_index(data.adj_t)
+    weights = None if values is None or bool((values == 1).all()) else values
+    return np.stack([as_array(sources), as_array(targets)]), weights
+
+
+def from_pyg(source: Any, *, task: str | None, direction: Direction = "keep") -> Graph:
+    """The graph of a `Data`, or of a dataset that holds one. Float32 features are shared, not copied."""
+    name, data = type(source).__name__, source
+    if isinstance(source, Dataset):
+        if len(source) != 1:
+            raise DataError(f"{name} holds {len(source)} graphs. Pass one, or join them with PyG's Batch.")
+        data = source[0]
+    if isinstance(data, HeteroData):
+        raise DataError("Heterogeneous graphs are not supported. Convert this one with data.to_homogeneous().")
+    if not isinstance(data, Data):
+        raise DataError(f"Cannot load a {name}. Pass a name, a path, a URL, or a PyG Data or dataset.")
+
+    edges, weights = _edges(data)
+    if data.edge_attr is not None:
+        warn("The Data's edge_attr is left out. To train with one number an edge, put it in edge_weight.")
+    num_nodes = int(data.num_nodes or 0)
+    x = np.empty((num_nodes, 0), np.float32) if data.x is None else checked_rows(as_array(data.x), f"{name}.x")
+    weights = None if weights is None else as_array(weights)
+    # OGB's datasets keep their split beside the Data.
+    split = source.get_idx_split() if hasattr(source, "get_idx_split") else data.to_dict()
+    return Graph(
+        build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index"),
+        ArrayFeatures(x),
+        None if data.y is None else make_labels(as_array(data.y), num_nodes, f"{name}.y", task=task),
+        find_splits(split, num_nodes, name),
+        name=name,
+    )

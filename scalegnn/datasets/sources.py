@@ -1,0 +1,254 @@
+"""From whatever names a graph to a Graph."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import xxhash
+
+from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
+from scalegnn.datasets.download import download, shown
+from scalegnn.errors import DataError, OptionError
+from scalegnn.files import cache_folder, locked
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.labels import Labels, make_labels
+from scalegnn.graph.splits import Split, find_splits, random_split
+from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, open_stored
+from scalegnn.options import SourceOptions, documented, from_keywords
+from scalegnn.progress import say
+
+_Annotations = tuple[Labels | None, list[Split]]
+
+
+@dataclass(frozen=True)
+class _Import:
+    """A source that is converted to the stored format before use."""
+
+    name: str
+    identity: object  # its repr changes whenever the content would
+    write: Callable[[GraphWriter], _Annotations]  # writes edges and features, and returns the rest
+
+
+def load(source: Any, **options: Any) -> Graph:
+    """Open a graph. Downloads, OGB files and synthetic graphs are converted once, cached, and then mapped.
+
+    Args:
+        source: a data set's name ("ogbn-products", "cora", "synthetic:products:0.1"); the path or URL of a
+            .npz file or OGB zip; an OGB folder; a stored graph; or a PyG Data or dataset, taken as it is.
+
+    Options (`split` may also be a dict of ids or masks under "train", "valid" and "test"):"""
+    chosen = from_keywords(SourceOptions, options)
+    found = _resolve(source, chosen)
+    graph = found if isinstance(found, Graph) else _cached(found)
+    if chosen.task not in (None, graph.task):
+        graph._verify()
+    graph = graph._with(*_annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen))
+    if not isinstance(source, Graph) or options:
+        graph._origin = _origin(source, chosen)
+    return graph
+
+
+load.__doc__ = (load.__doc__ or "") + documented(SourceOptions)
+
+
+def import_graph(source: str, destination: Path, options: SourceOptions) -> Graph:
+    """Like `load(source).save(destination)`, without a second copy in the cache."""
+    found = _resolve(source, options)
+    if isinstance(found, _Import) and not _cache_path(found).exists():
+        with graph_writer(destination, found.name) as writer:
+            annotations = found.write(writer)
+            writer.finish(*_annotate(annotations, writer.num_nodes, found.name, options))
+    else:
+        load(found if isinstance(found, Graph) else _cached(found), **dataclasses.asdict(options)).save(destination)
+    return Graph._mapped(open_stored(destination))
+
+
+def _digest(identity: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(identity).encode())
+
+
+def _cache_path(job: _Import) -> Path:
+    label = "".join(letter if letter.isalnum() or letter == "." else "-" for letter in job.name[:60])
+    return cache_folder() / "graphs" / f"{label}-{_digest((VERSION, job.identity))}"
+
+
+def _cached(job: _Import) -> Graph:
+    path = _cache_path(job)
+    if not path.exists():
+        with locked(path):
+            if not path.exists():
+                say(f"Preparing {job.name}, once, in {path}")
+                with graph_writer(path, job.name) as writer:
+                    writer.finish(*job.write(writer))
+    return Graph._mapped(open_stored(path))
+
+
+def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
+    if isinstance(source, Graph):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        from scalegnn.datasets.pyg import from_pyg
+
+        return from_pyg(source, task=options.task)
+    text = os.fspath(source)
+    if text.startswith("synthetic:"):
+        scale = synthetic.parse_scale(text)
+        if options.directed:
+            raise OptionError(f"{text} is undirected. Leave out `directed`.")
+        return _Import(text, scale, partial(synthetic.write_products, scale=scale))
+    if "://" in text:
+        return _from_path(_fetch(text), options)
+    if _is_path(source):
+        return _from_path(Path(text).expanduser(), options)
+    if name := pyg_catalogue.canonical(text):
+        return _from_pyg_name(name, options)
+    if text.lower().startswith("ogb") and not Path(text).suffix:
+        return _from_ogb_name(ogb_catalogue.look_up(text.replace("_", "-")), options)
+    raise DataError(
+        f"{text} is neither an existing path nor a known data set. The names are: synthetic:products[:SCALE], "
+        f"ogbn-products and OGB's other node data sets, {', '.join(pyg_catalogue.NAMES)}."
+    )
+
+
+def _is_path(source: str | os.PathLike[str]) -> bool:
+    return isinstance(source, os.PathLike) or (source != "" and os.path.exists(os.path.expanduser(source)))
+
+
+def _fetch(url: str) -> Path:
+    parts = urlsplit(url)
+    name = PurePosixPath(parts.path).name
+    if parts.scheme not in ("http", "https") or parts.username or not name.lower().endswith((".npz", ".zip")):
+        raise DataError(f"Cannot load {shown(url)}: expected the http(s) URL of a .npz or .zip file, with no login.")
+    path = cache_folder() / "downloads" / _digest(url) / name
+    download(url, path)
+    return path
+
+
+def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
+    if not path.exists():
+        raise DataError(f"{path} does not exist.")
+    if (path / MANIFEST).exists():
+        if options.directed:
+            say(f"{path} keeps its edges as they were stored; `directed` applies when a graph is imported.")
+        return Graph._mapped(open_stored(path))
+
+    # The readers need SciPy and Arrow, which a stored graph should not wait for.
+    from scalegnn.datasets import npz, ogb
+
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return npz.read_npz(path, directed=options.directed, task=options.task)
+    if path.is_file() and path.suffix.lower() == ".zip":
+        files: Iterable[Path] = [path]
+    elif path.is_dir() and (folder := ogb.find_folder(path)):
+        if name := pyg_catalogue.canonical(folder.resolve().name):
+            raise DataError(f"{folder} looks like PyG's {name}. Load it by that name, with root={folder.parent}.")
+        files = [
+            *folder.glob("RELEASE_v*"),
+            *(file for part in ogb.PARTS for file in (folder / part).rglob("*")),
+        ]
+    elif path.suffix.lower() in (".pt", ".pth", ".pkl", ".pickle"):
+        raise DataError(
+            f"{path} is a pickle, which can run code when read. If you trust it, load it in Python and pass "
+            "the Data to scalegnn.load."
+        )
+    else:
+        raise DataError(
+            f"{path} is not a stored graph (a folder with {MANIFEST}), an OGB folder (with raw/ in it), an OGB "
+            "zip or a .npz file."
+        )
+    identity = _stamps(files), options.directed
+    return _Import(path.resolve().name, identity, partial(ogb.write_ogb, path=path, directed=options.directed))
+
+
+def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    stats = {str(file.resolve()): file.stat() for file in files if file.is_file()}
+    return sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
+
+
+def _root(options: SourceOptions, default: str) -> Path:
+    return Path(options.root).expanduser().resolve() if options.root else cache_folder() / "downloads" / default
+
+
+def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> Graph | _Import:
+    root = _root(options, "ogb")
+    if (folder := root / entry.name.replace("-", "_") / "raw").is_dir():  # left by ogb's own loader
+        return _from_path(folder.parent, options)
+
+    def write(writer: GraphWriter) -> _Annotations:
+        from scalegnn.datasets.ogb import write_ogb
+
+        archive = root / entry.url.rpartition("/")[2]
+        if not archive.exists():
+            download(entry.url, archive)
+        return write_ogb(writer, archive, directed=options.directed)
+
+    return _Import(entry.name, (options.root and root, options.directed), write)
+
+
+def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
+    root = _root(options, pyg_catalogue.NAMES[name][0])
+
+    def write(writer: GraphWriter) -> _Annotations:
+        graph = pyg_catalogue.read_named(name, root, directed=options.directed)
+        graph._write(writer)
+        return graph._labels, graph._splits
+
+    return _Import(name, (options.root and root, options.directed), write)
+
+
+def _annotate(own: _Annotations, num_nodes: int, name: str, options: SourceOptions) -> _Annotations:
+    """A source's labels and splits, with the user's task and split put in their place."""
+    (labels, splits), split = own, options.split
+    if labels is not None and options.task not in (None, labels.task):
+        labels = make_labels(labels.values, num_nodes, name, task=options.task, class_names=labels.class_names)
+    if not splits and labels is not None and split in (None, 0, "0"):
+        labelled = labels.labelled(np.arange(num_nodes))
+        if len(labelled):
+            say(f"{name} has no split: using a random 60/20/20 split of its {len(labelled):,} labelled nodes (seed 0).")
+            return labels, [random_split(labelled)]
+    if split is None:
+        return labels, splits
+    if isinstance(split, Mapping):
+        if not (splits := find_splits(split, num_nodes, "split")):
+            raise OptionError(f"A split needs the keys train, valid and test, not {list(split)}.")
+        return labels, splits
+    if _is_index(split):
+        if not 0 <= int(split) < len(splits):
+            raise OptionError(f"There is no split {split}: {name} has {len(splits)}, numbered from 0.")
+        return labels, [splits[int(split)]]
+    if not isinstance(split, str | os.PathLike):
+        raise OptionError(f"A split is a file, an index or a dict, not a {type(split).__name__}.")
+    from scalegnn.datasets.split_files import read_splits
+
+    return labels, read_splits(Path(split).expanduser(), num_nodes)
+
+
+def _is_index(split: Any) -> bool:
+    return isinstance(split, numbers.Integral) or (isinstance(split, str) and split.removeprefix("-").isdecimal())
+
+
+def _origin(source: Any, options: SourceOptions) -> dict[str, Any] | None:
+    """Arguments that load the same graph from any working folder, if JSON can hold them."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+
+    def absolute(path: Any) -> str | None:
+        return str(Path(path).expanduser().resolve()) if isinstance(path, str | os.PathLike) else None
+
+    text = os.fspath(source)
+    if "://" in text:  # a URL's query may be a credential
+        text = text if text == shown(text) else str(_fetch(text))
+    return {
+        "source": absolute(text) if _is_path(text) else text,
+        "split": int(options.split) if _is_index(options.split) else absolute(options.split),
+        "directed": options.directed,
+        "task": options.task,
+        "root": absolute(options.root),
+    }

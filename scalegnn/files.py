@@ -1,0 +1,175 @@
+"""Atomic writes, locks, and the folders that scalegnn keeps its own files in."""
+
+import getpass
+import glob
+import json
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import psutil
+
+from scalegnn.errors import DataError, StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write, such as on a full disk, into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another place."
+        ) from error
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` when the block ends without an error."""
+    with _staged(path) as partial:
+        yield partial
+        _sync(partial)
+        os.replace(partial, path)
+
+
+@contextmanager
+def atomic_folder(path: Path, *, owned: Callable[[Path], set[str]]) -> Iterator[Path]:
+    """Yield a temporary folder that becomes `path` when the block ends without an error.
+
+    `owned(path)` names the files of an existing folder that may be replaced; any other stops the write.
+    """
+    path = path.resolve()
+    check_replaceable(path, owned)
+    with _staged(path) as partial:
+        partial.mkdir()
+        yield partial
+        for file in partial.iterdir():
+            _sync(file)
+        check_replaceable(path, owned)
+        # A folder cannot be renamed over a full one. Readers keep their mappings of the old files.
+        previous = partial.with_name(partial.name + "-previous")
+        if path.exists():
+            path.rename(previous)
+        partial.rename(path)
+        _remove(previous)
+
+
+def check_replaceable(path: Path, owned: Callable[[Path], set[str]]) -> None:
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise StorageError(f"{path} is a file, and a folder is to be written there. Choose another name.")
+    others = sorted({file.name for file in path.iterdir()} - owned(path) - {".DS_Store"})
+    if others:
+        raise StorageError(f"{path} holds {others[0]!r}, which would be lost. Choose a new or empty folder.")
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    prefix = f".{path.name}.partial-{socket.gethostname()}-"
+    partial = path.with_name(f"{prefix}{os.getpid()}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for leftover in path.parent.glob(glob.escape(prefix) + "*"):
+            pid = leftover.name.removeprefix(prefix)
+            if leftover == partial or (pid.isdigit() and not psutil.pid_exists(int(pid))):
+                _remove(leftover)
+        try:
+            yield partial
+        finally:
+            _remove(partial)
+
+
+def _sync(file: Path) -> None:
+    if file.is_file():
+        with open(file, "rb+") as stream:
+            os.fsync(stream.fileno())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Let one process at a time make `path`."""
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_document(path: Path, *, kind: str, version: int) -> dict[str, Any]:
+    """Read a JSON file that declares `"format": kind` and a version no newer than `version`."""
+    try:
+        document = json.loads(path.read_text(encoding="utf-8"))
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise DataError(f"{path} is not valid JSON ({error}). Write it again.") from error
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise DataError(f"{path} is not a {kind} file.")
+    if document.get("version") not in range(1, version + 1):
+        raise DataError(
+            f"{path} has format version {document.get('version')!r}, and this scalegnn reads up to "
+            f"{version}. Upgrade scalegnn."
+        )
+    return document
+
+
+def cache_folder() -> Path:
+    """Where downloads and imported graphs go: $SCALEGNN_HOME, else the user's cache, else temporary space."""
+    if chosen := os.environ.get("SCALEGNN_HOME"):
+        return Path(chosen).expanduser()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "scalegnn"
+    if _writable(usual):
+        return usual
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    return Path(tempfile.gettempdir()) / f"scalegnn-{user}"
+
+
+def spill_folder() -> Path:
+    """A writable folder on a real disk: spilling to tmpfs would use the memory that it is meant to save."""
+    if chosen := os.environ.get("SCALEGNN_SPILL"):
+        candidates = [Path(chosen).expanduser()]
+    else:
+        candidates = [cache_folder(), Path(tempfile.gettempdir()), Path("/var/tmp"), Path.cwd()]
+    for folder in candidates:
+        if _writable(folder) and not _in_memory(folder):
+            return folder
+    raise StorageError(
+        f"There is nowhere to spill to: {', '.join(map(str, candidates))} cannot be written or is held in "
+        "memory. Set SCALEGNN_SPILL to a folder on a disk."
+    )
+
+
+def _writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def _in_memory(folder: Path) -> bool:
+    folder = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    mounts.sort(key=lambda mount: len(mount.mountpoint))
+    return bool(mounts) and mounts[-1].fstype in ("tmpfs", "ramfs", "devtmpfs")

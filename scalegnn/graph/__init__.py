@@ -1,0 +1,1 @@
+"""Graphs, batches, the read interfaces for topology and features, and the stored format."""

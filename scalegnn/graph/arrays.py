@@ -1,0 +1,109 @@
+"""One array of a stored graph: raw little-endian rows in a file, with a checksum for each chunk of rows."""
+
+import math
+import mmap
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from scalegnn.errors import DataError, StorageError
+
+# Object stores reach their full rate from about 1 MiB a request.
+_CHUNK_BYTES = 4 << 20
+
+
+def _chunk_rows(dtype: np.dtype, row_shape: tuple[int, ...]) -> int:
+    return max(1, _CHUNK_BYTES // max(1, dtype.itemsize * math.prod(row_shape)))
+
+
+def checksums(array: np.ndarray, chunk_rows: int | None = None) -> list[str]:
+    step = chunk_rows or _chunk_rows(array.dtype, array.shape[1:])
+    chunks = (array[start : start + step] for start in range(0, len(array), step))
+    return [xxhash.xxh3_64_hexdigest(chunk.reshape(-1).data) for chunk in chunks]
+
+
+class ArrayWriter:
+    """Appends rows to a file. Plain writes, unlike a mapping, report a full disk as an error."""
+
+    def __init__(self, path: Path, dtype: np.dtype | type, row_shape: tuple[int, ...] = ()) -> None:
+        self._path, self._dtype, self._row_shape = path, np.dtype(dtype).newbyteorder("<"), row_shape
+        self._chunk_rows = _chunk_rows(self._dtype, row_shape)
+        self._hashes: list[xxhash.xxh3_64] = []
+        self.rows = 0
+        path.touch()
+
+    def append(self, rows: np.ndarray) -> None:
+        with open(self._path, "ab") as file:
+            while len(rows):
+                room = -self.rows % self._chunk_rows
+                if room == 0:
+                    room = self._chunk_rows
+                    self._hashes.append(xxhash.xxh3_64())
+                part, rows = np.ascontiguousarray(rows[:room], self._dtype), rows[room:]
+                self._hashes[-1].update(part.reshape(-1).data)
+                file.write(part.reshape(-1).data)
+                self.rows += len(part)
+
+    def entry(self) -> dict[str, Any]:
+        """What the manifest says of this array."""
+        return {
+            "file": self._path.name,
+            "dtype": self._dtype.name,
+            "shape": [self.rows, *self._row_shape],
+            "chunk_rows": self._chunk_rows,
+            "xxh3_64": [state.hexdigest() for state in self._hashes],
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class MappedArray:
+    path: Path
+    array: np.ndarray
+    chunk_rows: int
+    checksums: list[str]
+
+    def verify(self) -> None:
+        found = checksums(self.array, self.chunk_rows)
+        for number, (one, other) in enumerate(zip(found, self.checksums, strict=True)):
+            if one != other:
+                raise DataError(
+                    f"{self.path} is damaged: chunk {number} fails its checksum. Delete {self.path.parent} "
+                    "and import or copy the graph again."
+                )
+
+
+def map_array(folder: Path, entry: dict[str, Any], dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> MappedArray:
+    """Map the array that a manifest entry describes, read-only, without reading it.
+
+    A malformed entry raises KeyError, TypeError or ValueError, for the manifest's reader to report.
+    """
+    path, shape, chunk_rows = folder / entry["file"], tuple(entry["shape"]), entry["chunk_rows"]
+    if (
+        path.name != entry["file"]
+        or entry["dtype"] not in dtypes
+        or len(shape) not in ranks
+        or not all(type(size) is int and size >= 0 for size in (*shape, chunk_rows - 1))
+        or len(entry["xxh3_64"]) != -(-shape[0] // chunk_rows)
+    ):
+        raise ValueError(f"the entry for {entry['file']!r} is invalid")
+    dtype = np.dtype(entry["dtype"]).newbyteorder("<")
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        if (found := path.stat().st_size) != size:
+            raise DataError(f"{path} has {found} bytes, and should have {size}. Import or copy the graph again.")
+        with open(path, "rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}. Import or copy the graph again.") from error
+    advise_huge_pages(data)
+    return MappedArray(path, np.frombuffer(data, dtype).reshape(shape), chunk_rows, list(entry["xxh3_64"]))
+
+
+def advise_huge_pages(data: Any) -> None:
+    """Rows are read at random, and with small pages nearly every one misses the TLB."""
+    with suppress(AttributeError, OSError):
+        data.madvise(mmap.MADV_HUGEPAGE)

@@ -1,0 +1,113 @@
+"""From edges in any order to a CSR matrix by target, in linear time and bounded memory."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Literal
+
+import numpy as np
+
+from scalegnn.errors import DataError
+from scalegnn.graph.ids import check_ids
+from scalegnn.graph.topology import Topology
+from scalegnn.kernels import csr
+from scalegnn.kernels.sample import offsets_of, take
+
+# keep: the edges as given. mirror: each one also reversed, as OGB does for data that lists each edge once.
+# symmetrise: mirror, then merge repeated edges into one with the largest weight.
+Direction = Literal["keep", "mirror", "symmetrise"]
+
+_BUCKET_BITS = 10
+_CHUNK_EDGES = 1 << 21
+
+
+class EdgeSorter:
+    """Takes edges in chunks, then gives them back grouped by target, in their order of arrival.
+
+    Each chunk is grouped into buckets of neighbouring targets and put aside: in an unnamed file in `spill`,
+    or in memory without one. Memory is then that of one chunk or the largest bucket, plus 4 bytes a node.
+    """
+
+    def __init__(self, num_nodes: int, direction: Direction, *, weighted: bool, spill: Path | None = None) -> None:
+        self.num_nodes, self.weighted, self.dtype = num_nodes, weighted, csr.index_dtype(num_nodes)
+        self._direction = direction
+        self._shift = max(0, num_nodes.bit_length() - _BUCKET_BITS)
+        self._buckets = (num_nodes >> self._shift) + 1
+        self._file: IO[bytes] | None = tempfile.TemporaryFile(dir=spill) if spill else None  # noqa: SIM115
+        # For each chunk: its buckets' offsets, and its columns as arrays or as positions in the file.
+        self._chunks: list[tuple[np.ndarray, list[np.ndarray | int]]] = []
+
+    def add(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None, where: str) -> None:
+        for start in range(0, len(sources), _CHUNK_EDGES):
+            part = slice(start, start + _CHUNK_EDGES)
+            columns = [check_ids(ids[part], self.num_nodes, where).astype(self.dtype) for ids in (sources, targets)]
+            if weights is not None:
+                columns.append(weights[part].astype(np.float32))
+                if not (finite := np.isfinite(columns[2])).all():
+                    source, target, weight = (column[~finite][0] for column in columns)
+                    raise DataError(f"{where}: the edge {source}->{target} has weight {weight}. Fix or remove it.")
+            self._put_aside(columns)
+            if self._direction != "keep":
+                self._put_aside([columns[1], columns[0], *columns[2:]])
+
+    def _put_aside(self, columns: list[np.ndarray]) -> None:
+        offsets, order = csr.group(columns[1] >> self._shift, self._buckets)
+        kept: list[np.ndarray | int] = []
+        for column in columns:
+            if self._file is None:
+                kept.append(take(column, order))
+            else:
+                kept.append(self._file.tell())
+                self._file.write(take(column, order).data)
+        self._chunks.append((offsets, kept))
+
+    def _column(self, number: int, first: int, last: int, count: int) -> np.ndarray:
+        out = np.empty(count, np.float32 if number == 2 else self.dtype)
+        filled = 0
+        for offsets, columns in self._chunks:
+            part, column = out[filled : filled + offsets[last] - offsets[first]], columns[number]
+            if isinstance(column, int):
+                assert self._file is not None
+                self._file.seek(column + offsets[first] * out.itemsize)
+                self._file.readinto(part)  # type: ignore[attr-defined]
+            else:
+                part[:] = column[offsets[first] : offsets[last]]
+            filled += len(part)
+        return out
+
+    def rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield (degrees, sources, weights) for consecutive ranges of targets; weights may be empty."""
+        starts = sum((offsets for offsets, _ in self._chunks), np.zeros(self._buckets + 1, np.int64))
+        first = 0
+        while first < self._buckets:
+            last = max(first + 1, int(np.searchsorted(starts, starts[first] + _CHUNK_EDGES, "right")) - 1)
+            span = first, last, int(starts[last] - starts[first])
+            low, high = first << self._shift, min(last << self._shift, self.num_nodes)
+            indptr, order = csr.group(self._column(1, *span) - low, high - low)
+            sources = take(self._column(0, *span), order)
+            weights = take(self._column(2, *span), order) if self.weighted else csr.NO_VALUES
+            count = len(sources)
+            if self._direction == "symmetrise":
+                count = csr.merge_duplicates(indptr, sources, weights, self.num_nodes)
+            yield np.diff(indptr), sources[:count], weights[:count]
+            first = last
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def build_topology(
+    edge_index: np.ndarray, weights: np.ndarray | None, num_nodes: int, direction: Direction, where: str
+) -> Topology:
+    """The in-memory topology of `edge_index` ([2, edges]: sources, then targets)."""
+    if edge_index.ndim != 2 or len(edge_index) != 2:
+        raise DataError(f"{where}: edges must have shape [2, edges], not {list(edge_index.shape)}.")
+    if weights is not None:
+        if weights.size != edge_index.shape[1]:
+            raise DataError(f"{where}: there are {weights.size} edge weights for {edge_index.shape[1]} edges.")
+        weights = weights.reshape(-1)
+    sorter = EdgeSorter(num_nodes, direction, weighted=weights is not None)
+    sorter.add(edge_index[0], edge_index[1], weights, where)
+    degrees, sources, values = (np.concatenate(parts) for parts in zip(*sorter.rows(), strict=True))
+    return Topology(offsets_of(degrees), sources, values if sorter.weighted else None)

@@ -1,0 +1,156 @@
+"""The graph that everything else takes."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from scalegnn.errors import DataError
+from scalegnn.files import PathLike
+from scalegnn.graph.arrays import checksums
+from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.labels import Labels
+from scalegnn.graph.splits import PARTS, Split
+from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer
+from scalegnn.graph.topology import Topology
+
+if TYPE_CHECKING:
+    import torch
+    from torch_geometric.data import Data
+
+_COPY_ELEMENTS = 1 << 22
+
+
+class Graph:
+    """A homogeneous graph with node features, and perhaps labels and splits. Get one from `scalegnn.load`.
+
+    It does not change once made. A stored graph is mapped, and costs no private memory.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        features: FeatureSource,
+        labels: Labels | None,
+        splits: Sequence[Split],
+        *,
+        name: str,
+    ) -> None:
+        if features.shape[0] != topology.num_nodes:
+            raise DataError(f"{name}: there are {features.shape[0]} feature rows for {topology.num_nodes} nodes.")
+        self.name = name
+        self._topology, self._features, self._labels = topology, features, labels
+        self._splits = list(splits)  # the first is the one in use
+        self._origin: dict[str, Any] | None = None  # the arguments of `load` that give this graph again
+        self._stored: StoredGraph | None = None
+        self._verified = True
+
+    @classmethod
+    def _mapped(cls, stored: StoredGraph) -> "Graph":
+        graph = cls(stored.topology, ArrayFeatures(stored.features), stored.labels, stored.splits, name=stored.name)
+        graph._stored, graph._verified = stored, False
+        return graph
+
+    def _with(self, labels: Labels | None, splits: Sequence[Split]) -> "Graph":
+        graph = copy.copy(self)
+        graph._labels, graph._splits = labels, list(splits)
+        return graph
+
+    def _verify(self) -> None:
+        """Call before a kernel sees the graph. Opening a stored one reads nothing, so this is its check."""
+        if self._stored is not None and not self._verified:
+            self._stored.verify()
+            self._verified = True
+
+    def _fingerprint(self) -> str:
+        """A hash of the edges and features, the same in memory and stored."""
+        arrays = {**vars(self._topology), "features": self._features.array}
+        sums = [
+            self._stored.files[name].checksums if self._stored else checksums(array)
+            for name, array in arrays.items()
+            if array is not None
+        ]
+        return xxhash.xxh3_128_hexdigest(repr((self._features.shape, sums)).encode())
+
+    @property
+    def num_nodes(self) -> int:
+        return self._topology.num_nodes
+
+    @property
+    def num_edges(self) -> int:
+        """Directed edges, as stored: an undirected edge counts twice."""
+        return self._topology.num_edges
+
+    @property
+    def num_features(self) -> int:
+        return self._features.shape[1]
+
+    @property
+    def num_classes(self) -> int:
+        """The outputs that a model needs: classes, or targets in multi-label and regression tasks."""
+        return self._labels.width if self._labels else 0
+
+    @property
+    def task(self) -> str | None:
+        """multiclass, binary, multilabel or regression; None without labels."""
+        return self._labels.task if self._labels else None
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self._labels.class_names if self._labels else None
+
+    @property
+    def splits(self) -> "dict[str, torch.Tensor]":
+        """A copy of the int64 node ids under "train", "valid" and "test"; empty if there is no split."""
+        import torch
+
+        return {part: torch.tensor(ids) for split in self._splits[:1] for part, ids in split.items()}
+
+    def save(self, path: PathLike) -> None:
+        """Write the stored format to the folder `path`, atomically. Only another stored graph is replaced."""
+        self._verify()
+        with graph_writer(Path(path).expanduser(), self.name) as writer:
+            self._write(writer)
+            writer.finish(self._labels, self._splits)
+
+    def _write(self, writer: GraphWriter) -> None:
+        step = max(1, _COPY_ELEMENTS // max(1, self.num_features))
+        starts = range(0, max(1, self.num_nodes), step)
+        writer.topology(self._topology)
+        writer.features(self._features.read(np.arange(s, min(s + step, self.num_nodes))) for s in starts)
+
+    def to_pyg(self) -> "Data":
+        """A copy as a PyG `Data`, edges ordered by target. It takes 16 bytes an edge, plus the features."""
+        import torch
+        from torch_geometric.data import Data
+
+        self._verify()
+        data = Data(
+            x=torch.from_numpy(self._features.read(np.arange(self.num_nodes))),
+            edge_index=torch.from_numpy(self._topology.edge_index()),
+        )
+        if self._topology.weights is not None:
+            data.edge_weight = torch.tensor(self._topology.weights)
+        if self._labels is not None:
+            data.y = torch.from_numpy(self._labels.read(slice(None))).squeeze(-1)
+        for key, ids in zip(("train_mask", "val_mask", "test_mask"), self.splits.values(), strict=False):
+            data[key] = torch.zeros(self.num_nodes, dtype=torch.bool).index_fill_(0, ids, True)
+        return data
+
+    def _summary(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "nodes": self.num_nodes,
+            "edges": self.num_edges,
+            "features": self.num_features,
+            "classes": self.num_classes,
+            "task": self.task,
+            "weighted": self._topology.weights is not None,
+            "splits": {part: len(split[part]) for split in self._splits[:1] for part in PARTS},
+        }
+
+    def __repr__(self) -> str:
+        return f"Graph({', '.join(f'{key}={value!r}' for key, value in self._summary().items())})"

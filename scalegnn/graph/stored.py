@@ -1,0 +1,173 @@
+"""The stored format: a folder of plain arrays and a manifest. docs/formats.md specifies it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scalegnn.errors import DataError, ScaleGNNError
+from scalegnn.files import atomic_folder, read_document
+from scalegnn.graph.arrays import ArrayWriter, MappedArray, map_array
+from scalegnn.graph.edges import Direction, EdgeSorter
+from scalegnn.graph.ids import check_ids
+from scalegnn.graph.labels import Labels
+from scalegnn.graph.splits import PARTS, Split
+from scalegnn.graph.topology import Topology
+from scalegnn.options import TASKS
+
+MANIFEST = "manifest.json"
+FORMAT, VERSION = "scalegnn-graph", 1
+_IDS = ("int32", "int64")
+
+
+class GraphWriter:
+    """Fills the folder of a stored graph. It must be given edges and features; the rest is optional."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder = folder
+        self._name = name
+        self._nodes: dict[str, Any] = {"labels": None, "splits": []}
+        self._edges: dict[str, Any] = {"source": "nodes", "target": "nodes", "weights": None}
+
+    def _write(self, name: str, array: np.ndarray) -> dict[str, Any]:
+        writer = ArrayWriter(self.folder / f"{name}.bin", array.dtype, array.shape[1:])
+        writer.append(array)
+        return writer.entry()
+
+    def topology(self, topology: Topology) -> None:
+        for name in ("indptr", "indices", "weights"):
+            if (array := getattr(topology, name)) is not None:
+                self._edges[name] = self._write(name, array)
+
+    @contextmanager
+    def edges(self, num_nodes: int, direction: Direction, *, weighted: bool = False) -> Iterator[EdgeSorter]:
+        """Yield a sorter to add edges to; they are written when the block ends."""
+        with closing(EdgeSorter(num_nodes, direction, weighted=weighted, spill=self.folder)) as sorter:
+            yield sorter
+            types: dict[str, Any] = {"indptr": np.int64, "indices": sorter.dtype} | (
+                {"weights": np.float32} if weighted else {}
+            )
+            out = {name: ArrayWriter(self.folder / f"{name}.bin", dtype) for name, dtype in types.items()}
+            out["indptr"].append(np.zeros(1))
+            for degrees, sources, weights in sorter.rows():
+                out["indptr"].append(out["indices"].rows + np.cumsum(degrees))
+                out["indices"].append(sources)
+                if weighted:
+                    out["weights"].append(weights)
+        self._edges.update({name: writer.entry() for name, writer in out.items()})
+
+    def features(self, chunks: Iterator[np.ndarray]) -> None:
+        """Write checked rows from one or more chunks."""
+        first = next(chunks)
+        writer = ArrayWriter(self.folder / "features.bin", np.float32, first.shape[1:])
+        writer.append(first)
+        for chunk in chunks:
+            writer.append(chunk)
+        self._nodes["features"] = writer.entry()
+
+    @property
+    def num_nodes(self) -> int:
+        """Known once the features are written."""
+        return self._nodes["features"]["shape"][0]
+
+    def finish(self, labels: Labels | None, splits: Sequence[Split]) -> None:
+        """Write the labels, the splits and, last of all, the manifest."""
+        if labels is not None:
+            self._nodes["labels"] = {
+                "task": labels.task,
+                "width": labels.width,
+                "class_names": labels.class_names,
+                "values": self._write("labels", labels.values),
+            }
+        for k, split in enumerate(splits):
+            self._nodes["splits"].append({part: self._write(f"split-{k}-{part}", split[part]) for part in PARTS})
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "name": self._name,
+            "node_sets": {"nodes": self._nodes},
+            "edge_sets": {"edges": self._edges},
+        }
+        (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def graph_writer(path: Path, name: str) -> Iterator[GraphWriter]:
+    """Write a stored graph that appears at `path` whole or not at all, replacing only another one."""
+    with atomic_folder(path, owned=_own_files) as folder:
+        yield GraphWriter(folder, name)
+
+
+def _own_files(folder: Path) -> set[str]:
+    try:
+        text = json.dumps(read_document(folder / MANIFEST, kind=FORMAT, version=VERSION))
+    except ScaleGNNError:
+        return set()
+    return {MANIFEST} | {file.name for file in folder.iterdir() if f'"file": "{file.name}"' in text}
+
+
+@dataclass(frozen=True, eq=False)
+class StoredGraph:
+    """A mapped graph whose files have the right sizes. Nothing else has been read, or may be trusted."""
+
+    path: Path
+    name: str
+    topology: Topology
+    features: np.ndarray
+    labels: Labels | None
+    splits: list[Split]
+    files: dict[str, MappedArray]
+
+    def verify(self) -> None:
+        """Read everything once: checksums, then the ids, which a faulty writer could have got wrong."""
+        for file in self.files.values():
+            file.verify()
+        self.topology.check(str(self.path))
+        for split in self.splits:
+            for ids in split.values():
+                check_ids(ids, self.topology.num_nodes, str(self.path))
+
+
+def open_stored(path: Path) -> StoredGraph:
+    manifest = read_document(path / MANIFEST, kind=FORMAT, version=VERSION)
+    try:
+        return _map(path, manifest)
+    except ScaleGNNError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{path / MANIFEST} is damaged ({error!r}). Import or copy the graph again.") from error
+
+
+def _map(path: Path, manifest: dict[str, Any]) -> StoredGraph:
+    nodes, edges = manifest["node_sets"]["nodes"], manifest["edge_sets"]["edges"]
+    files: dict[str, MappedArray] = {}
+
+    def array(
+        name: str, entry: Any, dtypes: tuple[str, ...], ranks: tuple[int, ...] = (1,), rows: int | None = None
+    ) -> np.ndarray:
+        files[name] = map_array(path, entry, dtypes, ranks)
+        if rows not in (None, len(files[name].array)):
+            raise ValueError(f"{name} has {len(files[name].array)} rows, not {rows}")
+        return files[name].array
+
+    features = array("features", nodes["features"], ("float32",), (2,))
+    indptr = array("indptr", edges["indptr"], ("int64",), rows=len(features) + 1)
+    indices = array("indices", edges["indices"], _IDS)
+    weights = array("weights", edges["weights"], ("float32",), rows=len(indices)) if edges["weights"] else None
+    labels = None
+    if entry := nodes["labels"]:
+        if entry["task"] not in TASKS:
+            raise ValueError(f"unknown task {entry['task']!r}")
+        values = array("labels", entry["values"], ("int64", "float32"), (1, 2), len(features))
+        names = tuple(map(str, entry["class_names"])) if entry["class_names"] else None
+        labels = Labels(values, entry["task"], int(entry["width"]), names)
+    splits = [
+        {part: array(f"{part}-{k}", split[part], ("int64",)) for part in PARTS}
+        for k, split in enumerate(nodes["splits"])
+    ]
+    topology = Topology(indptr, indices, weights)
+    return StoredGraph(path, str(manifest["name"]), topology, features, labels, splits, files)

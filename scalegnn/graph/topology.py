@@ -1,0 +1,43 @@
+"""Edges, held as a CSR matrix by target."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scalegnn.errors import DataError
+from scalegnn.graph.ids import check_ids
+from scalegnn.kernels.csr import row_of_entries
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """Node i receives from `indices[indptr[i]:indptr[i + 1]]`.
+
+    The edges 0->1, 2->1 and 1->2 are indptr [0, 0, 2, 3] and indices [0, 2, 1].
+    """
+
+    indptr: np.ndarray  # int64 [nodes + 1]
+    indices: np.ndarray  # int32 while ids fit, else int64 [edges]
+    weights: np.ndarray | None = None  # float32 [edges]
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def num_edges(self) -> int:
+        return len(self.indices)
+
+    def degrees(self, nodes: np.ndarray) -> np.ndarray:
+        """The number of incoming edges of each of `nodes`."""
+        return self.indptr[nodes + 1] - self.indptr[nodes]
+
+    def edge_index(self) -> np.ndarray:
+        return np.stack([self.indices, row_of_entries(self.indptr)])
+
+    def check(self, where: str) -> None:
+        """Make sure that no kernel can be led out of bounds."""
+        offsets = self.indptr
+        if offsets[0] != 0 or offsets[-1] != self.num_edges or (offsets[1:] < offsets[:-1]).any():
+            raise DataError(f"{where}: the edge offsets do not rise from 0 to {self.num_edges}.")
+        check_ids(self.indices, self.num_nodes, where)

@@ -1,0 +1,71 @@
+"""Room for large intermediate results: in memory while a budget allows, else mapped from disk."""
+
+import mmap
+import os
+import tempfile
+
+import numpy as np
+
+from scalegnn.errors import BudgetError
+from scalegnn.files import spill_folder, writing
+from scalegnn.graph.arrays import advise_huge_pages
+from scalegnn.hardware.memory import available_bytes, release_idle, resident_bytes
+from scalegnn.progress import format_bytes
+
+# Chunks larger than this are no faster.
+_MOST_CHUNK_BYTES = 64 << 20
+_LEAST_CHUNK_BYTES = 4 << 20
+# A chunk's temporaries, and the idle buffers of the chunk before, come to a few times its estimate.
+_CHUNKS_IN_RESERVE = 4
+# Ids, masks and positions that inference holds for each node.
+_BYTES_PER_NODE = 48
+# Smaller arrays are not worth a file.
+_LEAST_SPILL_BYTES = 1 << 20
+
+
+class Workspace:
+    """Keeps the process's private memory within `budget`; by default, within half of what is free."""
+
+    def __init__(self, budget: int | None, num_nodes: int) -> None:
+        ids = num_nodes * _BYTES_PER_NODE
+        if budget is not None:
+            release_idle()
+        used = resident_bytes()[0]
+        least = used + ids + _CHUNKS_IN_RESERVE * _LEAST_CHUNK_BYTES
+        if budget is not None and budget < least:
+            raise BudgetError(
+                f"A memory budget of {format_bytes(budget)} is too small: the process already holds "
+                f"{format_bytes(used)}, and inference needs {format_bytes(least)} in all. Raise `memory`."
+            )
+        limit = budget or max(least, used + available_bytes() // 2)
+        self.chunk_bytes = min(_MOST_CHUNK_BYTES, (limit - used - ids) // _CHUNKS_IN_RESERVE)
+        self._ceiling = limit - ids - _CHUNKS_IN_RESERVE * self.chunk_bytes
+        self.spilled_bytes = 0
+
+    def fits(self, size: int) -> bool:
+        if resident_bytes()[0] + size > self._ceiling:
+            release_idle()
+        return resident_bytes()[0] + size <= self._ceiling
+
+    def matrices(self, rows: int, *widths: int) -> list[np.ndarray]:
+        """Float32 matrices to fill. Fill them before asking for more: untouched pages are not yet counted."""
+        size = 4 * rows * sum(widths)
+        if size < _LEAST_SPILL_BYTES or self.fits(size):
+            return [np.empty((rows, width), np.float32) for width in widths]
+        self.spilled_bytes += size
+        return [_mapped(rows, width) for width in widths]
+
+
+def _mapped(rows: int, width: int) -> np.ndarray:
+    """A matrix in an unnamed file, which goes when the matrix does, even if the process is killed."""
+    size, folder = 4 * rows * width, spill_folder()
+    with (
+        writing(folder / f"({format_bytes(size)} of activations)"),
+        tempfile.TemporaryFile(dir=folder) as file,
+    ):
+        if hasattr(os, "posix_fallocate"):  # else a full disk would show only as SIGBUS, in mid-write
+            os.posix_fallocate(file.fileno(), 0, size)
+        file.truncate(size)
+        data = mmap.mmap(file.fileno(), size)
+    advise_huge_pages(data)
+    return np.frombuffer(data, np.float32).reshape(rows, width)

@@ -1,0 +1,112 @@
+"""GAT's attention coefficients. Several heads are one larger matrix, so the kernels know only one."""
+
+import numpy as np
+
+from scalegnn.kernels.csr import index_dtype
+from scalegnn.kernels.jit import inline, kernel
+from scalegnn.kernels.sample import offsets_of
+from scalegnn.kernels.threads import run_parallel
+
+
+@kernel
+def _repeat(start: int, stop: int, indptr: np.ndarray, indices: np.ndarray, heads: int, out: np.ndarray) -> None:
+    for i in range(start, stop):
+        slot = indptr[i] * heads
+        for head in range(heads):
+            for e in range(indptr[i], indptr[i + 1]):
+                out[slot] = indices[e] * heads + head
+                slot += 1
+
+
+def repeat_for_heads(indptr: np.ndarray, indices: np.ndarray, heads: int, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Entry (i, j) becomes (i * heads + h, j * heads + h) for each head h; `limit` bounds j."""
+    out = np.empty(len(indices) * heads, index_dtype(limit * heads))
+    run_parallel(_repeat, len(indptr) - 1, indptr, indices, heads, out, work=len(out))
+    return offsets_of(np.repeat(np.diff(indptr), heads)), out
+
+
+@inline
+def _logit(
+    i: int, e: int, indices: np.ndarray, source: np.ndarray, target: np.ndarray, entry: np.ndarray
+) -> np.float32:
+    return source[indices[e]] + target[i] + (entry[e] if len(entry) else np.float32(0))
+
+
+@kernel
+def _forward(
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    source: np.ndarray,
+    target: np.ndarray,
+    entry: np.ndarray,
+    slope: np.float32,
+    out: np.ndarray,
+) -> None:
+    for i in range(start, stop):
+        largest, total = np.float32(-np.inf), np.float32(0)
+        for e in range(indptr[i], indptr[i + 1]):
+            logit = _logit(i, e, indices, source, target, entry)
+            out[e] = logit * (np.float32(1) if logit > 0 else slope)
+            largest = max(largest, out[e])
+        for e in range(indptr[i], indptr[i + 1]):
+            out[e] = np.exp(out[e] - largest)
+            total += out[e]
+        for e in range(indptr[i], indptr[i + 1]):
+            out[e] /= total
+
+
+def softmax(
+    indptr: np.ndarray, indices: np.ndarray, scores: tuple[np.ndarray, ...], slope: float, out: np.ndarray
+) -> None:
+    """Each row's softmax of leaky_relu(source[j] + target[i] + entry[e]); `scores` holds those three."""
+    run_parallel(_forward, len(indptr) - 1, indptr, indices, *scores, np.float32(slope), out, work=8 * len(out))
+
+
+@kernel
+def _backward(
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    source: np.ndarray,
+    target: np.ndarray,
+    entry: np.ndarray,
+    slope: np.float32,
+    alpha: np.ndarray,
+    grad: np.ndarray,
+    grad_target: np.ndarray,
+    grad_entry: np.ndarray,
+) -> None:
+    for i in range(start, stop):
+        mean = total = np.float32(0)
+        for e in range(indptr[i], indptr[i + 1]):
+            mean += alpha[e] * grad[e]
+        for e in range(indptr[i], indptr[i + 1]):
+            gain = np.float32(1) if _logit(i, e, indices, source, target, entry) > 0 else slope
+            grad_entry[e] = gain * alpha[e] * (grad[e] - mean)
+            total += grad_entry[e]
+        grad_target[i] = total
+
+
+@kernel
+def _scatter(indices: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    for e in range(len(indices)):
+        out[indices[e]] += values[e]
+
+
+def softmax_backward(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    scores: tuple[np.ndarray, ...],
+    slope: float,
+    alpha: np.ndarray,
+    grad: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The gradients for the source, target and entry scores."""
+    source, target, entry = np.zeros_like(scores[0]), np.empty_like(scores[1]), np.empty_like(alpha)
+    arguments = indptr, indices, *scores, np.float32(slope), alpha, grad, target, entry
+    run_parallel(_backward, len(target), *arguments, work=4 * len(alpha))
+    _scatter(indices, entry, source)
+    return source, target, entry

@@ -1,0 +1,55 @@
+"""Large arrays whose memory is reused: page faults on fresh buffers cost more than the arithmetic.
+
+A buffer is leased for as long as any array or tensor refers to it, autograd's saved tensors included.
+So nothing is reused while a user or a pending backward pass can still see it.
+"""
+
+import math
+import weakref
+
+import numpy as np
+
+# malloc reuses smaller blocks well enough by itself.
+_LEAST_BYTES = 1 << 20
+# Batches differ in size by a few per cent. Spare pages cost nothing until they are touched.
+_SPARE = 1.125
+_MOST_IDLE = 32
+
+# Idle slabs by id. Single dict operations are atomic, and a lock could deadlock a finaliser.
+_idle: dict[int, np.ndarray] = {}
+
+
+def empty(*shape: int) -> np.ndarray:
+    """An uninitialised float32 array."""
+    count = math.prod(shape)
+    if 4 * count < _LEAST_BYTES:
+        return np.empty(shape, np.float32)
+    slab = _take(4 * count)
+    # The memoryview stops NumPy from pointing views past this array, straight at the slab.
+    lease = np.frombuffer(slab.data, np.float32, count, offset=-slab.ctypes.data % 64)
+    weakref.finalize(lease, _give_back, slab).atexit = False
+    return lease.reshape(shape)
+
+
+def release() -> None:
+    """Hand idle buffers back to the system."""
+    _idle.clear()
+
+
+def _take(size: int) -> np.ndarray:
+    size += 64
+    slabs = sorted(_idle.copy().values(), key=len)
+    for slab in slabs:
+        if size <= len(slab) <= 2 * size and _idle.pop(id(slab), None) is not None:
+            return slab
+    # The new slab takes the place of the nearest one that fell short, so that the pool levels off.
+    short = [slab for slab in slabs if size * 3 // 4 <= len(slab) < size]
+    if short:
+        _idle.pop(id(short[-1]), None)
+    return np.empty(int(size * _SPARE), np.uint8)
+
+
+def _give_back(slab: np.ndarray) -> None:
+    _idle[id(slab)] = slab
+    for oldest in list(_idle)[:-_MOST_IDLE]:
+        _idle.pop(oldest, None)

@@ -1,0 +1,137 @@
+"""Building and rearranging CSR matrices. An empty `values` array stands for no values."""
+
+import numpy as np
+
+from scalegnn.kernels.jit import kernel
+from scalegnn.kernels.threads import run_parallel
+
+NO_VALUES = np.empty(0, np.float32)
+
+
+def index_dtype(limit: int) -> np.dtype:
+    """The type for ids below `limit`."""
+    return np.dtype(np.int32 if limit < 2**31 else np.int64)
+
+
+@kernel
+def _counting_sort(keys: np.ndarray, indptr: np.ndarray, order: np.ndarray) -> None:
+    for key in keys:
+        indptr[key + 2] += 1
+    for key in range(2, len(indptr)):
+        indptr[key] += indptr[key - 1]
+    for e in range(len(keys)):
+        order[indptr[keys[e] + 1]] = e
+        indptr[keys[e] + 1] += 1
+
+
+def group(keys: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """A stable sort of keys below `limit`, in linear time: the offsets of each key, and the order.
+
+    keys [2, 0, 2], limit 3 -> offsets [0, 1, 1, 3], order [1, 0, 2]
+    """
+    indptr, order = np.zeros(limit + 2, np.int64), np.empty(len(keys), index_dtype(len(keys)))
+    _counting_sort(keys, indptr, order)
+    return indptr[:-1], order
+
+
+def row_of_entries(indptr: np.ndarray, dtype: np.dtype | type = np.int64) -> np.ndarray:
+    """[0, 2, 2, 3] -> [0, 0, 2]"""
+    return np.repeat(np.arange(len(indptr) - 1, dtype=dtype), np.diff(indptr))
+
+
+@kernel
+def _merge(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, slot: np.ndarray) -> None:
+    count = first = 0
+    for i in range(len(indptr) - 1):
+        begin = count
+        for e in range(first, indptr[i + 1]):
+            j = indices[e]
+            if begin <= slot[j] < count and indices[slot[j]] == j:
+                if len(values):
+                    values[slot[j]] = max(values[slot[j]], values[e])
+            else:
+                slot[j], indices[count] = count, j
+                if len(values):
+                    values[count] = values[e]
+                count += 1
+        first, indptr[i + 1] = indptr[i + 1], count
+
+
+def merge_duplicates(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, limit: int) -> int:
+    """In place, keep each row's first entry for an id, with the largest value. Returns the entries left."""
+    _merge(indptr, indices, values, np.zeros(limit, index_dtype(len(indices))))
+    return int(indptr[-1])
+
+
+@kernel
+def _append(
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    scale: np.ndarray,
+    last_indices: np.ndarray,
+    last_values: np.ndarray,
+    out_indices: np.ndarray,
+    out_values: np.ndarray,
+) -> None:
+    for i in range(start, stop):
+        for e in range(indptr[i], indptr[i + 1]):
+            out_indices[e + i] = indices[e]
+            out_values[e + i] = scale[i] * values[e] if len(values) else scale[i]
+        out_indices[indptr[i + 1] + i] = last_indices[i]
+        out_values[indptr[i + 1] + i] = last_values[i]
+
+
+def append_to_rows(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    scale: np.ndarray,
+    last_indices: np.ndarray,
+    last_values: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Multiply each row by its `scale`, then add one entry to its end."""
+    rows = len(indptr) - 1
+    out_indices = np.empty(len(indices) + rows, indices.dtype)
+    out_values = np.empty(len(out_indices), np.float32)
+    last = last_indices.astype(indices.dtype), last_values.astype(np.float32)
+    arguments = indptr, indices, values, scale.astype(np.float32), *last, out_indices, out_values
+    run_parallel(_append, rows, *arguments, work=len(out_indices))
+    return indptr + np.arange(rows + 1), out_indices, out_values
+
+
+@kernel
+def _row_sums(
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    skip_diagonal: bool,
+    sums: np.ndarray,
+    diagonal: np.ndarray,
+) -> None:
+    for i in range(start, stop):
+        total = np.float64(0)
+        for e in range(indptr[i], indptr[i + 1]):
+            value = values[e] if len(values) else np.float32(1)
+            if skip_diagonal and indices[e] == i:
+                diagonal[i] = value
+            else:
+                total += value
+        sums[i] = total
+
+
+def row_sums(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, fill: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Row sums and diagonal of a square matrix, each row's diagonal entries replaced by their last or `fill`.
+
+    With `fill=None` the matrix is summed as it is, and the diagonal returned is zero.
+    """
+    rows = len(indptr) - 1
+    sums, diagonal = np.empty(rows, np.float32), np.full(rows, fill or 0, np.float32)
+    run_parallel(_row_sums, rows, indptr, indices, values, fill is not None, sums, diagonal, work=len(indices))
+    return sums + diagonal, diagonal

@@ -1,0 +1,41 @@
+"""How kernels are compiled, and the machine instructions that Numba lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+# Sums may be reordered and fused so that they vectorise; NaN and infinity keep their meaning.
+_SETTINGS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a serial function that releases the GIL, cached on disk where a folder can be written."""
+    try:
+        return numba.njit(cache=True, **_SETTINGS)(function)
+    except RuntimeError:  # Numba found no writable cache folder
+        return numba.njit(**_SETTINGS)(function)
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a small function into the kernels that call it."""
+    return numba.njit(forceinline=True, **_SETTINGS)(function)
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
+    """Start loading the cache line `offset` bytes into `array`. Never faults, whatever the offset."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [arguments[1]])
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, word(0), word(2), word(1)])  # for reading, into L2, data
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64), emit

@@ -1,0 +1,125 @@
+"""Choosing entries from rows of a CSR matrix, and renumbering the ids that they hold."""
+
+import numpy as np
+
+from scalegnn.kernels.jit import inline, kernel
+from scalegnn.kernels.random import draw, uniform
+from scalegnn.kernels.threads import run_parallel
+
+
+@inline
+def _choose(first: int, degree: int, key: int, out: np.ndarray) -> None:
+    """Fill `out` with distinct positions from first .. first + degree, every subset equally likely."""
+    wanted = len(out)
+    if wanted == degree:
+        for k in range(wanted):
+            out[k] = first + k
+    elif wanted * wanted <= 16 * degree:  # Floyd's algorithm: `wanted` draws, quadratic but cheap checks
+        for k in range(wanted):
+            top = degree - wanted + k
+            pick = first + np.int64(uniform(key, k) * (top + 1))
+            taken = False
+            for earlier in range(k):
+                taken |= out[earlier] == pick
+            out[k] = first + top if taken else pick
+    else:  # selection sampling: one pass over the row
+        k = 0
+        for position in range(degree):
+            if k < wanted and uniform(key, position) * (degree - position) < wanted - k:
+                out[k] = first + position
+                k += 1
+
+
+@kernel
+def _sample(
+    start: int,
+    stop: int,
+    firsts: np.ndarray,
+    degrees: np.ndarray,
+    rows: np.ndarray,
+    key: int,
+    offsets: np.ndarray,
+    positions: np.ndarray,
+) -> None:
+    for i in range(start, stop):
+        _choose(firsts[i], degrees[i], draw(key, rows[i]), positions[offsets[i] : offsets[i + 1]])
+
+
+@kernel
+def _take(start: int, stop: int, array: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
+    for e in range(start, stop):
+        out[e] = array[positions[e]]
+
+
+def take(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """`array[positions]`, on all threads."""
+    out = np.empty(len(positions), array.dtype)
+    run_parallel(_take, len(out), array, positions, out, work=8 * len(out))
+    return out
+
+
+def offsets_of(counts: np.ndarray) -> np.ndarray:
+    """[2, 0, 3] -> [0, 2, 2, 5]"""
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def sample_rows(
+    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Choose up to `fanout` (-1: all) entries of each of `rows`, uniformly and without replacement.
+
+    Returns the offsets of each row's choices, their positions in the matrix, and the rows' full lengths.
+    A row's choice depends only on `key` and the row's number.
+    """
+    rows = rows.astype(np.int64, copy=False)
+    firsts = indptr[rows]
+    degrees = indptr[rows + 1] - firsts
+    offsets = offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
+    positions = np.empty(offsets[-1], np.int64)
+    run_parallel(_sample, len(rows), firsts, degrees, rows, key, offsets, positions, work=4 * len(positions))
+    return offsets, positions, degrees
+
+
+@kernel
+def _relabel(ids: np.ndarray, table: np.ndarray, distinct: np.ndarray, count: int, out: np.ndarray) -> int:
+    mask = len(table) - 1
+    for e in range(len(ids)):
+        slot = np.int64(draw(0, ids[e]) >> np.uint64(1)) & mask
+        while table[slot] >= 0 and distinct[table[slot]] != ids[e]:
+            slot = (slot + 1) & mask
+        if table[slot] < 0:
+            table[slot] = count
+            distinct[count] = ids[e]
+            count += 1
+        out[e] = table[slot]
+    return count
+
+
+def relabel(known: np.ndarray, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Number ids (all below `limit`) in order of appearance, after the distinct ids `known`.
+
+    known [7, 3], ids [3, 9, 7, 9] -> distinct [7, 3, 9], numbers [1, 2, 0, 2]
+    """
+    most = min(len(known) + len(ids), limit)
+    table = np.full(1 << (2 * most).bit_length(), -1, ids.dtype)
+    distinct, numbers = np.empty(most, ids.dtype), np.empty_like(ids)
+    count = _relabel(known.astype(ids.dtype), table, distinct, 0, np.empty(len(known), ids.dtype))
+    count = _relabel(ids, table, distinct, count, numbers)
+    return distinct[:count], numbers
+
+
+@kernel
+def _mark(start: int, stop: int, indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, marks: np.ndarray) -> None:
+    for i in range(start, stop):
+        marks[rows[i]] = True
+        for e in range(indptr[rows[i]], indptr[rows[i] + 1]):
+            marks[indices[e]] = True
+
+
+def reach(indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`rows` and all ids that they hold, sorted and distinct."""
+    marks = np.zeros(len(indptr) - 1, np.bool_)
+    run_parallel(_mark, len(rows), indptr, indices, rows.astype(np.int64), marks, work=32 * len(rows))
+    return np.flatnonzero(marks)

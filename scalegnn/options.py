@@ -1,0 +1,199 @@
+"""Every option, declared once for the Python API, the command line and a run's saved configuration.
+
+They are together here, and not beside their components, because `scalegnn --help` must not import torch.
+"""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from scalegnn.errors import OptionError
+
+TASKS = ("multiclass", "binary", "multilabel", "regression")
+DEFAULT_FANOUT = (15, 10, 5)
+DEFAULT_BATCH_SIZE = 1024
+MAX_EPOCHS = 1000
+# Patience must cover this many epochs and this many steps, so that it suits graphs of any size.
+PATIENCE_EPOCHS = 10
+PATIENCE_STEPS = 200
+
+_Options = TypeVar("_Options")
+
+
+def option(default: Any, kind: type, text: str, **limits: Any) -> Any:
+    """A field with its help text. `kind` is its type as a flag.
+
+    Limits: `choices`; `least` and `below`; `parse`, which checks a value and returns its normal form;
+    `flag=False` for an option that only Python has.
+    """
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> OptionError:
+    known = list(known)
+    close = difflib.get_close_matches(str(name), known, n=1)
+    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    return OptionError(f"Unknown {what} {name!r}. {advice}")
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise OptionError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def parse_fanout(value: Any) -> tuple[int, ...]:
+    try:
+        hops = [int(part) for part in value.split(",")] if isinstance(value, str) else list(value)
+    except (TypeError, ValueError):
+        hops = []
+    if not hops or not all(isinstance(k, numbers.Integral) and (0 < k < 2**62 or k == -1) for k in hops):
+        raise OptionError(
+            f"Fan-outs are one positive whole number a layer, or -1 for all, as in 15,10,5. Got {value!r}."
+        )
+    return tuple(int(k) for k in hops)
+
+
+def default_fanout(depth: int) -> tuple[int, ...]:
+    return (DEFAULT_FANOUT + DEFAULT_FANOUT[-1:] * depth)[:depth]
+
+
+def parse_bytes(value: Any) -> int:
+    """4GiB, 4G and 4096MiB are the same; 4GB is decimal; a bare number counts bytes."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?", str(value).strip().lower())
+    if not match or float(match[1]) == 0:
+        raise OptionError(f"Cannot read {value!r} as an amount of memory. Write it as 4GiB or 500MB.")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+
+
+def _parse_class_weights(value: Any) -> str | tuple[float, ...]:
+    if isinstance(value, str) and value == "balanced":
+        return value
+    try:
+        weights = tuple(float(w) for w in (value.split(",") if isinstance(value, str) else value))
+    except (TypeError, ValueError):
+        weights = ()
+    if not any(weights) or not all(0 <= w < math.inf for w in weights):
+        raise OptionError(f"class_weights is 'balanced' or one weight of 0 or more a class, not {value!r}.")
+    return weights
+
+
+def _parse_device(value: Any) -> str:
+    if str(value) not in ("auto", "cpu"):
+        raise OptionError(f"Cannot train on device {str(value)!r}: this version runs on the CPU. Use 'cpu'.")
+    return "cpu"
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    name, rules = field.name, field.metadata
+    if value is None and field.default is None:
+        return None
+    if "parse" in rules:
+        return rules["parse"](value)
+    if "choices" in rules and value not in rules["choices"]:
+        raise unknown(name, value, rules["choices"])
+    if rules["kind"] is int:
+        return whole_number(name, value, rules["least"])
+    if rules["kind"] is float:
+        least, below = rules["least"], rules.get("below", math.inf)
+        if not isinstance(value, numbers.Real) or not least <= value < below:
+            limit = f" and below {below}" if below < math.inf else ""
+            raise OptionError(f"{name} must be a number of at least {least}{limit}, not {value!r}.")
+        return float(value)
+    return value
+
+
+class _Checked:
+    def __post_init__(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+
+
+def from_keywords(cls: type[_Options], keywords: Mapping[str, Any]) -> _Options:
+    names = [field.name for field in fields(cls)]
+    for name in keywords:
+        if name not in names:
+            raise unknown("option", name, names)
+    return cls(**keywords)
+
+
+def fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(cls)
+
+
+def documented(cls: type) -> str:
+    """The options of `cls`, as lines for a docstring."""
+    return "".join(f"\n        {f.name}={f.default!r}: {f.metadata['help']}" for f in fields(cls))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(_Checked):
+    split: Any = option(None, str, "A split file, or the index of one of the data set's own (default 0).")
+    directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
+    task: str | None = option(None, str, "What the labels mean; inferred if not given.", choices=TASKS)
+    root: Any = option(None, str, "The folder that holds, or will hold, a named data set's raw files.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(_Checked):
+    model: str = option("sage", str, "The PyG model.", choices=("sage", "gcn", "gat", "gin"))
+    hidden: int = option(256, int, "Width of the hidden layers.", least=1)
+    layers: int = option(3, int, "Number of message-passing layers.", least=1)
+    dropout: float = option(0.5, float, "Dropout between layers.", least=0, below=1)
+    heads: int = option(4, int, "GAT's attention heads; they share the hidden width.", least=1)
+    norm: str | None = option(None, str, "Normalisation between layers.", choices=("batch", "layer"))
+    jk: str | None = option(None, str, "Jumping knowledge.", choices=("last", "cat", "max", "lstm"))
+    act: str = option("relu", str, "Activation, by its name in torch.nn.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerOptions(_Checked):
+    sampler: str = option("neighbor", str, "How batches are made.", choices=("neighbor", "full"))
+    fanout: tuple[int, ...] | None = option(
+        None,
+        str,
+        "Neighbours a hop from the seeds outward, -1 for all (default 15,10,5).",
+        parse=parse_fanout,
+    )
+    batch_size: int | None = option(None, int, f"Seeds in one optimiser step (default {DEFAULT_BATCH_SIZE}).", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerOptions(_Checked):
+    lr: float = option(0.003, float, "Learning rate.", least=0)
+    weight_decay: float = option(0.0, float, "The optimiser's weight decay.", least=0)
+    optimizer: Any = option("adam", str, "adam, adamw or sgd.")
+    scheduler: Any = option(None, str, "cosine or plateau.")
+    scheduler_interval: str = option("epoch", str, "When the scheduler steps.", choices=("epoch", "step"), flag=False)
+    clip: float | None = option(None, float, "Clip the gradient to this norm.", least=1e-12)
+    accumulate: int = option(1, int, "Accumulate each step's gradient over this many micro-batches.", least=1)
+    class_weights: Any = option(None, str, "'balanced', or one weight a class.", parse=_parse_class_weights)
+    monitor: str | None = option(None, str, "The metric that picks the best epoch (default: the task's).")
+    minimize: bool | None = option(None, bool, "Whether lower is better for that metric.", flag=False)
+    eval_fanout: tuple[int, ...] | None = option(
+        None, str, "Evaluate by sampling with these fan-outs, not exactly.", parse=parse_fanout
+    )
+    seed: int = option(0, int, "Seed of shuffling, sampling and dropout.", least=0)
+    device: str = option("auto", str, "Where to compute: cpu.", parse=_parse_device)
+    memory: int | None = option(None, str, "Private memory for inference, such as 4GiB.", parse=parse_bytes)
+    tensorboard: Any = option(None, str, "Write TensorBoard logs to this folder.")
+    quiet: bool = option(False, bool, "Print no progress.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(_Checked):
+    epochs: int | None = option(
+        None, int, f"Epochs to train (default: until validation stalls, at most {MAX_EPOCHS}).", least=1
+    )
+    max_steps: int | None = option(None, int, "Stop after this many optimiser steps.", least=1)
+    patience: int | None = option(None, int, "Stop after this many epochs with no better score.", least=1)
+    eval_every: int | None = option(
+        None, int, "Epochs between validations (default: 1, or more if it would outweigh training).", least=1
+    )
+    eval: bool = option(True, bool, "Validate or test.")

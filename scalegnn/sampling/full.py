@@ -1,0 +1,31 @@
+"""Full-graph training."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scalegnn.graph.batch import Sample, whole
+from scalegnn.sampling.protocol import Request
+
+
+@dataclass(frozen=True)
+class Full:
+    """No sampling: one step an epoch, on the whole graph. Memory grows as nodes * width * layers."""
+
+    def _schedule(self, request: Request) -> "_FullSchedule":
+        return _FullSchedule(request)
+
+
+class _FullSchedule:
+    exact = True
+    divisible = False
+
+    def __init__(self, request: Request) -> None:
+        self._seeds = request.seeds
+        self._blocks = (whole(request.graph._topology),) * (request.layers or 1)
+
+    def steps(self, epoch: int) -> list[np.ndarray]:
+        return [self._seeds]
+
+    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
+        return Sample(blocks=self._blocks, rows=units)

@@ -1,0 +1,1 @@
+"""Sparse matrices over blocks, and aggregation with autograd."""

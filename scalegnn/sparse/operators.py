@@ -1,0 +1,113 @@
+"""The matrix that each kind of layer multiplies by, so that one kernel serves them all."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scalegnn.errors import DataError
+from scalegnn.graph.batch import Block
+from scalegnn.graph.topology import Topology
+from scalegnn.kernels import csr
+from scalegnn.kernels.sample import offsets_of, take
+from scalegnn.sparse.matrix import Matrix
+
+
+def _row_scale(block: Block, mean: bool) -> np.ndarray:
+    counts = np.diff(block.indptr)
+    return (1 / np.maximum(counts, 1) if mean else np.ones(len(counts))).astype(np.float32)
+
+
+def neighbours(block: Block, *, mean: bool) -> Matrix:
+    """The mean or sum over each target's neighbours."""
+    values = np.repeat(_row_scale(block, mean), np.diff(block.indptr))
+    return Matrix(block.indptr, block.indices, values, block.num_sources)
+
+
+def neighbours_plus_self(block: Block, *, mean: bool = False, paired: bool = False) -> Matrix:
+    """The mean or sum over each target's neighbours, plus its own row.
+
+    With `paired`, each source has two input rows: the one that it sends, then the one that it keeps.
+    """
+    indices, own, columns = block.indices, block.own, block.num_sources
+    if paired:
+        columns *= 2
+        indices, own = 2 * indices.astype(csr.index_dtype(columns), copy=False), 2 * own.astype(np.int64) + 1
+    scale = _row_scale(block, mean)
+    return Matrix(*csr.append_to_rows(block.indptr, indices, csr.NO_VALUES, scale, own, np.ones_like(scale)), columns)
+
+
+def neighbours_beside_self(block: Block, *, mean: bool) -> Matrix:
+    """Two rows a target: its neighbours' mean or sum, then itself.
+
+    Viewed as [targets, 2 * width] the product is [neighbours | self], ready for a single matmul.
+    """
+    joined = neighbours_plus_self(block, mean=mean)
+    indptr = np.repeat(joined.indptr, 2)[1:]
+    indptr[1::2] -= 1
+    return Matrix(indptr, joined.indices, joined.values, joined.num_columns)
+
+
+def weighted(block: Block) -> Matrix:
+    """The edges and their weights, as they are."""
+    values = np.ones(len(block.indices), np.float32) if block.weights is None else block.weights
+    return Matrix(block.indptr, block.indices, values, block.num_sources)
+
+
+def _is_loop(block: Block) -> np.ndarray:
+    return block.indices == np.repeat(block.own.astype(block.indices.dtype), np.diff(block.indptr))
+
+
+def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
+    """The edges and their weights, with each target's self-loops replaced by exactly one, as GATConv does.
+
+    Its weight is `loop_weight`; None means the mean of the target's other edges.
+    """
+    indptr, indices, counts = block.indptr, block.indices, np.diff(block.indptr)
+    weights = csr.NO_VALUES if block.weights is None else block.weights
+    if len(loops := np.flatnonzero(_is_loop(block))):
+        counts = counts - np.bincount(np.searchsorted(indptr, loops, "right") - 1, minlength=len(counts))
+        indptr, indices = offsets_of(counts), np.delete(indices, loops)
+        weights = np.delete(weights, loops) if len(weights) else weights
+    if loop_weight is None:
+        loop = csr.row_sums(indptr, indices, weights, None)[0] / np.maximum(counts, 1)
+    else:
+        loop = np.full(len(counts), loop_weight)
+    parts = csr.append_to_rows(indptr, indices, weights, np.ones(len(counts)), block.own, loop)
+    return Matrix(*parts, block.num_sources)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalisation:
+    """GCN's factors, taken from the whole graph so that a node's do not depend on its batch."""
+
+    factor: np.ndarray  # degree ** -0.5
+    loop: np.ndarray | None  # the weight of each node's one self-loop; None: loops are ordinary edges
+
+    @classmethod
+    def of(cls, topology: Topology, fill: float | None) -> "Normalisation":
+        """As in PyG, a node's own last self-loop, if it has any, takes the place of the added one."""
+        weights = csr.NO_VALUES if topology.weights is None else topology.weights
+        degree, loop = csr.row_sums(topology.indptr, topology.indices, weights, fill)
+        if (degree < 0).any():
+            raise DataError(
+                f"GCN divides by the square root of a node's summed edge weights, and node {degree.argmin()} has "
+                f"{degree.min():g}. Make the weights positive, or build the model with normalize=False."
+            )
+        factor = np.divide(1, np.sqrt(degree), out=np.zeros_like(degree), where=degree > 0)
+        return cls(factor, None if fill is None else loop)
+
+
+def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
+    """The rows of D^-1/2 (A + I) D^-1/2, or of A. Sampled rows are scaled up, which keeps them unbiased."""
+    values = weighted(block).values
+    scale = np.ones(len(block.targets), np.float32) if block.scale is None else block.scale
+    if normalisation is not None:
+        factor = normalisation.factor
+        nodes = block.indices if block.sources is None else take(block.sources, block.indices)
+        values, scale = values * take(factor, nodes), scale * factor[block.targets]
+        if normalisation.loop is not None:
+            values[_is_loop(block)] = 0
+            loop = normalisation.loop[block.targets] * factor[block.targets] ** 2
+            parts = csr.append_to_rows(block.indptr, block.indices, values, scale, block.own, loop)
+            return Matrix(*parts, block.num_sources)
+    return Matrix(block.indptr, block.indices, values * np.repeat(scale, np.diff(block.indptr)), block.num_sources)

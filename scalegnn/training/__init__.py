@@ -1,0 +1,1 @@
+"""The Trainer, tasks, exact inference and measurements."""

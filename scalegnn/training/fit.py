@@ -1,0 +1,205 @@
+"""The training loop."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from scalegnn.errors import OptionError, TrainingError
+from scalegnn.hardware.memory import PeakMemory
+from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.kernels.random import derive_key
+from scalegnn.options import MAX_EPOCHS, PATIENCE_EPOCHS, PATIENCE_STEPS, FitOptions
+from scalegnn.progress import Progress
+from scalegnn.training.best import Best
+from scalegnn.training.prediction import epoch_work
+from scalegnn.training.result import Epoch, Result
+
+if TYPE_CHECKING:
+    from scalegnn.training.trainer import Trainer
+
+# A step costs its forward pass, and up to twice that again going back.
+_STEP_OVER_FORWARD = 2.5
+# Validation that costs less than this many multiply-adds, about a second, runs every epoch regardless.
+_CHEAP_VALIDATION = 4e10
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Limits:
+    epochs: int
+    steps: int  # at most
+    open_ended: bool  # only patience, or the cap, ends it
+    patience: int | None
+    eval_every: int | None  # None: no validation
+
+
+class Fit:
+    """One call of `Trainer.fit`."""
+
+    def __init__(self, trainer: "Trainer", options: FitOptions) -> None:
+        self._trainer, self._options = trainer, options
+        self._epochs: list[Epoch] = []
+        self._steps = 0
+        self._best = Best(trainer.model, trainer._metric, minimize=trainer._minimize)
+        self._limits = self._choose_limits()
+
+    def _choose_limits(self) -> _Limits:
+        trainer, options = self._trainer, self._options
+        per_epoch = len(trainer._schedule.steps(0))
+        validates = options.eval and trainer._task.has("valid")
+        open_ended = options.epochs is None and options.max_steps is None
+        if not validates and (open_ended or options.patience or options.eval_every):
+            why = "the graph has no labelled validation nodes" if options.eval else "evaluation is off"
+            raise OptionError(
+                f"Early stopping needs validation, and {why}. Give `epochs` or `max_steps`, and no `patience` "
+                "or `eval_every`."
+            )
+        epochs = options.epochs or (math.ceil(options.max_steps / per_epoch) if options.max_steps else MAX_EPOCHS)
+        steps = min(epochs * per_epoch, options.max_steps or epochs * per_epoch)
+        eval_every = (options.eval_every or self._affordable_interval()) if validates else None
+        usual = max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS / per_epoch), 3 * (eval_every or 1))
+        trainer._optimization.begin(
+            None if open_ended else steps,
+            (options.patience or usual) // (eval_every or 1),
+            minimize=trainer._minimize,
+            validates=validates,
+        )
+        patience = options.patience or (usual if open_ended else None)
+        return _Limits(epochs=epochs, steps=steps, open_ended=open_ended, patience=patience, eval_every=eval_every)
+
+    def _affordable_interval(self) -> int:
+        """Epochs between validations, such that training outweighs them. Counted, never timed, so it repeats."""
+        trainer = self._trainer
+        validation = trainer._predictor.work(trainer._task.seeds("valid"), trainer._options.eval_fanout)
+        if validation < _CHEAP_VALIDATION:
+            return 1
+        return math.ceil(validation / (_STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)))
+
+    def run(self) -> Result:
+        trainer, limits = self._trainer, self._limits
+        if limits.open_ended:
+            trainer._say(f"Training until {limits.patience} epochs bring no better score, {MAX_EPOCHS} at most.")
+        if (limits.eval_every or 1) > 1 and not self._options.eval_every:
+            trainer._say(f"Validation costs more than an epoch here, so it runs every {limits.eval_every} epochs.")
+        for callback in trainer._callbacks:
+            callback.on_fit_start(trainer)
+        self._start, stopped_by, peak = time.perf_counter(), "interruption", PeakMemory()
+        total = None if limits.open_ended else limits.steps
+        try:
+            with (
+                peak,
+                torch.random.fork_rng(devices=[]),
+                torch.enable_grad(),
+                Progress("Training", total, unit="step", show=not trainer._options.quiet, delay=0) as progress,
+            ):
+                stopped_by = self._train(progress)
+        finally:
+            self._best.restore()
+            trainer.model.eval()
+            result = trainer.result = self._result(stopped_by, peak)
+            for callback in trainer._callbacks:
+                callback.on_fit_end(trainer, result)
+        return result
+
+    def _train(self, progress: Progress) -> str:
+        trainer, limits = self._trainer, self._limits
+        while True:
+            epoch = self._epoch(progress)
+            self._epochs.append(epoch)
+            progress.report(str(epoch))
+            trainer._optimization.end_epoch(epoch.valid)
+            for callback in trainer._callbacks:
+                callback.on_epoch_end(trainer, epoch)
+            if trainer._stop_requested:
+                return "callback"
+            if self._steps == limits.steps:
+                return "max_steps" if self._steps == self._options.max_steps else "epochs"
+            if epoch.valid is not None and limits.patience and epoch.epoch - self._best.last_gain >= limits.patience:
+                return "patience"
+
+    def _epoch(self, progress: Progress) -> Epoch:
+        trainer, limits, watch = self._trainer, self._limits, Stopwatch()
+        number, lr, first_step = len(self._epochs) + 1, trainer._optimization.lr, self._steps
+        total = mass = 0.0
+        seeds = 0
+        epoch = trainer._next_epoch()
+        trainer.model.train()
+        for step, units in enumerate(trainer._schedule.steps(epoch)[: limits.steps - self._steps]):
+            with watch.section("step"):
+                loss, step_mass, step_seeds = self._step(units, epoch, step, watch)
+            total, mass, seeds = total + loss * step_mass, mass + step_mass, seeds + step_seeds
+            self._steps += 1
+            progress.advance()
+            for callback in trainer._callbacks:
+                callback.on_step_end(trainer, self._steps, loss)
+            if trainer._stop_requested:
+                break
+
+        scores = sampled = None
+        last = self._steps == limits.steps or trainer._stop_requested
+        if limits.eval_every and (number % limits.eval_every == 0 or last):
+            with watch.section("valid"):
+                scores = trainer._score("valid", trainer._options.eval_fanout, show=False)
+                if trainer._sampled_validation:
+                    sampled = trainer._score("valid", trainer._sampled_validation, show=False)[trainer._metric]
+            self._best.offer(scores, number, time.perf_counter() - self._start)
+        seconds = watch.seconds
+        return Epoch(
+            epoch=number,
+            loss=total / (mass or 1),
+            seconds=seconds["step"],
+            valid=scores[trainer._metric] if scores else None,
+            valid_metrics=scores,
+            valid_sampled=sampled,
+            valid_seconds=seconds["valid"],
+            sampling_seconds=seconds["sample"],
+            fetching_seconds=seconds["fetch"],
+            compute_seconds=seconds["step"] - seconds["sample"] - seconds["fetch"],
+            nodes_per_second=seeds / seconds["step"],
+            steps=self._steps - first_step,
+            lr=lr,
+        )
+
+    def _step(self, units: np.ndarray, epoch: int, step: int, watch: Stopwatch) -> tuple[float, float, int]:
+        """One optimiser step. Returns its mean loss, what that is a mean over, and its number of seeds."""
+        trainer = self._trainer
+        torch.default_generator.manual_seed(derive_key(trainer._options.seed, "dropout", epoch, step))
+        trainer.optimizer.zero_grad()
+        parts = np.array_split(units, min(trainer._options.accumulate, len(units)))
+        total = mass = 0.0
+        seeds = 0
+        for part in parts:
+            with watch.section("sample"):
+                batch = trainer._batch(trainer._schedule.sample(part, epoch, step))
+            out = trainer._executor(batch._sample, trainer.graph._features, watch)
+            loss, part_mass = trainer._task.loss(out, batch.y), trainer._task.mass(batch.y)
+            (loss if len(parts) == 1 else loss * part_mass).backward()
+            total, mass, seeds = total + loss.item() * part_mass, mass + part_mass, seeds + len(out)
+        if not math.isfinite(total):
+            raise TrainingError(
+                f"The loss became {total} at step {self._steps + 1}. Lower the learning rate, clip the "
+                "gradient, or scale the features and targets down."
+            )
+        trainer._optimization.step(1 if len(parts) == 1 else mass or 1)
+        return total / (mass or 1), mass, seeds
+
+    def _result(self, stopped_by: str, peak: PeakMemory) -> Result:
+        trainer = self._trainer
+        return Result(
+            metric=trainer._metric,
+            valid=self._best.score,
+            loss=self._epochs[-1].loss if self._epochs else None,
+            steps=self._steps,
+            epochs=self._epochs,
+            best_epoch=self._best.epoch,
+            seconds_to_best=self._best.seconds,
+            seconds=time.perf_counter() - self._start,
+            stopped_by=stopped_by,
+            path=trainer._executor.path,
+            peak_private_bytes=peak.private,
+            peak_mapped_bytes=peak.mapped,
+            config=trainer._config(self._options),
+        )

@@ -1,0 +1,152 @@
+"""Exact inference, one layer at a time and a chunk of nodes at a time.
+
+Each layer computes only the nodes that the next one reads. What is kept between two layers is the next
+one's projection of the rows, when that is narrower: for the usual last layer, classes and not the hidden width.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn.algorithms.layers import widest
+from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.algorithms.norms import Moments, needs_moments, with_moments
+from scalegnn.algorithms.stage import Size, Stage
+from scalegnn.algorithms.steps import Step, run
+from scalegnn.graph.batch import incoming
+from scalegnn.graph.graph import Graph
+from scalegnn.hardware.workspace import Workspace
+from scalegnn.kernels.sample import reach, take
+from scalegnn.sparse.tensors import to_tensor
+
+# Consecutive rows of a result: where they belong, and one or more matrices of them.
+Chunk = tuple[slice, Tensor]
+_Rows = Iterator[tuple[slice, Sequence[Tensor]]]
+
+# A chunk's input, aggregate and output exist at once.
+_ROW_COPIES = 4
+
+
+class ExactInference:
+    """The plan to compute `nodes` (sorted and distinct). Make and run it in evaluation mode."""
+
+    def __init__(self, executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray) -> None:
+        self._executor, self._graph, self._wanted = executor, graph, nodes
+        topology = graph._topology
+        # Layer k reads the rows of _nodes[k] and makes those of _nodes[k + 1].
+        self._nodes = [nodes]
+        for number in reversed(range(executor.depth)):
+            if any(map(needs_moments, executor.stage(number, (1, 1, 1))[1])):
+                self._nodes[0] = np.arange(graph.num_nodes)
+            targets = self._nodes[0]
+            everything = len(targets) == graph.num_nodes
+            self._nodes.insert(0, targets if everything else reach(topology.indptr, topology.indices, targets))
+        self.sizes: list[Size] = [
+            (len(sources), len(targets), int(topology.degrees(targets).sum()))
+            for sources, targets in zip(self._nodes, self._nodes[1:], strict=False)
+        ]
+        self._row_bytes = 4 * _ROW_COPIES * max(widest(executor), graph.num_features)
+
+    @property
+    def rows(self) -> int:
+        """The rows computed, over all layers."""
+        return sum(size[1] for size in self.sizes)
+
+    def run(self, space: Workspace, advance: Callable[[int], None]) -> np.ndarray:
+        executor, features, wanted = self._executor, self._graph._features, self._wanted
+        stages = [executor.stage(number, size) for number, size in enumerate(self.sizes)]
+        sources: np.ndarray | None = self._nodes[0]
+        if stages[0][0].project is None and features.array is not None:
+            z, sources = [to_tensor(features.array)], None
+        else:
+            nodes = self._nodes[0]
+            inputs = ((rows, torch.from_numpy(features.read(nodes[rows]))) for rows in self._slices(len(nodes), space))
+            z = _collect(_projected(inputs, stages[0][0]), len(nodes), space)
+
+        outputs: list[Tensor] = []
+        for number, (stage, steps) in enumerate(stages):
+            targets = self._nodes[number + 1]
+            chunks = self._propagated(stage, tuple(z), sources, targets, space, advance)
+            z.clear()  # so that the rows go as soon as `chunks` is used up
+            chunks = self._stepped(chunks, steps, len(targets), space)
+            if number == executor.depth - 1:
+                outputs += _collect(_selected(chunks, targets, wanted), len(wanted), space)
+                break
+            if executor.jumps:
+                (kept,) = _collect(((rows, [x]) for rows, x in chunks), len(targets), space)
+                chunks = self._stored(kept, space)
+                outputs += _collect(_selected(self._stored(kept, space), targets, wanted), len(wanted), space)
+                del kept
+            z, sources = _collect(_projected(chunks, stages[number + 1][0]), len(targets), space), targets
+        if executor.has_head:
+            heads = ((rows, [executor.head([x[rows] for x in outputs])]) for rows in self._slices(len(wanted), space))
+            outputs = _collect(heads, len(wanted), space)
+        return outputs[-1].numpy()
+
+    def _slices(self, count: int, space: Workspace) -> Iterator[slice]:
+        step = max(1, space.chunk_bytes // self._row_bytes)
+        return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+    def _stored(self, x: Tensor, space: Workspace) -> Iterator[Chunk]:
+        return ((rows, x[rows]) for rows in self._slices(len(x), space))
+
+    def _propagated(
+        self,
+        stage: Stage,
+        z: tuple[Tensor, ...],
+        sources: np.ndarray | None,
+        targets: np.ndarray,
+        space: Workspace,
+        advance: Callable[[int], None],
+    ) -> Iterator[Chunk]:
+        """`z` holds the rows of `sources`, or of all nodes."""
+        topology, position = self._graph._topology, None
+        if sources is not None and len(sources) < topology.num_nodes:
+            position = np.empty(topology.num_nodes, topology.indices.dtype)
+            position[sources] = np.arange(len(sources))
+        ends = np.cumsum(topology.degrees(targets) * (4 * stage.edge_width + 16) + self._row_bytes)
+        start = 0
+        while start < len(targets):
+            limit = (ends[start - 1] if start else 0) + space.chunk_bytes
+            rows = slice(start, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
+            block = incoming(topology, targets[rows])
+            if position is not None:
+                indices, own = take(position, block.indices), position[block.own]
+                block = replace(block, indices=indices, own=own, sources=sources, num_sources=len(z[0]))
+            yield rows, stage.propagate(z, block)
+            advance(rows.stop - start)
+            start = rows.stop
+
+    def _stepped(self, chunks: Iterator[Chunk], steps: list[Step], count: int, space: Workspace) -> Iterator[Chunk]:
+        """Apply `steps`. A norm that looks across nodes takes two passes, with all rows kept in between."""
+        cut = next((place for place, step in enumerate(steps) if needs_moments(step)), None)
+        if cut is None:
+            return ((rows, run(steps, x)) for rows, x in chunks)
+        (kept,) = _collect(((rows, [run(steps[:cut], x)]) for rows, x in chunks), count, space)
+        first, *others = (Moments.of(x) for _, x in self._stored(kept, space))
+        rest = [with_moments(steps[cut], sum(others, first)), *steps[cut + 1 :]]
+        return self._stepped(self._stored(kept, space), rest, count, space)
+
+
+def _projected(chunks: Iterator[Chunk], stage: Stage) -> _Rows:
+    return ((rows, stage.project(x) if stage.project else [x]) for rows, x in chunks)
+
+
+def _selected(chunks: Iterator[Chunk], targets: np.ndarray, wanted: np.ndarray) -> _Rows:
+    """Of the rows of `targets`, those of `wanted`."""
+    for rows, x in chunks:
+        nodes = targets[rows]
+        low, high = np.searchsorted(wanted, [nodes[0], nodes[-1] + 1]).tolist()
+        yield slice(low, high), [x if high - low == len(x) else x[np.searchsorted(nodes, wanted[low:high])]]
+
+
+def _collect(chunks: _Rows, count: int, space: Workspace) -> list[Tensor]:
+    whole: list[Tensor] = []
+    for rows, parts in chunks:
+        whole = whole or [torch.from_numpy(matrix) for matrix in space.matrices(count, *(x.shape[1] for x in parts))]
+        for matrix, x in zip(whole, parts, strict=True):
+            matrix[rows] = x
+    return whole

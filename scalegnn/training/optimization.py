@@ -1,0 +1,107 @@
+"""The optimiser, its schedule, and gradient clipping."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+
+from scalegnn.errors import OptionError
+from scalegnn.options import TrainerOptions, unknown
+
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "sgd": lambda parameters, **settings: torch.optim.SGD(parameters, momentum=0.9, **settings),
+}
+_SCHEDULERS = ("cosine", "plateau")
+
+
+def _make_optimizer(model: nn.Module, options: TrainerOptions) -> Optimizer:
+    given, parameters = options.optimizer, list(model.parameters())
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise OptionError("The model has no parameters to train.")
+    if isinstance(given, str):
+        if given.lower() not in _OPTIMIZERS:
+            raise unknown("optimizer", given, _OPTIMIZERS)
+        return _OPTIMIZERS[given.lower()](parameters, lr=options.lr, weight_decay=options.weight_decay)
+    if isinstance(given, type):
+        return given(
+            parameters,
+            lr=options.lr,
+            **({"weight_decay": options.weight_decay} if options.weight_decay else {}),
+        )
+    if (options.lr, options.weight_decay) != (TrainerOptions.lr, TrainerOptions.weight_decay):
+        raise OptionError("`lr` and `weight_decay` do not reach an optimiser that you build. Set them on it.")
+    optimizer = given(parameters) if callable(given) else given
+    if not isinstance(optimizer, Optimizer):
+        raise OptionError(f"`optimizer` is a name, an Optimizer, or a function of the parameters, not {given!r}.")
+    if set(parameters).isdisjoint(parameter for group in optimizer.param_groups for parameter in group["params"]):
+        raise OptionError("The optimiser holds none of this model's parameters. Build it from model.parameters().")
+    return optimizer
+
+
+class Optimization:
+    def __init__(self, model: nn.Module, options: TrainerOptions) -> None:
+        self._options = options
+        self.optimizer = _make_optimizer(model, options)
+        self.scheduler: Any = None
+        given = options.scheduler
+        if isinstance(given, str) and given not in _SCHEDULERS:
+            raise unknown("scheduler", given, _SCHEDULERS)
+        if not isinstance(given, str | None):
+            self.scheduler = given(self.optimizer) if callable(given) else given
+            if getattr(self.scheduler, "optimizer", None) is not self.optimizer:
+                raise OptionError(
+                    "`scheduler` is a name, a function of the optimiser, or a scheduler whose optimiser is "
+                    "passed as `optimizer`."
+                )
+        # Cosine decay is smooth, and OneCycleLR and CyclicLR are defined by steps.
+        by_step = isinstance(self.scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+        self._by_step = by_step or given == "cosine" or options.scheduler_interval == "step"
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def begin(self, steps: int | None, patience: int, *, minimize: bool, validates: bool) -> None:
+        """Start a named scheduler for one `fit`. `steps` is its length, if that is known."""
+        name = self._options.scheduler
+        if name == "cosine":
+            if steps is None:
+                raise OptionError("The cosine scheduler needs to know the length: give `epochs` or `max_steps`.")
+            self.scheduler = lr_scheduler.LambdaLR(
+                self.optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2
+            )
+        elif name == "plateau":
+            self.scheduler = lr_scheduler.ReduceLROnPlateau(
+                self.optimizer, "min" if minimize else "max", factor=0.5, patience=patience // 3
+            )
+        if self._on_plateau and not validates:
+            raise OptionError("A plateau scheduler follows the validation score, and this run has none.")
+
+    @property
+    def _on_plateau(self) -> bool:
+        return isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
+
+    def step(self, divisor: float) -> None:
+        """Apply the accumulated gradients, divided by `divisor`."""
+        groups = self.optimizer.param_groups
+        parameters = [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
+        if divisor != 1:
+            for parameter in parameters:
+                parameter.grad /= divisor
+        if self._options.clip is not None:
+            nn.utils.clip_grad_norm_(parameters, self._options.clip)
+        self.optimizer.step()
+        if self.scheduler is not None and self._by_step and not self._on_plateau:
+            self.scheduler.step()
+
+    def end_epoch(self, score: float | None) -> None:
+        if self._on_plateau:
+            if score is not None:
+                self.scheduler.step(score)
+        elif self.scheduler is not None and not self._by_step:
+            self.scheduler.step()

@@ -1,0 +1,103 @@
+"""A model's outputs for any nodes: exactly where that can be done, else by sampling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from scalegnn.algorithms.executors import Executor, evaluating
+from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.algorithms.subgraph import SubgraphExecutor
+from scalegnn.graph.graph import Graph
+from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.hardware.workspace import Workspace
+from scalegnn.kernels import products
+from scalegnn.kernels.random import derive_key
+from scalegnn.progress import Progress, format_bytes, warn
+from scalegnn.sampling import Full, Neighbor
+from scalegnn.sampling.protocol import Request, Sampler, Schedule
+from scalegnn.training.inference import ExactInference
+
+
+class Predictor:
+    """`fallback` is how a model that cannot run by layers samples, when the whole graph does not fit."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        graph: Graph,
+        outputs: int,
+        *,
+        fallback: Neighbor,
+        memory: int | None,
+        seed: int,
+    ) -> None:
+        self._executor, self._graph, self._outputs = executor, graph, outputs
+        self._fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
+        self._warned = False
+        self.spilled_bytes = 0
+        if memory is not None:
+            Workspace(memory, graph.num_nodes)  # refuse a hopeless budget now, and not after training
+
+    def predict(self, nodes: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
+        """[nodes, outputs] for checked ids in any order, or for all. Dropout is off, and repeats agree."""
+        space, order = Workspace(self._memory, self._graph.num_nodes), None
+        if nodes is None:
+            nodes = np.arange(self._graph.num_nodes)
+        elif (nodes[1:] <= nodes[:-1]).any():
+            nodes, order = np.unique(nodes, return_inverse=True)
+        if not len(nodes):
+            return np.empty((0, self._outputs), np.float32)
+        with evaluating(self._executor):
+            if fanout is None and isinstance(self._executor, LayerwiseExecutor):
+                plan = ExactInference(self._executor, self._graph, nodes)
+                with Progress("Inference", plan.rows, unit="row", show=show) as progress:
+                    out = plan.run(space, progress.advance)
+            else:
+                out = self._by_batches(self.schedule(nodes, fanout, space), len(nodes), space, show)
+        if order is not None:
+            distinct, (out,) = out, space.matrices(len(order), self._outputs)
+            products.gather(distinct, order, out)
+        self.spilled_bytes = max(self.spilled_bytes, space.spilled_bytes)
+        return out
+
+    def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
+        """The cost of predicting the sorted `nodes`, in the executor's unit."""
+        if fanout is None and isinstance(self._executor, LayerwiseExecutor):
+            with evaluating(self._executor):
+                return self._executor.work(ExactInference(self._executor, self._graph, nodes).sizes)
+        return epoch_work(self._executor, self.schedule(nodes, fanout, None))
+
+    def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace | None = None) -> Schedule:
+        sampler: Sampler = Full()
+        if fanout is not None or (space is not None and not self._whole_graph_fits(space)):
+            sampler = Neighbor(fanout or self._fallback.fanout, batch_size=self._fallback.batch_size, shuffle=False)
+        return sampler._schedule(Request(graph=self._graph, seeds=nodes, layers=self._executor.blocks, seed=self._seed))
+
+    def _whole_graph_fits(self, space: Workspace) -> bool:
+        assert isinstance(self._executor, SubgraphExecutor)
+        needed = self._executor.peak_bytes(self._graph.num_nodes, self._graph.num_edges)
+        if space.fits(needed):
+            return True
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"This model would need about {format_bytes(needed)} for the whole graph, so its predictions "
+                f"are sampled, with fan-outs {list(self._fallback.fanout)}, and not exact."
+            )
+        return False
+
+    def _by_batches(self, schedule: Schedule, count: int, space: Workspace, show: bool) -> np.ndarray:
+        (out,), done = space.matrices(count, self._outputs), 0
+        with Progress("Inference", count, unit="node", show=show) as progress:
+            for step, units in enumerate(schedule.steps(0)):
+                rows = self._executor(schedule.sample(units, 0, step), self._graph._features, Stopwatch())
+                out[done : done + len(rows)] = rows.numpy()
+                done += len(rows)
+                progress.advance(len(rows))
+        return out
+
+
+def epoch_work(executor: Executor, schedule: Schedule) -> float:
+    """The forward passes of one epoch, judged by its first step."""
+    steps = schedule.steps(0)
+    return len(steps) * executor.work([block.size for block in schedule.sample(steps[0], 0, 0).blocks])

@@ -1,0 +1,70 @@
+"""What a run measured."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Epoch:
+    """One epoch. `seconds` is training alone: the sum of sampling, fetching and compute."""
+
+    epoch: int  # from 1
+    loss: float
+    seconds: float
+    valid: float | None  # None if this epoch was not validated
+    valid_metrics: dict[str, float] | None
+    valid_sampled: float | None  # for sum layers that train sampled: the score at the training fan-outs
+    valid_seconds: float
+    sampling_seconds: float
+    fetching_seconds: float
+    compute_seconds: float
+    nodes_per_second: float  # seeds
+    steps: int
+    lr: float
+
+    def __str__(self) -> str:
+        valid = "" if self.valid is None else f"  valid {self.valid:.4f}"
+        sampled = "" if self.valid_sampled is None else f" (sampled {self.valid_sampled:.4f})"
+        return f"epoch {self.epoch}  loss {self.loss:.4f}{valid}{sampled}  {self.seconds:.2f} s"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What `Trainer.fit` returns. `valid` is the best validation score, that of the weights left in the model."""
+
+    metric: str
+    valid: float | None
+    loss: float | None  # the last epoch's mean
+    steps: int
+    epochs: list[Epoch] = field(repr=False)
+    best_epoch: int | None
+    seconds_to_best: float | None  # from the start of `fit`, validation included
+    seconds: float
+    stopped_by: str  # epochs, max_steps, patience, callback or interruption
+    path: str  # how the model ran
+    peak_private_bytes: int
+    peak_mapped_bytes: int
+    peak_device_bytes: int = 0
+    world_size: int = 1
+    config: dict[str, Any] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain JSON values."""
+        return jsonable(dataclasses.asdict(self))
+
+
+def jsonable(value: Any) -> Any:
+    """JSON has no NaN, so it becomes null. An object, such as a user's optimiser, becomes its name."""
+    if isinstance(value, dict):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, str | int | None):
+        return value
+    if hasattr(value, "__fspath__"):
+        return value.__fspath__()
+    return getattr(value, "__name__", type(value).__name__)

@@ -1,0 +1,74 @@
+"""A saved run: configuration, history and weights. docs/formats.md specifies it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import nn
+
+from scalegnn.algorithms.models import build_model
+from scalegnn.errors import DataError, ScaleGNNError
+from scalegnn.files import atomic_folder, check_replaceable, read_document
+from scalegnn.options import ModelOptions
+from scalegnn.training.result import jsonable
+
+FORMAT, VERSION = "scalegnn-run", 1
+CONFIG, HISTORY, WEIGHTS = "config.json", "history.json", "model.safetensors"
+
+
+def _own_files(folder: Path) -> set[str]:
+    try:
+        read_document(folder / CONFIG, kind=FORMAT, version=VERSION)
+    except ScaleGNNError:
+        return set()
+    return {CONFIG, HISTORY, WEIGHTS}
+
+
+def check_destination(path: Path) -> None:
+    check_replaceable(path, _own_files)
+
+
+def save_run(path: Path, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None) -> None:
+    # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
+    weights = {name: tensor.detach().clone().contiguous() for name, tensor in model.state_dict().items()}
+    with atomic_folder(path, owned=_own_files) as folder:
+        (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
+        for name, document in (
+            (HISTORY, history),
+            (CONFIG, {"format": FORMAT, "version": VERSION, **config}),
+        ):
+            (folder / name).write_text(json.dumps(jsonable(document), indent=1) + "\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Run:
+    model: nn.Module
+    task: str
+    features: int
+    origin: dict[str, Any] | None  # the arguments of `load` for the graph that it trained on
+    fingerprint: str
+
+
+def open_run(path: Path) -> Run:
+    if not (path / CONFIG).is_file():
+        raise DataError(f"{path} is not a saved run: it has no {CONFIG}. `scalegnn train --out` makes one.")
+    config = read_document(path / CONFIG, kind=FORMAT, version=VERSION)
+    try:
+        graph, described = config["graph"], config["model"]
+        if described["options"] is None:
+            raise DataError(
+                f"{path} holds a {described['class']} that the command line cannot build. Build it in Python, and "
+                f"call model.load_state_dict(safetensors.torch.load_file({str(path / WEIGHTS)!r}))."
+            )
+        model = build_model(ModelOptions(**described["options"]), graph["features"], described["outputs"])
+        run = Run(model, graph["task"], graph["features"], graph["origin"], graph["fingerprint"])
+    except (KeyError, TypeError) as error:
+        raise DataError(f"{path / CONFIG} is damaged ({error!r}).") from error
+    try:
+        model.load_state_dict(safetensors.torch.load_file(path / WEIGHTS))
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        raise DataError(f"Cannot load the weights in {path / WEIGHTS}: {error}") from error
+    return run

@@ -1,0 +1,148 @@
+"""A task owns its seeds, loss and metrics."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.splits import KEYS, PARTS
+from scalegnn.options import unknown
+from scalegnn.training import metrics
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+Metric = Callable[[Tensor, Tensor], float | Tensor]
+
+# Each task's scoring function, and the names that it returns. The first picks the best epoch.
+_METRICS = {
+    "multiclass": (metrics.multiclass, ("accuracy",)),
+    "binary": (metrics.binary, ("rocauc", "accuracy")),
+    "multilabel": (metrics.multilabel, ("rocauc", "f1")),
+    "regression": (metrics.regression, ("r2", "rmse", "mae")),
+}
+LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+def check_trainable(graph: Graph) -> None:
+    if graph._labels is None:
+        raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
+    if graph.num_features == 0:
+        raise DataError(f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz.")
+    if not graph._splits:
+        raise DataError(f"No node of {graph.name} has a label: all are -1 or NaN.")
+
+
+def probabilities(task: str, out: Tensor) -> Tensor:
+    """[nodes, classes] probabilities from logits; in regression, the values themselves."""
+    if task == "regression":
+        return out
+    if task == "multilabel":
+        return out.sigmoid()
+    return torch.cat([(-out).sigmoid(), out.sigmoid()], dim=1) if out.shape[1] == 1 else out.softmax(1)
+
+
+class NodeTask:
+    """Predicting node labels. Nodes without one are never seeds, and missing targets are masked."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        outputs: int,
+        *,
+        class_weights: str | Sequence[float] | None,
+        loss: Loss | None,
+        extra_metrics: Mapping[str, Metric] | None,
+    ) -> None:
+        assert graph._labels is not None
+        labels = self._labels = graph._labels
+        self._graph_name, self._split, self._custom_loss = graph.name, graph._splits[0], loss
+        if loss is not None and not callable(loss):
+            raise OptionError(f"`loss` is a function of (out, y), not {loss!r}.")
+        if not isinstance(extra_metrics, Mapping | None) or not all(map(callable, (extra_metrics or {}).values())):
+            raise OptionError("`metrics` is a dict of names and functions of (out, y).")
+        self._extra_metrics = dict(extra_metrics or {})
+        self.name = labels.task
+        self.metric_names = tuple(dict.fromkeys([*self._extra_metrics, *_METRICS[self.name][1], "loss"]))
+        # More classes than the labels have are harmless; a custom loss may read the outputs any way it likes.
+        spare_classes = self.name == "multiclass" and outputs > labels.width
+        self._standard = outputs == labels.width or spare_classes or (self.name == "binary" and outputs == 1)
+        if not self._standard:
+            if loss is None:
+                raise OptionError(
+                    f"The model has {outputs} outputs, and this {self.name} task needs {labels.width}. "
+                    "Set out_channels=graph.num_classes."
+                )
+            self.metric_names = (*self._extra_metrics, "loss")
+        self.training_seeds = self.seeds("train")
+        self._weights = (
+            None if class_weights is None else self._class_weights(class_weights, max(outputs, labels.width))
+        )
+
+    def has(self, part: str) -> bool:
+        return len(self._labels.labelled(self._split[part])) > 0
+
+    def seeds(self, part: str) -> np.ndarray:
+        """The labelled nodes of a split, sorted."""
+        if part not in KEYS:
+            raise unknown("split", part, PARTS)
+        nodes = self._split[KEYS[part]]
+        if not len(seeds := np.sort(self._labels.labelled(nodes))):
+            problem = f"has {len(nodes)} nodes, none with a label" if len(nodes) else "is empty"
+            raise DataError(f"The {KEYS[part]} split of {self._graph_name} {problem}.")
+        return seeds
+
+    def targets(self, nodes: np.ndarray) -> Tensor:
+        return torch.from_numpy(self._labels.read(nodes))
+
+    def _class_weights(self, given: str | Sequence[float], outputs: int) -> Tensor:
+        if self.name == "regression" or self._custom_loss is not None:
+            raise OptionError("class_weights goes with the built-in classification losses only. Leave it out.")
+        width, y = self._labels.width, self._labels.read(self.training_seeds)
+        if not isinstance(given, str):
+            if len(given) != width:
+                raise OptionError(f"There are {len(given)} class weights for {width} classes.")
+            weights = np.array(given)
+        elif self.name == "multilabel":  # the weight of each target's positives
+            weights = np.maximum((y == 0).sum(0), 1) / np.maximum((y == 1).sum(0), 1)
+        else:
+            counts = np.bincount(y, minlength=width)
+            weights = np.where(counts, len(y) / np.count_nonzero(counts) / np.maximum(counts, 1), 1)
+        return F.pad(torch.tensor(weights, dtype=torch.float32), (0, outputs - width))
+
+    def mass(self, y: Tensor) -> float:
+        """What the loss of these targets is a mean over, so that parts of a batch can be combined."""
+        if self._custom_loss is not None:
+            return len(y)
+        if not self._labels.has_classes:
+            return int((~y.isnan()).sum())
+        return len(y) if self._weights is None else float(self._weights[y].sum())
+
+    def loss(self, out: Tensor, y: Tensor) -> Tensor:
+        """The mean loss of [n, outputs] against the targets of n seeds."""
+        if self._custom_loss is not None:
+            loss = self._custom_loss(out, y)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise OptionError("`loss` must return the batch's mean, as a tensor with one element.")
+            return loss
+        if self._labels.has_classes:
+            logits = out if out.shape[1] > 1 else F.pad(out, (1, 0))
+            return F.cross_entropy(logits, y, self._weights, reduction="sum") / (self.mass(y) or 1)
+        if self.name == "regression":
+            each = (out - y.nan_to_num()) ** 2
+        else:
+            each = F.binary_cross_entropy_with_logits(out, y.nan_to_num(), pos_weight=self._weights, reduction="none")
+        return each[~y.isnan()].mean()
+
+    def score(self, out: np.ndarray, nodes: np.ndarray) -> dict[str, float]:
+        y, logits = self.targets(nodes), torch.from_numpy(out)
+        total = mass = 0.0
+        for rows in metrics.chunks(out):
+            part = self.mass(y[rows])
+            total, mass = total + part * float(self.loss(logits[rows], y[rows])), mass + part
+        scores = _METRICS[self.name][0](out, y.numpy()) if self._standard else {}
+        scores |= {"loss": total / (mass or 1)}
+        scores |= {name: float(metric(logits, y)) for name, metric in self._extra_metrics.items()}
+        return {name: scores[name] for name in self.metric_names}
