@@ -52,7 +52,7 @@ def parse_fanout(value: Any) -> tuple[int, ...]:
         hops = [int(part) for part in value.split(",")] if isinstance(value, str) else list(value)
     except (TypeError, ValueError):
         hops = []
-    if not hops or not all(isinstance(k, numbers.Integral) and (0 < k < 2**62 or k == -1) for k in hops):
+    if not hops or not all(isinstance(k, numbers.Integral) and (0 < int(k) < 2**62 or k == -1) for k in hops):
         raise OptionError(
             f"Fan-outs are one positive whole number a layer, or -1 for all, as in 15,10,5. Got {value!r}."
         )

@@ -10,27 +10,41 @@ from scalegnn.kernels.threads import run_parallel
 _GROUP_ROWS = 256
 
 
+def dropout_constants(dropout: float) -> tuple[np.uint32, np.float32]:
+    """The least draw that keeps an element, and the gain of those kept, for a probability below 1."""
+    return np.uint32(dropout * 2**32), np.float32(1 / (1 - dropout))
+
+
 @inline
-def _activate(value: np.float32, key: np.uint32, column: int, least: np.uint32, gain: np.float32) -> np.float32:
-    # Written so that NaN passes through, as it does in torch.relu.
-    dropped = (value <= 0) | (draw32(key, column) < least)
-    return np.float32(0) if dropped else value * gain
+def activate_row(
+    x: np.ndarray, row: int, bias: np.ndarray, least: np.uint32, gain: np.float32, key: int, out: np.ndarray, i: int
+) -> None:
+    """out[i] = dropout(relu(x[row] + bias)), with the mask that `key` gives to row i."""
+    row_key = np.uint32(draw(key, i))
+    for c in range(out.shape[1]):
+        value = x[row, c] + bias[c]
+        dropped = (value <= 0) | (draw32(row_key, c) < least)  # so that NaN passes through, as in torch.relu
+        out[i, c] = np.float32(0) if dropped else value * gain
 
 
 @kernel
 def _forward(
-    start: int, stop: int, x: np.ndarray, bias: np.ndarray, least: np.uint32, gain: np.float32, key: int
+    start: int,
+    stop: int,
+    x: np.ndarray,
+    bias: np.ndarray,
+    least: np.uint32,
+    gain: np.float32,
+    key: int,
+    out: np.ndarray,
 ) -> None:
     for i in range(start, stop):
-        row_key = np.uint32(draw(key, i))
-        for c in range(x.shape[1]):
-            x[i, c] = _activate(x[i, c] + bias[c], row_key, c, least, gain)
+        activate_row(x, i, bias, least, gain, key, out, i)
 
 
-def relu_dropout(x: np.ndarray, bias: np.ndarray, dropout: float, key: int) -> None:
-    """In place, x = dropout(relu(x + bias)), for a probability below 1."""
-    least, gain = np.uint32(dropout * 2**32), np.float32(1 / (1 - dropout))
-    run_parallel(_forward, len(x), x, bias, least, gain, key, work=x.size)
+def relu_dropout(x: np.ndarray, bias: np.ndarray, dropout: float, key: int, out: np.ndarray) -> None:
+    """out = dropout(relu(x + bias))"""
+    run_parallel(_forward, len(x), x, bias, *dropout_constants(dropout), key, out, work=x.size)
 
 
 @kernel
@@ -55,5 +69,5 @@ def _backward(
 def relu_dropout_backward(grad: np.ndarray, y: np.ndarray, dropout: float, out: np.ndarray) -> np.ndarray:
     """Write the gradient for x to `out`, given the output `y`, and return the gradient for the bias."""
     sums = np.zeros((-(-len(y) // _GROUP_ROWS), y.shape[1]), np.float32)
-    run_parallel(_backward, len(sums), grad, y, np.float32(1 / (1 - dropout)), out, sums, work=y.size)
+    run_parallel(_backward, len(sums), grad, y, dropout_constants(dropout)[1], out, sums, work=y.size)
     return sums.sum(axis=0)

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from scalegnn.kernels import activation
+from scalegnn.kernels import activation, matmul
 from scalegnn.sparse.tensors import empty, to_array
-
-# The backward pass masks this many elements at a time, so that it needs no second full-size gradient.
-_TILE_ELEMENTS = 1 << 22
 
 
 def dense(
@@ -21,6 +18,8 @@ def dense(
 
     x is [rows, inputs] and weight [outputs, inputs]. The mask is seeded from torch's generator.
     """
+    if weight is not None and x.shape[1:] != weight.shape[1:]:
+        raise ValueError(f"Rows of shape {list(x.shape)} do not fit a weight of shape {list(weight.shape)}.")
     if weight is None and not relu:
         return x if bias is None else x + bias
     key = int(torch.randint(1 << 62, ())) if dropout else 0
@@ -32,16 +31,16 @@ class _Dense(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, dropout: float, key: int
     ) -> Tensor:
-        if weight is None:
-            out = empty(*x.shape).copy_(x)
-        else:
-            out = torch.mm(x, weight.t(), out=empty(len(x), len(weight)))
-        if relu:
-            shift = np.zeros(out.shape[1], np.float32) if bias is None else to_array(bias)
-            activation.relu_dropout(out.numpy(), shift, dropout, key)
-        elif bias is not None:
-            out += bias
-        ctx.dropout = dropout
+        out = empty(len(x), x.shape[1] if weight is None else len(weight))
+        shift = np.zeros(out.shape[1], np.float32) if bias is None else to_array(bias)
+        ctx.dropout, ctx.ours = dropout, weight is not None and matmul.suits(*x.shape, len(weight))
+        if weight is not None and ctx.ours:
+            matmul.linear(to_array(x), to_array(weight), shift, relu, dropout, key, out.numpy())
+        elif relu:
+            product = x if weight is None else torch.mm(x, weight.t(), out=empty(*out.shape))
+            activation.relu_dropout(to_array(product), shift, dropout, key, out.numpy())
+        elif weight is not None:
+            torch.addmm(torch.from_numpy(shift), x, weight.t(), out=out)
         ctx.save_for_backward(None if weight is None else x, weight, out if relu else None)
         return out
 
@@ -50,24 +49,21 @@ class _Dense(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, out = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_x = empty(*(grad if weight is None else x).shape) if wants_x or weight is None else None
-        grad_weight = torch.zeros_like(weight) if wants_weight else None
-        grad_bias = torch.zeros(grad.shape[1])
-        step = max(1, _TILE_ELEMENTS // grad.shape[1])
-        for start in range(0, len(grad), step):
-            rows = slice(start, start + step)
-            tile = grad[rows]
-            if out is not None:
-                masked = grad_x[rows] if weight is None and grad_x is not None else empty(*tile.shape)
-                sums = activation.relu_dropout_backward(
-                    to_array(tile), to_array(out[rows]), ctx.dropout, masked.numpy()
-                )
-                tile = masked
-                grad_bias += torch.from_numpy(sums)
-            elif wants_bias:
-                grad_bias += tile.sum(0)
-            if grad_weight is not None:
-                grad_weight.addmm_(tile.t(), x[rows])
-            if grad_x is not None and weight is not None:
-                torch.mm(tile, weight, out=grad_x[rows])
-        return grad_x if wants_x else None, grad_weight, grad_bias if wants_bias else None, None, None, None
+        grad_x = empty(*x.shape) if wants_x and weight is not None else None
+        if out is not None and ctx.ours:
+            arrays = to_array(grad), to_array(out), ctx.dropout, to_array(x), to_array(weight)
+            sums = matmul.relu_linear_backward(*arrays, None if grad_x is None else grad_x.numpy())
+            grad_weight, grad_bias = map(torch.from_numpy, sums)
+            return grad_x, grad_weight, grad_bias if wants_bias else None, None, None, None
+
+        if out is None:
+            grad_bias = grad.sum(0)
+        else:
+            incoming, grad = to_array(grad), empty(*grad.shape)
+            grad_bias = torch.from_numpy(
+                activation.relu_dropout_backward(incoming, to_array(out), ctx.dropout, grad.numpy())
+            )
+        if grad_x is not None:
+            torch.mm(grad, weight, out=grad_x)
+        weights = grad.t() @ x if wants_weight else None
+        return grad if weight is None else grad_x, weights, grad_bias if wants_bias else None, None, None, None

@@ -1,0 +1,70 @@
+"""Time and memory on the synthetic graph. Each benchmark returns whether its targets were met."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.inputs import ogb_folder, stored_graph
+from benchmarks.processes import GIB, WARM_ALLOCATOR, Measurement, command, in_turn, target, worker
+from scalegnn.files import spill_folder
+
+_DGL = WARM_ALLOCATOR | {"DGLBACKEND": "pytorch"}
+
+
+def step(scale: float, rounds: int) -> list[bool]:
+    """The reference step: sample, gather, forward, backward, Adam."""
+    graph = stored_graph(scale)
+    ours = Measurement("scalegnn", worker("ours", "step", graph))
+    peer = Measurement("DGL, allocator warm", worker("peer_dgl", "step", graph, peer="dgl"), _DGL)
+    in_turn([ours, peer], rounds)
+    return [
+        target("times as fast as DGL", peer.median / ours.median, least=1.6),
+        target("private GiB", ours.private / GIB, most=1.25),
+    ]
+
+
+def inference(scale: float, rounds: int) -> list[bool]:
+    """Exact logits for every node, from the reference model."""
+    graph = stored_graph(scale)
+    ours = Measurement("scalegnn", worker("ours", "inference", graph))
+    bounded = Measurement("scalegnn, memory=2GiB", worker("ours", "inference", graph, "2GiB"))
+    peers = [
+        Measurement(f"PyG, {layout} CSR{note}", worker("peer_pyg", "inference", graph, layout, peer="pyg"), settings)
+        for layout, note, settings in [
+            ("torch", "", {}),
+            ("torch", ", allocator warm", WARM_ALLOCATOR),
+            ("torch-sparse", ", allocator warm", WARM_ALLOCATOR),
+        ]
+    ]
+    in_turn([ours, bounded, *peers], rounds)
+    return [
+        target("times as fast as the fastest PyG", min(peer.median for peer in peers) / ours.median, least=3),
+        target("private GiB under the budget", bounded.private / GIB, most=2),
+    ]
+
+
+def loading(scale: float, rounds: int) -> list[bool]:
+    """Importing an OGB CSV folder, reopening the result, and --help."""
+    folder = ogb_folder(scale)
+    with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
+        stored = Path(scratch, "graph")
+        timed = (
+            "import json, sys, time; from scalegnn import load; start = time.perf_counter(); load(sys.argv[1]); "
+            "print(json.dumps({'seconds': [time.perf_counter() - start]}))"
+        )
+        # A cache of its own, so that the import cannot be served from an earlier one.
+        ours = Measurement(
+            "scalegnn import, whole command",
+            command("import", folder, "--to", stored, "--overwrite"),
+            {"SCALEGNN_HOME": scratch},
+        )
+        peer = Measurement("ogb's reader", worker("peer_ogb", "read", folder))
+        reopening = Measurement("sg.load of the result", [sys.executable, "-c", timed, str(stored)])
+        helping = Measurement("scalegnn --help", command("--help"))
+        in_turn([ours, peer, reopening, helping], rounds)
+    return [
+        target("times as fast as ogb", peer.median / ours.median, least=1),
+        target("private GiB", ours.private / GIB, most=1.25),
+        target("seconds to reopen", reopening.median, most=0.2),
+        target("seconds for --help", helping.median, most=0.5),
+    ]

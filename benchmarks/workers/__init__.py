@@ -1,0 +1,1 @@
+"""One measurement each, in a process of its own. The peers' workers import nothing from scalegnn."""

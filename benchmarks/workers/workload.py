@@ -1,0 +1,40 @@
+"""The reference workload, and the stored graph as plain arrays, for any environment."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HIDDEN, LAYERS, DROPOUT, LR = 256, 3, 0.5, 0.003
+FANOUT, BATCH_SIZE = [15, 10, 5], 1024
+WARM_UP_STEPS, TIMED_STEPS = 4, 16
+
+
+def read_graph(folder: str) -> dict[str, Any]:
+    """The arrays in memory, which is where the peers are fastest."""
+    manifest = json.loads((Path(folder) / "manifest.json").read_text())
+    nodes, edges = manifest["node_sets"]["nodes"], manifest["edge_sets"]["edges"]
+    entries = {"indptr": edges["indptr"], "indices": edges["indices"], "x": nodes["features"]}
+    entries |= {"y": nodes["labels"]["values"], **nodes["splits"][0]}
+    arrays = {k: np.fromfile(Path(folder) / e["file"], e["dtype"]).reshape(e["shape"]) for k, e in entries.items()}
+    return arrays | {"classes": nodes["labels"]["width"]}
+
+
+def time_steps(steps: Iterable[object]) -> list[float]:
+    """The seconds that each item took to come, after the warm-up."""
+    marks = [time.perf_counter()]
+    for _ in steps:
+        marks.append(time.perf_counter())
+        if len(marks) > WARM_UP_STEPS + TIMED_STEPS:
+            break
+    return np.diff(marks)[WARM_UP_STEPS:].tolist()
+
+
+def serve(*jobs: Callable[..., dict[str, Any]]) -> None:
+    """Run the job that the command line names, and print its result as the last line."""
+    name, *arguments = sys.argv[1:]
+    print(json.dumps({job.__name__: job for job in jobs}[name](*arguments)))
