@@ -1,11 +1,10 @@
 """Headerless CSV files of numbers, as OGB writes them, read in blocks."""
 
 import codecs
-import gzip
 import re
-import zlib
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,14 @@ import pyarrow as pa
 import pyarrow.csv
 
 from scalegnn.errors import DataError
+from scalegnn.kernels.threads import thread_count
 from scalegnn.progress import Progress
 
-_BLOCK_BYTES = 16 << 20
+_BLOCK_BYTES = 8 << 20
+# Arrow converts a column at a time, which is twice as fast on pieces that stay in cache.
+_PIECE_BYTES = 1 << 20
+# One thread decompresses, and cannot feed more parsers than this.
+_MOST_THREADS = 4
 _BLANK_LINE = re.compile(rb"^[ \t\r]*\n", re.MULTILINE)
 
 
@@ -24,34 +28,33 @@ def find_csv(folder: Path, stem: str) -> Path | None:
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
-    """Whole lines of the file. The next block is decompressed while the caller parses this one."""
+    """The file's text in blocks of whole lines. Arrow's gzip is faster than Python's, and frees the GIL."""
     try:
         with (
-            open(path, "rb") as raw,
-            gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw as file,
-            Progress(f"Reading {path.name}", path.stat().st_size, unit="B") as progress,
-            ThreadPoolExecutor(1) as reader,
+            pa.OSFile(str(path)) as raw,
+            Progress(f"Reading {path.name}", raw.size(), unit="B") as progress,
         ):
-
-            def read() -> tuple[bytes, int]:
-                return file.read(_BLOCK_BYTES) + file.readline(), raw.tell()
-
-            (block, position), shown = read(), 0
-            block = block.removeprefix(codecs.BOM_UTF8)
-            while block:
-                following = reader.submit(read)
-                yield block
-                progress.advance(position - shown)
-                shown, (block, position) = position, following.result()
-    except (OSError, EOFError, zlib.error) as error:
+            compressed = raw.read(2) == b"\x1f\x8b"
+            raw.seek(0)
+            file = pa.CompressedInputStream(raw, "gzip") if compressed else raw
+            rest, shown = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8), 0
+            while more := file.read(_BLOCK_BYTES):
+                progress.advance(raw.tell() - shown)
+                cut, shown = more.rfind(b"\n") + 1, raw.tell()
+                if cut:
+                    yield b"".join([rest, memoryview(more)[:cut]])
+                rest = more[cut:] if cut else rest + more
+            if rest:
+                yield rest
+    except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path}: {error}. If it is cut short or damaged, fetch it again.") from error
 
 
 def _parse(block: bytes, dtype: type, width: int) -> np.ndarray:
     names = [str(column) for column in range(width)]
     table = pyarrow.csv.read_csv(
-        pa.BufferReader(block),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
+        pa.BufferReader(block if block.endswith(b"\n") else block + b"\n"),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_PIECE_BYTES, 256 * width)),
         convert_options=pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.from_numpy_dtype(dtype)),
             null_values=[] if dtype is np.int64 else [""],
@@ -81,16 +84,26 @@ def _explain(path: Path, block: bytes, first_line: int, dtype: type, width: int,
 
 
 def read_chunks(path: Path, dtype: type, width: int | None = None) -> Iterator[np.ndarray]:
-    """Yield [rows, width] arrays. Blank lines are passed over, and an empty float cell is NaN."""
-    line = 1
-    for block in _blocks(path):
-        if not block.isspace():
-            width = width or block.lstrip().partition(b"\n")[0].partition(b"\r")[0].count(b",") + 1
-            try:
-                yield _parse(block.rstrip() + b"\n", dtype, width)
-            except pa.ArrowInvalid as error:
-                raise _explain(path, block, line, dtype, width, error) from error
-        line += block.count(b"\n")
+    """Yield [rows, width] arrays, parsed ahead on threads. Blank lines are skipped; an empty float is NaN."""
+
+    def parse(block: bytes, first_line: int, width: int) -> np.ndarray:
+        try:
+            return _parse(block, dtype, width)
+        except pa.ArrowInvalid as error:
+            raise _explain(path, block, first_line, dtype, width, error) from error
+
+    line, threads = 1, min(thread_count(), _MOST_THREADS)
+    pending: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for block in _blocks(path):
+            if not block.isspace():
+                width = width or block.lstrip().partition(b"\n")[0].partition(b"\r")[0].count(b",") + 1
+                pending.append(pool.submit(parse, block, line, width))
+            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def read_all(path: Path, dtype: type, width: int | None = None) -> np.ndarray:

@@ -85,3 +85,15 @@ def _gather(start: int, stop: int, x: np.ndarray, ids: np.ndarray, out: np.ndarr
 def gather(x: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
     """out = x[ids]"""
     run_parallel(_gather, len(out), x, ids.astype(np.int64, copy=False), out, work=out.size)
+
+
+def scatter(x: np.ndarray, rows: slice | np.ndarray, out: np.ndarray) -> None:
+    """out[rows] = x, on the kernels' threads: torch's would go on spinning afterwards, and slow the next kernel."""
+
+    def copy(start: int, stop: int) -> None:
+        if isinstance(rows, slice):
+            out[rows][start:stop] = x[start:stop]
+        else:
+            out[rows[start:stop]] = x[start:stop]
+
+    run_parallel(copy, len(x), work=x.size)

@@ -19,15 +19,20 @@ from scalegnn.algorithms.steps import Step, run
 from scalegnn.graph.batch import incoming
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.workspace import Workspace
+from scalegnn.kernels import products
+from scalegnn.kernels.locality import neighbourly_order
 from scalegnn.kernels.sample import reach, take
+from scalegnn.sparse.matrix import select_rows
 from scalegnn.sparse.tensors import to_tensor
 
-# Consecutive rows of a result: where they belong, and one or more matrices of them.
+# Some rows of a result, and where they belong.
 Chunk = tuple[slice, Tensor]
-_Rows = Iterator[tuple[slice, Sequence[Tensor]]]
+_Rows = Iterator[tuple[slice | np.ndarray, Sequence[Tensor]]]
 
 # A chunk's input, aggregate and output exist at once.
 _ROW_COPIES = 4
+# The rows of a smaller graph stay in cache in any order.
+_LEAST_NODES_TO_ORDER = 100_000
 
 
 class ExactInference:
@@ -58,17 +63,18 @@ class ExactInference:
     def run(self, space: Workspace, advance: Callable[[int], None]) -> np.ndarray:
         executor, features, wanted = self._executor, self._graph._features, self._wanted
         stages = [executor.stage(number, size) for number, size in enumerate(self.sizes)]
-        sources: np.ndarray | None = self._nodes[0]
+        layer_nodes = self._in_cache_order()
+        sources: np.ndarray | None = layer_nodes[0]
         if stages[0][0].project is None and features.array is not None:
             z, sources = [to_tensor(features.array)], None
         else:
-            nodes = self._nodes[0]
+            nodes = layer_nodes[0]
             inputs = ((rows, torch.from_numpy(features.read(nodes[rows]))) for rows in self._slices(len(nodes), space))
             z = _collect(_projected(inputs, stages[0][0]), len(nodes), space)
 
         outputs: list[Tensor] = []
         for number, (stage, steps) in enumerate(stages):
-            targets = self._nodes[number + 1]
+            targets = layer_nodes[number + 1]
             chunks = self._propagated(stage, tuple(z), sources, targets, space, advance)
             z.clear()  # so that the rows go as soon as `chunks` is used up
             chunks = self._stepped(chunks, steps, len(targets), space)
@@ -85,6 +91,15 @@ class ExactInference:
             heads = ((rows, [executor.head([x[rows] for x in outputs])]) for rows in self._slices(len(wanted), space))
             outputs = _collect(heads, len(wanted), space)
         return outputs[-1].numpy()
+
+    def _in_cache_order(self) -> list[np.ndarray]:
+        """Each layer's nodes with neighbours together, where that pays. It halves the time of aggregation."""
+        topology = self._graph._topology
+        if topology.num_nodes < _LEAST_NODES_TO_ORDER or sum(size[2] for size in self.sizes) < topology.num_edges:
+            return self._nodes
+        order = neighbourly_order(topology.indptr, topology.indices)
+        everything = topology.num_nodes
+        return [order if len(n) == everything else order[np.isin(order, n, kind="table")] for n in self._nodes]
 
     def _slices(self, count: int, space: Workspace) -> Iterator[slice]:
         step = max(1, space.chunk_bytes // self._row_bytes)
@@ -104,7 +119,7 @@ class ExactInference:
     ) -> Iterator[Chunk]:
         """`z` holds the rows of `sources`, or of all nodes."""
         topology, position = self._graph._topology, None
-        if sources is not None and len(sources) < topology.num_nodes:
+        if sources is not None:
             position = np.empty(topology.num_nodes, topology.indices.dtype)
             position[sources] = np.arange(len(sources))
         ends = np.cumsum(topology.degrees(targets) * (4 * stage.edge_width + 16) + self._row_bytes)
@@ -139,8 +154,9 @@ def _selected(chunks: Iterator[Chunk], targets: np.ndarray, wanted: np.ndarray) 
     """Of the rows of `targets`, those of `wanted`."""
     for rows, x in chunks:
         nodes = targets[rows]
-        low, high = np.searchsorted(wanted, [nodes[0], nodes[-1] + 1]).tolist()
-        yield slice(low, high), [x if high - low == len(x) else x[np.searchsorted(nodes, wanted[low:high])]]
+        places = np.searchsorted(wanted, nodes).clip(max=len(wanted) - 1)
+        found = np.flatnonzero(wanted[places] == nodes)
+        yield places[found], [select_rows(x, found)]
 
 
 def _collect(chunks: _Rows, count: int, space: Workspace) -> list[Tensor]:
@@ -148,5 +164,5 @@ def _collect(chunks: _Rows, count: int, space: Workspace) -> list[Tensor]:
     for rows, parts in chunks:
         whole = whole or [torch.from_numpy(matrix) for matrix in space.matrices(count, *(x.shape[1] for x in parts))]
         for matrix, x in zip(whole, parts, strict=True):
-            matrix[rows] = x
+            products.scatter(x.numpy(), rows, matrix.numpy())
     return whole

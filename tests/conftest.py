@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """A cache of its own, the same random state and the same threads for every test."""
+    monkeypatch.setenv("SCALEGNN_HOME", str(tmp_path / "home"))
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("SCALEGNN_TEST_DATA"):
+        pytest.skip("needs real graphs: set SCALEGNN_TEST_DATA (see docs/benchmarks.md)")
+    return Path(os.environ["SCALEGNN_TEST_DATA"]).resolve()
