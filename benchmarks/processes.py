@@ -87,9 +87,8 @@ def in_turn(contenders: list[Measurement], rounds: int) -> None:
     for one in contenders:
         spread = f"{min(one.seconds):.3g} to {max(one.seconds):.3g}"
         memory = f"{one.private / GIB:.2f} GiB | {one.mapped / GIB:.2f} GiB"
-        print(
-            f"| {one.name} | {one.median:.3g} s | {spread} | {len(one.seconds)} | {memory} | {one.printed.get('versions', '')} |"
-        )
+        versions = one.printed.get("versions", "")
+        print(f"| {one.name} | {one.median:.3g} s | {spread} | {len(one.seconds)} | {memory} | {versions} |")
     print()
 
 

@@ -1,5 +1,6 @@
 """Messages and progress on standard error: a bar in a terminal or notebook, plain lines in a log file."""
 
+import os
 import sys
 import time
 import warnings
@@ -28,6 +29,14 @@ def format_bytes(count: float) -> str:
     return f"{count:.2f} GiB"
 
 
+def _in_terminal() -> bool:
+    """A terminal of no size, as batch systems give, can show no bar."""
+    try:
+        return min(os.get_terminal_size(sys.stderr.fileno())) > 0
+    except (OSError, ValueError):
+        return False
+
+
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
@@ -42,7 +51,7 @@ class Progress:
         self._logged = time.monotonic()
         self._notebook = _in_notebook()
         self._bar = None
-        if show and (self._notebook or sys.stderr.isatty()):
+        if show and (self._notebook or _in_terminal()):
             # The text bar also serves notebooks: it needs no widget extension, and survives saving.
             self._bar = tqdm(
                 desc=title,

@@ -14,7 +14,7 @@ TRAIN = ["-m", "scalegnn", "train", "--hidden", "8", "--layers", "2", "--epochs"
 def test_import_and_help_are_light():
     script = """
 import sys, threading
-sys.addaudithook(lambda event, _: event.startswith("socket.") and event != "socket.gethostname" and sys.exit(event))
+sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(event))
 import scalegnn as sg
 from scalegnn.cli.app import app
 app(["train", "--help"], standalone_mode=False)

@@ -46,9 +46,10 @@ class EdgeSorter:
                 if not (finite := np.isfinite(columns[2])).all():
                     source, target, weight = (column[~finite][0] for column in columns)
                     raise DataError(f"{where}: the edge {source}->{target} has weight {weight}. Fix or remove it.")
+            if self._direction != "keep":  # each edge beside its reverse, so that no order depends on the chunks
+                reverse = [columns[1], columns[0], *columns[2:]]
+                columns = [np.stack(pair, axis=1).ravel() for pair in zip(columns, reverse, strict=True)]
             self._put_aside(columns)
-            if self._direction != "keep":
-                self._put_aside([columns[1], columns[0], *columns[2:]])
 
     def _put_aside(self, columns: list[np.ndarray]) -> None:
         offsets, order = csr.group(columns[1] >> self._shift, self._buckets)

@@ -47,21 +47,22 @@ def _splat(builder: Any, value: Any, width: int) -> Any:
     return builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(word, width), None))
 
 
-def vectors_of(width: int) -> tuple[Any, Any]:
-    """The functions `zeros()` and `load(array, offset)` for vectors of `width` floats."""
-    vector, machine = _Vector(width), ir.VectorType(ir.FloatType(), width)
+@intrinsic(prefer_literal=True)
+def zeros(typing_context: Any, width: Any) -> Any:
+    """A vector of `width` floats, which must be a constant."""
+    vector = _Vector(width.literal_value)
+    return vector(width), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
 
-    def zeros(typing_context: Any) -> Any:
-        return vector(), lambda *_: ir.Constant(machine, None)
 
-    def load(typing_context: Any, array: Any, offset: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            address = _address(context, builder, array, *arguments)
-            return builder.load(builder.bitcast(address, machine.as_pointer()), align=4)
+@intrinsic
+def load(typing_context: Any, like: Any, array: Any, offset: Any) -> Any:
+    """A vector as wide as `like`."""
 
-        return vector(array, types.int64), emit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, array, *arguments[1:])
+        return builder.load(builder.bitcast(address, arguments[0].type.as_pointer()), align=4)
 
-    return intrinsic(zeros), intrinsic(load)
+    return like(like, array, types.int64), emit
 
 
 @intrinsic

@@ -10,7 +10,7 @@ import numpy as np
 from scalegnn.kernels import buffers
 from scalegnn.kernels.activation import activate_row, dropout_constants
 from scalegnn.kernels.jit import inline, kernel
-from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, lowest_bit, store, vectors_of
+from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, lowest_bit, store, zeros
 from scalegnn.kernels.threads import run_parallel, thread_count
 
 # Forward: 6 rows of this many columns fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
@@ -19,9 +19,6 @@ _FORWARD_ROWS = 48
 # Backward: a uint64 marks the live ones among 64 rows, and 64 rows of this many columns stay in L1.
 _SPAN = 64
 _BITS = 64
-
-_panel_zeros, _panel_load = vectors_of(_PANEL)
-_span_zeros, _span_load = vectors_of(_SPAN)
 
 
 def suits(rows: int, inputs: int, outputs: int) -> bool:
@@ -57,9 +54,9 @@ def _six_rows(
     inputs, last = x.shape[1], len(x) - 1
     a0, a1, a2 = row * inputs, min(row + 1, last) * inputs, min(row + 2, last) * inputs
     a3, a4, a5 = min(row + 3, last) * inputs, min(row + 4, last) * inputs, min(row + 5, last) * inputs
-    s0 = s1 = s2 = s3 = s4 = s5 = _panel_zeros()
+    s0 = s1 = s2 = s3 = s4 = s5 = zeros(_PANEL)
     for k in range(inputs):
-        w = _panel_load(panels, panel + k * _PANEL)
+        w = load(s0, panels, panel + k * _PANEL)
         s0, s1, s2 = add_scaled(s0, w, x, a0 + k), add_scaled(s1, w, x, a1 + k), add_scaled(s2, w, x, a2 + k)
         s3, s4, s5 = add_scaled(s3, w, x, a3 + k), add_scaled(s4, w, x, a4 + k), add_scaled(s5, w, x, a5 + k)
     store(tile, place, s0)
@@ -114,11 +111,11 @@ def _add_live(
     sums: np.ndarray, place: int, live: np.uint64, rows: np.ndarray, first: int, scales: np.ndarray, at: int, step: int
 ) -> None:
     """To a span of `sums`, add span b of `rows` times scales[at + b * step], for each bit b of `live`."""
-    total = _span_load(sums, place)
+    total = load(zeros(_SPAN), sums, place)
     while live:
         b = lowest_bit(live)
         live &= live - np.uint64(1)
-        total = add_scaled(total, _span_load(rows, first + b * _SPAN), scales, at + b * step)
+        total = add_scaled(total, load(total, rows, first + b * _SPAN), scales, at + b * step)
     store(sums, place, total)
 
 

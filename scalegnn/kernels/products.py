@@ -1,8 +1,11 @@
 """Products of a CSR matrix with dense rows. Memory latency bounds them, so they prefetch."""
 
+from typing import Any
+
 import numpy as np
 
 from scalegnn.kernels.jit import inline, kernel, prefetch
+from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, store, zeros
 from scalegnn.kernels.threads import run_parallel
 
 # Bytes of rows requested ahead of the one being summed.
@@ -21,6 +24,39 @@ def _lookahead(x: np.ndarray) -> int:
     return 2 + min(_LOOKAHEAD_BYTES // max(x.strides[0], 1), 30)
 
 
+@inline
+def _sum_in_registers(
+    zero: Any,
+    lanes: int,
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Four vectors of `lanes` columns at a time. Those that would pass the row's end overlap the one before."""
+    width, ahead, last = x.shape[1], _lookahead(x), indptr[stop] - 1
+    for i in range(start, stop):
+        for column in range(0, width, 4 * lanes):
+            c0, c1 = min(column, width - lanes), min(column + lanes, width - lanes)
+            c2, c3 = min(column + 2 * lanes, width - lanes), min(column + 3 * lanes, width - lanes)
+            s0 = s1 = s2 = s3 = zero
+            for e in range(indptr[i], indptr[i + 1]):
+                coming, row = 4 * (indices[min(e + ahead, last)] * width + c0), indices[e] * width
+                for line in range(lanes // 4 + 1):
+                    prefetch(x, coming + min(64 * line, 4 * (c3 + lanes - c0) - 1))
+                s0 = add_scaled(s0, load(zero, x, row + c0), values, e)
+                s1 = add_scaled(s1, load(zero, x, row + c1), values, e)
+                s2 = add_scaled(s2, load(zero, x, row + c2), values, e)
+                s3 = add_scaled(s3, load(zero, x, row + c3), values, e)
+            store(out, i * width + c0, s0)
+            store(out, i * width + c1, s1)
+            store(out, i * width + c2, s2)
+            store(out, i * width + c3, s3)
+
+
 @kernel
 def _spmm(
     start: int,
@@ -31,15 +67,19 @@ def _spmm(
     x: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    width, ahead, last = x.shape[1], _lookahead(x), indptr[stop] - 1
-    for i in range(start, stop):
-        for c in range(width):
-            out[i, c] = 0
-        for e in range(indptr[i], indptr[i + 1]):
-            _request(x, indices[min(e + ahead, last)])
-            j, value = indices[e], values[e]
-            for c in range(width):
-                out[i, c] += value * x[j, c]
+    width = x.shape[1]
+    if REGISTER_FLOATS == 16 and width > 128:
+        _sum_in_registers(zeros(64), 64, start, stop, indptr, indices, values, x, out)
+    elif REGISTER_FLOATS == 16 and width > 64:
+        _sum_in_registers(zeros(32), 32, start, stop, indptr, indices, values, x, out)
+    elif width >= 16:
+        _sum_in_registers(zeros(16), 16, start, stop, indptr, indices, values, x, out)
+    else:
+        for i in range(start, stop):
+            out[i] = 0
+            for e in range(indptr[i], indptr[i + 1]):
+                for c in range(width):
+                    out[i, c] += values[e] * x[indices[e], c]
 
 
 def spmm(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:

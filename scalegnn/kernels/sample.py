@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from scalegnn.kernels.jit import inline, kernel
+from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.random import draw, uniform
 from scalegnn.kernels.threads import run_parallel
+
+_LOOKAHEAD = 128
 
 
 @inline
@@ -48,6 +50,7 @@ def _sample(
 @kernel
 def _take(start: int, stop: int, array: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
     for e in range(start, stop):
+        prefetch(array, positions[min(e + _LOOKAHEAD, stop - 1)] * array.itemsize)
         out[e] = array[positions[e]]
 
 

@@ -154,6 +154,9 @@ def _selected(chunks: Iterator[Chunk], targets: np.ndarray, wanted: np.ndarray) 
     """Of the rows of `targets`, those of `wanted`."""
     for rows, x in chunks:
         nodes = targets[rows]
+        if wanted[-1] == len(targets) - 1 == len(wanted) - 1:  # every node is at the place of its id
+            yield nodes, [x]
+            continue
         places = np.searchsorted(wanted, nodes).clip(max=len(wanted) - 1)
         found = np.flatnonzero(wanted[places] == nodes)
         yield places[found], [select_rows(x, found)]

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_geometric.nn import GAT, GCN, GIN, GCNConv, GraphSAGE
+from torch_geometric.nn import GAT, GCN, GIN, GCNConv, GraphSAGE, GraphSizeNorm, MeanSubtractionNorm, PairNorm
 
 import scalegnn as sg
 from scalegnn.hardware import workspace
@@ -37,7 +37,7 @@ BIPARTITE = [
 ACROSS_NODES = [
     *((kind, {"norm": norm}) for kind in MODELS for norm in ("batch_norm", "layer_norm")),
     *((kind, {"norm": "graph_norm", "jk": "cat"}) for kind in (GCN, GIN)),
-    *((GraphSAGE, {"norm": norm}) for norm in ("instance_norm", "mean_subtraction_norm")),
+    (GraphSAGE, {"norm": "instance_norm"}),
     (GraphSAGE, {"norm": "batch_norm", "norm_kwargs": {"track_running_stats": False}, "act_first": True}),
 ]
 
@@ -157,7 +157,7 @@ def test_sampled_gcn_is_unbiased():
 def test_evaluation_is_exact_and_repeats_after_training_with_dropout(kind):
     data, model = learnable(), kind(8, 32, 2, 4, dropout=0.5)
     trainer = sg.Trainer(model, data, sampler=sg.sampling.Neighbor([8, 8], batch_size=32), lr=0.01, quiet=True)
-    trainer.fit(8)
+    trainer.fit(20)
     expected = oracle(model, data)
     model.train()
     assert torch.equal(trainer.predict(), trainer.predict())
@@ -167,11 +167,11 @@ def test_evaluation_is_exact_and_repeats_after_training_with_dropout(kind):
     assert model.training
 
 
-@pytest.mark.parametrize("norm", ["PairNorm", "GraphSizeNorm"])
+@pytest.mark.parametrize(
+    "norm", [PairNorm(), PairNorm(2, scale_individually=True), GraphSizeNorm(), MeanSubtractionNorm()]
+)
 def test_norms_without_parameters(norm):
-    import torch_geometric.nn
-
-    data, model = awkward(), GraphSAGE(20, 16, 3, 4, norm=getattr(torch_geometric.nn, norm)()).eval()
+    data, model = awkward(), GraphSAGE(20, 16, 3, 4, norm=norm).eval()
     trainer = sg.Trainer(model, data)
     assert trainer._executor.path == "fused kernels"
     assert_close(trainer.predict([5, 3]), oracle(model, data)[[5, 3]])

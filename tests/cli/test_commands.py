@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 
@@ -141,10 +142,12 @@ def test_ctrl_c_stops_at_once_and_saves_the_best_weights(tmp_path):
 
 
 def test_a_terminal_gets_a_bar(tmp_path):
+    import fcntl
     import pty
     import termios
 
     ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     attributes = termios.tcgetattr(theirs)
     attributes[1] &= ~termios.ONLCR
     termios.tcsetattr(theirs, termios.TCSANOW, attributes)

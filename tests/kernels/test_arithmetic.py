@@ -33,7 +33,7 @@ def assert_same_gradients(ours, theirs, inputs, **tolerance):
     torch.testing.assert_close(torch.autograd.grad(ours, inputs, upstream), expected, **tolerance)
 
 
-@given(seeds, st.integers(1, 60), st.integers(1, 60), st.integers(1, 70))
+@given(seeds, st.integers(1, 60), st.integers(1, 60), st.sampled_from([1, 15, 16, 47, 64, 65, 128, 129, 256, 300]))
 def test_multiply_equals_a_dense_product(seed, rows, columns, width):
     matrix = random_matrix(np.random.default_rng(seed), rows, columns)
     x, values = torch.randn(columns, width, requires_grad=True), torch.tensor(matrix.values, requires_grad=True)
