@@ -70,6 +70,8 @@ def check_replaceable(path: Path, owned: Callable[[Path], set[str]]) -> None:
     others = sorted({file.name for file in path.iterdir()} - owned(path) - {".DS_Store"})
     if others:
         raise StorageError(f"{path} holds {others[0]!r}, which would be lost. Choose a new or empty folder.")
+    if path.samefile("."):
+        raise StorageError(f"{path} is the working folder, which cannot be replaced. Name a folder inside it.")
 
 
 @contextmanager

@@ -11,9 +11,10 @@ from scalegnn.algorithms.layers import make_layers
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.norms import needs_moments
 from scalegnn.algorithms.steps import has_hooks
-from scalegnn.algorithms.subgraph import SubgraphExecutor, call_model
+from scalegnn.algorithms.subgraph import SubgraphExecutor, call_model, weight_arguments
 from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.graph.graph import Graph
+from scalegnn.progress import warn
 
 Executor = LayerwiseExecutor | SubgraphExecutor
 
@@ -26,7 +27,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Each module gets its own mode back."""
     modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             model.eval()
             yield
     finally:
@@ -67,13 +68,23 @@ def make_executor(model: nn.Module, graph: Graph) -> tuple[Executor, int]:
             f"The model fails as model(x, edge_index) on a small graph with {graph.num_features} features: "
             f"{type(error).__name__}: {error}"
         ) from error
+    if isinstance(model, _LAYERWISE) and not out.isfinite().all():
+        raise OptionError("The model's output is not finite, as after a run that diverged. Reset its parameters.")
     if type(model) in _LAYERWISE and not has_hooks(model, recurse=False):
         layers = make_layers(model.convs, graph._topology)  # type: ignore[arg-type]
         if layers is not None:
             executor = LayerwiseExecutor(model, layers)
             if _stays_in_its_rows(executor, graph.num_features):
                 return executor, out.shape[1]
+    if graph._topology.weights is not None and not weight_arguments(model):
+        warn("The graph's edge weights are not used: the model's `forward` has no parameter named `edge_weight`.")
     return SubgraphExecutor(model), out.shape[1]
+
+
+def sums_neighbours(model: nn.Module) -> bool:
+    """Whether a layer takes a plain sum over its neighbours, so that sampling shrinks its output."""
+    plain = (pyg.GINConv, pyg.SAGEConv, pyg.GraphConv)
+    return any(isinstance(part, plain) and type(part.aggr_module) is pyg.SumAggregation for part in model.modules())
 
 
 def _stays_in_its_rows(executor: LayerwiseExecutor, num_features: int) -> bool:
@@ -87,4 +98,4 @@ def _stays_in_its_rows(executor: LayerwiseExecutor, num_features: int) -> bool:
     finally:
         for bypass in bypasses:
             bypass.remove()
-    return torch.allclose(alone, among_others, rtol=0, atol=1e-4 * float(alone.abs().max()))
+    return torch.allclose(alone, among_others, rtol=0, atol=1e-4 * float(alone.nan_to_num().abs().max()))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from scalegnn.algorithms.stage import GATHER_COST, Layer, Size, Stage
@@ -24,16 +23,9 @@ class LayerwiseExecutor(nn.Module):
         self._layers = layers
         self.depth: int = len(layers)
         self.blocks: int | None = self.depth
+        self.hops: int | None = self.depth
         unfused = [str(number) for number, layer in enumerate(layers, 1) if not layer.fused]
         self.path = f"PyG's bipartite call (layer {', '.join(unfused)})" if unfused else "fused kernels"
-
-    @property
-    def sums(self) -> bool:
-        """Whether a layer sums its neighbours, so that sampling shrinks its output."""
-        return any(
-            type(conv.aggr_module) is pyg.SumAggregation and isinstance(conv, pyg.GINConv | pyg.SAGEConv)
-            for conv in self.model.convs
-        )
 
     @property
     def jumps(self) -> bool:
@@ -66,6 +58,10 @@ class LayerwiseExecutor(nn.Module):
         return total
 
     def forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
+        with torch.autocast("cpu", enabled=False):  # the kernels are fp32
+            return self._forward(sample, features, watch)
+
+    def _forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
         outputs, seeds = [], len(sample.blocks[-1].targets)
         with watch.section("fetch"):
             first, x = self._input(sample.blocks[0], features)

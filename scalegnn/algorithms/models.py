@@ -53,7 +53,7 @@ def describe_model(model: Any, inputs: int) -> ModelOptions | None:
             dropout=model.dropout.p,
             norm=next((norms[type(part)] for part in model.modules() if type(part) in norms), None),
             jk=model.jk_mode,
-            act=type(model.act).__name__.lower(),
+            act=getattr(model.act, "__name__", type(model.act).__name__).lower(),
             **({"heads": model.convs[0].heads} if name == "gat" else {}),
         )
         twin = build_model(options, inputs, model.out_channels)

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
+from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from scalegnn.algorithms.layers import edge_index_of, widest
 from scalegnn.algorithms.stage import GATHER_COST, Size
@@ -16,15 +18,22 @@ from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import DEFAULT_FANOUT
 
 
+def _unwrapped(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)  # what torch.compile was given
+
+
+def weight_arguments(model: nn.Module) -> list[str]:
+    """The parameters of the model's `forward` that take one number an edge."""
+    parameters = inspect.signature(_unwrapped(model).forward).parameters
+    one_attribute = any(getattr(part, "edge_dim", None) == 1 for part in model.modules())
+    return [name for name in ("edge_weight", "edge_attr")[: 1 + one_attribute] if name in parameters]
+
+
 def call_model(model: nn.Module, x: Tensor, edge_index: Tensor, weights: Tensor | None) -> Tensor:
     """The model's own forward pass, with edge weights if it takes them."""
-    parameters = inspect.signature(model.forward).parameters
     extra = {}
-    if weights is not None and "edge_weight" in parameters:
-        extra["edge_weight"] = weights
-    one_attribute = any(getattr(part, "edge_dim", None) == 1 for part in model.modules())
-    if weights is not None and "edge_attr" in parameters and one_attribute:
-        extra["edge_attr"] = weights.view(-1, 1)
+    if weights is not None:
+        extra = {name: weights if name == "edge_weight" else weights[:, None] for name in weight_arguments(model)}
     # With cached=True a layer keeps the first graph that it sees, and each batch is another graph.
     caching = [
         part for part in model.modules() if isinstance(part, pyg.MessagePassing) and getattr(part, "cached", False)
@@ -50,15 +59,16 @@ class SubgraphExecutor(nn.Module):
 
     path = "the model's own forward pass on subgraphs"
     blocks = None
-    sums = False
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        # Only a guess, for the default fan-outs: a layer may run twice, or not at all.
-        hops = sum(getattr(part, "K", 1) for part in model.modules() if isinstance(part, pyg.MessagePassing))
-        self.depth: int = min(max(hops, 1), len(DEFAULT_FANOUT))
-        self._hops = max(hops, 1)
+        inner: Any = _unwrapped(model)
+        self.hops: int | None = inner.num_layers if isinstance(inner, BasicGNN) else None
+        # Otherwise only a guess, for the default fan-outs: a layer may run twice, or not at all.
+        guess = sum(getattr(part, "K", 1) for part in model.modules() if isinstance(part, pyg.MessagePassing))
+        self._hops = self.hops or max(guess, 1)
+        self.depth: int = self.hops or min(self._hops, len(DEFAULT_FANOUT))
         self._width = widest(model)
 
     def work(self, sizes: Sequence[Size]) -> float:
@@ -76,5 +86,7 @@ class SubgraphExecutor(nn.Module):
             x = torch.from_numpy(features.read(block.targets))
             weights = None if block.weights is None else torch.tensor(block.weights)
             edge_index = edge_index_of(block)
-        out = call_model(self.model, x, edge_index, weights)
+        if len(x) == 1:  # batch norm cannot train on one row, so a lone seed gets an unconnected twin
+            x = x.repeat(2, 1)
+        out = call_model(self.model, x, edge_index, weights)[: len(block.targets)]
         return out if sample.rows is None else out[torch.from_numpy(sample.rows)]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
-from scalegnn.errors import OptionError
+from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.options import FitOptions, ModelOptions, SamplerOptions, SourceOptions, TrainerOptions
 
 
@@ -46,12 +46,16 @@ def train(
         trainer = Trainer(model, graph, sampler=sampler, **vars(training))
         try:
             result = trainer.fit(**vars(fitting))
-        finally:
-            # Saved before testing, and after Ctrl-C too, so that nothing which follows can lose the weights.
-            if out is not None and trainer.result is not None and trainer.result.steps:
+        except (KeyboardInterrupt, ScaleGNNError):
+            # After an error only validated weights are worth keeping, and never in place of an earlier run.
+            ended = trainer.result
+            interrupted = ended is not None and ended.stopped_by == "interruption" and ended.steps
+            if out is not None and ended is not None and (interrupted or (ended.best_epoch and not overwrite)):
                 trainer.save(out)
-                if trainer.result.stopped_by == "interruption":
-                    say(f"Saved the best weights so far in {out}.")
+                say(f"Saved the {'best' if ended.best_epoch else 'last'} weights so far in {out}.")
+            raise
+        if out is not None:
+            trainer.save(out)  # now, so that a failure in testing cannot lose the weights
         scores = trainer.evaluate("test") if fitting.eval and trainer._task.has("test") else None
     document = result.to_dict() | {
         "test": jsonable(scores[result.metric]) if scores else None,

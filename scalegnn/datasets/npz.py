@@ -10,6 +10,7 @@ from scalegnn.errors import DataError
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.features import ArrayFeatures, checked_rows
 from scalegnn.graph.graph import Graph
+from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import find_splits
 from scalegnn.progress import say
@@ -17,6 +18,8 @@ from scalegnn.progress import say
 _FEATURES = ("node_features", "attr_matrix", "features", "x")
 _LABELS = ("node_labels", "labels", "y")
 _WEIGHTS = ("edge_weight", "edge_weights")
+# With only edges to go by, the largest id gives the number of nodes. Beyond these it is a database key.
+_ALWAYS_PLAUSIBLE, _MOST_NODES_PER_ENDPOINT = 1 << 24, 100
 
 
 def _first(file: NpzFile, keys: tuple[str, ...]) -> np.ndarray | None:
@@ -55,7 +58,16 @@ def _edges(file: NpzFile) -> tuple[np.ndarray, np.ndarray | None, int | None]:
     )
 
 
-def read_npz(path: Path, *, directed: bool, task: str | None) -> Graph:
+def _count_nodes(edges: np.ndarray, where: str) -> int:
+    count = int(check_ids(edges, 2**62, where).max(initial=-1)) + 1
+    if count > max(_ALWAYS_PLAUSIBLE, _MOST_NODES_PER_ENDPOINT * edges.size):
+        raise DataError(
+            f"{where}: node id {count - 1} is far beyond its {edges.size // 2} edges. Number the nodes from 0."
+        )
+    return count
+
+
+def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -> Graph:
     file, where = NpzFile(path), str(path)
     edges, weights, num_nodes = _edges(file)
     x = _csr(file, "attr").toarray() if "attr_indptr" in file else _first(file, _FEATURES)
@@ -63,7 +75,7 @@ def read_npz(path: Path, *, directed: bool, task: str | None) -> Graph:
     x = None if x is None else checked_rows(x, where)
     if num_nodes is None:
         sized = next((array for array in (x, y) if array is not None and array.ndim), None)
-        num_nodes = int(edges.max(initial=-1)) + 1 if sized is None else len(sized)
+        num_nodes = _count_nodes(edges, where) if sized is None else len(sized)
     names = None
     if "class_names" in file:
         if file.header("class_names")[1].hasobject:
@@ -74,6 +86,6 @@ def read_npz(path: Path, *, directed: bool, task: str | None) -> Graph:
         build_topology(edges, weights, num_nodes, "keep" if directed else "symmetrise", where),
         ArrayFeatures(np.empty((num_nodes, 0), np.float32) if x is None else x),
         None if y is None else make_labels(y, num_nodes, where, task=task, class_names=names),
-        find_splits(file, num_nodes, where),
+        find_splits(file, num_nodes, where) if own_split else [],
         name=path.name,
     )

@@ -96,7 +96,9 @@ class _Raw:
 _Table = tuple[str, Iterator[np.ndarray]]
 
 
-def write_ogb(writer: GraphWriter, path: Path, *, directed: bool) -> tuple[Labels | None, list[Split]]:
+def write_ogb(
+    writer: GraphWriter, path: Path, *, directed: bool, task: str | None
+) -> tuple[Labels | None, list[Split]]:
     """`path` is a folder or a zip. Memory is a few chunks, plus the labels and splits."""
     unpacked = writer.folder / "unpacked"
     if path.is_file():
@@ -105,14 +107,16 @@ def write_ogb(writer: GraphWriter, path: Path, *, directed: bool) -> tuple[Label
     if (folder := find_folder(unpacked if path.is_file() else path)) is None:
         raise DataError(f"{path} holds no OGB data set: there is no `raw` folder in it.")
     try:
-        result = _write_folder(writer, folder, directed)
+        result = _write_folder(writer, folder, directed, task)
     except DataError as error:  # name the file that the user has, not its temporary copy
         raise DataError(str(error).replace(str(unpacked), str(path))) from error
     shutil.rmtree(unpacked, ignore_errors=True)
     return result
 
 
-def _write_folder(writer: GraphWriter, folder: Path, directed: bool) -> tuple[Labels | None, list[Split]]:
+def _write_folder(
+    writer: GraphWriter, folder: Path, directed: bool, task: str | None
+) -> tuple[Labels | None, list[Split]]:
     raw, entry = _Raw(folder / "raw"), ogb_catalogue.recognise(folder)
     num_nodes, num_edges = raw.count("node"), raw.count("edge")
 
@@ -120,7 +124,7 @@ def _write_folder(writer: GraphWriter, folder: Path, directed: bool) -> tuple[La
     labels = None
     if found := raw.labels(num_nodes):
         where, values = found
-        task, classes = (entry.task, entry.classes) if entry else (None, 0)
+        task, classes = (entry.task, entry.classes) if entry and task in (None, entry.task) else (task, 0)
         names = _class_names(folder / "mapping")
         labels = make_labels(values, num_nodes, where, task=task, class_names=names, least_classes=classes)
     split_folders = sorted(path for path in folder.glob("split/*") if path.is_dir())

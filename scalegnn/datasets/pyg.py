@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch_geometric.data import Data, Dataset, HeteroData
 from torch_geometric.utils import to_edge_index
 
@@ -21,12 +22,13 @@ def _edges(data: Data) -> tuple[np.ndarray, Any]:
         return as_array(data.edge_index), data.edge_weight
     if "adj_t" not in data:
         raise DataError("The Data has no edge_index or adj_t. For a graph with no edges, use shape [2, 0].")
-    (targets, sources), values = to_edge_index(data.adj_t)
+    dense = getattr(data.adj_t, "layout", None) == torch.strided
+    (targets, sources), values = to_edge_index(data.adj_t.to_sparse() if dense else data.adj_t)
     weights = None if values is None or bool((values == 1).all()) else values
     return np.stack([as_array(sources), as_array(targets)]), weights
 
 
-def from_pyg(source: Any, *, task: str | None, direction: Direction = "keep") -> Graph:
+def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction: Direction = "keep") -> Graph:
     """The graph of a `Data`, or of a dataset that holds one. Float32 features are shared, not copied."""
     name, data = type(source).__name__, source
     if isinstance(source, Dataset):
@@ -50,6 +52,6 @@ def from_pyg(source: Any, *, task: str | None, direction: Direction = "keep") ->
         build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index"),
         ArrayFeatures(x),
         None if data.y is None else make_labels(as_array(data.y), num_nodes, f"{name}.y", task=task),
-        find_splits(split, num_nodes, name),
+        find_splits(split, num_nodes, name) if own_split else [],
         name=name,
     )

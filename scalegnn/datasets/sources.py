@@ -19,7 +19,7 @@ from scalegnn.errors import DataError, OptionError
 from scalegnn.files import cache_folder, locked
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.labels import Labels, make_labels
-from scalegnn.graph.splits import Split, find_splits, random_split
+from scalegnn.graph.splits import KEYS, Split, find_splits, random_split
 from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, open_stored
 from scalegnn.options import SourceOptions, documented, from_keywords
 from scalegnn.progress import say
@@ -50,8 +50,11 @@ def load(source: Any, **options: Any) -> Graph:
     if chosen.task not in (None, graph.task):
         graph._verify()
     graph = graph._with(*_annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen))
-    if not isinstance(source, Graph) or options:
+    if not isinstance(source, Graph):
         graph._origin = _origin(source, chosen)
+    elif graph._origin is not None:
+        changed = _origin(graph._origin["source"], chosen) or {}
+        graph._origin = graph._origin | {name: changed[name] for name in ("split", "task") if name in options}
     return graph
 
 
@@ -96,7 +99,7 @@ def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
     if not isinstance(source, str | os.PathLike):
         from scalegnn.datasets.pyg import from_pyg
 
-        return from_pyg(source, task=options.task)
+        return from_pyg(source, task=options.task, own_split=_keeps_split(options))
     text = os.fspath(source)
     if text.startswith("synthetic:"):
         scale = synthetic.parse_scale(text)
@@ -143,7 +146,7 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
     from scalegnn.datasets import npz, ogb
 
     if path.is_file() and path.suffix.lower() == ".npz":
-        return npz.read_npz(path, directed=options.directed, task=options.task)
+        return npz.read_npz(path, directed=options.directed, task=options.task, own_split=_keeps_split(options))
     if path.is_file() and path.suffix.lower() == ".zip":
         files: Iterable[Path] = [path]
     elif path.is_dir() and (folder := ogb.find_folder(path)):
@@ -163,8 +166,10 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
             f"{path} is not a stored graph (a folder with {MANIFEST}), an OGB folder (with raw/ in it), an OGB "
             "zip or a .npz file."
         )
-    identity = _stamps(files), options.directed
-    return _Import(path.resolve().name, identity, partial(ogb.write_ogb, path=path, directed=options.directed))
+    identity = _stamps(files), options.directed, options.task
+    return _Import(
+        path.resolve().name, identity, partial(ogb.write_ogb, path=path, directed=options.directed, task=options.task)
+    )
 
 
 def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
@@ -187,7 +192,7 @@ def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> Graph 
         archive = root / entry.url.rpartition("/")[2]
         if not archive.exists():
             download(entry.url, archive)
-        return write_ogb(writer, archive, directed=options.directed)
+        return write_ogb(writer, archive, directed=options.directed, task=None)
 
     return _Import(entry.name, (options.root and root, options.directed), write)
 
@@ -216,9 +221,9 @@ def _annotate(own: _Annotations, num_nodes: int, name: str, options: SourceOptio
     if split is None:
         return labels, splits
     if isinstance(split, Mapping):
-        if not (splits := find_splits(split, num_nodes, "split")):
+        if not split or not set(split) <= set(KEYS):
             raise OptionError(f"A split needs the keys train, valid and test, not {list(split)}.")
-        return labels, splits
+        return labels, find_splits(split, num_nodes, "split")
     if _is_index(split):
         if not 0 <= int(split) < len(splits):
             raise OptionError(f"There is no split {split}: {name} has {len(splits)}, numbered from 0.")
@@ -228,6 +233,10 @@ def _annotate(own: _Annotations, num_nodes: int, name: str, options: SourceOptio
     from scalegnn.datasets.split_files import read_splits
 
     return labels, read_splits(Path(split).expanduser(), num_nodes)
+
+
+def _keeps_split(options: SourceOptions) -> bool:
+    return options.split is None or _is_index(options.split)
 
 
 def _is_index(split: Any) -> bool:

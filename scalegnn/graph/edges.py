@@ -105,6 +105,8 @@ def build_topology(
     if edge_index.ndim != 2 or len(edge_index) != 2:
         raise DataError(f"{where}: edges must have shape [2, edges], not {list(edge_index.shape)}.")
     if weights is not None:
+        if weights.dtype.kind not in "biuf":
+            raise DataError(f"{where}: edge weights must be numbers, not {weights.dtype}.")
         if weights.size != edge_index.shape[1]:
             raise DataError(f"{where}: there are {weights.size} edge weights for {edge_index.shape[1]} edges.")
         weights = weights.reshape(-1)

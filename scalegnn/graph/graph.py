@@ -46,12 +46,11 @@ class Graph:
         self._splits = list(splits)  # the first is the one in use
         self._origin: dict[str, Any] | None = None  # the arguments of `load` that give this graph again
         self._stored: StoredGraph | None = None
-        self._verified = True
 
     @classmethod
     def _mapped(cls, stored: StoredGraph) -> "Graph":
         graph = cls(stored.topology, ArrayFeatures(stored.features), stored.labels, stored.splits, name=stored.name)
-        graph._stored, graph._verified = stored, False
+        graph._stored = stored
         return graph
 
     def _with(self, labels: Labels | None, splits: Sequence[Split]) -> "Graph":
@@ -61,9 +60,8 @@ class Graph:
 
     def _verify(self) -> None:
         """Call before a kernel sees the graph. Opening a stored one reads nothing, so this is its check."""
-        if self._stored is not None and not self._verified:
+        if self._stored is not None:
             self._stored.verify()
-            self._verified = True
 
     def _fingerprint(self) -> str:
         """A hash of the edges and features, the same in memory and stored."""

@@ -39,7 +39,8 @@ def select_nodes(nodes: Any, num_nodes: int, where: str) -> np.ndarray:
         array = array[:, 0]
     if array.ndim != 1:
         raise DataError(f"{where}: expected a list of node ids or a mask, not an array of shape {array.shape}.")
-    if array.dtype == bool:
+    # Old torch code has masks of bytes. As ids, that many zeros and ones would make no sense.
+    if array.dtype == bool or (array.dtype == np.uint8 and len(array) == num_nodes > 2 and array.max() <= 1):
         if len(array) != num_nodes:
             raise DataError(f"{where}: the mask has {len(array)} entries, and the graph has {num_nodes} nodes.")
         return np.flatnonzero(array)

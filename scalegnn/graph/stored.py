@@ -110,7 +110,7 @@ def _own_files(folder: Path) -> set[str]:
     return {MANIFEST} | {file.name for file in folder.iterdir() if f'"file": "{file.name}"' in text}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class StoredGraph:
     """A mapped graph whose files have the right sizes. Nothing else has been read, or may be trusted."""
 
@@ -121,15 +121,19 @@ class StoredGraph:
     labels: Labels | None
     splits: list[Split]
     files: dict[str, MappedArray]
+    verified: bool = False
 
     def verify(self) -> None:
         """Read everything once: checksums, then the ids, which a faulty writer could have got wrong."""
+        if self.verified:
+            return
         for file in self.files.values():
             file.verify()
         self.topology.check(str(self.path))
         for split in self.splits:
             for ids in split.values():
                 check_ids(ids, self.topology.num_nodes, str(self.path))
+        self.verified = True
 
 
 def open_stored(path: Path) -> StoredGraph:

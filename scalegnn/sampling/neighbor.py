@@ -36,9 +36,9 @@ class Neighbor:
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
 
     def _schedule(self, request: Request) -> "_NeighborSchedule":
-        if request.layers not in (None, len(self.fanout)):
+        if request.hops not in (None, len(self.fanout)):
             raise OptionError(
-                f"There are {len(self.fanout)} fan-outs, and the model has {request.layers} layers. "
+                f"There are {len(self.fanout)} fan-outs, and the model has {request.hops} layers. "
                 "Give one fan-out for each layer."
             )
         return _NeighborSchedule(self, request)

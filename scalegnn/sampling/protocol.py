@@ -16,6 +16,7 @@ class Request:
     seeds: np.ndarray  # the distinct nodes to predict
     # The model's layers, each of which gets a block. None: the model takes one whole subgraph.
     layers: int | None
+    hops: int | None  # how far the model looks, if that is known
     seed: int
 
 

@@ -33,7 +33,7 @@ class _Dense(torch.autograd.Function):
     ) -> Tensor:
         out = empty(len(x), x.shape[1] if weight is None else len(weight))
         shift = np.zeros(out.shape[1], np.float32) if bias is None else to_array(bias)
-        ctx.dropout, ctx.ours = dropout, weight is not None and matmul.suits(*x.shape, len(weight))
+        ctx.dropout, ctx.ours = dropout, weight is not None and matmul.suits(len(x), x.shape[1], len(weight))
         if weight is not None and ctx.ours:
             matmul.linear(to_array(x), to_array(weight), shift, relu, dropout, key, out.numpy())
         elif relu:

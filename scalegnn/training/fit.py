@@ -86,7 +86,7 @@ class Fit:
             trainer._say(f"Validation costs more than an epoch here, so it runs every {limits.eval_every} epochs.")
         for callback in trainer._callbacks:
             callback.on_fit_start(trainer)
-        self._start, stopped_by, peak = time.perf_counter(), "interruption", PeakMemory()
+        self._start, stopped_by, peak = time.perf_counter(), "error", PeakMemory()
         total = None if limits.open_ended else limits.steps
         try:
             with (
@@ -96,8 +96,12 @@ class Fit:
                 Progress("Training", total, unit="step", show=not trainer._options.quiet, delay=0) as progress,
             ):
                 stopped_by = self._train(progress)
+        except KeyboardInterrupt:
+            stopped_by = "interruption"
+            raise
         finally:
             self._best.restore()
+            trainer._optimization.end()
             trainer.model.eval()
             result = trainer.result = self._result(stopped_by, peak)
             for callback in trainer._callbacks:
@@ -106,6 +110,8 @@ class Fit:
 
     def _train(self, progress: Progress) -> str:
         trainer, limits = self._trainer, self._limits
+        if trainer.result is not None and limits.eval_every:
+            self._best.offer(trainer._score("valid", trainer._options.eval_fanout, show=False), 0, 0.0)
         while True:
             epoch = self._epoch(progress)
             self._epochs.append(epoch)

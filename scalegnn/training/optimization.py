@@ -47,6 +47,8 @@ class Optimization:
     def __init__(self, model: nn.Module, options: TrainerOptions) -> None:
         self._options = options
         self.optimizer = _make_optimizer(model, options)
+        if isinstance(self.optimizer, torch.optim.LBFGS):
+            raise OptionError("LBFGS repeats each step's forward pass, which `fit` does not. Use another optimiser.")
         self.scheduler: Any = None
         given = options.scheduler
         if isinstance(given, str) and given not in _SCHEDULERS:
@@ -98,6 +100,12 @@ class Optimization:
         self.optimizer.step()
         if self.scheduler is not None and self._by_step and not self._on_plateau:
             self.scheduler.step()
+
+    def end(self) -> None:
+        """A cosine schedule ends at zero, which would make whatever comes after this `fit` learn nothing."""
+        if self._options.scheduler == "cosine":
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["initial_lr"]
 
     def end_epoch(self, score: float | None) -> None:
         if self._on_plateau:

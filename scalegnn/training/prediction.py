@@ -71,7 +71,11 @@ class Predictor:
         sampler: Sampler = Full()
         if fanout is not None or (space is not None and not self._whole_graph_fits(space)):
             sampler = Neighbor(fanout or self._fallback.fanout, batch_size=self._fallback.batch_size, shuffle=False)
-        return sampler._schedule(Request(graph=self._graph, seeds=nodes, layers=self._executor.blocks, seed=self._seed))
+        return sampler._schedule(
+            Request(
+                graph=self._graph, seeds=nodes, layers=self._executor.blocks, hops=self._executor.hops, seed=self._seed
+            )
+        )
 
     def _whole_graph_fits(self, space: Workspace) -> bool:
         assert isinstance(self._executor, SubgraphExecutor)

@@ -39,10 +39,10 @@ class Result:
     loss: float | None  # the last epoch's mean
     steps: int
     epochs: list[Epoch] = field(repr=False)
-    best_epoch: int | None
+    best_epoch: int | None  # 0: a second `fit` did not beat the weights that it began with
     seconds_to_best: float | None  # from the start of `fit`, validation included
     seconds: float
-    stopped_by: str  # epochs, max_steps, patience, callback or interruption
+    stopped_by: str  # epochs, max_steps, patience, callback, interruption or error
     path: str  # how the model ran
     peak_private_bytes: int
     peak_mapped_bytes: int

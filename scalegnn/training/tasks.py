@@ -11,6 +11,7 @@ from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.splits import KEYS, PARTS
 from scalegnn.options import unknown
+from scalegnn.progress import warn
 from scalegnn.training import metrics
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -77,6 +78,11 @@ class NodeTask:
                 )
             self.metric_names = (*self._extra_metrics, "loss")
         self.training_seeds = self.seeds("train")
+        if labels.has_classes and np.ptp(classes := labels.read(self.training_seeds)) == 0:
+            warn(
+                f"All labelled training nodes have class {classes[0]}, so scores will mean little. "
+                "Note that -1 means no label: if it is a class, renumber the classes from 0."
+            )
         self._weights = (
             None if class_weights is None else self._class_weights(class_weights, max(outputs, labels.width))
         )
@@ -86,7 +92,7 @@ class NodeTask:
 
     def seeds(self, part: str) -> np.ndarray:
         """The labelled nodes of a split, sorted."""
-        if part not in KEYS:
+        if not isinstance(part, str) or part not in KEYS:
             raise unknown("split", part, PARTS)
         nodes = self._split[KEYS[part]]
         if not len(seeds := np.sort(self._labels.labelled(nodes))):
@@ -144,5 +150,10 @@ class NodeTask:
             total, mass = total + part * float(self.loss(logits[rows], y[rows])), mass + part
         scores = _METRICS[self.name][0](out, y.numpy()) if self._standard else {}
         scores |= {"loss": total / (mass or 1)}
-        scores |= {name: float(metric(logits, y)) for name, metric in self._extra_metrics.items()}
+        for name, metric in self._extra_metrics.items():
+            value = metric(logits, y)
+            try:
+                scores[name] = float(value)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise OptionError(f"The metric {name!r} must return one number: {error}") from error
         return {name: scores[name] for name in self.metric_names}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scalegnn.algorithms.executors import make_executor
+from scalegnn.algorithms.executors import make_executor, sums_neighbours
 from scalegnn.algorithms.models import describe_model
 from scalegnn.datasets.sources import load
 from scalegnn.errors import OptionError
@@ -95,7 +95,7 @@ class Trainer:
             raise OptionError(f"`sampler` is a name or an object such as sampling.Neighbor(), not {sampler!r}.")
         self._sampler = sampler
         self._schedule = sampler._schedule(
-            Request(graph=self.graph, seeds=seeds, layers=executor.blocks, seed=chosen.seed)
+            Request(graph=self.graph, seeds=seeds, layers=executor.blocks, hops=executor.hops, seed=chosen.seed)
         )
         if chosen.accumulate > 1 and not self._schedule.divisible:
             raise OptionError(f"`accumulate` splits a step into micro-batches, and {sampler} has no parts to split.")
@@ -107,7 +107,7 @@ class Trainer:
             self._predictor.schedule(seeds, chosen.eval_fanout)  # refuse a wrong depth now, not after an epoch
 
         self._sampled_validation = None
-        if executor.sums and not self._schedule.exact and not chosen.eval_fanout:
+        if sums_neighbours(self.model) and not self._schedule.exact and not chosen.eval_fanout:
             self._sampled_validation = nearest.fanout
             warn(
                 "This model sums its neighbours, so exact evaluation sees larger sums than sampled training did. "
@@ -127,7 +127,7 @@ class Trainer:
     def fit(self, epochs: int | None = None, **options: Any) -> Result:
         """Train, and leave the model in evaluation mode with its best-validation weights.
 
-        A second call goes on from those weights, with new batches.
+        A second call goes on from those weights, with new batches, and keeps them unless it does better.
 
         Options:"""
         chosen = from_keywords(FitOptions, {"epochs": epochs, **options})

@@ -249,3 +249,49 @@ def test_sum_layers_warn_and_report_sampled_validation():
 def test_unusable_models_are_refused(model, message):
     with pytest.raises(sg.ScaleGNNError, match=message):
         sg.Trainer(model(), awkward())
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x, edge_index, **more):
+        return self.inner(x, edge_index, **more)
+
+
+def test_edge_weights_reach_a_compiled_model_or_their_loss_is_announced():
+    data, model = awkward(weighted=True), GCN(20, 8, 2, 4).eval()
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(sg.Trainer(torch.compile(model), data).predict(), oracle(model, data))
+    with pytest.warns(sg.ScaleGNNWarning, match="edge weights are not used"):
+        sg.Trainer(Wrapper(model), data)
+
+
+def test_a_subclass_keeps_its_depth():
+    class Mine(GraphSAGE):
+        pass
+
+    assert sg.Trainer(Mine(20, 8, 5, 4), awkward())._sampler.fanout == (15, 10, 5, 5, 5)
+    with pytest.raises(sg.ScaleGNNError, match="1 fan-outs, and the model has 3 layers"):
+        sg.Trainer(Mine(20, 8, 3, 4), awkward(), sampler=sg.sampling.Neighbor([5]))
+
+
+def test_batch_norm_in_any_module_survives_a_lone_isolated_seed():
+    graph = sg.load(awkward(), split={"train": [3, 4, 117]})
+    sampler = sg.sampling.Neighbor([2, 2], batch_size=2, shuffle=False)
+    assert sg.Trainer(Wrapper(GCN(20, 8, 2, 4, norm="batch_norm")), graph, sampler=sampler).fit(1).steps == 2
+
+
+def test_a_diverged_model_is_refused():
+    model = GCN(20, 8, 2, 4)
+    model.convs[0].bias.data[:] = torch.nan
+    with pytest.raises(sg.ScaleGNNError, match="not finite"):
+        sg.Trainer(model, awkward())
+
+
+def test_autocast_around_a_fused_model():
+    trainer = sg.Trainer(GAT(20, 8, 2, 4, heads=2), awkward(), sampler="full")
+    with torch.autocast("cpu"):
+        out = trainer.forward(next(trainer.batches()))
+    assert torch.equal(out, trainer.forward(next(trainer.batches())))

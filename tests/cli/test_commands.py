@@ -171,3 +171,18 @@ def test_inference_stays_within_its_budget_by_spilling(tmp_path):
     report = json.loads(done.stdout)
     assert report["spilled_bytes"] > 900 * 2**20
     assert report["peak_private_bytes"] < 900 * 2**20
+
+
+def test_a_failed_run_never_replaces_a_saved_one(cli, tmp_path):
+    cli("train", "graph.npz", *SMALL, "--act", "swish", "--out", "run")
+    weights = (tmp_path / "run/model.safetensors").read_bytes()
+    failing = ["train", "graph.npz", *SMALL, "--lr", "1e30", "--no-eval", "--out", "run", "--overwrite"]
+    assert "The loss became" in cli(*failing, status=2)
+    assert (tmp_path / "run/model.safetensors").read_bytes() == weights
+    assert cli("predict", "run", "--out", "out.csv")["nodes"] == 400
+
+
+def test_the_working_folder_is_not_replaced(cli, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "working folder" in cli("train", "../graph.npz", "--out", ".", status=2)

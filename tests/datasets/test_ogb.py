@@ -225,3 +225,8 @@ def test_the_real_labels_and_splits_of_products(real_data, tmp_path, monkeypatch
     assert (graph.num_nodes, graph.num_edges, graph.num_classes) == (2_449_029, 2, 47)
     assert [len(ids) for ids in graph.splits.values()] == [196_615, 39_323, 0]
     assert graph.class_names[23:26] == ("Baby Products", "", "Appliances")
+
+
+def test_a_folder_of_quantities(folder):
+    write_csv(folder / "raw/node-label.csv.gz", range(-60, 60))
+    assert sg.load(folder, task="regression").to_pyg().y.tolist() == list(range(-60, 60))

@@ -151,3 +151,17 @@ def test_real_npz_files(real_data):
     tolokers = sg.load(real_data / "tolokers/tolokers.npz", split=3)
     assert (tolokers.num_edges, tolokers.task) == (1_038_000, "binary")
     assert np.array_equal(tolokers.to_pyg().val_mask, np.load(real_data / "tolokers/tolokers.npz")["val_masks"][3])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"edges": [["a", "b"]]}, "must be whole numbers"),
+        ({"edges": [[0, 10**13]]}, "Number the nodes from 0"),
+        ({"edges": [[0, 1]], "edge_weight": ["heavy"]}, "weights must be numbers"),
+    ],
+)
+def test_bare_edge_lists_are_checked(tmp_path, arrays, message):
+    np.savez(tmp_path / "graph.npz", **arrays)
+    with pytest.raises(sg.ScaleGNNError, match=message):
+        sg.load(tmp_path / "graph.npz")

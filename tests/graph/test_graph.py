@@ -104,7 +104,7 @@ def test_bad_values_are_named(key, place, value, message):
         ({"train": [120]}, "node id 120"),
         ({"train": [4, 4]}, "node 4 more than once"),
         ({"train": [True, False]}, "the mask has 2 entries"),
-        ({"fit": [1]}, "needs the keys"),
+        ({"train": [1], "dev": [2]}, "needs the keys"),
         (3, "There is no split 3"),
     ],
 )
@@ -181,3 +181,9 @@ def test_saving_never_removes_a_file_of_the_users(stored):
         sg.load(awkward()).save(stored)
     assert (stored / "notes.txt").read_text() == "mine"
     assert sg.load(stored).num_nodes == 6
+
+
+def test_a_given_split_replaces_a_faulty_one():
+    data = awkward()
+    data.val_mask = data.train_mask
+    assert sg.load(data, split={"train": [5], "val": [6]}).splits["valid"].tolist() == [6]

@@ -22,7 +22,9 @@ from tests.graphs import awkward, edge_list, sage_trainer
 
 
 def schedule(data, seeds, fanout, *, subgraph=False, **options):
-    request = Request(graph=sg.load(data), seeds=np.array(seeds), layers=None if subgraph else len(fanout), seed=0)
+    request = Request(
+        graph=sg.load(data), seeds=np.array(seeds), layers=None if subgraph else len(fanout), hops=None, seed=0
+    )
     return sg.sampling.Neighbor(fanout, **options)._schedule(request)
 
 

@@ -147,3 +147,10 @@ def test_the_task_is_inferred_and_can_be_overridden(y, task, width):
     graph = sg.load(data)
     assert (graph.task, graph.num_classes) == (task, width)
     assert torch.equal(sg.load(graph, task="regression").to_pyg().y, data.y.float().squeeze(-1))
+
+
+def test_labels_of_minus_one_and_one_get_a_warning():
+    data = learnable(classes=2)
+    data.y = 2 * data.y - 1
+    with pytest.warns(sg.ScaleGNNWarning, match="-1 means no label"):
+        sage_trainer(data)

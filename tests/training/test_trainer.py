@@ -260,3 +260,19 @@ def test_mistakes_are_named(options, fitting, message):
 def test_a_batch_of_another_graph_is_refused():
     with pytest.raises(sg.ScaleGNNError, match="this trainer's"):
         sage_trainer(awkward()).forward(next(sage_trainer(awkward(nodes=900)).batches()))
+
+
+def test_a_second_fit_keeps_the_weights_unless_it_does_better():
+    trainer = sage_trainer(learnable(), lr=0.02, scheduler="cosine")
+    first = trainer.fit(8)
+    assert trainer.optimizer.param_groups[0]["lr"] == 0.02
+    trainer.optimizer.param_groups[0]["maximize"] = True
+    second = trainer.fit(3)
+    assert second.best_epoch == 0
+    assert trainer.evaluate()["accuracy"] == second.valid == first.valid
+
+
+def test_a_mask_of_bytes_is_a_mask():
+    data = awkward()
+    trainer = sage_trainer(data)
+    assert torch.equal(trainer.predict(data.val_mask.to(torch.uint8)), trainer.predict(data.val_mask))
