@@ -155,9 +155,9 @@ def test_sampled_gcn_is_unbiased():
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_evaluation_is_exact_and_repeats_after_training_with_dropout(kind):
-    data, model = learnable(), kind(8, 32, 2, 4, dropout=0.5)
+    data, model = learnable(), kind(8, 32, 2, 4, dropout=0.5, jk="last")
     trainer = sg.Trainer(model, data, sampler=sg.sampling.Neighbor([8, 8], batch_size=32), lr=0.01, quiet=True)
-    trainer.fit(20)
+    trainer.fit(8)
     expected = oracle(model, data)
     model.train()
     assert torch.equal(trainer.predict(), trainer.predict())

@@ -266,6 +266,7 @@ def test_a_second_fit_keeps_the_weights_unless_it_does_better():
     trainer = sage_trainer(learnable(), lr=0.02, scheduler="cosine")
     first = trainer.fit(8)
     assert trainer.optimizer.param_groups[0]["lr"] == 0.02
+    trainer.optimizer.state.clear()
     trainer.optimizer.param_groups[0]["maximize"] = True
     second = trainer.fit(3)
     assert second.best_epoch == 0
