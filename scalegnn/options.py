@@ -15,6 +15,9 @@ from typing import Any, TypeVar
 from scalegnn.errors import OptionError
 
 TASKS = ("multiclass", "binary", "multilabel", "regression")
+SAMPLERS = ("neighbor", "labor", "shadow", "cluster", "saint", "random-nodes", "full")
+PARTITIONERS = ("fast", "metis")
+SAINT_MODES = ("walk", "edge", "node")
 DEFAULT_FANOUT = (15, 10, 5)
 DEFAULT_BATCH_SIZE = 1024
 MAX_EPOCHS = 1000
@@ -154,7 +157,7 @@ class ModelOptions(_Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerOptions(_Checked):
-    sampler: str = option("neighbor", str, "How batches are made.", choices=("neighbor", "full"))
+    sampler: str = option("neighbor", str, "How batches are made.", choices=SAMPLERS)
     fanout: tuple[int, ...] | None = option(
         None,
         str,
@@ -162,6 +165,15 @@ class SamplerOptions(_Checked):
         parse=parse_fanout,
     )
     batch_size: int | None = option(None, int, f"Seeds in one optimiser step (default {DEFAULT_BATCH_SIZE}).", least=1)
+    weighted: bool = option(False, bool, "neighbor: draw edges in proportion to their weights.")
+    parts: int | None = option(None, int, "cluster, random-nodes: parts to cut the graph into.", least=1)
+    parts_per_batch: int | None = option(None, int, "cluster: parts in one step (default 32).", least=1)
+    partitioner: str | None = option(None, str, "cluster: how to cut (default fast).", choices=PARTITIONERS)
+    saint_mode: str | None = option(None, str, "saint: what to draw (default walk).", choices=SAINT_MODES)
+    budget: int | None = option(None, int, "saint: roots, edges or nodes drawn for a step.", least=1)
+    walk_length: int | None = option(None, int, "saint: steps of a walk (default 3).", least=1)
+    saint_steps: int | None = option(None, int, "saint: optimiser steps in an epoch.", least=1)
+    coverage: int | None = option(None, int, "saint: draws a node for the normalisation (default 50).", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +185,7 @@ class TrainerOptions(_Checked):
     scheduler_interval: str = option("epoch", str, "When the scheduler steps.", choices=("epoch", "step"), flag=False)
     clip: float | None = option(None, float, "Clip the gradient to this norm.", least=1e-12)
     accumulate: int = option(1, int, "Accumulate each step's gradient over this many micro-batches.", least=1)
+    prefetch: int = option(2, int, "Steps to sample ahead, on a thread; 0 for none.", least=0)
     class_weights: Any = option(None, str, "'balanced', or one weight a class.", parse=_parse_class_weights)
     monitor: str | None = option(None, str, "The metric that picks the best epoch (default: the task's).")
     minimize: bool | None = option(None, bool, "Whether lower is better for that metric.", flag=False)

@@ -2,6 +2,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.processes import python
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -11,10 +13,11 @@ def samples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-def test_the_python_samples_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["training.md", "sampling.md"])
+def test_the_python_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(samples("training.md", "python")), names)
+    exec("\n".join(samples(page, "python")), names)
     assert names["result"].steps == 20
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
+from scalegnn.errors import OptionError
 from scalegnn.options import SourceOptions
 
 
@@ -33,16 +34,25 @@ def import_(
     source: Source,
     *,
     to: Annotated[Path, typer.Option("--to", help="The folder to write.")],
+    parts: Annotated[int | None, typer.Option("--parts", help="Store the nodes in this many parts; ids stay.")] = None,
+    partitioner: Annotated[str, typer.Option("--partitioner", help="With --parts: fast or metis.")] = "fast",
     loading: SourceOptions,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Convert a graph to the stored format, which opens at once and is mapped, not loaded."""
-    from scalegnn.datasets.sources import import_graph
+    from scalegnn.datasets.sources import import_graph, load
     from scalegnn.hardware.memory import PeakMemory
 
+    if parts is None and partitioner != "fast":
+        raise OptionError("--partitioner goes with --parts.")
     check_free(to, overwrite=overwrite)
     with quiet_stdout(), PeakMemory() as peak:
-        summary = import_graph(source, to, loading)._summary()
+        if parts is None:
+            summary = import_graph(source, to, loading)._summary()
+        else:
+            from scalegnn.sampling import reorder
+
+            summary = reorder(load(source, **vars(loading)), to, parts=parts, partitioner=partitioner)._summary()
     document = summary | {"path": str(to), "peak_private_bytes": peak.private}
     report(document, _lines(summary) | {"stored in": to}, as_json=as_json)

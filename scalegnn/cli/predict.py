@@ -48,7 +48,7 @@ def predict(
         graph._verify()
         executor, outputs = make_executor(saved.model, graph)
         predictor = Predictor(executor, graph, outputs, fallback=Neighbor(), memory=budget, seed=0)
-        write_predictions(out, saved.task, predictor.predict(None, None, show=True))
+        write_predictions(out, saved.task, predictor.predict_ids(None, None, show=True))
     document = {
         "path": str(out),
         "nodes": graph.num_nodes,

@@ -49,7 +49,10 @@ def load(source: Any, **options: Any) -> Graph:
     graph = found if isinstance(found, Graph) else _cached(found)
     if chosen.task not in (None, graph.task):
         graph._verify()
-    graph = graph._with(*_annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen))
+    labels, splits = _annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen)
+    if not _keeps_split(chosen):
+        splits = [{part: graph._to_rows(ids) for part, ids in split.items()} for split in splits]
+    graph = graph._with(labels, splits)
     if not isinstance(source, Graph):
         graph._origin = _origin(source, chosen)
     elif graph._origin is not None:

@@ -35,6 +35,9 @@ class Block:
     own: np.ndarray  # each target's own input row
     weights: np.ndarray | None = None  # the graph's weight of each edge
     scale: np.ndarray | None = None  # each target's edges in the graph over its edges here; None: 1
+    # If its edges were not equally likely, the chance of each. GCN divides by it, in place of using `scale`.
+    chances: np.ndarray | None = None
+    unbiased_mean: bool = False  # and so does a mean
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -56,9 +59,16 @@ class Block:
         return replace(self, indices=indices, sources=sources, num_sources=len(rows), own=own), rows
 
 
-def incoming(topology: Topology, targets: np.ndarray, fanout: int = -1, key: int = 0) -> Block:
-    """The global block of up to `fanout` incoming edges (-1: all) of each of the distinct `targets`."""
-    indptr, positions, degrees = sample_rows(topology.indptr, targets, fanout, key)
+def chosen_block(
+    topology: Topology,
+    targets: np.ndarray,
+    indptr: np.ndarray,
+    positions: np.ndarray,
+    degrees: np.ndarray,
+    chances: np.ndarray | None = None,
+) -> Block:
+    """The global block of the edges at `positions`, which a kernel chose from the `degrees` of each target."""
+    complete = len(positions) == degrees.sum()
     return Block(
         indptr=indptr,
         indices=take(topology.indices, positions),
@@ -67,8 +77,14 @@ def incoming(topology: Topology, targets: np.ndarray, fanout: int = -1, key: int
         num_sources=topology.num_nodes,
         own=targets,
         weights=None if topology.weights is None else take(topology.weights, positions),
-        scale=None if fanout < 0 else np.maximum(degrees / fanout, 1).astype(np.float32),
+        scale=None if complete else (degrees / np.maximum(np.diff(indptr), 1)).astype(np.float32),
+        chances=chances,
     )
+
+
+def incoming(topology: Topology, targets: np.ndarray, fanout: int = -1, key: int = 0) -> Block:
+    """The global block of up to `fanout` incoming edges (-1: all) of each of `targets`."""
+    return chosen_block(topology, targets, *sample_rows(topology.indptr, targets, fanout, key))
 
 
 def whole(topology: Topology) -> Block:
@@ -81,11 +97,12 @@ def whole(topology: Topology) -> Block:
 class Sample:
     """A sampler's result: indices only. The input layer's block comes first.
 
-    A subgraph is one square block, repeated for each layer.
+    A model that takes a whole subgraph gets one square block.
     """
 
     blocks: tuple[Block, ...]
     rows: np.ndarray | None = None  # the seeds among the last block's targets; None: all of them
+    loss_weights: np.ndarray | None = None  # float32, for each seed
 
     @property
     def seeds(self) -> np.ndarray:
@@ -98,9 +115,11 @@ class Batch:
     """One step's work. `seeds` (int64 [n]) are the nodes to predict, and `y` their labels.
 
     `y` is int64 [n] for classes, and float32 [n, targets] otherwise, with NaN for a missing target.
+    `weight` is None, or float32 [n]: multiply each seed's loss by it before taking the mean.
     """
 
     seeds: "torch.Tensor"
     y: "torch.Tensor"
+    weight: "torch.Tensor | None"
     _sample: Sample = field(repr=False)
     _maker: object = field(repr=False)  # its ids are checked against that one's graph only

@@ -13,6 +13,7 @@ from scalegnn.files import PathLike
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.graph.labels import Labels
+from scalegnn.graph.layout import Layout
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer
 from scalegnn.graph.topology import Topology
@@ -63,6 +64,20 @@ class Graph:
         if self._stored is not None:
             self._stored.verify()
 
+    @property
+    def _layout(self) -> Layout | None:
+        if self._stored is None or self._stored.layout is None:
+            return None
+        self._verify()
+        return self._stored.layout
+
+    def _to_ids(self, rows: np.ndarray) -> np.ndarray:
+        """The user's ids of `rows`. They differ only if the graph is stored by partition."""
+        return rows if self._layout is None else self._layout.ids[rows]
+
+    def _to_rows(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self._layout is None else self._layout.rows[ids]
+
     def _fingerprint(self) -> str:
         """A hash of the edges and features, the same in memory and stored."""
         arrays = {**vars(self._topology), "features": self._features.array}
@@ -105,7 +120,7 @@ class Graph:
         """A copy of the int64 node ids under "train", "valid" and "test"; empty if there is no split."""
         import torch
 
-        return {part: torch.tensor(ids) for split in self._splits[:1] for part, ids in split.items()}
+        return {part: torch.tensor(self._to_ids(rows)) for split in self._splits[:1] for part, rows in split.items()}
 
     def save(self, path: PathLike) -> None:
         """Write the stored format to the folder `path`, atomically. Only another stored graph is replaced."""
@@ -118,22 +133,25 @@ class Graph:
         step = max(1, _COPY_ELEMENTS // max(1, self.num_features))
         starts = range(0, max(1, self.num_nodes), step)
         writer.topology(self._topology)
+        if self._layout is not None:
+            writer.layout(self._layout)
         writer.features(self._features.read(np.arange(s, min(s + step, self.num_nodes))) for s in starts)
 
     def to_pyg(self) -> "Data":
-        """A copy as a PyG `Data`, edges ordered by target. It takes 16 bytes an edge, plus the features."""
+        """A copy as a PyG `Data`, with each target's edges together. It takes 16 bytes an edge, plus the features."""
         import torch
         from torch_geometric.data import Data
 
         self._verify()
+        rows = self._to_rows(np.arange(self.num_nodes))
         data = Data(
-            x=torch.from_numpy(self._features.read(np.arange(self.num_nodes))),
-            edge_index=torch.from_numpy(self._topology.edge_index()),
+            x=torch.from_numpy(self._features.read(rows)),
+            edge_index=torch.from_numpy(self._to_ids(self._topology.edge_index())),
         )
         if self._topology.weights is not None:
             data.edge_weight = torch.tensor(self._topology.weights)
         if self._labels is not None:
-            data.y = torch.from_numpy(self._labels.read(slice(None))).squeeze(-1)
+            data.y = torch.from_numpy(self._labels.read(rows)).squeeze(-1)
         for key, ids in zip(("train_mask", "val_mask", "test_mask"), self.splits.values(), strict=False):
             data[key] = torch.zeros(self.num_nodes, dtype=torch.bool).index_fill_(0, ids, True)
         return data

@@ -15,6 +15,7 @@ from scalegnn.graph.arrays import ArrayWriter, MappedArray, map_array
 from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import Labels
+from scalegnn.graph.layout import Layout
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.topology import Topology
 from scalegnn.options import TASKS
@@ -48,17 +49,22 @@ class GraphWriter:
         """Yield a sorter to add edges to; they are written when the block ends."""
         with closing(EdgeSorter(num_nodes, direction, weighted=weighted, spill=self.folder)) as sorter:
             yield sorter
-            types: dict[str, Any] = {"indptr": np.int64, "indices": sorter.dtype} | (
-                {"weights": np.float32} if weighted else {}
-            )
-            out = {name: ArrayWriter(self.folder / f"{name}.bin", dtype) for name, dtype in types.items()}
-            out["indptr"].append(np.zeros(1))
-            for degrees, sources, weights in sorter.rows():
-                out["indptr"].append(out["indices"].rows + np.cumsum(degrees))
-                out["indices"].append(sources)
-                if weighted:
-                    out["weights"].append(weights)
+            self.rows(sorter.rows(), sorter.dtype, weighted=weighted)
+
+    def rows(self, chunks: Iterator[tuple[np.ndarray, ...]], dtype: np.dtype, *, weighted: bool) -> None:
+        """Write edges from (degrees, sources, weights) of consecutive targets."""
+        types: dict[str, Any] = {"indptr": np.int64, "indices": dtype} | ({"weights": np.float32} if weighted else {})
+        out = {name: ArrayWriter(self.folder / f"{name}.bin", kind) for name, kind in types.items()}
+        out["indptr"].append(np.zeros(1))
+        for degrees, sources, weights in chunks:
+            out["indptr"].append(out["indices"].rows + np.cumsum(degrees))
+            out["indices"].append(sources)
+            if weighted:
+                out["weights"].append(weights)
         self._edges.update({name: writer.entry() for name, writer in out.items()})
+
+    def layout(self, layout: Layout) -> None:
+        self._nodes["layout"] = {"ids": self._write("ids", layout.ids), "starts": self._write("starts", layout.starts)}
 
     def features(self, chunks: Iterator[np.ndarray]) -> None:
         """Write checked rows from one or more chunks."""
@@ -120,6 +126,7 @@ class StoredGraph:
     features: np.ndarray
     labels: Labels | None
     splits: list[Split]
+    layout: Layout | None
     files: dict[str, MappedArray]
     verified: bool = False
 
@@ -130,6 +137,8 @@ class StoredGraph:
         for file in self.files.values():
             file.verify()
         self.topology.check(str(self.path))
+        if self.layout is not None:
+            self.layout.check(str(self.path))
         for split in self.splits:
             for ids in split.values():
                 check_ids(ids, self.topology.num_nodes, str(self.path))
@@ -173,5 +182,10 @@ def _map(path: Path, manifest: dict[str, Any]) -> StoredGraph:
         {part: array(f"{part}-{k}", split[part], ("int64",)) for part in PARTS}
         for k, split in enumerate(nodes["splits"])
     ]
+    layout = None
+    if entry := nodes.get("layout"):
+        layout = Layout(
+            array("ids", entry["ids"], ("int64",), rows=len(features)), array("starts", entry["starts"], ("int64",))
+        )
     topology = Topology(indptr, indices, weights)
-    return StoredGraph(path, str(manifest["name"]), topology, features, labels, splits, files)
+    return StoredGraph(path, str(manifest["name"]), topology, features, labels, splits, layout, files)

@@ -68,6 +68,13 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def row_extents(indptr: np.ndarray, rows: np.ndarray, fanout: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each of `rows` starts, its length, and offsets that give each room for up to `fanout` entries."""
+    firsts = indptr[rows]
+    degrees = indptr[rows + 1] - firsts
+    return firsts, degrees, offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
+
+
 def sample_rows(
     indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -77,21 +84,29 @@ def sample_rows(
     A row's choice depends only on `key` and the row's number.
     """
     rows = rows.astype(np.int64, copy=False)
-    firsts = indptr[rows]
-    degrees = indptr[rows + 1] - firsts
-    offsets = offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
+    firsts, degrees, offsets = row_extents(indptr, rows, fanout)
     positions = np.empty(offsets[-1], np.int64)
     run_parallel(_sample, len(rows), firsts, degrees, rows, key, offsets, positions, work=4 * len(positions))
     return offsets, positions, degrees
 
 
+@inline
+def _find(node: int, table: np.ndarray, distinct: np.ndarray) -> np.int64:
+    mask = len(table) - 1
+    slot = np.int64(draw(0, node) >> np.uint64(1)) & mask
+    while table[slot] >= 0 and distinct[table[slot]] != node:
+        slot = (slot + 1) & mask
+    return slot
+
+
 @kernel
 def _relabel(ids: np.ndarray, table: np.ndarray, distinct: np.ndarray, count: int, out: np.ndarray) -> int:
-    mask = len(table) - 1
+    for number in range(count - 1, -1, -1):
+        table[_find(distinct[number], table, distinct)] = number
     for e in range(len(ids)):
-        slot = np.int64(draw(0, ids[e]) >> np.uint64(1)) & mask
-        while table[slot] >= 0 and distinct[table[slot]] != ids[e]:
-            slot = (slot + 1) & mask
+        coming = np.int64(draw(0, ids[min(e + 16, len(ids) - 1)]) >> np.uint64(1)) & (len(table) - 1)
+        prefetch(table, coming * table.itemsize)
+        slot = _find(ids[e], table, distinct)
         if table[slot] < 0:
             table[slot] = count
             distinct[count] = ids[e]
@@ -101,16 +116,15 @@ def _relabel(ids: np.ndarray, table: np.ndarray, distinct: np.ndarray, count: in
 
 
 def relabel(known: np.ndarray, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
-    """Number ids (all below `limit`) in order of appearance, after the distinct ids `known`.
+    """Number ids (all below `limit`) in order of appearance, after `known`, where an id's first place counts.
 
     known [7, 3], ids [3, 9, 7, 9] -> distinct [7, 3, 9], numbers [1, 2, 0, 2]
     """
-    most = min(len(known) + len(ids), limit)
+    most = len(known) + min(len(ids), limit)
     table = np.full(1 << (2 * most).bit_length(), -1, ids.dtype)
     distinct, numbers = np.empty(most, ids.dtype), np.empty_like(ids)
-    count = _relabel(known.astype(ids.dtype), table, distinct, 0, np.empty(len(known), ids.dtype))
-    count = _relabel(ids, table, distinct, count, numbers)
-    return distinct[:count], numbers
+    distinct[: len(known)] = known
+    return distinct[: _relabel(ids, table, distinct, len(known), numbers)], numbers
 
 
 @kernel

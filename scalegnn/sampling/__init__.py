@@ -1,6 +1,22 @@
-"""Samplers: the Trainer's `sampler=` argument."""
+"""Samplers for the Trainer's `sampler=` argument, and loaders that take the place of PyG's."""
 
+from scalegnn.sampling.cluster import Cluster, RandomNodes
 from scalegnn.sampling.full import Full
-from scalegnn.sampling.neighbor import Neighbor
+from scalegnn.sampling.loaders import ClusterData, ClusterLoader, NeighborLoader
+from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
+from scalegnn.sampling.reorder import reorder
+from scalegnn.sampling.saint import Saint
 
-__all__ = ["Full", "Neighbor"]
+__all__ = [
+    "Cluster",
+    "ClusterData",
+    "ClusterLoader",
+    "Full",
+    "Labor",
+    "Neighbor",
+    "NeighborLoader",
+    "RandomNodes",
+    "Saint",
+    "Shadow",
+    "reorder",
+]

@@ -5,20 +5,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from scalegnn.graph.batch import Sample, whole
-from scalegnn.sampling.protocol import Request
+from scalegnn.sampling.protocol import Request, UnitSchedule
 
 
 @dataclass(frozen=True)
 class Full:
     """No sampling: one step an epoch, on the whole graph. Memory grows as nodes * width * layers."""
 
-    def _schedule(self, request: Request) -> "_FullSchedule":
+    def _schedule(self, request: Request) -> UnitSchedule:
         return _FullSchedule(request)
 
 
-class _FullSchedule:
+class _FullSchedule(UnitSchedule):
     exact = True
-    divisible = False
 
     def __init__(self, request: Request) -> None:
         self._seeds = request.seeds

@@ -1,15 +1,40 @@
 """Samplers by the names and flags of the command line."""
 
+from typing import Any
+
 from scalegnn.errors import OptionError
-from scalegnn.options import DEFAULT_BATCH_SIZE, SamplerOptions, default_fanout
+from scalegnn.options import SamplerOptions, default_fanout, fields
+from scalegnn.sampling.cluster import Cluster, RandomNodes
 from scalegnn.sampling.full import Full
-from scalegnn.sampling.neighbor import Neighbor
+from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
 from scalegnn.sampling.protocol import Sampler
+from scalegnn.sampling.saint import Saint
+
+_CLASSES: dict[str, Any] = {
+    "neighbor": Neighbor,
+    "labor": Labor,
+    "shadow": Shadow,
+    "cluster": Cluster,
+    "saint": Saint,
+    "random-nodes": RandomNodes,
+    "full": Full,
+}
+# Flags that would be unclear under their arguments' short names.
+_ARGUMENTS = {"saint_mode": "mode", "saint_steps": "steps"}
 
 
 def build_sampler(options: SamplerOptions, depth: int) -> Sampler:
-    if options.sampler == "full":
-        if options.fanout or options.batch_size:
-            raise OptionError("The full sampler takes no fan-outs or batch size. Leave them out.")
-        return Full()
-    return Neighbor(options.fanout or default_fanout(depth), batch_size=options.batch_size or DEFAULT_BATCH_SIZE)
+    kind = _CLASSES[options.sampler]
+    takes = {field.name for field in fields(kind)}
+    given = {name: value for name, value in vars(options).items() if value is not None and value is not False}
+    del given["sampler"]
+    for name in given:
+        if _ARGUMENTS.get(name, name) not in takes:
+            flags = ["--" + other.replace("_", "-") for other in vars(options) if _ARGUMENTS.get(other, other) in takes]
+            raise OptionError(
+                f"The {options.sampler} sampler does not take --{name.replace('_', '-')}. "
+                f"Its flags are: {', '.join(flags) or 'none'}."
+            )
+    if kind in (Neighbor, Labor):
+        given.setdefault("fanout", default_fanout(depth))
+    return kind(**{_ARGUMENTS.get(name, name): value for name, value in given.items()})

@@ -1,31 +1,25 @@
-"""Neighbour sampling."""
+"""Samplers that start from a batch of seeds: neighbour sampling, LABOR and ShaDow."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import numpy as np
 
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Block, Sample, incoming
-from scalegnn.graph.topology import Topology
+from scalegnn.graph.batch import Sample, chosen_block
+from scalegnn.kernels.csr import group
+from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
-from scalegnn.kernels.sample import offsets_of, relabel
+from scalegnn.kernels.sample import sample_rows
 from scalegnn.options import DEFAULT_BATCH_SIZE, DEFAULT_FANOUT, parse_fanout, whole_number
-from scalegnn.sampling.protocol import Request
+from scalegnn.sampling.frontier import Chooser, grow
+from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
+from scalegnn.sampling.subgraphs import Subgraph
 
 
 @dataclass(frozen=True)
-class Neighbor:
-    """Sample incoming edges uniformly and without replacement (Hamilton, Ying and Leskovec 2017).
-
-    A step's time and memory grow as `batch_size * prod(1 + fanout)`, whatever the size of the graph.
-
-    Args:
-        fanout: neighbours a node at each hop, from the seeds outward; -1 is all. One for each layer.
-        batch_size: seeds in one optimiser step.
-        shuffle: take the seeds in a new order each epoch.
-    """
-
+class _FromSeeds:
     fanout: Sequence[int] = DEFAULT_FANOUT
     _: KW_ONLY
     batch_size: int = DEFAULT_BATCH_SIZE
@@ -35,64 +29,107 @@ class Neighbor:
         object.__setattr__(self, "fanout", parse_fanout(self.fanout))
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
 
-    def _schedule(self, request: Request) -> "_NeighborSchedule":
-        if request.hops not in (None, len(self.fanout)):
-            raise OptionError(
-                f"There are {len(self.fanout)} fan-outs, and the model has {request.hops} layers. "
-                "Give one fan-out for each layer."
-            )
-        return _NeighborSchedule(self, request)
+
+@dataclass(frozen=True)
+class Neighbor(_FromSeeds):
+    """Sample incoming edges uniformly and without replacement (Hamilton, Ying and Leskovec 2017).
+
+    A step's time and memory grow as `batch_size * prod(1 + fanout)`, whatever the size of the graph.
+
+    Args:
+        fanout: neighbours a node at each hop, from the seeds outward; -1 is all. One for each layer.
+        batch_size: seeds in one optimiser step.
+        shuffle: take the seeds in a new order each epoch.
+        weighted: draw edges in proportion to their weights. This reads all edges of each target.
+    """
+
+    _: KW_ONLY
+    weighted: bool = False
+
+    def _schedule(self, request: Request) -> UnitSchedule:
+        topology = request.graph._topology
+        if not self.weighted:
+            return _Hops(self, request, partial(sample_rows, topology.indptr))
+        if topology.weights is None or topology.weights.min(initial=0) < 0:
+            problem = "has none" if topology.weights is None else f"has the weight {topology.weights.min():g}"
+            raise OptionError(f"Weighted sampling needs edge weights of 0 or more, and {request.graph.name} {problem}.")
+        return _Hops(self, request, partial(sample_by_weight, topology.indptr, topology.weights))
 
 
 @dataclass(frozen=True)
-class _NeighborSchedule:
-    sampler: Neighbor
-    request: Request
+class Labor(_FromSeeds):
+    """The fan-outs of neighbour sampling, with far fewer distinct nodes (LABOR-0, Balin and Catalyurek 2023).
+
+    In each step every node draws one random number, and each target takes its neighbours with the lowest. A
+    target's choice is still uniform, but targets agree, at every hop. This reads all edges of each target, and
+    holds a bit for each edge of the graph. The arguments are those of `Neighbor`.
+    """
+
+    def _schedule(self, request: Request) -> UnitSchedule:
+        indptr, indices = request.graph._topology.indptr, request.graph._topology.indices
+        return _Hops(
+            self, request, partial(sample_by_id, indptr, indices, repeated_entries(indptr, indices)), same_key=True
+        )
+
+
+@dataclass(frozen=True)
+class Shadow(_FromSeeds):
+    """Each seed gets a small subgraph of its own, and all layers run inside it (ShaDow, Zeng et al. 2021).
+
+    The subgraph holds all edges among the nodes that `fanout` reaches. Its hops need not match the model's
+    depth, so a deeper model costs no more nodes. The other arguments are those of `Neighbor`.
+    """
+
+    fanout: Sequence[int] = (10, 5)
+
+    def _schedule(self, request: Request) -> UnitSchedule:
+        return _Scopes(self, request, partial(sample_rows, request.graph._topology.indptr))
+
+
+class _SeedBatches(UnitSchedule):
     divisible = True
 
-    @property
-    def exact(self) -> bool:
-        return max(self.sampler.fanout) < 0
+    def __init__(self, sampler: _FromSeeds, request: Request, choose: Chooser, *, same_key: bool = False) -> None:
+        """`choose` takes a random key where a Chooser takes the hop."""
+        self._sampler, self._request, self._choose, self._same_key = sampler, request, choose, same_key
 
     def steps(self, epoch: int) -> list[np.ndarray]:
-        seeds, size = self.request.seeds, self.sampler.batch_size
-        if self.sampler.shuffle:
-            seeds = np.random.default_rng(derive_key(self.request.seed, "shuffle", epoch)).permutation(seeds)
-        return [seeds[start : start + size] for start in range(0, len(seeds), size)]
+        seeds = self._request.seeds
+        order = self._request.random("shuffle", epoch).permutation(seeds) if self._sampler.shuffle else seeds
+        return in_batches(order, self._sampler.batch_size)
+
+    def _chooser(self, epoch: int, step: int) -> Chooser:
+        key = partial(derive_key, self._request.seed, epoch, step)
+        return lambda targets, fanout, hop: self._choose(targets, fanout, key(0 if self._same_key else hop))
+
+
+class _Hops(_SeedBatches):
+    def __init__(self, sampler: _FromSeeds, request: Request, choose: Chooser, *, same_key: bool = False) -> None:
+        if request.hops not in (None, len(sampler.fanout)):
+            raise OptionError(
+                f"There are {len(sampler.fanout)} fan-outs, and the model has {request.hops} layers. "
+                "Give one fan-out for each layer."
+            )
+        super().__init__(sampler, request, choose, same_key=same_key)
+        self.exact = max(sampler.fanout) < 0
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        hops = [(k, derive_key(self.request.seed, epoch, step, hop)) for hop, k in enumerate(self.sampler.fanout)]
-        sample = _subgraph if self.request.layers is None else _blocks
-        return sample(self.request.graph._topology, units, hops)
+        request, fanout, choose = self._request, self._sampler.fanout, self._chooser(epoch, step)
+        topology = request.graph._topology
+        if request.layers is None:
+            return grow(topology, units, fanout, choose).subgraph.sample(request, np.arange(len(units)))
+        # Every target is sampled anew at each hop, as in DGL. The outermost hop keeps global ids.
+        blocks = [chosen_block(topology, units, *choose(units, fanout[0], 0))]
+        for hop, limit in enumerate(fanout[1:], 1):
+            blocks[-1], nodes = blocks[-1].local()
+            blocks.append(chosen_block(topology, nodes, *choose(nodes, limit, hop)))
+        return Sample(blocks=tuple(reversed(blocks)))
 
 
-def _blocks(topology: Topology, seeds: np.ndarray, hops: list[tuple[int, int]]) -> Sample:
-    """Every target is sampled anew at each hop, as in DGL. The outermost hop keeps global ids."""
-    blocks = [incoming(topology, seeds, *hops[0])]
-    for hop in hops[1:]:
-        blocks[-1], nodes = blocks[-1].local()
-        blocks.append(incoming(topology, nodes, *hop))
-    return Sample(blocks=tuple(reversed(blocks)))
-
-
-def _subgraph(topology: Topology, seeds: np.ndarray, hops: list[tuple[int, int]]) -> Sample:
-    """Each node is sampled once, at the hop where it is first met, as in PyG."""
-    nodes, sampled = seeds, 0
-    parts, indices = [], []
-    for hop in hops:
-        parts.append(incoming(topology, nodes[sampled:], *hop))
-        sampled = len(nodes)
-        nodes, numbers = relabel(nodes, parts[-1].indices, topology.num_nodes)
-        indices.append(numbers)
-    counts = [np.diff(part.indptr) for part in parts] + [np.zeros(len(nodes) - sampled, np.int64)]
-    weights = [part.weights for part in parts if part.weights is not None]
-    block = Block(
-        indptr=offsets_of(np.concatenate(counts)),
-        indices=np.concatenate(indices),
-        targets=nodes,
-        sources=nodes,
-        num_sources=len(nodes),
-        own=np.arange(len(nodes)),
-        weights=np.concatenate(weights) if weights else None,
-    )
-    return Sample(blocks=(block,), rows=np.arange(len(seeds)))
+class _Scopes(_SeedBatches):
+    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
+        topology = self._request.graph._topology
+        growth = grow(topology, units, self._sampler.fanout, self._chooser(epoch, step), disjoint=True)
+        assert growth.owners is not None
+        starts, order = group(growth.owners, len(units))
+        return Subgraph.induced(topology, growth.subgraph.nodes[order], starts).sample(self._request, starts[:-1])

@@ -12,15 +12,21 @@ from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.sparse.matrix import Matrix
 
 
-def _row_scale(block: Block, mean: bool) -> np.ndarray:
-    counts = np.diff(block.indptr)
-    return (1 / np.maximum(counts, 1) if mean else np.ones(len(counts))).astype(np.float32)
+def _coefficients(block: Block, mean: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A factor for each edge (or none), and one for each target, that make a mean or a sum."""
+    counts = np.maximum(np.diff(block.indptr), 1).astype(np.float32)
+    if mean and block.unbiased_mean:
+        assert block.chances is not None
+        assert block.scale is not None
+        return 1 / block.chances, 1 / np.maximum(counts * block.scale, 1)
+    return csr.NO_VALUES, 1 / counts if mean else np.ones_like(counts)
 
 
 def neighbours(block: Block, *, mean: bool) -> Matrix:
     """The mean or sum over each target's neighbours."""
-    values = np.repeat(_row_scale(block, mean), np.diff(block.indptr))
-    return Matrix(block.indptr, block.indices, values, block.num_sources)
+    of_edges, scale = _coefficients(block, mean)
+    values = np.repeat(scale, np.diff(block.indptr))
+    return Matrix(block.indptr, block.indices, values * of_edges if len(of_edges) else values, block.num_sources)
 
 
 def neighbours_plus_self(block: Block, *, mean: bool = False, paired: bool = False) -> Matrix:
@@ -32,8 +38,8 @@ def neighbours_plus_self(block: Block, *, mean: bool = False, paired: bool = Fal
     if paired:
         columns *= 2
         indices, own = 2 * indices.astype(csr.index_dtype(columns), copy=False), 2 * own.astype(np.int64) + 1
-    scale = _row_scale(block, mean)
-    return Matrix(*csr.append_to_rows(block.indptr, indices, csr.NO_VALUES, scale, own, np.ones_like(scale)), columns)
+    values, scale = _coefficients(block, mean)
+    return Matrix(*csr.append_to_rows(block.indptr, indices, values, scale, own, np.ones_like(scale)), columns)
 
 
 def neighbours_beside_self(block: Block, *, mean: bool) -> Matrix:
@@ -101,6 +107,8 @@ def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
     """The rows of D^-1/2 (A + I) D^-1/2, or of A. Sampled rows are scaled up, which keeps them unbiased."""
     values = weighted(block).values
     scale = np.ones(len(block.targets), np.float32) if block.scale is None else block.scale
+    if block.chances is not None:
+        values, scale = values / block.chances, np.ones_like(scale)
     if normalisation is not None:
         factor = normalisation.factor
         nodes = block.indices if block.sources is None else take(block.sources, block.indices)

@@ -2,18 +2,19 @@
 
 import math
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from scalegnn.errors import OptionError, TrainingError
+from scalegnn.graph.batch import Sample
 from scalegnn.hardware.memory import PeakMemory
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.random import derive_key
 from scalegnn.options import MAX_EPOCHS, PATIENCE_EPOCHS, PATIENCE_STEPS, FitOptions
-from scalegnn.progress import Progress
+from scalegnn.progress import Progress, warn
 from scalegnn.training.best import Best
 from scalegnn.training.prediction import epoch_work
 from scalegnn.training.result import Epoch, Result
@@ -48,7 +49,7 @@ class Fit:
 
     def _choose_limits(self) -> _Limits:
         trainer, options = self._trainer, self._options
-        per_epoch = len(trainer._schedule.steps(0))
+        per_epoch = len(trainer._schedule)
         validates = options.eval and trainer._task.has("valid")
         open_ended = options.epochs is None and options.max_steps is None
         if not validates and (open_ended or options.patience or options.eval_every):
@@ -76,7 +77,8 @@ class Fit:
         validation = trainer._predictor.work(trainer._task.seeds("valid"), trainer._options.eval_fanout)
         if validation < _CHEAP_VALIDATION:
             return 1
-        return math.ceil(validation / (_STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)))
+        training = _STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)
+        return math.ceil(validation / (training or validation))
 
     def run(self) -> Result:
         trainer, limits = self._trainer, self._limits
@@ -133,16 +135,26 @@ class Fit:
         seeds = 0
         epoch = trainer._next_epoch()
         trainer.model.train()
-        for step, units in enumerate(trainer._schedule.steps(epoch)[: limits.steps - self._steps]):
-            with watch.section("step"):
-                loss, step_mass, step_seeds = self._step(units, epoch, step, watch)
-            total, mass, seeds = total + loss * step_mass, mass + step_mass, seeds + step_seeds
-            self._steps += 1
-            progress.advance()
-            for callback in trainer._callbacks:
-                callback.on_step_end(trainer, self._steps, loss)
-            if trainer._stop_requested:
-                break
+        options = trainer._options
+        with closing(trainer._schedule.epoch(epoch, parts=options.accumulate, prefetch=options.prefetch)) as steps:
+            for step in range(min(len(trainer._schedule), limits.steps - self._steps)):
+                with watch.section("step"):
+                    with watch.section("sample"):
+                        samples = next(steps)
+                    torch.default_generator.manual_seed(derive_key(options.seed, "dropout", epoch, step))
+                    loss, step_mass = self._step(samples, watch)
+                total, mass = total + loss * step_mass, mass + step_mass
+                seeds += sum(len(sample.seeds) for sample in samples)
+                self._steps += 1
+                progress.advance()
+                for callback in trainer._callbacks:
+                    callback.on_step_end(trainer, self._steps, loss)
+                if trainer._stop_requested:
+                    break
+        if not seeds and self._steps - first_step == len(trainer._schedule):
+            warn(
+                "No batch of an epoch held a labelled training node. Check the sampler's seeds, or enlarge its batches."
+            )
 
         scores = sampled = None
         last = self._steps == limits.steps or trainer._stop_requested
@@ -169,28 +181,23 @@ class Fit:
             lr=lr,
         )
 
-    def _step(self, units: np.ndarray, epoch: int, step: int, watch: Stopwatch) -> tuple[float, float, int]:
-        """One optimiser step. Returns its mean loss, what that is a mean over, and its number of seeds."""
+    def _step(self, samples: list[Sample], watch: Stopwatch) -> tuple[float, float]:
+        """One optimiser step. Returns its mean loss, and what that is a mean over."""
         trainer = self._trainer
-        torch.default_generator.manual_seed(derive_key(trainer._options.seed, "dropout", epoch, step))
         trainer.optimizer.zero_grad()
-        parts = np.array_split(units, min(trainer._options.accumulate, len(units)))
         total = mass = 0.0
-        seeds = 0
-        for part in parts:
-            with watch.section("sample"):
-                batch = trainer._batch(trainer._schedule.sample(part, epoch, step))
+        for batch in (trainer._batch(sample) for sample in samples if len(sample.seeds)):
             out = trainer._executor(batch._sample, trainer.graph._features, watch)
-            loss, part_mass = trainer._task.loss(out, batch.y), trainer._task.mass(batch.y)
-            (loss if len(parts) == 1 else loss * part_mass).backward()
-            total, mass, seeds = total + loss.item() * part_mass, mass + part_mass, seeds + len(out)
+            loss, part_mass = trainer._task.loss(out, batch.y, batch.weight), trainer._task.mass(batch.y)
+            (loss if len(samples) == 1 else loss * part_mass).backward()
+            total, mass = total + loss.item() * part_mass, mass + part_mass
         if not math.isfinite(total):
             raise TrainingError(
                 f"The loss became {total} at step {self._steps + 1}. Lower the learning rate, clip the "
                 "gradient, or scale the features and targets down."
             )
-        trainer._optimization.step(1 if len(parts) == 1 else mass or 1)
-        return total / (mass or 1), mass, seeds
+        trainer._optimization.step(1 if len(samples) == 1 else mass or 1)
+        return total / (mass or 1), mass
 
     def _result(self, stopped_by: str, peak: PeakMemory) -> Result:
         trainer = self._trainer

@@ -1,6 +1,7 @@
 """A model's outputs for any nodes: exactly where that can be done, else by sampling."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -38,12 +39,16 @@ class Predictor:
         if memory is not None:
             Workspace(memory, graph.num_nodes)  # refuse a hopeless budget now, and not after training
 
-    def predict(self, nodes: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
-        """[nodes, outputs] for checked ids in any order, or for all. Dropout is off, and repeats agree."""
+    def predict_ids(self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
+        """`predict` for the user's own checked ids, or for all of them."""
+        return self.predict(
+            self._graph._to_rows(np.arange(self._graph.num_nodes) if ids is None else ids), fanout, show=show
+        )
+
+    def predict(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
+        """[nodes, outputs] for rows in any order. Dropout is off, and repeats agree."""
         space, order = Workspace(self._memory, self._graph.num_nodes), None
-        if nodes is None:
-            nodes = np.arange(self._graph.num_nodes)
-        elif (nodes[1:] <= nodes[:-1]).any():
+        if (nodes[1:] <= nodes[:-1]).any():
             nodes, order = np.unique(nodes, return_inverse=True)
         if not len(nodes):
             return np.empty((0, self._outputs), np.float32)
@@ -93,8 +98,8 @@ class Predictor:
     def _by_batches(self, schedule: Schedule, count: int, space: Workspace, show: bool) -> np.ndarray:
         (out,), done = space.matrices(count, self._outputs), 0
         with Progress("Inference", count, unit="node", show=show) as progress:
-            for step, units in enumerate(schedule.steps(0)):
-                rows = self._executor(schedule.sample(units, 0, step), self._graph._features, Stopwatch())
+            for (sample,) in schedule.epoch(0):
+                rows = self._executor(sample, self._graph._features, Stopwatch())
                 out[done : done + len(rows)] = rows.numpy()
                 done += len(rows)
                 progress.advance(len(rows))
@@ -103,5 +108,6 @@ class Predictor:
 
 def epoch_work(executor: Executor, schedule: Schedule) -> float:
     """The forward passes of one epoch, judged by its first step."""
-    steps = schedule.steps(0)
-    return len(steps) * executor.work([block.size for block in schedule.sample(steps[0], 0, 0).blocks])
+    with closing(schedule.epoch(0)) as steps:
+        (first,) = next((samples for samples in steps if len(samples[0].seeds)), [None])
+    return 0 if first is None else len(schedule) * executor.work([block.size for block in first.blocks])

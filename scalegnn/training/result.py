@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Epoch:
-    """One epoch. `seconds` is training alone: the sum of sampling, fetching and compute."""
+    """One epoch. `seconds` is training alone: the sum of waiting for the sampler, fetching and compute."""
 
     epoch: int  # from 1
     loss: float

@@ -126,8 +126,8 @@ class NodeTask:
             return int((~y.isnan()).sum())
         return len(y) if self._weights is None else float(self._weights[y].sum())
 
-    def loss(self, out: Tensor, y: Tensor) -> Tensor:
-        """The mean loss of [n, outputs] against the targets of n seeds."""
+    def loss(self, out: Tensor, y: Tensor, weight: Tensor | None = None) -> Tensor:
+        """The mean loss of [n, outputs] against the targets of n seeds, each multiplied by its `weight`."""
         if self._custom_loss is not None:
             loss = self._custom_loss(out, y)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -135,12 +135,13 @@ class NodeTask:
             return loss
         if self._labels.has_classes:
             logits = out if out.shape[1] > 1 else F.pad(out, (1, 0))
-            return F.cross_entropy(logits, y, self._weights, reduction="sum") / (self.mass(y) or 1)
+            each = F.cross_entropy(logits, y, self._weights, reduction="none")
+            return (each if weight is None else each * weight).sum() / (self.mass(y) or 1)
         if self.name == "regression":
             each = (out - y.nan_to_num()) ** 2
         else:
             each = F.binary_cross_entropy_with_logits(out, y.nan_to_num(), pos_weight=self._weights, reduction="none")
-        return each[~y.isnan()].mean()
+        return (each if weight is None else each * weight[:, None])[~y.isnan()].mean()
 
     def score(self, out: np.ndarray, nodes: np.ndarray) -> dict[str, float]:
         y, logits = self.targets(nodes), torch.from_numpy(out)

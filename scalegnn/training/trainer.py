@@ -28,7 +28,8 @@ from scalegnn.options import (
     unknown,
 )
 from scalegnn.progress import say, warn
-from scalegnn.sampling import Neighbor
+from scalegnn.sampling import Labor, Neighbor
+from scalegnn.sampling.adapters import Loader, is_loader
 from scalegnn.sampling.named import build_sampler
 from scalegnn.sampling.protocol import Request, Sampler
 from scalegnn.training.callbacks import Callback, TensorBoard
@@ -47,7 +48,8 @@ class Trainer:
         model: PyG's GraphSAGE, GCN, GAT or GIN, which run on fused kernels; or any module with
             `forward(x, edge_index)` that returns a row for each node.
         graph: a Graph, or anything that `scalegnn.load` takes.
-        sampler: one from `scalegnn.sampling`, or its name. The default is neighbour sampling.
+        sampler: one from `scalegnn.sampling`, or its name; or a NeighborLoader or ClusterLoader, PyG's or
+            ours. The default is neighbour sampling.
         loss: replaces the task's. It maps (out, y) of a batch's seeds to their mean loss.
         metrics: more scores by name, each a function of (out, y) for a whole split. The first one
             picks the best epoch.
@@ -60,7 +62,7 @@ class Trainer:
         model: nn.Module,
         graph: Any,
         *,
-        sampler: Sampler | str = "neighbor",
+        sampler: Any = "neighbor",
         loss: Loss | None = None,
         metrics: Mapping[str, Metric] | None = None,
         callbacks: Sequence[Callback] = (),
@@ -86,20 +88,32 @@ class Trainer:
         self._epochs_begun = 0
         self._stop_requested = False
         self._set_up_sampling(sampler)
+        if loss is not None and self._schedule.weighs_loss:
+            raise OptionError(
+                "GraphSAINT weighs each seed's loss, and a custom `loss` gives only their mean. Set coverage=0, "
+                "or use `batch.weight` in a loop of your own."
+            )
 
-    def _set_up_sampling(self, sampler: Sampler | str) -> None:
+    def _set_up_sampling(self, sampler: Any) -> None:
         executor, chosen, seeds = self._executor, self._options, self._task.training_seeds
         if isinstance(sampler, str):
             sampler = build_sampler(SamplerOptions(sampler=sampler), executor.depth)
+        if is_loader(sampler):
+            sampler = Loader(sampler)
         if not isinstance(sampler, Sampler) or isinstance(sampler, type):
-            raise OptionError(f"`sampler` is a name or an object such as sampling.Neighbor(), not {sampler!r}.")
+            raise OptionError(
+                "`sampler` is a name, an object such as sampling.Neighbor(), or a NeighborLoader or ClusterLoader, "
+                f"not {sampler!r}."
+            )
         self._sampler = sampler
         self._schedule = sampler._schedule(
             Request(graph=self.graph, seeds=seeds, layers=executor.blocks, hops=executor.hops, seed=chosen.seed)
         )
         if chosen.accumulate > 1 and not self._schedule.divisible:
             raise OptionError(f"`accumulate` splits a step into micro-batches, and {sampler} has no parts to split.")
-        nearest = sampler if isinstance(sampler, Neighbor) else Neighbor(default_fanout(executor.depth))
+        nearest = Neighbor(default_fanout(executor.depth))
+        if isinstance(sampler, Neighbor | Labor):
+            nearest = Neighbor(sampler.fanout, batch_size=sampler.batch_size)
         self._predictor = Predictor(
             executor, self.graph, self._outputs, fallback=nearest, memory=chosen.memory, seed=chosen.seed
         )
@@ -133,6 +147,11 @@ class Trainer:
         chosen = from_keywords(FitOptions, {"epochs": epochs, **options})
         self._stop_requested = False
         self._say(f"{type(self.model).__name__} runs on {self._executor.path}, with {self._sampler}.")
+        if "edges_kept" in (facts := self._schedule.facts):
+            self._say(
+                f"{facts['parts']:,} parts hold {facts['edges_inside_parts']:.1%} of the edges, and an epoch's "
+                f"batches {facts['edges_kept']:.1%}."
+            )
         try:
             return Fit(self, chosen).run()
         finally:
@@ -160,12 +179,12 @@ class Trainer:
         """
         ids = None if nodes is None else select_nodes(nodes, self.graph.num_nodes, "predict")
         hops = None if fanout is None else parse_fanout(fanout)
-        return torch.from_numpy(self._predictor.predict(ids, hops, show=not self._options.quiet))
+        return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
 
     def batches(self) -> Iterator[Batch]:
         """One epoch of training batches, for a loop of your own. Each call gives the next epoch."""
-        epoch, schedule = self._next_epoch(), self._schedule
-        return (self._batch(schedule.sample(units, epoch, step)) for step, units in enumerate(schedule.steps(epoch)))
+        steps = self._schedule.epoch(self._next_epoch(), prefetch=self._options.prefetch)
+        return (self._batch(sample) for (sample,) in steps if len(sample.seeds))
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode."""
@@ -193,7 +212,11 @@ class Trainer:
             {
                 "graph": self.graph._summary() | {"origin": self.graph._origin},
                 "model": model,
-                "sampler": {"class": type(self._sampler).__name__, **vars(self._sampler)},
+                "sampler": {
+                    "class": type(self._sampler).__name__,
+                    **vars(self._sampler),
+                    "facts": dict(self._schedule.facts),
+                },
                 "trainer": vars(self._options),
                 "fit": fit and vars(fit),
             }
@@ -204,12 +227,9 @@ class Trainer:
         return self._epochs_begun - 1
 
     def _batch(self, sample: Sample) -> Batch:
-        return Batch(
-            torch.tensor(sample.seeds, dtype=torch.int64),
-            self._task.targets(sample.seeds),
-            sample,
-            self._schedule,
-        )
+        seeds = torch.tensor(self.graph._to_ids(sample.seeds), dtype=torch.int64)
+        weight = None if sample.loss_weights is None else torch.tensor(sample.loss_weights)
+        return Batch(seeds, self._task.targets(sample.seeds), weight, sample, self._schedule)
 
     def _score(self, split: str, fanout: Sequence[int] | None, *, show: bool) -> dict[str, float]:
         nodes = self._task.seeds(split)

@@ -103,7 +103,7 @@ def test_the_seed_fixes_the_result(cli):
         (["train", "graph.npz", "--model", "sag"], "Did you mean 'sage'"),
         (["train", "graph.npz", "--act", "wobble"], "wobble"),
         (["train", "graph.npz", "--model", "gat", "--heads", "3"], "divisible"),
-        (["train", "graph.npz", "--sampler", "full", "--batch-size", "5"], "takes no fan-outs or batch size"),
+        (["train", "graph.npz", "--sampler", "full", "--batch-size", "5"], "does not take --batch-size"),
         (["train", "graph.npz", "--split", "absent.npz"], "does not exist"),
         (["train", "graph.npz", "--out", "graph.npz/run"], "not a folder"),
         (["train", "graph.npz", "--out", ".", "--overwrite"], "would be lost"),

@@ -1,0 +1,129 @@
+"""Choosing the entries of a row that have the lowest random priorities: LABOR, and weighted sampling."""
+
+import numpy as np
+
+from scalegnn.kernels.jit import inline, kernel, prefetch
+from scalegnn.kernels.random import draw, draw32, uniform
+from scalegnn.kernels.sample import row_extents
+from scalegnn.kernels.threads import run_parallel
+
+
+@inline
+def _keep_lowest(priorities: np.ndarray, degree: int, kept: np.ndarray, first: int, out: np.ndarray) -> None:
+    """Fill `out` with first + the places of the lowest priorities, and `kept` with those, in rising order."""
+    count, wanted = 0, len(out)
+    for place in range(degree):
+        value = priorities[place]
+        if count < wanted or value < kept[wanted - 1]:
+            slot = min(count, wanted - 1)
+            while slot > 0 and kept[slot - 1] > value:
+                kept[slot], out[slot] = kept[slot - 1], out[slot - 1]
+                slot -= 1
+            kept[slot], out[slot] = value, first + place
+            count += 1
+
+
+@kernel
+def _repeats(indptr: np.ndarray, indices: np.ndarray, seen_in: np.ndarray, bits: np.ndarray) -> None:
+    for i in range(len(indptr) - 1):
+        for e in range(indptr[i], indptr[i + 1]):
+            prefetch(seen_in, indices[min(e + 32, len(indices) - 1)] * seen_in.itemsize)
+            if seen_in[indices[e]] == i:
+                bits[e >> 3] |= 1 << (e & 7)
+            seen_in[indices[e]] = i
+
+
+def repeated_entries(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """A bit for each entry of a square matrix, set if its row has an earlier entry with the same id."""
+    bits = np.zeros(len(indices) // 8 + 1, np.uint8)
+    _repeats(indptr, indices, np.full(len(indptr) - 1, -1, indices.dtype), bits)
+    return bits
+
+
+@kernel
+def _by_id(
+    start: int,
+    stop: int,
+    firsts: np.ndarray,
+    degrees: np.ndarray,
+    indices: np.ndarray,
+    repeats: np.ndarray,
+    key: int,
+    offsets: np.ndarray,
+    positions: np.ndarray,
+) -> None:
+    longest = degrees[start:stop].max() if stop > start else 0
+    priorities, kept, stream = np.empty(longest, np.uint32), np.empty(longest, np.uint32), np.uint32(draw(key, 0))
+    for i in range(start, stop):
+        coming = firsts[min(i + 4, stop - 1)]
+        prefetch(repeats, coming >> 3)
+        for line in range(4):
+            prefetch(indices, coming * indices.itemsize + 64 * line)
+        first, degree, out = firsts[i], degrees[i], positions[offsets[i] : offsets[i + 1]]
+        if len(out) == degree:
+            for k in range(degree):
+                out[k] = first + k
+            continue
+        row = indices[first : first + degree]
+        for k in range(degree):
+            priorities[k] = draw32(stream, row[k])
+        # A repeated edge draws by itself, or its copies would be taken or left together, and too rarely.
+        for byte in range(first >> 3, ((first + degree) >> 3) + 1):
+            if repeats[byte]:
+                for e in range(max(first, byte * 8), min(first + degree, byte * 8 + 8)):
+                    if repeats[byte] >> (e & 7) & 1:
+                        priorities[e - first] = np.uint32(draw(key, e + 1))
+        _keep_lowest(priorities, degree, kept, first, out)
+
+
+def sample_by_id(
+    indptr: np.ndarray, indices: np.ndarray, repeats: np.ndarray, rows: np.ndarray, fanout: int, key: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Like `sample_rows`, and as uniform in each row. But all rows give an id the same priority, so they agree."""
+    firsts, degrees, offsets = row_extents(indptr, rows, fanout)
+    positions = np.empty(offsets[-1], np.int64)
+    arguments = firsts, degrees, indices, repeats, key, offsets, positions
+    run_parallel(_by_id, len(rows), *arguments, work=int(degrees.sum()))
+    return offsets, positions, degrees
+
+
+@kernel
+def _by_weight(
+    start: int,
+    stop: int,
+    firsts: np.ndarray,
+    degrees: np.ndarray,
+    weights: np.ndarray,
+    key: int,
+    offsets: np.ndarray,
+    positions: np.ndarray,
+    chances: np.ndarray,
+) -> None:
+    longest = degrees[start:stop].max() if stop > start else 0
+    priorities, kept, out = np.empty(longest), np.empty(longest), np.empty(longest, np.int64)
+    for i in range(start, stop):
+        first, degree, wanted = firsts[i], degrees[i], offsets[i + 1] - offsets[i]
+        if wanted < degree:
+            for k in range(degree):
+                weight = weights[first + k]
+                priorities[k] = -np.log1p(-uniform(key, first + k)) / weight if weight > 0 else np.inf
+            _keep_lowest(priorities, degree, kept, first, out[: wanted + 1])
+        for k in range(wanted):
+            position = out[k] if wanted < degree else first + k
+            positions[offsets[i] + k] = position
+            certain = wanted == degree or kept[wanted] == np.inf
+            chances[offsets[i] + k] = 1 if certain else -np.expm1(-weights[position] * kept[wanted])
+
+
+def sample_by_weight(
+    indptr: np.ndarray, weights: np.ndarray, rows: np.ndarray, fanout: int, key: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Like `sample_rows`, each draw in proportion to weight (Efraimidis and Spirakis 2006); weight 0 comes last.
+
+    Also returns each choice's chance given the other draws. Dividing by it makes a sum unbiased.
+    """
+    firsts, degrees, offsets = row_extents(indptr, rows, fanout)
+    positions, chances = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
+    arguments = firsts, degrees, weights, key, offsets, positions, chances
+    run_parallel(_by_weight, len(rows), *arguments, work=8 * int(degrees.sum()))
+    return offsets, positions, degrees, chances

@@ -1,0 +1,122 @@
+"""A NeighborLoader or ClusterLoader, PyG's or ours, as a Trainer's sampler."""
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch_geometric.loader as pyg
+from torch_geometric.data import Data
+
+from scalegnn.errors import OptionError
+from scalegnn.graph.batch import Sample
+from scalegnn.graph.ids import as_array, check_ids
+from scalegnn.kernels.csr import group
+from scalegnn.kernels.random import derive_key
+from scalegnn.sampling import loaders
+from scalegnn.sampling.cluster import PartSchedule
+from scalegnn.sampling.protocol import Request, Schedule
+from scalegnn.sampling.subgraphs import Subgraph
+
+_NEIGHBOR = (pyg.NeighborLoader, loaders.NeighborLoader)
+_CLUSTER = (pyg.ClusterLoader, loaders.ClusterLoader)
+
+
+def is_loader(sampler: object) -> bool:
+    return isinstance(sampler, _NEIGHBOR + _CLUSTER)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The loader chooses nodes and edges. Features, labels and the split are the graph's."""
+
+    loader: Any
+
+    def __repr__(self) -> str:
+        return f"{type(self.loader).__module__.partition('.')[0]}'s {type(self.loader).__name__}"
+
+    def _schedule(self, request: Request) -> Schedule:
+        loader, graph = self.loader, request.graph
+        if getattr(loader, "transform", None) is not None:
+            raise OptionError(
+                "The Trainer reads features from its graph, so the loader's `transform` would be lost. "
+                "Apply it to the Data first."
+            )
+        if graph._layout is not None:
+            raise OptionError(f"{graph.name} is reordered by partition. With a loader, pass the loader's own Data.")
+        if isinstance(loader, _NEIGHBOR):
+            if not isinstance(loader.data, Data) or loader.data.edge_index is None:
+                raise OptionError("The loader must be over a homogeneous Data with an edge_index.")
+            _check_size(request, loader.data.num_nodes, loader.data.num_edges)
+            return _NeighborBatches(loader, request)
+
+        parts = loader.cluster_data.partition
+        starts, nodes = as_array(parts.partptr), as_array(parts.node_perm)
+        _check_size(
+            request, len(nodes), len(parts.index) if hasattr(parts, "index") else loader.cluster_data.data.num_edges
+        )
+        part_of = np.empty(len(nodes), np.int32)
+        part_of[nodes] = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+
+        def batches(epoch: int) -> list[np.ndarray]:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(derive_key(request.seed, "loader", epoch))
+                return [np.array(units) for units in loader.batch_sampler]
+
+        return PartSchedule(request, part_of, len(starts) - 1, batches)
+
+
+def _check_size(request: Request, nodes: int, edges: int) -> None:
+    graph = request.graph
+    if (nodes, edges) != (graph.num_nodes, graph.num_edges):
+        raise OptionError(
+            f"The loader's graph has {nodes} nodes and {edges} edges, and the Trainer's has {graph.num_nodes} "
+            f"and {graph.num_edges}. Give both the same Data."
+        )
+
+
+@dataclass
+class _NeighborBatches:
+    """Batches come from the loader's own iterator and workers, so `prefetch` does not apply."""
+
+    loader: Any
+    request: Request
+    exact: bool = False
+    divisible: bool = False
+    weighs_loss: bool = False
+    facts: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        data, size = self.loader.data, self.request.graph.num_nodes
+        if "n_id" in data and not np.array_equal(as_array(data.n_id), np.arange(size)):
+            raise OptionError("The Data's own `n_id` hides the loader's node ids. Give it another name.")
+        if self.request.graph._topology.weights is not None and "edge_weight" not in data:
+            raise OptionError("The Trainer's graph has edge weights, and the loader's Data has none.")
+        self._is_seed = self.request.seed_mask()
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def epoch(self, number: int, *, parts: int = 1, prefetch: int = 0) -> Generator[list[Sample], None, None]:
+        state = torch.Generator().manual_seed(derive_key(self.request.seed, "loader", number)).get_state()
+        batches = None
+        while True:
+            # The loader draws from torch's global generator. It gets a stream of its own there.
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(state)
+                batches = iter(self.loader) if batches is None else batches
+                batch, state = next(batches, None), torch.get_rng_state()
+            if batch is None:
+                return
+            yield [self._sample(batch)]
+
+    def _sample(self, batch: Data) -> Sample:
+        nodes = check_ids(as_array(batch.n_id), self.request.graph.num_nodes, "the loader's n_id")
+        sources, targets = check_ids(as_array(batch.edge_index), len(nodes), "the loader's edge_index")
+        indptr, order = group(np.ascontiguousarray(targets), len(nodes))
+        weighted = self.request.graph._topology.weights is not None
+        weights = as_array(batch.edge_weight).astype(np.float32).ravel()[order] if weighted else None
+        rows = np.flatnonzero(self._is_seed[nodes[: batch.batch_size]])
+        # With the weights given, the edges' positions are not read.
+        return Subgraph(nodes, indptr, sources[order], order).sample(self.request, rows, weights=weights)

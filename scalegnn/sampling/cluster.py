@@ -1,0 +1,127 @@
+"""Samplers that cut the graph into parts: ClusterGCN, and random parts."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from scalegnn.errors import OptionError
+from scalegnn.graph.batch import Sample
+from scalegnn.kernels.csr import group
+from scalegnn.options import PARTITIONERS, unknown, whole_number
+from scalegnn.sampling.partition import cached_partition, edges_inside
+from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
+from scalegnn.sampling.subgraphs import induced_sample
+
+# ogbn-products' leaderboard recipe has 15,000 parts, of 163 nodes each.
+_NODES_PER_PART = 163
+# A random part keeps 1 / parts of each node's edges, so there are only as many as memory calls for.
+_RANDOM_PART_NODES, _LEAST_RANDOM_PARTS = 250_000, 2
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Train on a few parts of the graph at a time, with the edges between them (ClusterGCN, Chiang et al. 2019).
+
+    A step costs about `parts_per_batch * nodes / parts` rows a layer. The partition is cached. Parts that hold
+    no training node are left out.
+
+    Args:
+        parts: by default those that the graph was stored in, or else one for every 163 nodes.
+        parts_per_batch: parts in one optimiser step.
+        partitioner: "fast", or "metis", which needs pymetis.
+    """
+
+    parts: int | None = None
+    _: KW_ONLY
+    parts_per_batch: int = 32
+    partitioner: str = "fast"
+
+    def __post_init__(self) -> None:
+        if self.parts is not None:
+            object.__setattr__(self, "parts", whole_number("parts", self.parts, 1))
+        object.__setattr__(self, "parts_per_batch", whole_number("parts_per_batch", self.parts_per_batch, 1))
+        if self.partitioner not in PARTITIONERS:
+            raise unknown("partitioner", self.partitioner, PARTITIONERS)
+
+    def _schedule(self, request: Request) -> UnitSchedule:
+        graph, stored = request.graph, request.graph._layout
+        if stored is not None and self.parts in (None, stored.num_parts) and self.partitioner == "fast":
+            parts, part_of = stored.num_parts, stored.part_of_rows()
+        else:
+            parts = self.parts or -(-graph.num_nodes // _NODES_PER_PART)
+            part_of = cached_partition(graph._topology, parts, self.partitioner)
+        useful = np.unique(part_of[request.seeds])
+
+        def batches(epoch: int) -> list[np.ndarray]:
+            return in_batches(request.random("parts", epoch).permutation(useful), self.parts_per_batch)
+
+        return PartSchedule(request, part_of, parts, batches)
+
+
+class PartSchedule(UnitSchedule):
+    """`batches(epoch)` gives the parts of each step."""
+
+    def __init__(
+        self, request: Request, part_of: np.ndarray, parts: int, batches: Callable[[int], list[np.ndarray]]
+    ) -> None:
+        self._request, self._batches, self._is_seed = request, batches, request.seed_mask()
+        topology = request.graph._topology
+        self._starts, self._nodes = group(part_of, parts)
+        step_of = np.full(parts, -1, np.int32)
+        for step, units in enumerate(batches(0)):
+            step_of[units] = step
+        self.facts = {
+            "parts": parts,
+            "edges_inside_parts": edges_inside(topology, part_of),
+            "edges_kept": edges_inside(topology, step_of[part_of]),
+        }
+
+    def steps(self, epoch: int) -> list[np.ndarray]:
+        return self._batches(epoch)
+
+    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
+        return induced_sample(self._request, members(self._starts, self._nodes, units), self._is_seed)
+
+
+def members(starts: np.ndarray, nodes: np.ndarray, parts: Iterable[int]) -> np.ndarray:
+    return np.concatenate([nodes[starts[part] : starts[part + 1]] for part in parts]).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class RandomNodes:
+    """Each epoch, deal the nodes into random parts, and train on the edges inside each.
+
+    It needs no partitioning, but keeps only 1 / parts of the edges, so it suits dense graphs.
+
+    Args:
+        parts: steps in an epoch; by default one for every 250,000 nodes, and at least 2.
+    """
+
+    parts: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.parts is not None:
+            object.__setattr__(self, "parts", whole_number("parts", self.parts, 1))
+
+    def _schedule(self, request: Request) -> UnitSchedule:
+        seeds = len(request.seeds)
+        if (self.parts or 0) > seeds:
+            raise OptionError(f"{self.parts} parts cannot each have one of the {seeds} training nodes. Use fewer.")
+        usual = max(_LEAST_RANDOM_PARTS, -(-request.graph.num_nodes // _RANDOM_PART_NODES))
+        return _RandomParts(request, self.parts or min(usual, seeds))
+
+
+class _RandomParts(UnitSchedule):
+    def __init__(self, request: Request, parts: int) -> None:
+        self._request, self._parts, self._is_seed = request, parts, request.seed_mask()
+        self.exact, self.facts = parts == 1, {"parts": parts}
+
+    def steps(self, epoch: int) -> list[np.ndarray]:
+        random = self._request.random("parts", epoch)
+        # The seeds are dealt first, so that every part gets its share.
+        deck = np.concatenate([random.permutation(np.flatnonzero(kind)) for kind in (self._is_seed, ~self._is_seed)])
+        return [np.sort(deck[part :: self._parts]) for part in range(self._parts)]
+
+    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
+        return induced_sample(self._request, units, self._is_seed)

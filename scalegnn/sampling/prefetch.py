@@ -1,0 +1,30 @@
+"""Making the next few items on a thread, while the caller works on this one."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+_END: Any = object()
+
+
+def prefetched(items: Iterator[_Item], depth: int) -> Generator[_Item, None, None]:
+    """`items`, at most `depth` of them made ahead. An error comes in its turn.
+
+    The thread ends when this generator does, is closed or is dropped, after the one item that it is making.
+    """
+    if depth == 0:
+        yield from items
+        return
+    thread = ThreadPoolExecutor(1, thread_name_prefix="scalegnn-prefetch")
+    try:
+        coming = deque(thread.submit(next, items, _END) for _ in range(depth))
+        while (item := coming.popleft().result()) is not _END:
+            coming.append(thread.submit(next, items, _END))
+            yield item
+    finally:
+        try:
+            thread.shutdown(cancel_futures=True)
+        except RuntimeError:  # the garbage collector dropped us on that very thread, which cannot wait for itself
+            thread.shutdown(wait=False)

@@ -1,0 +1,78 @@
+"""From a set of nodes, or of edges, to the blocks that a model trains on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scalegnn.graph.batch import Block, Sample
+from scalegnn.graph.topology import Topology
+from scalegnn.kernels.induce import induce
+from scalegnn.kernels.sample import relabel, sample_rows, take
+from scalegnn.sampling.protocol import Request
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Row i is node `nodes[i]`, and receives from the rows `indices[indptr[i]:indptr[i + 1]]`."""
+
+    nodes: np.ndarray
+    indptr: np.ndarray
+    indices: np.ndarray
+    positions: np.ndarray  # each edge's position in the whole topology
+
+    @classmethod
+    def induced(cls, topology: Topology, nodes: np.ndarray, groups: np.ndarray | None = None) -> "Subgraph":
+        """All edges among `nodes`; with the offsets `groups`, all within each run of them."""
+        return cls(nodes, *induce(topology.indptr, topology.indices, nodes, groups))
+
+    def sample(
+        self,
+        request: Request,
+        rows: np.ndarray,
+        *,
+        weights: np.ndarray | None = None,
+        chances: np.ndarray | None = None,
+        loss_weights: np.ndarray | None = None,
+    ) -> Sample:
+        """Blocks that compute, on this subgraph, the rows `rows`, and in each layer only what those need.
+
+        `weights` replaces the topology's. `chances` is each edge's chance of being here, given that its target is.
+        """
+        topology, nodes = request.graph._topology, self.nodes
+        if weights is None and topology.weights is not None:
+            weights = take(topology.weights, self.positions)
+        if request.layers is None:
+            every = np.arange(len(nodes))
+            sizes = {"targets": nodes, "sources": nodes, "num_sources": len(nodes), "own": every}
+            block = Block(indptr=self.indptr, indices=self.indices, weights=weights, **sizes)  # type: ignore[arg-type]
+            return Sample(blocks=(block,), rows=rows, loss_weights=loss_weights)
+
+        blocks = []
+        for layer in reversed(range(request.layers)):
+            indptr, places, counts = sample_rows(self.indptr, rows, -1, 0)
+            targets, senders = nodes[rows], take(self.indices, places)
+            if layer:
+                rows, indices = relabel(rows, senders, len(nodes))
+                sources, own = nodes[rows], np.arange(len(targets))
+            else:  # the input layer reads the features by global id
+                indices, sources, own = take(nodes, senders).astype(topology.indices.dtype), None, targets
+            blocks.append(
+                Block(
+                    indptr=indptr,
+                    indices=indices,
+                    targets=targets,
+                    sources=sources,
+                    num_sources=topology.num_nodes if sources is None else len(sources),
+                    own=own,
+                    weights=None if weights is None else take(weights, places),
+                    scale=(topology.degrees(targets) / np.maximum(counts, 1)).astype(np.float32),
+                    chances=None if chances is None else take(chances, places),
+                    unbiased_mean=chances is not None,
+                )
+            )
+        return Sample(blocks=tuple(reversed(blocks)), loss_weights=loss_weights)
+
+
+def induced_sample(request: Request, nodes: np.ndarray, is_seed: np.ndarray) -> Sample:
+    """The subgraph among `nodes`, to predict the seeds in it."""
+    return Subgraph.induced(request.graph._topology, nodes).sample(request, np.flatnonzero(is_seed[nodes]))

@@ -1,0 +1,216 @@
+"""The drop-in loaders. Tests that take `engine` compare with PyG's own, which need pyg-lib or torch-sparse."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric.loader as pyg
+import torch_geometric.typing
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import GCN, GraphSAGE
+from torch_geometric.utils import k_hop_subgraph, subgraph
+
+import scalegnn as sg
+from scalegnn.sampling import ClusterData, ClusterLoader, NeighborLoader
+from tests.graphs import awkward, learnable, sage_trainer
+
+
+def named(data=None):
+    """Every attribute's value names its node or edge."""
+    data = awkward(edges=300) if data is None else data
+    data.x = torch.arange(data.num_nodes).float()[:, None].repeat(1, 3)
+    data.node_name = [f"n{node}" for node in range(data.num_nodes)]
+    data.node_rank = np.arange(data.num_nodes)
+    data.edge_attr = torch.arange(data.num_edges)
+    data.title = "a graph"
+    return data
+
+
+def check_attributes(batch, data):
+    assert torch.equal(batch.x[:, 0].long(), batch.n_id)
+    assert torch.equal(batch.y, data.y[batch.n_id])
+    assert batch.node_name == [f"n{node}" for node in batch.n_id.tolist()]
+    assert batch.node_rank.tolist() == batch.n_id.tolist()
+    assert torch.equal(batch.edge_attr, batch.e_id)
+    assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
+    assert batch.title == "a graph"
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"replace": True}, {"disjoint": True}, {"weight_attr": "edge_attr"}, {"num_workers": 2}]
+)
+def test_neighbor_batches(options):
+    data = named()
+    seeds = torch.tensor([5, 0, 118, 5, 77])
+    loader = NeighborLoader(data, [3, 2], input_nodes=seeds, batch_size=4, **options)
+    first, last = loader
+    assert (len(loader), first.batch_size, last.batch_size, last.input_id.tolist()) == (2, 4, 1, [4])
+    assert first.n_id[:4].tolist() == [5, 0, 118, 5]
+    check_attributes(first, data)
+    assert (sum(first.num_sampled_nodes), sum(first.num_sampled_edges)) == (first.num_nodes, first.num_edges)
+    degrees = data.edge_index[1].bincount(minlength=120)[seeds[:4]]
+    expected = 3 * (degrees > 0) if "replace" in options else degrees.clamp(max=3)
+    assert torch.equal(first.edge_index[1].bincount(minlength=4)[:4], expected)
+    if "disjoint" in options:
+        assert first.batch[:4].tolist() == [0, 1, 2, 3]
+        assert torch.equal(*first.batch[first.edge_index])
+
+
+def test_all_neighbours_give_the_k_hop_subgraph_and_trimming_works():
+    data, model = awkward(edges=300), GraphSAGE(20, 8, 2, 4)
+    batch = next(iter(NeighborLoader(data, [-1, -1], input_nodes=data.val_mask, batch_size=6)))
+    nodes, _, _, edges = k_hop_subgraph(batch.n_id[:6], 2, data.edge_index, directed=True, num_nodes=120)
+    assert sorted(batch.n_id.tolist()) == nodes.tolist()
+    assert sorted(batch.e_id.tolist()) == np.flatnonzero(edges).tolist()
+    hops = {"num_sampled_nodes_per_hop": batch.num_sampled_nodes, "num_sampled_edges_per_hop": batch.num_sampled_edges}
+    torch.testing.assert_close(
+        model(batch.x, batch.edge_index, **hops)[:6], model(data.x, data.edge_index)[batch.input_id]
+    )
+
+
+def test_induced_and_bidirectional_subgraphs():
+    data = named()
+    induced = NeighborLoader(data, [2, 2], subgraph_type="induced")([4, 9])
+    check_attributes(induced, data)
+    assert induced.num_edges == subgraph(induced.n_id, data.edge_index, num_nodes=120)[0].shape[1]
+    both = NeighborLoader(data, [2, 2], subgraph_type="bidirectional")([4, 9])
+    assert sorted(both.edge_index.T.tolist()) == sorted(both.edge_index.flip(0).T.tolist())
+    assert torch.equal(both.n_id[both.edge_index].sort(0).values, data.edge_index[:, both.e_id].sort(0).values)
+
+
+def test_torchs_seed_fixes_shuffling_sampling_and_the_transform():
+    def noisy(batch):
+        batch.noise = torch.rand(1).item()
+        return batch
+
+    loader = NeighborLoader(awkward(), [2], batch_size=50, shuffle=True, drop_last=True, transform=noisy)
+
+    def epoch(seed=None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        return [(batch.n_id.tolist(), batch.noise) for batch in loader]
+
+    first = epoch(1)
+    assert len(first) == 2
+    assert epoch() != first == epoch(1)
+
+
+def test_batches_are_never_overwritten():
+    data = awkward(nodes=5000, edges=30_000, features=200)
+    for batch in list(NeighborLoader(data, [5], batch_size=1000)):
+        assert torch.equal(batch.x, data.x[batch.n_id])
+
+
+@pytest.mark.parametrize(("layout", "row"), [("csr", 0), ("csc", 1)])
+def test_cluster_batches(layout, row, tmp_path):
+    data = named()
+    clusters = ClusterData(data, 6, save_dir=tmp_path / "parts", sparse_format=layout)
+    batches = list(ClusterLoader(clusters, batch_size=4, shuffle=True, num_workers=3))
+    assert (len(clusters), len(batches), len(os.listdir(tmp_path / "parts"))) == (6, 2, 1)
+    for batch in (*batches, clusters[-1]):
+        check_attributes(batch, data)
+        assert batch.num_edges == subgraph(batch.n_id, data.edge_index, num_nodes=120)[0].shape[1]
+        assert (batch.edge_index[row].diff() >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda d: NeighborLoader(d, [2], time_attr="y"), "`time_attr`"),
+        (lambda d: NeighborLoader(d, [2], transform_sampler_output=print), "`transform_sampler_output`"),
+        (lambda d: NeighborLoader(d, [2], worker_init_fn=print), "`worker_init_fn`"),
+        (lambda d: NeighborLoader(d, [2], batchsize=4), "`batchsize`"),
+        (lambda d: NeighborLoader(d, {"edge": [2]}), "num_neighbors is a list"),
+        (lambda d: NeighborLoader(d, [2], input_nodes=torch.tensor([120])), "node id 120"),
+        (lambda d: NeighborLoader(d, [2], weight_attr="absent"), "weight_attr='absent'"),
+        (lambda d: NeighborLoader(HeteroData(), [2]), "homogeneous"),
+        (lambda d: ClusterData(d, 2, keep_inter_cluster_edges=True), "`keep_inter_cluster_edges`"),
+        (lambda d: sage_trainer(d, sampler=NeighborLoader(d, [2, 2], transform=print)), "`transform` would be lost"),
+        (lambda d: sage_trainer(d, sampler=NeighborLoader(awkward(edges=9), [2, 2])), "Give both the same Data"),
+    ],
+)
+def test_what_is_not_supported_raises(make, message):
+    with pytest.raises(sg.ScaleGNNError, match=message):
+        make(awkward())
+
+
+@pytest.fixture(params=["pyg-lib", "torch-sparse"])
+def engine(request, monkeypatch):
+    """Makes PyG sample with one extension. CI's second lane sets SCALEGNN_TEST_EXTENSIONS, so it cannot skip."""
+    flags = torch_geometric.typing
+    if not (flags.WITH_PYG_LIB and flags.WITH_TORCH_SPARSE):
+        assert not os.environ.get("SCALEGNN_TEST_EXTENSIONS"), "pyg-lib and torch-sparse must import in this lane"
+        pytest.skip("needs pyg-lib and torch-sparse")
+    monkeypatch.setattr(flags, "WITH_PYG_LIB", request.param == "pyg-lib")
+    monkeypatch.setattr(flags, "WITH_TORCH_SPARSE", request.param == "torch-sparse")
+    return request.param
+
+
+@pytest.mark.filterwarnings("ignore:.*without a 'pyg-lib' installation")
+@pytest.mark.parametrize("seeds", ["mask", "ids"])
+@pytest.mark.parametrize("kind", ["directional", "other"])
+def test_at_fanout_all_batches_equal_pygs(engine, seeds, kind):
+    data = named(awkward(edges=300).coalesce())
+    del data.node_name
+    options = {"input_nodes": data.val_mask if seeds == "mask" else torch.tensor([9, 2, 119, 40]), "batch_size": 3}
+    if kind == "other":  # each of these is in one extension only
+        options |= {"disjoint": True} if engine == "pyg-lib" else {"subgraph_type": "induced"}
+    for ours, theirs in zip(
+        *(make(data, [-1, -1], **options) for make in (NeighborLoader, pyg.NeighborLoader)), strict=True
+    ):
+        assert sorted(ours.n_id.tolist()) == sorted(theirs.n_id.tolist())
+        assert sorted(ours.e_id.tolist()) == sorted(theirs.e_id.tolist())
+        assert torch.equal(ours.input_id, theirs.input_id)
+        assert torch.equal(ours.n_id[: ours.batch_size], theirs.n_id[: theirs.batch_size])
+        assert set(theirs.keys()) <= set(ours.keys())
+        if engine == "pyg-lib":
+            assert (ours.num_sampled_nodes, ours.num_sampled_edges) == (
+                theirs.num_sampled_nodes,
+                theirs.num_sampled_edges,
+            )
+
+
+def test_bidirectional_edges_equal_pygs(engine):
+    data = awkward(edges=300)
+    ours, theirs = (
+        make(data, [-1], subgraph_type="bidirectional")([4, 0]) for make in (NeighborLoader, pyg.NeighborLoader)
+    )
+    assert sorted(ours.n_id[ours.edge_index].T.tolist()) == sorted(theirs.n_id[theirs.edge_index].T.tolist())
+
+
+def check_trains(module, kind, **workers):
+    def run():
+        data = learnable()
+        data.edge_weight = torch.rand(data.num_edges, generator=torch.Generator().manual_seed(0))
+        data.y[~data.train_mask & ~data.test_mask] = 0  # learning from these would spoil the score
+        if kind == "neighbor":
+            loader = module.NeighborLoader(data, [5, 5], batch_size=64, shuffle=True, **workers)
+        else:
+            loader = module.ClusterLoader(module.ClusterData(data, 16), batch_size=4, shuffle=True)
+        torch.manual_seed(0)
+        trainer = sg.Trainer(GCN(8, 16, 2, 4), data, sampler=loader, lr=0.02, quiet=True)
+        assert sorted(torch.cat([batch.seeds for batch in trainer.batches()])) == list(data.train_mask.nonzero())
+        result = trainer.fit(8, eval=False)
+        assert trainer.evaluate("test")["accuracy"] > 0.9
+        return result.loss
+
+    assert run() == pytest.approx(run())
+
+
+@pytest.mark.parametrize("kind", ["neighbor", "cluster"])
+def test_the_trainer_takes_our_loaders(kind):
+    check_trains(sg.sampling, kind)
+
+
+@pytest.mark.filterwarnings("ignore:.*without a 'pyg-lib' installation")
+@pytest.mark.parametrize(("kind", "workers"), [("neighbor", 0), ("neighbor", 1), ("cluster", 0)])
+def test_the_trainer_takes_pygs_loaders(engine, kind, workers):
+    check_trains(pyg, kind, num_workers=workers)
+
+
+def test_through_a_loader_with_all_neighbours_the_fused_path_is_exact():
+    data, model = awkward(weighted=True), GCN(20, 8, 2, 4)
+    trainer = sg.Trainer(model, data, sampler=NeighborLoader(data, [-1, -1], data.train_mask, batch_size=5))
+    batch = next(trainer.batches())
+    torch.testing.assert_close(trainer.forward(batch), model(data.x, data.edge_index, data.edge_weight)[batch.seeds])
