@@ -8,12 +8,14 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import accuracy, speed
+from benchmarks import accuracy, sampling, speed
 
+_TIMED = (speed.step, speed.inference, speed.loading, sampling.labor, sampling.loader, sampling.cluster)
 _ALL = {
-    one.__name__: one for one in (speed.step, speed.inference, speed.loading, accuracy.accuracy, accuracy.difficulty)
+    one.__name__: one
+    for one in (*_TIMED, sampling.partition, sampling.samplers, accuracy.accuracy, accuracy.difficulty)
 }
-_DEFAULT = ["step", "inference", "loading"]
+_DEFAULT = [one.__name__ for one in _TIMED]  # the others need real graphs, or time nothing
 
 
 def main() -> int:

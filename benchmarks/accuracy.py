@@ -1,21 +1,13 @@
 """Scores of `scalegnn train` at its defaults, and proof that the synthetic graph needs a GNN."""
 
-import os
 import statistics
-from pathlib import Path
 
 import numpy as np
 import scipy.sparse
 
-from benchmarks.inputs import stored_graph
+from benchmarks.inputs import real_data, stored_graph
 from benchmarks.processes import Measurement, command, target
 from benchmarks.workers.workload import read_graph
-
-
-def _data() -> Path:
-    if "SCALEGNN_TEST_DATA" not in os.environ:
-        raise SystemExit("Set SCALEGNN_TEST_DATA to the folder of real graphs; docs/benchmarks.md describes it.")
-    return Path(os.environ["SCALEGNN_TEST_DATA"]).resolve()
 
 
 def _mean_test_score(name: str, *arguments: object, seeds: int) -> float:
@@ -29,8 +21,8 @@ def _mean_test_score(name: str, *arguments: object, seeds: int) -> float:
 
 def accuracy(scale: float, rounds: int) -> list[bool]:
     """Real graphs, with no flag but the seed: one seed a round."""
-    amazon = _data() / "amazon-computers"
-    cora = _mean_test_score("Cora, GCN", "cora", "--root", _data() / "planetoid", "--model", "gcn", seeds=rounds)
+    amazon = real_data() / "amazon-computers"
+    cora = _mean_test_score("Cora, GCN", "cora", "--root", real_data() / "planetoid", "--model", "gcn", seeds=rounds)
     computers = _mean_test_score(
         "Amazon Computers", amazon / "graph.npz", "--split", amazon / "split.npz", seeds=rounds
     )

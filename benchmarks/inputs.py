@@ -1,6 +1,8 @@
 """The benchmarks' data, made once in scalegnn's cache."""
 
 import gzip
+import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,11 +15,33 @@ from benchmarks.workers.workload import read_graph
 from scalegnn.files import atomic_folder, cache_folder
 
 
-def stored_graph(scale: float) -> Path:
-    path = cache_folder() / "benchmarks" / f"products-{scale:g}"
+def real_data() -> Path:
+    if "SCALEGNN_TEST_DATA" not in os.environ:
+        raise SystemExit("Set SCALEGNN_TEST_DATA to the folder of real graphs; docs/benchmarks.md describes it.")
+    return Path(os.environ["SCALEGNN_TEST_DATA"]).resolve()
+
+
+def _imported(name: str, *arguments: object) -> Path:
+    path = cache_folder() / "benchmarks" / name
     if not path.exists():
-        Measurement("the generator", command("import", f"synthetic:products:{scale}", "--to", path)).run()
+        Measurement(f"the import of {name}", command("import", *arguments, "--to", path)).run()
     return path
+
+
+def amazon_computers() -> Path:
+    folder = real_data() / "amazon-computers"
+    return _imported(folder.name, folder / "graph.npz", "--split", folder / "split.npz")
+
+
+def dblp() -> Path:
+    ids = np.loadtxt(real_data() / "com-dblp/dblp.csv.gz", np.int64)
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(path := Path(scratch, "dblp.npz"), edges=np.unique(ids, return_inverse=True)[1].reshape(-1, 2))
+        return _imported("com-dblp", path)
+
+
+def stored_graph(scale: float) -> Path:
+    return _imported(f"products-{scale:g}", f"synthetic:products:{scale}")
 
 
 def _write(path: Path, chunks: Iterable[np.ndarray]) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 # glibc then never returns memory to the system, so the peers pay for no page faults.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+DGL = WARM_ALLOCATOR | {"DGLBACKEND": "pytorch"}
 GIB = 2**30
 
 

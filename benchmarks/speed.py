@@ -5,17 +5,15 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.inputs import ogb_folder, stored_graph
-from benchmarks.processes import GIB, WARM_ALLOCATOR, Measurement, command, in_turn, target, worker
+from benchmarks.processes import DGL, GIB, Measurement, command, in_turn, target, worker
 from scalegnn.files import spill_folder
-
-_DGL = WARM_ALLOCATOR | {"DGLBACKEND": "pytorch"}
 
 
 def step(scale: float, rounds: int) -> list[bool]:
     """The reference step: sample, gather, forward, backward, Adam."""
     graph = stored_graph(scale)
     ours = Measurement("scalegnn", worker("ours", "step", graph))
-    peer = Measurement("DGL, allocator warm", worker("peer_dgl", "step", graph, peer="dgl"), _DGL)
+    peer = Measurement("DGL, allocator warm", worker("peer_dgl", "step", graph, peer="dgl"), DGL)
     in_turn([ours, peer], rounds)
     return [
         target("times as fast as DGL", peer.median / ours.median, least=1.6),
@@ -28,13 +26,10 @@ def inference(scale: float, rounds: int) -> list[bool]:
     graph = stored_graph(scale)
     ours = Measurement("scalegnn", worker("ours", "inference", graph))
     bounded = Measurement("scalegnn, memory=2GiB", worker("ours", "inference", graph, "2GiB"))
+    # One pass reuses little, and a warm allocator made PyG slower and nearly doubled its memory.
     peers = [
-        Measurement(f"PyG, {layout} CSR{note}", worker("peer_pyg", "inference", graph, layout, peer="pyg"), settings)
-        for layout, note, settings in [
-            ("torch", "", {}),
-            ("torch", ", allocator warm", WARM_ALLOCATOR),
-            ("torch-sparse", ", allocator warm", WARM_ALLOCATOR),
-        ]
+        Measurement(f"PyG, {layout} CSR", worker("peer_pyg", "inference", graph, layout, peer="pyg"))
+        for layout in ("torch", "torch-sparse")
     ]
     in_turn([ours, bounded, *peers], rounds)
     return [

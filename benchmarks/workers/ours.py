@@ -1,6 +1,7 @@
-"""scalegnn, through its public interface."""
+"""scalegnn."""
 
 import time
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,27 +10,30 @@ from torch_geometric.nn import GraphSAGE
 
 import scalegnn as sg
 from benchmarks.workers import workload as w
+from scalegnn.sampling.partition import compute_partition, edges_inside
 
 VERSIONS = f"scalegnn {sg.__version__}, torch {torch.__version__}"
 
 
-def _trainer(folder: str, **options: Any) -> sg.Trainer:
+def _trainer(folder: str, sampler: Any = None, lr: float = w.LR, **options: Any) -> sg.Trainer:
     graph = sg.load(folder)
     torch.manual_seed(0)
     model = GraphSAGE(graph.num_features, w.HIDDEN, w.LAYERS, graph.num_classes, dropout=w.DROPOUT)
-    sampler = sg.sampling.Neighbor(w.FANOUT, batch_size=w.BATCH_SIZE)
-    return sg.Trainer(model, graph, sampler=sampler, lr=w.LR, quiet=True, **options)
+    sampler = sampler or sg.sampling.Neighbor(w.FANOUT, batch_size=w.BATCH_SIZE)
+    return sg.Trainer(model, graph, sampler=sampler, lr=lr, quiet=True, **options)
 
 
-def step(folder: str) -> dict[str, Any]:
+def step(folder: str, sampler: str = "Neighbor") -> dict[str, Any]:
     marks = []
 
     class Clock(sg.Callback):
         def on_step_end(self, trainer: sg.Trainer, step: int, loss: float) -> None:
             marks.append(time.perf_counter())
 
-    _trainer(folder, callbacks=[Clock()]).fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
-    return {"seconds": np.diff(marks)[w.WARM_UP_STEPS - 1 :].tolist(), "versions": VERSIONS}
+    trainer = _trainer(folder, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), callbacks=[Clock()])
+    trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
+    inputs = [len(batch._sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]
+    return {"seconds": np.diff(marks)[w.WARM_UP_STEPS - 1 :].tolist(), "inputs": np.mean(inputs), "versions": VERSIONS}
 
 
 def inference(folder: str, memory: str | None = None) -> dict[str, Any]:
@@ -39,5 +43,49 @@ def inference(folder: str, memory: str | None = None) -> dict[str, Any]:
     return {"seconds": [time.perf_counter() - start], "versions": VERSIONS}
 
 
+def loader(folder: str) -> dict[str, Any]:
+    data = sg.load(folder).to_pyg()
+    batches = sg.sampling.NeighborLoader(data, w.FANOUT, data.train_mask, batch_size=w.BATCH_SIZE, shuffle=True)
+    return {"seconds": w.time_steps(batches), "versions": VERSIONS}
+
+
+def partition(folder: str, parts: str, method: str, keep: str | None = None) -> dict[str, Any]:
+    """Uncached, and timed from the stored graph, so with the work that makes the input safe."""
+    graph = sg.load(folder)
+    graph._verify()
+    compute_partition(sg.load("synthetic:products:0.001")._topology, 10, method)  # loads the compiled code
+    start = time.perf_counter()
+    part_of = compute_partition(graph._topology, int(parts), method)
+    seconds = time.perf_counter() - start
+    if keep:
+        np.save(keep, part_of)
+    imbalance = np.bincount(part_of).max() * int(parts) / len(part_of) - 1
+    kept = edges_inside(graph._topology, part_of)
+    return {"seconds": [seconds], "kept": kept, "imbalance": imbalance, "versions": VERSIONS}
+
+
+def cluster_epoch(folder: str, parts: str) -> dict[str, Any]:
+    trainer = _trainer(folder, sg.sampling.Cluster(int(parts), parts_per_batch=w.PARTS_PER_BATCH), w.CLUSTER_LR)
+    trainer.fit(max_steps=w.WARM_UP_STEPS, eval=False)
+    return {"seconds": [trainer.fit(1, eval=False).epochs[0].seconds], "versions": VERSIONS}
+
+
+def score(folder: str, name: str, seeds: str) -> dict[str, Any]:
+    """A sampler at its defaults. For `weighted`, an edge weighs its source's degree ** -0.5."""
+    graph, runs = sg.load(folder), []
+    sampler = sg.sampling.Saint(name.removeprefix("saint-")) if name.startswith("saint-") else name
+    if name == "weighted":
+        data, sampler = graph.to_pyg(), sg.sampling.Neighbor(w.FANOUT[: w.SMALL_LAYERS], weighted=True)
+        data.edge_weight = data.edge_index[0].bincount()[data.edge_index[0]] ** -0.5
+        graph = sg.load(data)
+    for seed in range(int(seeds)):
+        torch.manual_seed(seed)
+        model = GraphSAGE(graph.num_features, w.SMALL_HIDDEN, w.SMALL_LAYERS, graph.num_classes, dropout=w.DROPOUT)
+        trainer = sg.Trainer(model, graph, sampler=sampler, lr=w.LR, seed=seed, quiet=True)
+        result = trainer.fit(max_steps=w.SMALL_STEPS)
+        runs.append({"valid": result.valid, "test": trainer.evaluate("test")["accuracy"]})
+    return {"runs": runs, "parts": result.config["sampler"]["facts"].get("parts")}
+
+
 if __name__ == "__main__":
-    w.serve(step, inference)
+    w.serve(step, inference, loader, partition, cluster_epoch, score)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from benchmarks.workers import workload as w
 
 
-def step(folder: str) -> dict[str, Any]:
+def step(folder: str, kind: str = "Neighbor") -> dict[str, Any]:
     arrays = w.read_graph(folder)
     x, y, train, indptr = (torch.from_numpy(arrays[key]) for key in ("x", "y", "train", "indptr"))
     indices = torch.from_numpy(arrays.pop("indices")).long()
@@ -19,7 +19,9 @@ def step(folder: str) -> dict[str, Any]:
     widths = [x.shape[1], *[w.HIDDEN] * (w.LAYERS - 1), arrays["classes"]]
     layers = torch.nn.ModuleList(dgl.nn.SAGEConv(a, b, "mean") for a, b in pairwise(widths))
     optimizer = torch.optim.Adam(layers.parameters(), lr=w.LR)
-    sampler = dgl.dataloading.NeighborSampler(w.FANOUT[::-1])  # DGL lists the input layer first
+    # DGL lists the input layer's fan-out first. Its LABOR shares its draws between layers only if asked; ours does.
+    settings = {"layer_dependency": True} if kind == "Labor" else {}
+    sampler = getattr(dgl.dataloading, f"{kind}Sampler")(w.FANOUT[::-1], **settings)
     loader = dgl.dataloading.DataLoader(graph, train, sampler, batch_size=w.BATCH_SIZE, shuffle=True)
 
     def steps() -> Iterator[float]:

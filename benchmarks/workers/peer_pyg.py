@@ -1,11 +1,18 @@
 """PyG with pyg-lib and torch-sparse."""
 
 import time
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 import torch_geometric
+from torch_geometric.data import Data
+from torch_geometric.loader import ClusterData, ClusterLoader, NeighborLoader
 from torch_geometric.nn import GraphSAGE
+from torch_geometric.utils import index_to_mask
 from torch_sparse import SparseTensor
 
 from benchmarks.workers import workload as w
@@ -29,5 +36,78 @@ def inference(folder: str, layout: str) -> dict[str, Any]:
     return {"seconds": [time.perf_counter() - start], "versions": VERSIONS}
 
 
+def _data(arrays: dict[str, Any]) -> Data:
+    size = len(arrays["x"])
+    targets = np.repeat(np.arange(size), np.diff(arrays["indptr"]))
+    data = Data(x=torch.from_numpy(arrays["x"]), y=torch.from_numpy(arrays["y"]))
+    data.edge_index = torch.from_numpy(np.stack([arrays.pop("indices"), targets]))
+    for key, part in {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}.items():
+        data[key] = index_to_mask(torch.from_numpy(arrays[part]), size)
+    return data
+
+
+def loader(folder: str, workers: str) -> dict[str, Any]:
+    assert torch_geometric.typing.WITH_PYG_LIB
+    data = _data(w.read_graph(folder))
+    settings = {"batch_size": w.BATCH_SIZE, "shuffle": True, "num_workers": int(workers), "is_sorted": True}
+    return {"seconds": w.time_steps(NeighborLoader(data, w.FANOUT, data.train_mask, **settings)), "versions": VERSIONS}
+
+
+def _adjacency(data: Data) -> SparseTensor:
+    """For edges ordered by target. It makes a step faster than `edge_index` does."""
+    sources, targets = data.edge_index
+    return SparseTensor(row=targets, col=sources, sparse_sizes=(data.num_nodes,) * 2, is_sorted=True, trust_data=True)
+
+
+def _cluster_steps(model: GraphSAGE, batches: Iterable[Data], optimizer: torch.optim.Optimizer) -> int:
+    model.train()
+    steps = 0
+    for batch in batches:
+        if batch.train_mask.any():
+            optimizer.zero_grad()
+            out = model(batch.x, _adjacency(batch))
+            F.cross_entropy(out[batch.train_mask], batch.y[batch.train_mask]).backward()
+            optimizer.step()
+        steps += 1
+    return steps
+
+
+def cluster_epoch(folder: str, partition: str) -> dict[str, Any]:
+    """On the partition that scalegnn trains on, so that both do the same work."""
+    arrays, part_of = w.read_graph(folder), torch.from_numpy(np.load(partition)).long()
+
+    class Given(ClusterData):
+        def _metis(self, *graph: object) -> torch.Tensor:
+            return part_of
+
+    clusters = Given(_data(arrays), int(part_of.max()) + 1, sparse_format="csc")
+    batches = ClusterLoader(clusters, batch_size=w.PARTS_PER_BATCH, shuffle=True)
+    model = GraphSAGE(arrays["x"].shape[1], w.HIDDEN, w.LAYERS, arrays["classes"], dropout=w.DROPOUT)
+    optimizer = torch.optim.Adam(model.parameters(), lr=w.CLUSTER_LR)
+    _cluster_steps(model, islice(batches, w.WARM_UP_STEPS), optimizer)
+    start = time.perf_counter()
+    _cluster_steps(model, batches, optimizer)
+    return {"seconds": [time.perf_counter() - start], "versions": VERSIONS}
+
+
+def cluster_score(folder: str, parts: str, seeds: str) -> dict[str, Any]:
+    arrays, runs = w.read_graph(folder), []
+    data = _data(arrays)
+    batches = ClusterLoader(
+        ClusterData(data, int(parts), sparse_format="csc"), batch_size=w.PARTS_PER_BATCH, shuffle=True
+    )
+    for seed in range(int(seeds)):
+        torch.manual_seed(seed)
+        model = GraphSAGE(data.num_features, w.SMALL_HIDDEN, w.SMALL_LAYERS, arrays["classes"], dropout=w.DROPOUT)
+        optimizer, steps, scores = torch.optim.Adam(model.parameters(), lr=w.LR), 0, []
+        while steps < w.SMALL_STEPS:
+            steps += _cluster_steps(model, islice(batches, w.SMALL_STEPS - steps), optimizer)
+            with torch.no_grad():
+                right = (model.eval()(data.x, _adjacency(data)).argmax(1) == data.y).float()
+            scores.append({"valid": right[data.val_mask].mean().item(), "test": right[data.test_mask].mean().item()})
+        runs.append(max(scores, key=lambda score: score["valid"]))
+    return {"runs": runs}
+
+
 if __name__ == "__main__":
-    w.serve(inference)
+    w.serve(inference, loader, cluster_epoch, cluster_score)

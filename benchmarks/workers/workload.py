@@ -12,6 +12,10 @@ import numpy as np
 HIDDEN, LAYERS, DROPOUT, LR = 256, 3, 0.5, 0.003
 FANOUT, BATCH_SIZE = [15, 10, 5], 1024
 WARM_UP_STEPS, TIMED_STEPS = 4, 16
+# ClusterGCN's recipe on the ogbn-products leaderboard.
+PARTS, PARTS_PER_BATCH, CLUSTER_LR = 15_000, 32, 0.001
+# The comparison of samplers' scores: a small GraphSAGE, and the same number of steps for all.
+SMALL_HIDDEN, SMALL_LAYERS, SMALL_STEPS = 128, 2, 300
 
 
 def read_graph(folder: str) -> dict[str, Any]:
