@@ -63,18 +63,30 @@ def _parse(block: bytes, dtype: type, width: int) -> np.ndarray:
     return np.stack([column.to_numpy() for column in table.columns]).T
 
 
+def _parse_leniently(block: bytes, dtype: type, width: int) -> np.ndarray | None:
+    """The slow way, for lines of spaces, and for ids written as 7.0 or 7e+00, as `numpy.savetxt` does."""
+    try:
+        rows = _parse(_BLANK_LINE.sub(b"\n", block.rstrip()), np.float64, width)
+    except pa.ArrowInvalid:
+        return None
+    whole = (np.abs(rows) < 2**53).all() and (rows == np.floor(rows)).all()
+    return rows.astype(dtype) if whole or dtype is not np.int64 else None
+
+
 def _explain(path: Path, block: bytes, first_line: int, dtype: type, width: int, error: Exception) -> DataError:
     """Find the line that the parser refused: its own message does not say."""
     for number, line in enumerate(block.splitlines(), first_line):
         cells = line.decode(errors="replace").split(",")
-        if not line:
+        if not line.strip():
             continue
         if len(cells) != width:
             return DataError(f"{path}, line {number}: expected {width} comma-separated values, found {len(cells)}.")
         for column, cell in enumerate(cells, 1):
             try:
-                int(cell.strip('"')) if dtype is np.int64 else float(cell.strip('"') or "nan")
+                valid = float(cell.strip('"') or "nan").is_integer() or dtype is not np.int64
             except ValueError:
+                valid = False
+            if not valid:
                 kind = "a whole number" if dtype is np.int64 else "a number"
                 return DataError(
                     f"{path}, line {number}, column {column}: {cell[:40]!r} is not {kind}. "
@@ -90,6 +102,8 @@ def read_chunks(path: Path, dtype: type, width: int | None = None) -> Iterator[n
         try:
             return _parse(block, dtype, width)
         except pa.ArrowInvalid as error:
+            if (rows := _parse_leniently(block, dtype, width)) is not None:
+                return rows
             raise _explain(path, block, first_line, dtype, width, error) from error
 
     line, threads = 1, min(thread_count(), _MOST_THREADS)

@@ -88,6 +88,8 @@ class _Raw:
                 f"{blank[1]} lines, for {num_nodes} nodes. Remove the line, or write -1 or nan for no label."
             )
         values = read_all(text, np.float32)
+        if values.shape[1] > 1 and np.isnan(values[:, -1]).all():
+            raise DataError(f"{text}: the last of its {values.shape[1]} columns is empty. Remove the trailing commas.")
         whole = np.isfinite(values).all() and (values == np.floor(values)).all()
         return str(text), values.astype(np.int64) if whole else values
 

@@ -141,6 +141,8 @@ def test_plain_csv_as_editors_save_it(folder, change):
             "line 6 is blank: there are 119 labels on 120 lines, for 120",
         ),
         ("raw/node-label", lambda r: [*r[:5], "\n", *r[5:]], "120 labels on 121 lines"),
+        ("raw/node-label", lambda r: [line.strip() + ",\n" for line in r], "trailing commas"),
+        ("raw/edge", lambda r: ["1.5,3\n", *r[1:]], "'1.5' is not a whole number"),
         ("raw/node-label", lambda r: r[1:], "119 labels for 120 nodes"),
         ("raw/node-feat", lambda r: r + r[:2], "122 feature rows, and the graph has 120 nodes"),
         ("raw/node-feat", lambda r: [*r[:90], "1," * 19 + "nan\n", *r[91:]], "node 90, column 19"),
@@ -230,3 +232,10 @@ def test_the_real_labels_and_splits_of_products(real_data, tmp_path, monkeypatch
 def test_a_folder_of_quantities(folder):
     write_csv(folder / "raw/node-label.csv.gz", range(-60, 60))
     assert sg.load(folder, task="regression").to_pyg().y.tolist() == list(range(-60, 60))
+
+
+def test_a_split_folder_as_numpy_saves_it(tmp_path):
+    np.savetxt(tmp_path / "train.csv", [7, 100])
+    (tmp_path / "valid.csv").write_text("3\n  \n4\n ")
+    split = sg.load(awkward(), split=tmp_path).splits
+    assert [ids.tolist() for ids in split.values()] == [[7, 100], [3, 4], []]
