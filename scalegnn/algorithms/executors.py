@@ -71,7 +71,7 @@ def make_executor(model: nn.Module, graph: Graph) -> tuple[Executor, int]:
     if isinstance(model, _LAYERWISE) and not out.isfinite().all():
         raise OptionError("The model's output is not finite, as after a run that diverged. Reset its parameters.")
     if type(model) in _LAYERWISE and not has_hooks(model, recurse=False):
-        layers = make_layers(model.convs, graph._topology)  # type: ignore[arg-type]
+        layers = make_layers(model.convs, graph)  # type: ignore[arg-type]
         if layers is not None:
             executor = LayerwiseExecutor(model, layers)
             if _stays_in_its_rows(executor, graph.num_features):

@@ -12,7 +12,7 @@ from scalegnn.algorithms.linear_layers import Gcn, Gin, Sage
 from scalegnn.algorithms.stage import Layer, Size, Stage
 from scalegnn.algorithms.steps import has_hooks
 from scalegnn.graph.batch import Block
-from scalegnn.graph.topology import Topology
+from scalegnn.graph.graph import Graph
 from scalegnn.kernels.csr import row_of_entries
 from scalegnn.sparse.matrix import select_rows
 from scalegnn.sparse.operators import Normalisation
@@ -49,9 +49,9 @@ class Bipartite:
         return Stage(propagate=self._propagate, edge_width=5 * widest(self._conv))
 
 
-def make_layers(convs: nn.ModuleList, topology: Topology) -> list[Layer] | None:
+def make_layers(convs: nn.ModuleList, graph: Graph) -> list[Layer] | None:
     """A Layer for each convolution, or None if one of them can only run on a whole subgraph."""
-    normalisation = cache(partial(Normalisation.of, topology))
+    normalisation = cache(partial(Normalisation.of, graph))
 
     def make(conv: pyg.MessagePassing) -> Layer | None:
         kind, aggregation = type(conv), type(getattr(conv, "aggr_module", None))
@@ -67,7 +67,7 @@ def make_layers(convs: nn.ModuleList, topology: Topology) -> list[Layer] | None:
                 return Gat(conv)
             if kind is pyg.GCNConv and aggregation is pyg.SumAggregation:
                 # On an edge_index, PyG applies `improved` only if there are edge weights.
-                fill = 2.0 if conv.improved and topology.weights is not None else 1.0
+                fill = 2.0 if conv.improved and graph._topology.weights is not None else 1.0
                 return Gcn(conv, normalisation(fill if conv.add_self_loops else None) if conv.normalize else None)
         return Bipartite(conv) if kind in _BIPARTITE else None
 

@@ -95,6 +95,7 @@ def _by_weight(
     degrees: np.ndarray,
     weights: np.ndarray,
     key: int,
+    independent: bool,
     offsets: np.ndarray,
     positions: np.ndarray,
     chances: np.ndarray,
@@ -106,7 +107,7 @@ def _by_weight(
         if wanted < degree:
             for k in range(degree):
                 weight = weights[first + k]
-                priorities[k] = -np.log1p(-uniform(key, first + k)) / weight if weight > 0 else np.inf
+                priorities[k] = -np.log1p(-uniform(key + i * independent, first + k)) / weight if weight > 0 else np.inf
             _keep_lowest(priorities, degree, kept, first, out[: wanted + 1])
         for k in range(wanted):
             position = out[k] if wanted < degree else first + k
@@ -116,7 +117,7 @@ def _by_weight(
 
 
 def sample_by_weight(
-    indptr: np.ndarray, weights: np.ndarray, rows: np.ndarray, fanout: int, key: int
+    indptr: np.ndarray, weights: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool = False
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Like `sample_rows`, each draw in proportion to weight (Efraimidis and Spirakis 2006); weight 0 comes last.
 
@@ -124,6 +125,6 @@ def sample_by_weight(
     """
     firsts, degrees, offsets = row_extents(indptr, rows, fanout)
     positions, chances = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
-    arguments = firsts, degrees, weights, key, offsets, positions, chances
+    arguments = firsts, degrees, weights, key, independent, offsets, positions, chances
     run_parallel(_by_weight, len(rows), *arguments, work=8 * int(degrees.sum()))
     return offsets, positions, degrees, chances

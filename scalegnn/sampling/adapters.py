@@ -12,8 +12,10 @@ from torch_geometric.data import Data
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample
 from scalegnn.graph.ids import as_array, check_ids
+from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.random import derive_key
+from scalegnn.progress import warn
 from scalegnn.sampling import loaders
 from scalegnn.sampling.cluster import PartSchedule
 from scalegnn.sampling.protocol import Request, Schedule
@@ -43,6 +45,8 @@ class Loader:
                 "The Trainer reads features from its graph, so the loader's `transform` would be lost. "
                 "Apply it to the Data first."
             )
+        if len(loader) == 0:
+            raise OptionError("The loader has no batch. Give it input nodes, a smaller batch_size, or drop_last=False.")
         if graph._layout is not None:
             raise OptionError(f"{graph.name} is reordered by partition. With a loader, pass the loader's own Data.")
         if isinstance(loader, _NEIGHBOR):
@@ -76,6 +80,19 @@ def _check_size(request: Request, nodes: int, edges: int) -> None:
         )
 
 
+def _same_edges(data: Data, topology: Topology) -> bool:
+    """Judged by each node's degrees and by the summed weights, which do not depend on the edges' order."""
+    size = topology.num_nodes
+    sources, targets = (
+        np.bincount(ids, minlength=size) for ids in check_ids(as_array(data.edge_index), size, "edge_index")
+    )
+    if (targets != np.diff(topology.indptr)).any() or (sources != np.bincount(topology.indices, minlength=size)).any():
+        return False
+    if topology.weights is None or data.edge_weight is None:
+        return topology.weights is None
+    return bool(np.isclose(as_array(data.edge_weight).sum(dtype=float), topology.weights.sum(dtype=float), rtol=1e-6))
+
+
 @dataclass
 class _NeighborBatches:
     """Batches come from the loader's own iterator and workers, so `prefetch` does not apply."""
@@ -91,8 +108,13 @@ class _NeighborBatches:
         data, size = self.loader.data, self.request.graph.num_nodes
         if "n_id" in data and not np.array_equal(as_array(data.n_id), np.arange(size)):
             raise OptionError("The Data's own `n_id` hides the loader's node ids. Give it another name.")
-        if self.request.graph._topology.weights is not None and "edge_weight" not in data:
-            raise OptionError("The Trainer's graph has edge weights, and the loader's Data has none.")
+        if not _same_edges(data, self.request.graph._topology):
+            raise OptionError("The loader's edges or edge weights are not the Trainer's. Give both the same Data.")
+        if getattr(getattr(self.loader, "node_sampler", self.loader), "weight_attr", None) is not None:
+            warn(
+                "This loader draws edges by weight without telling their chances, so a GCN's sums will be biased. "
+                "sampling.Neighbor(weighted=True) corrects for that."
+            )
         self._is_seed = self.request.seed_mask()
 
     def __len__(self) -> int:

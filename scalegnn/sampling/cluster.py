@@ -29,7 +29,7 @@ class Cluster:
     Args:
         parts: by default those that the graph was stored in, or else one for every 163 nodes.
         parts_per_batch: parts in one optimiser step.
-        partitioner: "fast", or "metis", which needs pymetis.
+        partitioner: "fast", or "metis", which needs pymetis. Stored parts are used as they are.
     """
 
     parts: int | None = None
@@ -46,7 +46,7 @@ class Cluster:
 
     def _schedule(self, request: Request) -> UnitSchedule:
         graph, stored = request.graph, request.graph._layout
-        if stored is not None and self.parts in (None, stored.num_parts) and self.partitioner == "fast":
+        if stored is not None and self.parts in (None, stored.num_parts):
             parts, part_of = stored.num_parts, stored.part_of_rows()
         else:
             parts = self.parts or -(-graph.num_nodes // _NODES_PER_PART)

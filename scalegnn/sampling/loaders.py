@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from scalegnn.kernels.csr import group, index_dtype, row_of_entries
 from scalegnn.kernels.priority import sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import offsets_of, sample_rows, take
-from scalegnn.options import unknown
+from scalegnn.options import PARTITIONERS, unknown, whole_number
 from scalegnn.sampling.cluster import members
 from scalegnn.sampling.frontier import grow
 from scalegnn.sampling.partition import cached_partition
@@ -32,7 +33,15 @@ from scalegnn.sparse.matrix import select_rows
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
 # DataLoader's arguments that choose batches; and those that only arrange its workers, so affect no result.
 _BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
-_WORKERS = ("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout", "in_order")
+_WORKERS = (
+    "num_workers",
+    "persistent_workers",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "timeout",
+    "in_order",
+    "pin_memory_device",
+)
 
 
 def _refuse(owner: str, **given: Any) -> None:
@@ -54,7 +63,16 @@ def _sorted_edges(data: Any, *, by_source: bool = False) -> tuple[Topology, np.n
     return Topology(indptr, take(sources.astype(index_dtype(size)), order)), order
 
 
-def _select(value: Any, ids: Tensor, dim: int) -> Any:
+def _select(data: Data, key: str, ids: Tensor) -> Any:
+    value = (
+        torch.as_tensor(data[key])
+        if isinstance(data[key], np.ndarray) and data[key].dtype.kind in "biuf"
+        else data[key]
+    )
+    dim = data.__cat_dim__(key, value)
+    # The Data is the user's, who may have changed it since the ids were checked.
+    if len(ids) and int(ids.max()) >= (value.shape[dim] if hasattr(value, "shape") else len(value)):
+        raise DataError(f"The Data's `{key}` is too short for its graph. After changing a Data, make a new loader.")
     if isinstance(value, Tensor):
         plain = value.layout == torch.strided and value.is_cpu and value.dtype == torch.float32
         if plain and dim == 0 and value.dim() == 2 and value.is_contiguous():
@@ -72,9 +90,9 @@ def _part_of(data: Data, nodes: Tensor, edge_index: Tensor, edges: Tensor) -> Da
         elif key == "edge_index":
             out.edge_index = edge_index.to(value.device)
         elif data.is_node_attr(key):
-            out[key] = _select(value, nodes, data.__cat_dim__(key, value))
+            out[key] = _select(data, key, nodes)
         elif data.is_edge_attr(key):
-            out[key] = _select(value, edges, data.__cat_dim__(key, value))
+            out[key] = _select(data, key, edges)
     if "x" not in out:
         out.num_nodes = len(nodes)
     return out.update({name: ids for name, ids in {"n_id": nodes, "e_id": edges}.items() if name not in out})
@@ -95,8 +113,13 @@ class _ThreadedLoader(DataLoader[Any]):
             raise OptionError("batch_size must be a number.")
         kept = {name: value for name, value in settings.items() if name in (*_BATCHING, "pin_memory")}
         super().__init__(range(count), **kept)  # type: ignore[arg-type]
-        self._make, self._depth = make, settings.get("prefetch_factor") or 1
+        self._make, self._depth = make, whole_number("prefetch_factor", settings.get("prefetch_factor") or 1, 1)
         self.transform: Callable[[Data], Any] | None = None
+        self.collate_fn = self.__call__
+
+    def enable_cpu_affinity(self, loader_cores: object = None) -> AbstractContextManager[None]:
+        """PyG pins its worker processes with this. There are none here."""
+        return nullcontext()
 
     def _new_key(self) -> int:
         return int(torch.randint(1 << 62, (), generator=self.generator))
@@ -155,7 +178,9 @@ class NeighborLoader(_ThreadedLoader):
             raise OptionError(f"scalegnn's NeighborLoader does not support {pair}.")
         hops = as_array(num_neighbors)
         if hops.ndim != 1 or hops.dtype.kind != "i" or not len(hops) or hops.min() < -1:
-            raise OptionError(f"num_neighbors is a list of whole numbers, -1 for all. Got {num_neighbors!r}.")
+            raise OptionError(
+                f"num_neighbors is a list of one or more whole numbers, -1 for all. Got {num_neighbors!r}."
+            )
         self.data, self.num_neighbors, self.input_nodes, self.disjoint = data, hops.tolist(), input_nodes, disjoint
 
         size = self._topology.num_nodes
@@ -163,6 +188,9 @@ class NeighborLoader(_ThreadedLoader):
         is_mask = input_nodes is not None and as_array(input_nodes).dtype == bool
         own_ids = self._seeds if is_mask else np.arange(len(self._seeds))  # as in PyG, a mask's positions are nodes
         self._input_ids = own_ids if input_id is None else as_array(input_id)
+        if len(self._input_ids) != len(self._seeds):
+            raise OptionError(f"input_id has {len(self._input_ids)} entries, for {len(self._seeds)} input nodes.")
+        self.weight_attr = weight_attr
         self._choose: Callable[..., Any] = partial(_with_replacement if replace else sample_rows, self._topology.indptr)
         if weight_attr is not None:
             self._choose = partial(sample_by_weight, self._topology.indptr, self._weights(weight_attr))
@@ -177,7 +205,7 @@ class NeighborLoader(_ThreadedLoader):
 
     def _batch(self, positions: np.ndarray, key: int) -> Data:
         def choose(targets: np.ndarray, fanout: int, hop: int) -> tuple[np.ndarray, ...]:
-            return self._choose(targets, fanout, derive_key(key, hop))
+            return self._choose(targets, fanout, derive_key(key, hop), independent=True)
 
         growth = grow(self._topology, self._seeds[positions], self.num_neighbors, choose, disjoint=self.disjoint)
         subgraph = (
@@ -195,7 +223,9 @@ class NeighborLoader(_ThreadedLoader):
         return batch
 
 
-def _with_replacement(indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int) -> tuple[np.ndarray, ...]:
+def _with_replacement(
+    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool
+) -> tuple[np.ndarray, ...]:
     if fanout < 0:
         return sample_rows(indptr, rows, fanout, key)
     degrees = indptr[rows + 1] - indptr[rows]
@@ -237,6 +267,8 @@ class ClusterData(Dataset[Data]):
         self.data, self.num_parts, self.sparse_format = data, num_parts, sparse_format
         self._topology, self._edge_ids = _sorted_edges(data, by_source=sparse_format == "csr")
         folder = None if save_dir is None else Path(save_dir).expanduser()
+        if partitioner not in PARTITIONERS:
+            raise unknown("partitioner", partitioner, PARTITIONERS)
         method = "metis" if recursive else partitioner
         part_of = cached_partition(self._topology, num_parts, method, recursive=recursive, folder=folder, quiet=not log)
         self._starts, self._nodes = group(part_of, num_parts)

@@ -54,11 +54,7 @@ def _metis(topology: Topology, parts: int, recursive: bool) -> np.ndarray:
 
 
 def compute_partition(topology: Topology, parts: int, method: str, *, recursive: bool = False) -> np.ndarray:
-    """Each node's part, as int32. No part is empty. Direction and weights play no role."""
-    if method not in PARTITIONERS:
-        raise unknown("partitioner", method, PARTITIONERS)
-    if whole_number("The number of parts", parts, 1) > topology.num_nodes:
-        raise OptionError(f"Cannot cut {topology.num_nodes} nodes into {parts} parts. Use fewer parts.")
+    """Each node's part, as int32, for 1 to `num_nodes` parts. No part is empty. Direction and weights play no role."""
     return (_metis(topology, parts, recursive) if method == "metis" else _fast(topology, parts)).astype(np.int32)
 
 
@@ -72,6 +68,10 @@ def cached_partition(
     quiet: bool = False,
 ) -> np.ndarray:
     """`compute_partition`, kept under a hash of the edges and the arguments. A damaged copy is made anew."""
+    if method not in PARTITIONERS:
+        raise unknown("partitioner", method, PARTITIONERS)
+    if whole_number("The number of parts", parts, 1) > topology.num_nodes:
+        raise OptionError(f"Cannot cut {topology.num_nodes} nodes into {parts} parts. Use fewer parts.")
     identity = _REVISION, str(parts), method, recursive, checksums(topology.indptr), checksums(topology.indices)
     path = (folder or cache_folder() / "partitions") / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.parts"
     with suppress(OSError):

@@ -51,7 +51,7 @@ class Saint:
         if self.mode != "walk" and self.walk_length is not None:
             raise OptionError(f"walk_length is for GraphSAINT's walk mode, not for {self.mode!r}. Leave it out.")
         for name, least in {"budget": 1, "walk_length": 1, "steps": 1, "coverage": 0}.items():
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is not None or name == "coverage":
                 object.__setattr__(self, name, whole_number(name, value, least))
 
     def _schedule(self, request: Request) -> UnitSchedule:

@@ -6,6 +6,7 @@ import numpy as np
 
 from scalegnn.graph.batch import Block, Sample
 from scalegnn.graph.topology import Topology
+from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.induce import induce
 from scalegnn.kernels.sample import relabel, sample_rows, take
 from scalegnn.sampling.protocol import Request
@@ -19,11 +20,21 @@ class Subgraph:
     indptr: np.ndarray
     indices: np.ndarray
     positions: np.ndarray  # each edge's position in the whole topology
+    is_induced: bool = False
 
     @classmethod
     def induced(cls, topology: Topology, nodes: np.ndarray, groups: np.ndarray | None = None) -> "Subgraph":
         """All edges among `nodes`; with the offsets `groups`, all within each run of them."""
-        return cls(nodes, *induce(topology.indptr, topology.indices, nodes, groups))
+        return cls(nodes, *induce(topology.indptr, topology.indices, nodes, groups), is_induced=True)
+
+    def _chances_beside_loops(self, topology: Topology) -> np.ndarray | None:
+        """An induced subgraph keeps every self-loop, so only a node's other edges stand for those that it lost."""
+        targets = row_of_entries(self.indptr, self.indices.dtype)
+        if not (is_loop := targets == self.indices).any():
+            return None
+        loops = np.bincount(targets[is_loop], minlength=len(self.nodes))
+        kept = (np.diff(self.indptr) - loops) / np.maximum(topology.degrees(self.nodes) - loops, 1)
+        return np.where(is_loop, np.float32(1), kept.astype(np.float32)[targets])
 
     def sample(
         self,
@@ -47,7 +58,9 @@ class Subgraph:
             block = Block(indptr=self.indptr, indices=self.indices, weights=weights, **sizes)  # type: ignore[arg-type]
             return Sample(blocks=(block,), rows=rows, loss_weights=loss_weights)
 
-        blocks = []
+        unbiased_mean, blocks = chances is not None, []
+        if chances is None and self.is_induced:
+            chances = self._chances_beside_loops(topology)
         for layer in reversed(range(request.layers)):
             indptr, places, counts = sample_rows(self.indptr, rows, -1, 0)
             targets, senders = nodes[rows], take(self.indices, places)
@@ -67,7 +80,7 @@ class Subgraph:
                     weights=None if weights is None else take(weights, places),
                     scale=(topology.degrees(targets) / np.maximum(counts, 1)).astype(np.float32),
                     chances=None if chances is None else take(chances, places),
-                    unbiased_mean=chances is not None,
+                    unbiased_mean=unbiased_mean,
                 )
             )
         return Sample(blocks=tuple(reversed(blocks)), loss_weights=loss_weights)

@@ -6,7 +6,7 @@ import numpy as np
 
 from scalegnn.errors import DataError
 from scalegnn.graph.batch import Block
-from scalegnn.graph.topology import Topology
+from scalegnn.graph.graph import Graph
 from scalegnn.kernels import csr
 from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.sparse.matrix import Matrix
@@ -90,13 +90,15 @@ class Normalisation:
     loop: np.ndarray | None  # the weight of each node's one self-loop; None: loops are ordinary edges
 
     @classmethod
-    def of(cls, topology: Topology, fill: float | None) -> "Normalisation":
+    def of(cls, graph: Graph, fill: float | None) -> "Normalisation":
         """As in PyG, a node's own last self-loop, if it has any, takes the place of the added one."""
+        topology = graph._topology
         weights = csr.NO_VALUES if topology.weights is None else topology.weights
         degree, loop = csr.row_sums(topology.indptr, topology.indices, weights, fill)
         if (degree < 0).any():
+            (node,) = graph._to_ids(degree.argmin(0, keepdims=True))
             raise DataError(
-                f"GCN divides by the square root of a node's summed edge weights, and node {degree.argmin()} has "
+                f"GCN divides by the square root of a node's summed edge weights, and node {node} has "
                 f"{degree.min():g}. Make the weights positive, or build the model with normalize=False."
             )
         factor = np.divide(1, np.sqrt(degree), out=np.zeros_like(degree), where=degree > 0)

@@ -214,3 +214,32 @@ def test_through_a_loader_with_all_neighbours_the_fused_path_is_exact():
     trainer = sg.Trainer(model, data, sampler=NeighborLoader(data, [-1, -1], data.train_mask, batch_size=5))
     batch = next(trainer.batches())
     torch.testing.assert_close(trainer.forward(batch), model(data.x, data.edge_index, data.edge_weight)[batch.seeds])
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_attr": "edge_weight"}])
+def test_disjoint_copies_of_a_seed_draw_by_themselves(options):
+    batch = NeighborLoader(awkward(weighted=True), [2], torch.zeros(6, dtype=torch.long), disjoint=True, **options)(
+        range(6)
+    )
+    assert len({tuple(pair) for pair in batch.e_id.view(6, 2).tolist()}) == 6
+
+
+def test_a_data_that_shrank_is_noticed():
+    data = awkward()
+    loader = NeighborLoader(data, [2])
+    loader([100])
+    data.x = data.x[:5]
+    with pytest.raises(sg.ScaleGNNError, match="`x` is too short"):
+        loader([100])
+
+
+def test_loaders_that_would_mislead_the_trainer():
+    data, flipped, heavier = (awkward(weighted=True) for _ in range(3))
+    flipped.edge_index, heavier.edge_weight = data.edge_index.flip(0), 2 * data.edge_weight
+    for other in (flipped, heavier):
+        with pytest.raises(sg.ScaleGNNError, match="not the Trainer's"):
+            sage_trainer(data, sampler=NeighborLoader(other, [2, 2]))
+    with pytest.raises(sg.ScaleGNNError, match="has no batch"):
+        sage_trainer(data, sampler=NeighborLoader(data, [2, 2], batch_size=500, drop_last=True))
+    with pytest.warns(sg.ScaleGNNWarning, match="biased"):
+        sage_trainer(data, sampler=NeighborLoader(data, [2, 2], weight_attr="edge_weight"))

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import Data
 from torch_geometric.nn import GAT, GCN, GIN, GraphSAGE
-from torch_geometric.utils import k_hop_subgraph
+from torch_geometric.utils import add_self_loops, k_hop_subgraph, remove_self_loops
 
 import scalegnn as sg
 from scalegnn.kernels import threads
@@ -290,3 +290,11 @@ def test_an_error_while_prefetching_comes_in_its_turn():
     assert [next(stream), next(stream)] == [1, 1]
     with pytest.raises(ZeroDivisionError):
         next(stream)
+
+
+def test_gcn_on_a_subgraph_is_the_same_with_and_without_stored_self_loops():
+    plain, looped, model = awkward(), awkward(), GCN(20, 8, 2, 4)
+    plain.edge_index = remove_self_loops(plain.edge_index)[0]
+    looped.edge_index = add_self_loops(plain.edge_index, num_nodes=120)[0]
+    trainers = [sg.Trainer(model, data, sampler=RandomNodes(3)) for data in (plain, looped)]
+    torch.testing.assert_close(*(trainer.forward(next(trainer.batches())) for trainer in trainers))
