@@ -7,6 +7,9 @@ from scalegnn.kernels.random import draw, draw32, uniform
 from scalegnn.kernels.sample import row_extents
 from scalegnn.kernels.threads import run_parallel
 
+# Ranking by counting is quadratic.
+_MOST_RANKED = 128
+
 
 @inline
 def _keep_lowest(priorities: np.ndarray, degree: int, kept: np.ndarray, first: int, out: np.ndarray) -> None:
@@ -40,6 +43,29 @@ def repeated_entries(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return bits
 
 
+@inline
+def _rank_lowest(priorities: np.ndarray, degree: int, few: np.ndarray, first: int, out: np.ndarray) -> bool:
+    """`_keep_lowest` for uniform uint32 priorities, with no branch to mispredict. False if it did not apply.
+
+    A threshold that most likely passes enough leaves a few, and each of those is ranked by counting.
+    """
+    wanted, count = len(out), 0
+    threshold = np.uint32(min(1.0, (1.5 * wanted + 6) / degree) * (2**32 - 1))
+    for place in range(degree):
+        few[count] = np.int64(priorities[place]) << 31 | place
+        count += priorities[place] <= threshold
+    if not wanted <= count <= _MOST_RANKED or degree >> 31:
+        return False
+    for one in range(count):
+        rank = 0
+        for other in range(count):
+            rank += few[other] < few[one]
+        few[count + min(rank, wanted)] = few[one]
+    for k in range(wanted):
+        out[k] = first + (few[count + k] & (2**31 - 1))
+    return True
+
+
 @kernel
 def _by_id(
     start: int,
@@ -54,6 +80,7 @@ def _by_id(
 ) -> None:
     longest = degrees[start:stop].max() if stop > start else 0
     priorities, kept, stream = np.empty(longest, np.uint32), np.empty(longest, np.uint32), np.uint32(draw(key, 0))
+    few = np.empty(2 * longest + 1, np.int64)
     for i in range(start, stop):
         coming = firsts[min(i + 4, stop - 1)]
         prefetch(repeats, coming >> 3)
@@ -73,7 +100,8 @@ def _by_id(
                 for e in range(max(first, byte * 8), min(first + degree, byte * 8 + 8)):
                     if repeats[byte] >> (e & 7) & 1:
                         priorities[e - first] = np.uint32(draw(key, e + 1))
-        _keep_lowest(priorities, degree, kept, first, out)
+        if not _rank_lowest(priorities, degree, few, first, out):
+            _keep_lowest(priorities, degree, kept, first, out)
 
 
 def sample_by_id(

@@ -298,3 +298,14 @@ def test_gcn_on_a_subgraph_is_the_same_with_and_without_stored_self_loops():
     looped.edge_index = add_self_loops(plain.edge_index, num_nodes=120)[0]
     trainers = [sg.Trainer(model, data, sampler=RandomNodes(3)) for data in (plain, looped)]
     torch.testing.assert_close(*(trainer.forward(next(trainer.batches())) for trainer in trainers))
+
+
+@given(st.integers(0, 999), st.integers(1, 600), st.integers(1, 200))
+def test_labor_takes_the_neighbours_that_a_larger_fanout_ranks_first(key, degree, fanout):
+    indptr, indices = np.array([0] + [degree + 1] * 601), np.random.default_rng(key).permutation(601)[: degree + 1]
+    repeats = repeated_entries(indptr, indices)
+    some, most = (
+        sample_by_id(indptr, indices, repeats, np.array([0]), k, key)[1] for k in (min(fanout, degree), degree)
+    )
+    assert len(set(most)) == degree
+    assert np.array_equal(some, most[:fanout])
