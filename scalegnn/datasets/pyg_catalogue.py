@@ -45,6 +45,13 @@ def canonical(name: str) -> str | None:
     )
 
 
+def planetoid_in(folder: Path) -> str | None:
+    """The Planetoid data set whose raw files PyG left in `folder`, such as data/Cora."""
+    name = canonical(folder.resolve().name)
+    is_ours = name is not None and NAMES[name] == ("Planetoid", folder.resolve().name)
+    return name if is_ours and (folder / "raw" / f"ind.{name}.graph").is_file() else None
+
+
 class _Inert(dict[Any, Any]):
     """Stands in for every class while a pickle is screened."""
 

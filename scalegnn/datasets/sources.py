@@ -153,8 +153,8 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
     if path.is_file() and path.suffix.lower() == ".zip":
         files: Iterable[Path] = [path]
     elif path.is_dir() and (folder := ogb.find_folder(path)):
-        if name := pyg_catalogue.canonical(folder.resolve().name):
-            raise DataError(f"{folder} looks like PyG's {name}. Load it by that name, with root={folder.parent}.")
+        if name := pyg_catalogue.planetoid_in(folder):
+            return _from_pyg_name(name, dataclasses.replace(options, root=folder.resolve().parent))
         files = [
             *folder.glob("RELEASE_v*"),
             *(file for part in ogb.PARTS for file in (folder / part).rglob("*")),

@@ -138,6 +138,7 @@ def test_cora_by_name_equals_pygs(real_data, tmp_path):
     shutil.copytree(real_data / "planetoid", tmp_path / "copy", copy_function=shutil.copyfile)
     (tmp_path / "copy/Cora").chmod(0o755)
     ours = sg.load("Cora", root=tmp_path / "copy").to_pyg()
+    assert edge_list(sg.load(tmp_path / "copy").to_pyg()) == edge_list(ours)
     theirs = torch_geometric.datasets.Planetoid(str(tmp_path / "copy"), "Cora")[0]
     assert edge_list(ours) == edge_list(theirs)
     assert all(torch.equal(ours[key], theirs[key]) for key in ("x", "y", "train_mask", "val_mask", "test_mask"))
