@@ -30,7 +30,7 @@ class Labels:
     def has_classes(self) -> bool:
         return self.task in ("multiclass", "binary")
 
-    def read(self, ids: np.ndarray | slice) -> np.ndarray:
+    def read(self, ids: np.ndarray) -> np.ndarray:
         """Classes as int64 [ids] with -1 for none; other targets as float32 [ids, targets] with NaN."""
         values = self.values[ids]
         if self.has_classes:

@@ -53,9 +53,15 @@ class Subgraph:
         if weights is None and topology.weights is not None:
             weights = take(topology.weights, self.positions)
         if request.layers is None:
-            every = np.arange(len(nodes))
-            sizes = {"targets": nodes, "sources": nodes, "num_sources": len(nodes), "own": every}
-            block = Block(indptr=self.indptr, indices=self.indices, weights=weights, **sizes)  # type: ignore[arg-type]
+            block = Block(
+                indptr=self.indptr,
+                indices=self.indices,
+                targets=nodes,
+                sources=nodes,
+                num_sources=len(nodes),
+                own=np.arange(len(nodes)),
+                weights=weights,
+            )
             return Sample(blocks=(block,), rows=rows, loss_weights=loss_weights)
 
         unbiased_mean, blocks = chances is not None, []

@@ -30,7 +30,7 @@ _CHEAP_VALIDATION = 4e10
 
 @dataclass(frozen=True, kw_only=True)
 class _Limits:
-    epochs: int
+    steps_per_epoch: int
     steps: int  # at most
     open_ended: bool  # only patience, or the cap, ends it
     patience: int | None
@@ -69,7 +69,9 @@ class Fit:
             validates=validates,
         )
         patience = options.patience or (usual if open_ended else None)
-        return _Limits(epochs=epochs, steps=steps, open_ended=open_ended, patience=patience, eval_every=eval_every)
+        return _Limits(
+            steps_per_epoch=per_epoch, steps=steps, open_ended=open_ended, patience=patience, eval_every=eval_every
+        )
 
     def _affordable_interval(self) -> int:
         """Epochs between validations, such that training outweighs them. Counted, never timed, so it repeats."""
@@ -137,7 +139,7 @@ class Fit:
         trainer.model.train()
         options = trainer._options
         with closing(trainer._schedule.epoch(epoch, parts=options.accumulate, prefetch=options.prefetch)) as steps:
-            for step in range(min(len(trainer._schedule), limits.steps - self._steps)):
+            for step in range(min(limits.steps_per_epoch, limits.steps - self._steps)):
                 with watch.section("step"):
                     with watch.section("sample"):
                         samples = next(steps)
@@ -151,7 +153,7 @@ class Fit:
                     callback.on_step_end(trainer, self._steps, loss)
                 if trainer._stop_requested:
                     break
-        if not seeds and self._steps - first_step == len(trainer._schedule):
+        if not seeds and self._steps - first_step == limits.steps_per_epoch:
             warn(
                 "No batch of an epoch held a labelled training node. Check the sampler's seeds, or enlarge its batches."
             )
