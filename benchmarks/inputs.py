@@ -30,7 +30,7 @@ def _imported(name: str, *arguments: object) -> Path:
 
 def amazon_computers() -> Path:
     folder = real_data() / "amazon-computers"
-    return _imported(folder.name, folder / "graph.npz", "--split", folder / "split.npz")
+    return _imported(folder.name, folder / "graph.npz", "--split", folder / "split.npz", "--feature-format", "fp32")
 
 
 def dblp() -> Path:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from scalegnn.errors import ScaleGNNError, ScaleGNNWarning
 
 if TYPE_CHECKING:
-    from scalegnn import sampling
+    from scalegnn import algorithms, sampling, sparse
     from scalegnn.datasets.sources import load
     from scalegnn.graph.graph import Graph
     from scalegnn.training.callbacks import Callback
@@ -14,7 +14,18 @@ if TYPE_CHECKING:
     from scalegnn.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "Graph", "Result", "ScaleGNNError", "ScaleGNNWarning", "Trainer", "load", "sampling"]
+__all__ = [
+    "Callback",
+    "Graph",
+    "Result",
+    "ScaleGNNError",
+    "ScaleGNNWarning",
+    "Trainer",
+    "algorithms",
+    "load",
+    "sampling",
+    "sparse",
+]
 
 # Resolved on first use: torch, PyG and Numba take seconds to import, and `scalegnn --help` needs none.
 _HOMES = {

@@ -17,6 +17,10 @@ from scalegnn.errors import OptionError
 TASKS = ("multiclass", "binary", "multilabel", "regression")
 SAMPLERS = ("neighbor", "labor", "shadow", "cluster", "saint", "random-nodes", "full")
 PARTITIONERS = ("fast", "metis")
+FEATURE_FORMATS = ("fp32", "fp16", "bf16", "int8", "sparse")
+REPRESENTATIONS = ("csr", "coo", "dense", "sparse-tensor")
+MESSAGE_PASSING = ("sage", "gcn", "gat", "gatv2", "gin")
+MODELS = (*MESSAGE_PASSING, "mlp", "sgc", "sign", "label-propagation")
 SAINT_MODES = ("walk", "edge", "node")
 DEFAULT_FANOUT = (15, 10, 5)
 DEFAULT_BATCH_SIZE = 1024
@@ -31,7 +35,7 @@ _Options = TypeVar("_Options")
 def option(default: Any, kind: type, text: str, **limits: Any) -> Any:
     """A field with its help text. `kind` is its type as a flag.
 
-    Limits: `choices`; `least` and `below`; `parse`, which checks a value and returns its normal form;
+    Limits: `choices`; `least`, and `below` or `most`; `parse`, which checks a value and returns its normal form;
     `flag=False` for an option that only Python has.
     """
     return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
@@ -87,6 +91,23 @@ def _parse_class_weights(value: Any) -> str | tuple[float, ...]:
     return weights
 
 
+def _parse_smoothing(value: Any) -> Any:
+    """False, or all of the `SmoothingOptions` as a dict."""
+    if value is None or value is False:
+        return False
+    if type(value).__name__ == "CorrectAndSmooth":  # PyG's
+        value = {
+            "correct_steps": value.prop1.num_layers,
+            "correct_alpha": value.prop1.alpha,
+            "correct_scale": None if value.autoscale else value.scale,
+            "smooth_steps": value.prop2.num_layers,
+            "smooth_alpha": value.prop2.alpha,
+        }
+    if value is not True and not isinstance(value, Mapping):
+        raise OptionError(f"correct_and_smooth is True, a dict of settings or PyG's CorrectAndSmooth, not {value!r}.")
+    return vars(from_keywords(SmoothingOptions, {} if value is True else value))
+
+
 def _parse_device(value: Any) -> str:
     if str(value) not in ("auto", "cpu"):
         raise OptionError(f"Cannot train on device {str(value)!r}: this version runs on the CPU. Use 'cpu'.")
@@ -104,9 +125,9 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     if rules["kind"] is int:
         return whole_number(name, value, rules["least"])
     if rules["kind"] is float:
-        least, below = rules["least"], rules.get("below", math.inf)
-        if not isinstance(value, numbers.Real) or not least <= value < below:
-            limit = f" and below {below}" if below < math.inf else ""
+        least, below, most = rules["least"], rules.get("below", math.inf), rules.get("most", math.inf)
+        if not isinstance(value, numbers.Real) or not least <= value < below or float(value) > most:
+            limit = f" and below {below}" if below < math.inf else f" and at most {most}" if most < math.inf else ""
             raise OptionError(f"{name} must be a number of at least {least}{limit}, not {value!r}.")
         return float(value)
     return value
@@ -130,6 +151,15 @@ def fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(cls)
 
 
+def changed(options: Any) -> dict[str, Any]:
+    """The options that are not at their defaults."""
+    return {f.name: getattr(options, f.name) for f in fields(options) if getattr(options, f.name) != f.default}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def documented(cls: type) -> str:
     """The options of `cls`, as lines for a docstring."""
     return "".join(f"\n        {f.name}={f.default!r}: {f.metadata['help']}" for f in fields(cls))
@@ -141,18 +171,37 @@ class SourceOptions(_Checked):
     directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
     task: str | None = option(None, str, "What the labels mean; inferred if not given.", choices=TASKS)
     root: Any = option(None, str, "The folder that holds, or will hold, a named data set's raw files.")
+    feature_format: str | None = option(
+        None, str, "How features are held (default: fp32, or sparse if the source's are).", choices=FEATURE_FORMATS
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(_Checked):
-    model: str = option("sage", str, "The PyG model.", choices=("sage", "gcn", "gat", "gin"))
+    model: str = option("sage", str, "The algorithm.", choices=MODELS)
     hidden: int = option(256, int, "Width of the hidden layers.", least=1)
-    layers: int = option(3, int, "Number of message-passing layers.", least=1)
+    layers: int = option(3, int, "Number of layers.", least=1)
     dropout: float = option(0.5, float, "Dropout between layers.", least=0, below=1)
     heads: int = option(4, int, "GAT's attention heads; they share the hidden width.", least=1)
     norm: str | None = option(None, str, "Normalisation between layers.", choices=("batch", "layer"))
     jk: str | None = option(None, str, "Jumping knowledge.", choices=("last", "cat", "max", "lstm"))
     act: str = option("relu", str, "Activation, by its name in torch.nn.")
+    residual: bool = option(False, bool, "Add a skip connection to each layer, and a linear layer at the end.")
+    hops: int | None = option(
+        None, int, "sgc, sign, label-propagation: steps of propagation (default 2, 3, 50).", least=1
+    )
+    input_dropout: float = option(0.0, float, "sign: dropout on the propagated features.", least=0, below=1)
+    alpha: float = option(0.9, float, "label-propagation: the neighbours' share of each step.", least=0, most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothingOptions(_Checked):
+    correct_steps: int = option(50, int, "Steps that spread the training nodes' errors.", least=0)
+    correct_alpha: float = option(0.8, float, "The neighbours' share of each of those.", least=0, most=1)
+    correct_scale: float | None = option(None, float, "The spread errors' weight (default: autoscale).", least=0)
+    smooth_steps: int = option(50, int, "Steps that smooth the corrected scores.", least=0)
+    smooth_alpha: float = option(0.8, float, "The neighbours' share of each of those.", least=0, most=1)
+    smooth_norm: str = option("symmetric", str, "How smoothing weighs neighbours.", choices=("symmetric", "mean"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +240,16 @@ class TrainerOptions(_Checked):
     minimize: bool | None = option(None, bool, "Whether lower is better for that metric.", flag=False)
     eval_fanout: tuple[int, ...] | None = option(
         None, str, "Evaluate by sampling with these fan-outs, not exactly.", parse=parse_fanout
+    )
+    representation: str | None = option(
+        None,
+        str,
+        "How edges are held in a layer (default: csr; coo for a module of your own).",
+        choices=REPRESENTATIONS,
+    )
+    preaggregate: bool = option(False, bool, "sage, gcn: aggregate the input layer once, over all neighbours.")
+    correct_and_smooth: Any = option(
+        False, bool, "Correct and smooth the predictions with the training labels.", parse=_parse_smoothing
     )
     seed: int = option(0, int, "Seed of shuffling, sampling and dropout.", least=0)
     device: str = option("auto", str, "Where to compute: cpu.", parse=_parse_device)

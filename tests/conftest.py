@@ -5,6 +5,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+from scalegnn.graph import derived
+from scalegnn.hardware import workspace
+from scalegnn.sparse import propagation
+from scalegnn.training import inference
+
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -17,6 +22,17 @@ def _isolated(tmp_path, monkeypatch):
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def _tiny_chunks_on_disk(monkeypatch):
+    monkeypatch.setattr(inference, "_LEAST_NODES_TO_ORDER", 0)
+    monkeypatch.setattr(propagation, "_LEAST_NODES_TO_ORDER", 0)
+    monkeypatch.setattr(propagation, "_CHUNK_BYTES", 5000)
+    monkeypatch.setattr(derived, "_LEAST_CACHED_BYTES", 0)
+    monkeypatch.setattr(workspace, "_MOST_CHUNK_BYTES", 40_000)
+    monkeypatch.setattr(workspace, "_LEAST_SPILL_BYTES", 1)
+    monkeypatch.setattr(workspace.Workspace, "fits", lambda self, size: False)
 
 
 @pytest.fixture

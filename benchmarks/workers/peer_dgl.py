@@ -1,7 +1,8 @@
 """DGL at its best on a CPU: CSC only, the fused sampler, no worker processes."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice, pairwise
 from typing import Any
 
 import dgl
@@ -10,9 +11,11 @@ import torch.nn.functional as F
 
 from benchmarks.workers import workload as w
 
+VERSIONS = f"DGL {dgl.__version__}, torch {torch.__version__}"
 
-def step(folder: str, kind: str = "Neighbor") -> dict[str, Any]:
-    arrays = w.read_graph(folder)
+
+def _reference(arrays: dict[str, Any], kind: str) -> tuple[Iterator[float], int, Callable[[], float]]:
+    """The reference recipe's endless steps, how many make an epoch, and its exact validation accuracy."""
     x, y, train, indptr = (torch.from_numpy(arrays[key]) for key in ("x", "y", "train", "indptr"))
     indices = torch.from_numpy(arrays.pop("indices")).long()
     graph = dgl.graph(("csc", (indptr, indices, torch.empty(0, dtype=torch.int64))), num_nodes=len(x)).formats("csc")
@@ -38,8 +41,33 @@ def step(folder: str, kind: str = "Neighbor") -> dict[str, Any]:
                 optimizer.step()
                 yield loss.item()
 
-    return {"seconds": w.time_steps(steps()), "versions": f"DGL {dgl.__version__}, torch {torch.__version__}"}
+    @torch.no_grad()
+    def validate() -> float:
+        h, valid = x, arrays["valid"]
+        for layer in layers:
+            h = layer(graph, h) if layer is layers[-1] else layer(graph, h).relu_()
+        return (h[valid].argmax(1) == y[valid]).float().mean().item()
+
+    return steps(), len(loader), validate
+
+
+def step(folder: str, kind: str = "Neighbor") -> dict[str, Any]:
+    return {"seconds": w.time_steps(_reference(w.read_graph(folder), kind)[0]), "versions": VERSIONS}
+
+
+def curve(folder: str, seed: str) -> dict[str, Any]:
+    """(seconds of training, validation accuracy) after each epoch of the reference recipe."""
+    torch.manual_seed(int(seed))
+    dgl.seed(int(seed))
+    steps, per_epoch, validate = _reference(w.read_graph(folder), "Neighbor")
+    points, seconds = [], 0.0
+    for _ in range(w.EPOCHS):
+        start = time.perf_counter()
+        list(islice(steps, per_epoch))
+        seconds += time.perf_counter() - start
+        points.append((seconds, validate()))
+    return {"curve": points, "versions": VERSIONS}
 
 
 if __name__ == "__main__":
-    w.serve(step)
+    w.serve(step, curve)

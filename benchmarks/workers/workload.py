@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 HIDDEN, LAYERS, DROPOUT, LR = 256, 3, 0.5, 0.003
-FANOUT, BATCH_SIZE = [15, 10, 5], 1024
+FANOUT, BATCH_SIZE, EPOCHS = [15, 10, 5], 1024, 20
 WARM_UP_STEPS, TIMED_STEPS = 4, 16
 # ClusterGCN's recipe on the ogbn-products leaderboard.
 PARTS, PARTS_PER_BATCH, CLUSTER_LR = 15_000, 32, 0.001
@@ -22,7 +22,7 @@ def read_graph(folder: str) -> dict[str, Any]:
     """The arrays in memory, which is where the peers are fastest."""
     manifest = json.loads((Path(folder) / "manifest.json").read_text())
     nodes, edges = manifest["node_sets"]["nodes"], manifest["edge_sets"]["edges"]
-    entries = {"indptr": edges["indptr"], "indices": edges["indices"], "x": nodes["features"]}
+    entries = {"indptr": edges["indptr"], "indices": edges["indices"], "x": nodes["features"]}  # dense fp32
     entries |= {"y": nodes["labels"]["values"], **nodes["splits"][0]}
     arrays = {k: np.fromfile(Path(folder) / e["file"], e["dtype"]).reshape(e["shape"]) for k, e in entries.items()}
     return arrays | {"classes": nodes["labels"]["width"]}

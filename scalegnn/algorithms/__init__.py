@@ -1,1 +1,5 @@
-"""Running PyG models on blocks."""
+"""Running models on blocks, and the two models that PyG lacks."""
+
+from scalegnn.algorithms.modules import SIGN, ResidualGNN
+
+__all__ = ["SIGN", "ResidualGNN"]

@@ -1,4 +1,7 @@
-"""GATConv on fused kernels. It holds a few numbers for each edge and head, never a message."""
+"""GATConv and GATv2Conv on fused kernels. They hold a few numbers for each edge and head, never a message."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,22 +14,18 @@ from scalegnn.algorithms.steps import Dense
 from scalegnn.graph.batch import Block
 from scalegnn.kernels.attention import repeat_for_heads
 from scalegnn.sparse import operators
-from scalegnn.sparse.attention import attend, for_heads
+from scalegnn.sparse.attention import attend, for_heads, pair_scores
 from scalegnn.sparse.dense import dense
-from scalegnn.sparse.matrix import Matrix, multiply, select_rows
+from scalegnn.sparse.matrix import Matrix, select_rows
+from scalegnn.sparse.representations import Representation
 from scalegnn.sparse.tensors import to_tensor
 
 
-class Gat:
-    fused = True
+class _Attention:
+    fused, complexity = True, ("L (m H + n H^2)", "L (m heads + n H)")
 
-    def __init__(self, conv: pyg.GATConv) -> None:
-        self._conv = conv
-
-    @staticmethod
-    def supports(conv: pyg.GATConv) -> bool:
-        fill = conv.fill_value
-        return conv.lin is not None and (conv.edge_dim != 1 or isinstance(fill, int | float) or fill == "mean")
+    def __init__(self, conv: Any, representation: Representation) -> None:
+        self._conv, self._representation = conv, representation
 
     def _edges(self, block: Block) -> Matrix:
         conv = self._conv
@@ -35,20 +34,51 @@ class Gat:
         fill = None if isinstance(conv.fill_value, str) else float(conv.fill_value)
         return operators.with_one_loop(block, fill if conv.edge_dim == 1 else 1.0)
 
-    def _coefficients(self, source: Tensor, target: Tensor, block: Block) -> tuple[Matrix, Tensor]:
-        conv, heads = self._conv, self._conv.heads
-        key = (Gat, conv.add_self_loops, conv.edge_dim, conv.fill_value)
+    def _matrices(self, block: Block) -> tuple[Matrix, Matrix]:
+        """The edges that the layer attends over, and those repeated for each head."""
+        conv = self._conv
+        key = (_Attention, conv.add_self_loops, conv.edge_dim, conv.fill_value)
         edges = block.derived(key, lambda: self._edges(block))
-        matrix = block.derived((key, heads), lambda: for_heads(edges, heads))
+        return edges, block.derived((key, conv.heads), lambda: for_heads(edges, conv.heads))
+
+    def _dropped(self, alpha: Tensor) -> Tensor:
+        conv = self._conv
+        if conv.training and 0 < conv.dropout < 1:  # the ReLU changes no coefficient, and brings the fast mask
+            return dense(alpha.view(-1, conv.heads), None, relu=True, dropout=conv.dropout).view(-1)
+        return F.dropout(alpha, conv.dropout, conv.training)
+
+    def _stage(self, project: Callable[[Any], tuple[Tensor, ...]], heads_of: Callable[..., Tensor]) -> Stage:
+        """`heads_of(z, block)` gives [targets, heads, width]."""
+        conv = self._conv
+
+        def propagate(z: tuple[Tensor, ...], block: Block) -> Tensor:
+            out = heads_of(z, block)
+            out = out.reshape(-1, conv.heads * conv.out_channels) if conv.concat else out.mean(1)
+            return out if conv.res is None else out + select_rows(z[-1], block.own)
+
+        return Stage(
+            project=project if conv.res is None else lambda x: (*project(x), dense(x, conv.res.weight)),
+            propagate=propagate,
+            steps=[Dense(None, conv.bias)],
+            edge_width=4 + 4 * conv.heads,
+        )
+
+
+class Gat(_Attention):
+    @staticmethod
+    def supports(conv: pyg.GATConv) -> bool:
+        fill = conv.fill_value
+        return conv.lin is not None and (conv.edge_dim != 1 or isinstance(fill, int | float) or fill == "mean")
+
+    def _coefficients(self, source: Tensor, target: Tensor, block: Block) -> tuple[Matrix, Tensor]:
+        conv, heads, (edges, matrix) = self._conv, self._conv.heads, self._matrices(block)
         entry = None
         if conv.edge_dim == 1 and block.weights is not None:
             gains = (conv.lin_edge.weight.view(heads, -1) * conv.att_edge[0]).sum(1)
             places = repeat_for_heads(edges.indptr, np.arange(len(edges.indices)), heads, len(edges.indices))
             entry = torch.outer(to_tensor(edges.values), gains).view(-1)[torch.from_numpy(places[1])]
         alpha = attend(matrix, source.view(-1), select_rows(target, block.own).view(-1), entry, conv.negative_slope)
-        if conv.training and 0 < conv.dropout < 1:  # the ReLU changes no coefficient, and brings the fast mask
-            return matrix, dense(alpha.view(-1, heads), None, relu=True, dropout=conv.dropout).view(-1)
-        return matrix, F.dropout(alpha, conv.dropout, conv.training)
+        return matrix, self._dropped(alpha)
 
     def stage(self, size: Size) -> Stage:
         conv, (sources, targets, edges) = self._conv, size
@@ -60,18 +90,35 @@ class Gat:
         cost_before = sources * inputs * width + GATHER_COST * (edges + targets) * width
         first = cost_before <= targets * inputs * width + GATHER_COST * (edges + targets) * inputs / heads**0.5
 
-        def project(x: Tensor) -> tuple[Tensor, ...]:
+        def project(x: Tensor | Matrix) -> tuple[Tensor, ...]:
             rows = dense(x, conv.lin.weight) if first else x
-            return rows, dense(x, to_source), dense(x, to_target), *([] if conv.res is None else [x])
+            rows = rows if isinstance(rows, Tensor) else select_rows(rows, np.arange(len(rows)))
+            return rows, dense(x, to_source), dense(x, to_target)
 
-        def propagate(z: tuple[Tensor, ...], block: Block) -> Tensor:
-            matrix, alpha = self._coefficients(z[1], z[2], block)
+        def heads_of(z: tuple[Tensor, ...], block: Block) -> Tensor:
+            (matrix, alpha), multiply = self._coefficients(z[1], z[2], block), self._representation.multiply
             if first:
-                out = multiply(matrix, z[0].view(-1, width), alpha).view(-1, heads, width)
-            else:
-                shared = Matrix(matrix.indptr, matrix.indices // heads, matrix.values, block.num_sources)
-                out = torch.einsum("nhf,hcf->nhc", multiply(shared, z[0], alpha).view(-1, heads, inputs), weight)
-            out = out.reshape(-1, heads * width) if conv.concat else out.mean(1)
-            return out if conv.res is None else out + conv.res(select_rows(z[3], block.own))
+                return multiply(matrix, z[0].view(-1, width), alpha).view(-1, heads, width)
+            shared = Matrix(matrix.indptr, matrix.indices // heads, matrix.values, block.num_sources)
+            return torch.einsum("nhf,hcf->nhc", multiply(shared, z[0], alpha).view(-1, heads, inputs), weight)
 
-        return Stage(project=project, propagate=propagate, steps=[Dense(None, conv.bias)], edge_width=4 + 4 * heads)
+        return self._stage(project, heads_of)
+
+
+class GatV2(_Attention):
+    """Its scores are not linear in x, so every source is projected."""
+
+    def _project(self, x: Tensor | Matrix) -> tuple[Tensor, ...]:
+        conv = self._conv
+        sides = [conv.lin_l] if conv.share_weights else [conv.lin_l, conv.lin_r]
+        return tuple(dense(x, side.weight, side.bias) for side in sides)
+
+    def _heads(self, z: tuple[Tensor, ...], block: Block) -> Tensor:
+        conv, width, matrix = self._conv, self._conv.out_channels, self._matrices(block)[1]
+        left, right = z[0].view(-1, width), select_rows(z[0 if conv.share_weights else 1], block.own).view(-1, width)
+        scores = pair_scores(matrix, left, right, conv.att[0], conv.negative_slope)
+        alpha = attend(matrix, scores.new_zeros(len(left)), scores.new_zeros(len(right)), scores, 1.0)
+        return self._representation.multiply(matrix, left, self._dropped(alpha)).view(-1, conv.heads, width)
+
+    def stage(self, size: Size) -> Stage:
+        return self._stage(self._project, self._heads)

@@ -1,54 +1,79 @@
-"""Choosing how a model runs, after trying it on a tiny graph."""
+"""Choosing how a model runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 import torch_geometric.nn as pyg
-from torch import Tensor, nn
+from torch import nn
 
+from scalegnn.algorithms.label_spreading import LabelExecutor
 from scalegnn.algorithms.layers import make_layers
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.algorithms.linear_layers import Gcn, Sage
+from scalegnn.algorithms.modules import SIGN, ResidualGNN
 from scalegnn.algorithms.norms import needs_moments
-from scalegnn.algorithms.steps import has_hooks
-from scalegnn.algorithms.subgraph import SubgraphExecutor, call_model, weight_arguments
-from scalegnn.errors import OptionError, ScaleGNNError
+from scalegnn.algorithms.probes import agree, checked_probe, evaluating, probe, probe_matrix
+from scalegnn.algorithms.residual_layer import Residual
+from scalegnn.algorithms.rowwise import rowwise_executor
+from scalegnn.algorithms.steps import has_hooks, is_plain_linear
+from scalegnn.algorithms.subgraph import SubgraphExecutor, weight_arguments
+from scalegnn.errors import OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.progress import warn
+from scalegnn.sampling.protocol import Request
+from scalegnn.sparse.representations import Representation
 
-Executor = LayerwiseExecutor | SubgraphExecutor
+Executor = LayerwiseExecutor | SubgraphExecutor | LabelExecutor
 
-_LAYERWISE = (pyg.GraphSAGE, pyg.GCN, pyg.GAT, pyg.GIN)
-_PROBE_NODES = 8
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Each module gets its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+_LAYERWISE = (pyg.GraphSAGE, pyg.GCN, pyg.GAT, pyg.GIN, ResidualGNN)
+_KNOWN = (*_LAYERWISE, pyg.MLP, pyg.SGConv, SIGN)
 
 
-def probe(model: nn.Module, num_features: int, *, weighted: bool, extra_nodes: int = 0) -> Tensor:
-    """The model's output on a small fixed graph, beside `extra_nodes` that are not connected to it."""
-    generator = torch.Generator().manual_seed(0)
-    edge_index = torch.randint(_PROBE_NODES, (2, 3 * _PROBE_NODES), generator=generator)
-    edge_index = edge_index[:, edge_index[1].argsort(stable=True)]  # LSTM aggregation needs this order
-    weights = torch.rand(edge_index.shape[1], generator=generator) if weighted else None
-    x = torch.randn(_PROBE_NODES, num_features, generator=generator)
-    x = torch.cat([x, 3 + torch.randn(extra_nodes, num_features, generator=generator)])
-    with evaluating(model):
-        return call_model(model, x, edge_index, weights)[:_PROBE_NODES]
+@dataclass(frozen=True)
+class Execution:
+    """The options that change how a model runs."""
+
+    representation: str | None = None
+    preaggregate: bool = False
+
+    def for_miniature(self, model: nn.Module, graph: Graph) -> Executor:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the real graph has had them
+            return make_executor(model, graph, self)[0]
 
 
-def make_executor(model: nn.Module, graph: Graph) -> tuple[Executor, int]:
+def make_executor(model: nn.Module, graph: Graph, execution: Execution) -> tuple[Executor, int]:
     """The executor for `model`, and the width of its output. Lazy parameters are made here."""
+    representation, preaggregate = execution.representation, execution.preaggregate
+    _check_model(model, graph)
+    executor: Executor | None = None
+    if type(model) is pyg.LabelPropagation:
+        executor, outputs = LabelExecutor(model), graph.num_classes
+    elif isinstance(model, _KNOWN):
+        out = checked_probe(model, graph)
+        if not out.isfinite().all():
+            raise OptionError("The model's output is not finite, as after a run that diverged. Reset its parameters.")
+        executor, outputs = (
+            _by_layers(model, graph, Representation(representation or "csr"), preaggregate),
+            out.shape[1],
+        )
+    if executor is None:
+        executor, outputs = _by_subgraphs(model, graph, Representation(representation or "coo"))
+    edgeless = executor.hops is None and executor.blocks == 0
+    if edgeless and representation not in (None, "csr"):
+        raise OptionError(f"{type(model).__name__} has no edges in its steps, so `representation` does not apply.")
+    if preaggregate and (edgeless or executor.tables is None):
+        raise OptionError(
+            f"`preaggregate` needs a GraphSAGE or GCN whose input layer runs on fused kernels and has no skip "
+            f"connection, and this {type(model).__name__} is not one. Leave it out."
+        )
+    return executor, outputs
+
+
+def _check_model(model: nn.Module, graph: Graph) -> None:
     if not isinstance(model, nn.Module):
         raise OptionError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for name, parameter in model.named_parameters():
@@ -57,28 +82,50 @@ def make_executor(model: nn.Module, graph: Graph) -> tuple[Executor, int]:
                 f"The model's {name} is {parameter.dtype} on {parameter.device}. Call model.float().cpu() first."
             )
     inputs = getattr(model, "in_channels", None)
-    if isinstance(model, _LAYERWISE) and isinstance(inputs, int) and inputs not in (-1, graph.num_features):
+    if isinstance(model, _KNOWN) and isinstance(inputs, int) and inputs not in (-1, graph.num_features):
         raise OptionError(f"The model takes {inputs} features, and the graph has {graph.num_features}.")
-    try:
-        out = probe(model, graph.num_features, weighted=graph._topology.weights is not None)
-    except ScaleGNNError:
-        raise
-    except Exception as error:
-        raise OptionError(
-            f"The model fails as model(x, edge_index) on a small graph with {graph.num_features} features: "
-            f"{type(error).__name__}: {error}"
-        ) from error
-    if isinstance(model, _LAYERWISE) and not out.isfinite().all():
-        raise OptionError("The model's output is not finite, as after a run that diverged. Reset its parameters.")
-    if type(model) in _LAYERWISE and not has_hooks(model, recurse=False):
-        layers = make_layers(model.convs, graph)  # type: ignore[arg-type]
-        if layers is not None:
-            executor = LayerwiseExecutor(model, layers)
-            if _stays_in_its_rows(executor, graph.num_features):
-                return executor, out.shape[1]
+
+
+def _by_layers(
+    model: Any, graph: Graph, representation: Representation, preaggregate: bool
+) -> LayerwiseExecutor | None:
+    executor: LayerwiseExecutor | None = rowwise_executor(model, graph)
+    if executor is None:
+        if type(model) not in _LAYERWISE or has_hooks(model, recurse=False):
+            return None
+        layers, tables = make_layers(model.convs, graph, representation), None
+        if layers is None:
+            return None
+        if representation.name not in ("csr", "coo") and not all(layer.fused for layer in layers):
+            raise OptionError(
+                f"The {representation.name} representation multiplies by summed weights, and one of this model's "
+                "layers needs each edge's own message. Use coo, or leave `representation` out."
+            )
+        if type(model) is ResidualGNN:
+            if not all(map(is_plain_linear, model.skips)):
+                return None
+            layers = [Residual(layer, skip) for layer, skip in zip(layers, model.skips, strict=True)]
+        if preaggregate and isinstance(layers[0], Sage | Gcn):
+            layers[0], tables = layers[0].preaggregated(graph)
+        executor = LayerwiseExecutor(model, layers, representation, tables=tables)
+    return executor if _stays_in_its_rows(executor, graph.num_features) else None
+
+
+def _by_subgraphs(model: nn.Module, graph: Graph, representation: Representation) -> tuple[SubgraphExecutor, int]:
+    if representation.name != "coo":
+        return SubgraphExecutor(model, representation), probe_matrix(model, graph, representation.name).shape[1]
+    outputs = checked_probe(model, graph).shape[1]
     if graph._topology.weights is not None and not weight_arguments(model):
         warn("The graph's edge weights are not used: the model's `forward` has no parameter named `edge_weight`.")
-    return SubgraphExecutor(model), out.shape[1]
+    return SubgraphExecutor(model, representation), outputs
+
+
+def request_for(executor: Executor, graph: Graph, seeds: np.ndarray, seed: int) -> Request:
+    """What a sampler must know of the model."""
+    preaggregated = executor.tables is not None and executor.hops is not None
+    return Request(
+        graph=graph, seeds=seeds, layers=executor.blocks, hops=executor.hops, seed=seed, preaggregated=preaggregated
+    )
 
 
 def sums_neighbours(model: nn.Module) -> bool:
@@ -94,8 +141,7 @@ def _stays_in_its_rows(executor: LayerwiseExecutor, num_features: int) -> bool:
     known = {step for step in steps if isinstance(step, nn.Module) and needs_moments(step)}
     bypasses = [norm.register_forward_hook(lambda _norm, inputs, _out: inputs[0]) for norm in known]
     try:
-        alone, among_others = (probe(executor.model, num_features, weighted=False, extra_nodes=n) for n in (0, 5))
+        return agree(*(probe(executor.model, num_features, weighted=False, extra_nodes=n) for n in (0, 5)))
     finally:
         for bypass in bypasses:
             bypass.remove()
-    return torch.allclose(alone, among_others, rtol=0, atol=1e-4 * float(alone.nan_to_num().abs().max()))

@@ -7,7 +7,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
-from scalegnn.algorithms.attention_layer import Gat
+from scalegnn.algorithms.attention_layer import Gat, GatV2
 from scalegnn.algorithms.linear_layers import Gcn, Gin, Sage
 from scalegnn.algorithms.stage import Layer, Size, Stage
 from scalegnn.algorithms.steps import has_hooks
@@ -16,9 +16,10 @@ from scalegnn.graph.graph import Graph
 from scalegnn.kernels.csr import row_of_entries
 from scalegnn.sparse.matrix import select_rows
 from scalegnn.sparse.operators import Normalisation
+from scalegnn.sparse.representations import Representation
 
 _BIPARTITE = (pyg.SAGEConv, pyg.GATConv, pyg.GATv2Conv, pyg.GINConv)
-_LINEAR_PARTS = ("lin", "lin_l", "lin_r", "lin_edge")
+_LINEAR_PARTS = ("lin", "lin_l", "lin_r", "lin_edge", "res")
 
 
 def edge_index_of(block: Block) -> Tensor:
@@ -33,7 +34,7 @@ def widest(module: nn.Module) -> int:
 class Bipartite:
     """PyG's own call, conv((sources, targets), edge_index), which makes a message for every edge."""
 
-    fused = False
+    fused, complexity = False, ("L (m H + n H^2)", "L (m + n) H")
 
     def __init__(self, conv: pyg.MessagePassing) -> None:
         self._conv = conv
@@ -49,7 +50,7 @@ class Bipartite:
         return Stage(propagate=self._propagate, edge_width=5 * widest(self._conv))
 
 
-def make_layers(convs: nn.ModuleList, graph: Graph) -> list[Layer] | None:
+def make_layers(convs: nn.ModuleList, graph: Graph, representation: Representation) -> list[Layer] | None:
     """A Layer for each convolution, or None if one of them can only run on a whole subgraph."""
     normalisation = cache(partial(Normalisation.of, graph))
 
@@ -60,15 +61,18 @@ def make_layers(convs: nn.ModuleList, graph: Graph) -> list[Layer] | None:
         linears = [part for name in _LINEAR_PARTS if (part := getattr(conv, name, None)) is not None]
         if not has_hooks(conv) and not conv.explain and all(type(part) is pyg.Linear for part in linears):
             if kind is pyg.SAGEConv and aggregation in (pyg.MeanAggregation, pyg.SumAggregation) and not conv.project:
-                return Sage(conv)
+                return Sage(conv, representation)
             if kind is pyg.GINConv and aggregation is pyg.SumAggregation:
-                return Gin(conv)
+                return Gin(conv, representation)
             if kind is pyg.GATConv and aggregation is pyg.SumAggregation and Gat.supports(conv):
-                return Gat(conv)
+                return Gat(conv, representation)
+            if kind is pyg.GATv2Conv and aggregation is pyg.SumAggregation and conv.edge_dim is None:
+                return GatV2(conv, representation)
             if kind is pyg.GCNConv and aggregation is pyg.SumAggregation:
                 # On an edge_index, PyG applies `improved` only if there are edge weights.
                 fill = 2.0 if conv.improved and graph._topology.weights is not None else 1.0
-                return Gcn(conv, normalisation(fill if conv.add_self_loops else None) if conv.normalize else None)
+                factors = normalisation(fill if conv.add_self_loops else None) if conv.normalize else None
+                return Gcn(conv, representation, factors)
         return Bipartite(conv) if kind in _BIPARTITE else None
 
     layers = [layer for conv in convs if (layer := make(conv)) is not None]

@@ -1,31 +1,51 @@
-"""PyG's GraphSAGE, GCN, GAT and GIN, run layer by layer on blocks with their own parameters."""
+"""PyG's GraphSAGE, GCN, GAT and GIN, and our ResidualGNN, run layer by layer on blocks with their own parameters."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from scalegnn.algorithms.stage import GATHER_COST, Layer, Size, Stage
 from scalegnn.algorithms.steps import Step, fuse, run
-from scalegnn.graph.batch import Block, Sample
-from scalegnn.graph.features import FeatureSource
+from scalegnn.algorithms.tables import Tables
+from scalegnn.graph.batch import Block, Sample, bare
+from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.sparse.tensors import to_tensor
+from scalegnn.sparse.inputs import projection_share, rows_to_project
+from scalegnn.sparse.matrix import Rows
+from scalegnn.sparse.representations import Representation
 
 
 class LayerwiseExecutor(nn.Module):
-    """Owns the model, and computes what its forward pass would, but only the rows that the seeds need."""
+    """Owns the model, and computes what its forward pass would, but only the rows that the seeds need.
 
-    def __init__(self, model: Any, layers: Sequence[Layer]) -> None:
+    With `tables`, the input layer reads its targets' rows of each, and a sample has no block for it.
+    """
+
+    trains = True
+
+    def __init__(
+        self,
+        model: Any,
+        layers: Sequence[Layer],
+        representation: Representation | None = None,
+        *,
+        tables: Tables | None = None,
+    ) -> None:
         super().__init__()
         self.model: Any = model
-        self._layers = layers
+        self._layers, self.tables = layers, tables
+        self.representation = representation or Representation()
         self.depth: int = len(layers)
-        self.blocks: int | None = self.depth
-        self.hops: int | None = self.depth
+        self.blocks: int | None = self.depth - (tables is not None)
+        self.hops: int | None = self.blocks
+        self.complexity = layers[-1].complexity
         unfused = [str(number) for number, layer in enumerate(layers, 1) if not layer.fused]
-        self.path = f"PyG's bipartite call (layer {', '.join(unfused)})" if unfused else "fused kernels"
+        self.path = "fused kernels" if self.representation.fused else f"the {self.representation.name} representation"
+        if unfused:
+            self.path = f"PyG's bipartite call (layer {', '.join(unfused)})"
 
     @property
     def jumps(self) -> bool:
@@ -52,10 +72,17 @@ class LayerwiseExecutor(nn.Module):
     def work(self, sizes: Sequence[Size]) -> float:
         """The forward pass on blocks of these sizes, in multiply-adds. It is the same on every machine."""
         total, width = 0.0, self.model.hidden_channels
+        if len(sizes) < self.depth:
+            sizes = [(0, min(sizes[0][0], sum(sizes[0][1:])), 0), *sizes]
         for conv, (_, targets, edges) in zip(self.model.convs, sizes, strict=True):
             parameters = sum(parameter.numel() for parameter in conv.parameters())
             total += targets * parameters + GATHER_COST * edges * min(width, parameters / width)
         return total
+
+    def check_representation(self, sizes: Sequence[Size], budget: int | None) -> None:
+        """Refuse blocks of these sizes, if their products cannot fit even at the narrowest width."""
+        width = min(self.model.hidden_channels, self.model.out_channels)
+        self.representation.check([(targets, sources, edges, width) for sources, targets, edges in sizes], budget)
 
     def forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
         with torch.autocast("cpu", enabled=False):  # the kernels are fp32
@@ -64,27 +91,50 @@ class LayerwiseExecutor(nn.Module):
     def _forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
         outputs, seeds = [], len(sample.blocks[-1].targets)
         with watch.section("fetch"):
-            first, x = self._input(sample.blocks[0], features)
-        for number, block in enumerate((first, *sample.blocks[1:])):
-            stage, steps = self.stage(number, block.size)
-            z = stage.project(x) if stage.project else (x,)
+            blocks, size, z = self._input(sample.blocks, features)
+        for number, block in enumerate(blocks):
+            stage, steps = self.stage(number, block.size if number else size)
+            z = stage.project(z[0]) if stage.project else z
             # Aggregating straight from the feature array is what fetches it.
-            with watch.section("fetch" if number == 0 and not stage.project and self._layers[0].fused else None):
+            with watch.section("fetch" if isinstance(z[0], ArrayFeatures) and self._layers[0].fused else None):
                 x = stage.propagate(z, block)
-            del z
+            z = ()  # so that the rows go before the next are made
             x = run(steps, x)
+            z = (x,)
             if self.jumps or number == self.depth - 1:
                 outputs.append(x[:seeds] if sample.rows is None else x[torch.from_numpy(sample.rows)])
         return self.head(outputs)
 
-    def _input(self, block: Block, features: FeatureSource) -> tuple[Block, Tensor]:
-        """The input layer's rows: the whole feature array where that costs no more than gathering from it."""
+    def input_size(self, size: Size, features: FeatureSource) -> Size:
+        """The size to choose the input layer's stage by: sparse rows count for what they cost to project."""
+        return round(size[0] * projection_share(features)), size[1], size[2]
+
+    def reads_in_place(self, features: FeatureSource) -> bool:
+        return isinstance(features, ArrayFeatures) and self.representation.fused
+
+    def _input(
+        self, blocks: Sequence[Block], features: FeatureSource
+    ) -> tuple[Sequence[Block], Size, tuple[Rows, ...]]:
+        """Each layer's block, and the input layer's size and rows. Rows are gathered only where that saves work."""
+        block, rest = blocks[0], blocks[1:]
         sources, targets, edges = block.size
+        nearly_all = block.sources is None and sources <= 1.25 * targets
+        if self.tables is not None:
+            if self.blocks:
+                block = block if nearly_all or block.sources is not None else block.local()[0]
+                nodes = np.arange(sources) if block.sources is None else block.sources
+                block, rest = bare(nodes), (block, *rest)
+            return (block, *rest), block.size, tuple(rows_to_project(t, block.targets) for t in self.tables.sources)
+        size = self.input_size((min(sources, targets + edges), targets, edges), features)
+        projects = self._layers[0].stage(size).project is not None
         if block.sources is None:
-            reached = min(sources, targets + edges)
-            projects = self._layers[0].stage((reached, targets, edges)).project is not None
-            if features.array is not None and (not projects or sources <= 1.25 * targets):
-                return block, to_tensor(features.array)
-            block = block.local()[0]
-        assert block.sources is not None
-        return block, torch.from_numpy(features.read(block.sources))
+            if not projects and self.reads_in_place(features):
+                return blocks, size, (features,)  # type: ignore[return-value]
+            if not nearly_all:
+                block = block.local()[0]
+                size = self.input_size(block.size, features)
+                projects = self._layers[0].stage(size).project is not None
+        if projects:
+            return (block, *rest), size, (rows_to_project(features, block.sources),)
+        nodes = np.arange(sources) if block.sources is None else block.sources
+        return (block, *rest), size, (torch.from_numpy(features.read(nodes)),)

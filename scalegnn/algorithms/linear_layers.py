@@ -9,16 +9,48 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
-from scalegnn.algorithms.stage import Size, Stage, projects_first
-from scalegnn.algorithms.steps import Dense, Step, is_plain_linear
+from scalegnn.algorithms.stage import LINEAR_COMPLEXITY, Size, Stage, projects_first
+from scalegnn.algorithms.steps import Dense, Step, is_plain_linear, unrolled
+from scalegnn.algorithms.tables import Tables
 from scalegnn.graph.batch import Block
+from scalegnn.graph.graph import Graph
 from scalegnn.sparse import operators
 from scalegnn.sparse.dense import dense
-from scalegnn.sparse.matrix import Matrix, multiply, select_rows
+from scalegnn.sparse.matrix import Matrix, select_rows
+from scalegnn.sparse.propagation import Propagation
+from scalegnn.sparse.representations import Representation
+
+# A size at which no layer projects first.
+_AGGREGATE_FIRST = 1, 0, 0
 
 
-def _apply(operator: Callable[..., Matrix], x: Tensor, block: Block, **settings: object) -> Tensor:
-    return multiply(block.derived((operator, *settings.items()), lambda: operator(block, **settings)), x)
+class _Linear:
+    fused, complexity = True, LINEAR_COMPLEXITY
+
+    def __init__(self, conv: Any, representation: Representation) -> None:
+        self._conv, self._representation = conv, representation
+
+    def _product(self, operator: Callable[..., Matrix], **settings: object) -> Callable[[Any, Block], Tensor]:
+        key = operator, *settings.items()
+        return lambda x, block: self._representation.multiply(
+            block.derived(key, lambda: operator(block, **settings)), x
+        )
+
+
+class Preaggregated:
+    """An input layer whose tables, side by side, are what its aggregate-first stage would propagate."""
+
+    fused, complexity = True, LINEAR_COMPLEXITY
+
+    def __init__(self, steps: Callable[[], Sequence[Step | None]]) -> None:
+        self._steps = steps
+
+    def stage(self, size: Size) -> Stage:
+        def join(z: tuple[Any, ...], block: Block) -> Tensor:
+            parts = [x if isinstance(x, Tensor) else select_rows(x, block.own) for x in z]
+            return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+        return Stage(propagate=join, steps=self._steps())
 
 
 def _linear_stage(
@@ -36,12 +68,15 @@ def _linear_stage(
     )
 
 
-class Sage:
-    fused = True
+class Sage(_Linear):
+    @property
+    def _mean(self) -> bool:
+        return type(self._conv.aggr_module) is pyg.MeanAggregation
 
-    def __init__(self, conv: pyg.SAGEConv) -> None:
-        self._conv = conv
-        self._mean = type(conv.aggr_module) is pyg.MeanAggregation
+    def preaggregated(self, graph: Graph) -> tuple[Preaggregated, Tables]:
+        propagation = partial(Propagation.neighbours, graph, mean=self._mean)
+        tables = Tables(graph, [1, 0] if self._conv.root_weight else [1], ("neighbours", self._mean), propagation)
+        return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables
 
     def stage(self, size: Size) -> Stage:
         conv, mean = self._conv, self._mean
@@ -49,57 +84,48 @@ class Sage:
         outputs, inputs = weight.shape
         rest = [partial(F.normalize, dim=-1)] if conv.normalize else []
         if not conv.root_weight:
-            return _linear_stage(partial(_apply, operators.neighbours, mean=mean), weight, bias, rest, size)
+            return _linear_stage(self._product(operators.neighbours, mean=mean), weight, bias, rest, size)
         if projects_first(size, inputs, outputs, matmuls=2):
             stacked = torch.cat([weight, conv.lin_r.weight])
-            combine = partial(_apply, operators.neighbours_plus_self, mean=mean, paired=True)
+            combine = self._product(operators.neighbours_plus_self, mean=mean, paired=True)
             return Stage(
                 project=lambda x: (dense(x, stacked),),
                 propagate=lambda z, block: combine(z[0].view(-1, outputs), block),
                 steps=[Dense(None, bias), *rest],
             )
-        beside = partial(_apply, operators.neighbours_beside_self, mean=mean)
+        beside = self._product(operators.neighbours_beside_self, mean=mean)
         return Stage(
             propagate=lambda z, block: beside(z[0], block).view(-1, 2 * inputs),
             steps=[Dense(torch.cat([weight, conv.lin_r.weight], dim=1), bias), *rest],
         )
 
 
-class Gcn:
-    fused = True
+class Gcn(_Linear):
+    def __init__(
+        self, conv: pyg.GCNConv, representation: Representation, normalisation: operators.Normalisation | None
+    ) -> None:
+        super().__init__(conv, representation)
+        self._normalisation = normalisation
+        self._aggregate = self._product(operators.gcn, normalisation=normalisation)
 
-    def __init__(self, conv: pyg.GCNConv, normalisation: operators.Normalisation | None) -> None:
-        self._conv = conv
-        self._aggregate = partial(_apply, operators.gcn, normalisation=normalisation)
+    def preaggregated(self, graph: Graph) -> tuple[Preaggregated, Tables]:
+        kind = "adjacency" if self._normalisation is None else ("gcn", self._normalisation.fill)
+        tables = Tables(graph, [1], kind, partial(Propagation.gcn, graph, self._normalisation))
+        return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables
 
     def stage(self, size: Size) -> Stage:
         return _linear_stage(self._aggregate, self._conv.lin.weight, self._conv.bias, [], size)
 
 
-class Gin:
+class Gin(_Linear):
     """Sums are not rescaled for sampling: that was seen to wreck training."""
 
-    fused = True
-
-    def __init__(self, conv: pyg.GINConv) -> None:
-        self._conv = conv
-
     def _aggregate(self, x: Tensor, block: Block) -> Tensor:
-        out, eps = _apply(operators.neighbours_plus_self, x, block), self._conv.eps
+        out, eps = self._product(operators.neighbours_plus_self)(x, block), self._conv.eps
         return out.addcmul(select_rows(x, block.own), eps) if eps.requires_grad or eps.item() else out
 
     def stage(self, size: Size) -> Stage:
-        first, *rest = steps = _unrolled(self._conv.nn)
+        first, *rest = steps = unrolled(self._conv.nn)
         if isinstance(first, nn.Linear | pyg.Linear) and is_plain_linear(first):
             return _linear_stage(self._aggregate, first.weight, first.bias, rest, size)
         return Stage(propagate=lambda z, block: self._aggregate(z[0], block), steps=steps)
-
-
-def _unrolled(mlp: Any) -> list[Step]:
-    """PyG's MLP as its parts, so that they can fuse and its norms can be seen."""
-    if type(mlp) is not pyg.MLP or any(mlp.dropout):
-        return [mlp]
-    steps = []
-    for linear, norm in zip(mlp.lins, mlp.norms, strict=False):
-        steps += [linear, mlp.act, norm] if mlp.act_first else [linear, norm, mlp.act]
-    return [step for step in (*steps, *mlp.lins[len(mlp.norms) :]) if step is not None]

@@ -6,56 +6,116 @@ import torch
 import torch_geometric.nn as pyg
 from torch import nn
 
-from scalegnn.algorithms.executors import probe
+from scalegnn.algorithms.modules import SIGN, ResidualGNN
+from scalegnn.algorithms.probes import probe
 from scalegnn.errors import OptionError
-from scalegnn.options import ModelOptions
+from scalegnn.options import ModelOptions, changed, flag
 
-_CLASSES = {"sage": pyg.GraphSAGE, "gcn": pyg.GCN, "gat": pyg.GAT, "gin": pyg.GIN}
+_CLASSES = {
+    "sage": pyg.GraphSAGE,
+    "gcn": pyg.GCN,
+    "gat": pyg.GAT,
+    "gatv2": pyg.GAT,
+    "gin": pyg.GIN,
+    "mlp": pyg.MLP,
+    "sgc": pyg.SGConv,
+    "sign": SIGN,
+    "label-propagation": pyg.LabelPropagation,
+}
+_LAYERED = ("hidden", "layers", "dropout", "act")
+_TAKES = {
+    **dict.fromkeys(("sage", "gcn", "gin"), (*_LAYERED, "norm", "jk", "residual")),
+    **dict.fromkeys(("gat", "gatv2"), (*_LAYERED, "norm", "jk", "residual", "heads")),
+    "mlp": (*_LAYERED, "norm"),
+    "sgc": ("hops",),
+    "sign": (*_LAYERED, "hops", "input_dropout"),
+    "label-propagation": ("hops", "alpha"),
+}
+_HOPS = {"sgc": 2, "sign": 3, "label-propagation": 50}
 # PyG's layer norm spans the whole graph unless it is told otherwise.
 _NORMS: dict[str | None, dict[str, Any]] = {
-    None: {},
+    None: {"norm": None},
     "batch": {"norm": "batch_norm"},
     "layer": {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}},
 }
 
 
+def check_flags(options: ModelOptions) -> None:
+    takes = _TAKES[options.model]
+    for name in changed(options).keys() - {"model", *takes}:
+        raise OptionError(
+            f"The {options.model} model does not take {flag(name)}. Its flags are: {', '.join(map(flag, takes))}."
+        )
+    if options.residual and options.jk:
+        raise OptionError("--residual ends with a linear layer of its own. Leave out --jk.")
+
+
+def _construct(options: ModelOptions, inputs: int, outputs: int) -> nn.Module:
+    name, hidden, layers = options.model, options.hidden, options.layers
+    hops = options.hops or _HOPS.get(name, 1)
+    shared: dict[str, Any] = {"dropout": options.dropout, "act": options.act}
+    if name == "label-propagation":
+        return pyg.LabelPropagation(hops, options.alpha)
+    if name == "sgc":
+        return pyg.SGConv(inputs, outputs, hops)
+    if name == "sign":
+        return SIGN(
+            inputs, hidden, outputs, hops=hops, num_layers=layers, input_dropout=options.input_dropout, **shared
+        )
+    if name == "mlp":
+        return pyg.MLP([inputs, *[hidden] * (layers - 1), outputs], **shared, **_NORMS[options.norm])
+    if options.residual:
+        return ResidualGNN(inputs, hidden, layers, outputs, conv=name, norm=options.norm, heads=options.heads, **shared)
+    if name in ("gat", "gatv2"):
+        shared |= {"heads": options.heads, "v2": name == "gatv2"}
+    return _CLASSES[name](inputs, hidden, layers, outputs, jk=options.jk, **shared, **_NORMS[options.norm])
+
+
 def build_model(options: ModelOptions, inputs: int, outputs: int, seed: int = 0) -> nn.Module:
-    extra = {"heads": options.heads} if options.model == "gat" else {}
+    check_flags(options)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return _CLASSES[options.model](
-                inputs,
-                options.hidden,
-                num_layers=options.layers,
-                out_channels=outputs,
-                dropout=options.dropout,
-                act=options.act,
-                jk=options.jk,
-                **_NORMS[options.norm],
-                **extra,
-            )
+            return _construct(options, inputs, outputs)
+    except OptionError:
+        raise
     except (TypeError, ValueError) as error:
         raise OptionError(f"PyG cannot build this {options.model} model: {error}") from error
 
 
+def _guess(model: Any) -> dict[str, Any] | None:
+    name = next((name for name, kind in _CLASSES.items() if type(model) is kind), None)
+    if name == "label-propagation":
+        return {"model": name, "hops": model.num_layers, "alpha": model.alpha}
+    if name == "sgc":
+        return {"model": name, "hops": model.K}
+    if name is None and type(model) is not ResidualGNN:
+        return None
+    norms = {pyg.BatchNorm: "batch", pyg.LayerNorm: "layer", nn.LayerNorm: "layer"}
+    inner = model.branches[0] if name == "sign" else model
+    found = {
+        "model": name or model.conv,
+        "layers": model.num_layers,
+        "act": getattr(inner.act, "__name__", type(inner.act).__name__).lower(),
+        "norm": next((norms[type(part)] for part in model.modules() if type(part) in norms), None),
+    }
+    if name in ("mlp", "sign"):
+        found |= {"hidden": inner.channel_list[1], "dropout": inner.dropout[0]}
+        return found | ({"hops": model.hops, "input_dropout": model.input_dropout} if name == "sign" else {})
+    found |= {"hidden": model.hidden_channels, "dropout": model.dropout.p}
+    if hasattr(first := model.convs[0], "heads"):
+        found |= {"heads": first.heads, "model": "gatv2" if type(first) is pyg.GATv2Conv else "gat"}
+    return found | ({"jk": model.jk_mode} if name else {"residual": True})
+
+
 def describe_model(model: Any, inputs: int) -> ModelOptions | None:
     """Options that rebuild `model`, proven by loading its weights and comparing outputs; None if none do."""
-    name = next((name for name, kind in _CLASSES.items() if type(model) is kind), None)
-    if name is None:
+    if (guess := _guess(model)) is None:
         return None
-    norms = {pyg.BatchNorm: "batch", pyg.LayerNorm: "layer"}
     try:
-        options = ModelOptions(
-            model=name,
-            hidden=model.hidden_channels,
-            layers=model.num_layers,
-            dropout=model.dropout.p,
-            norm=next((norms[type(part)] for part in model.modules() if type(part) in norms), None),
-            jk=model.jk_mode,
-            act=getattr(model.act, "__name__", type(model.act).__name__).lower(),
-            **({"heads": model.convs[0].heads} if name == "gat" else {}),
-        )
+        options = ModelOptions(**guess)
+        if options.model == "label-propagation":
+            return options
         twin = build_model(options, inputs, model.out_channels)
         twin.load_state_dict(model.state_dict())
     except (OptionError, RuntimeError):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -16,13 +16,18 @@ Size = tuple[int, int, int]
 # (about 4 G elements against 45 G multiply-adds a second, on 2 cores).
 GATHER_COST = 12
 
+LINEAR_COMPLEXITY = "L (m H + n H^2)", "L (m + n H)"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """layer(x, block) = steps(propagate(project(x), block)). Only `propagate` looks beyond its row."""
+    """layer(x, block) = steps(propagate(project(x), block)). Only `propagate` looks beyond its row.
 
-    project: Callable[[Tensor], tuple[Tensor, ...]] | None = None  # None passes (x,) on
-    propagate: Callable[[tuple[Tensor, ...], Block], Tensor]
+    In the input layer, `project` may get sparse rows; and without it `propagate` may get features where they lie.
+    """
+
+    project: Callable[[Any], tuple[Tensor, ...]] | None = None  # None passes (x,) on
+    propagate: Callable[[tuple[Any, ...], Block], Tensor]
     steps: Sequence[Step | None] = ()
     edge_width: int = 4  # the floats that `propagate` holds for each edge
 
@@ -32,6 +37,10 @@ class Layer(Protocol):
 
     @property
     def fused(self) -> bool: ...
+
+    @property
+    def complexity(self) -> tuple[str, str]:
+        """Time and space of a step with such layers, in the letters of `cost.LEGEND`."""
 
     def stage(self, size: Size) -> Stage:
         """The cheapest way to run a block of this size. It reads the parameters as they are now."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
@@ -61,6 +62,20 @@ def fuse(steps: Sequence[Step | None]) -> list[Step]:
         else:
             fused.append(step)
     return fused
+
+
+def unrolled(mlp: Any) -> list[Step]:
+    """PyG's MLP as its parts, so that they can fuse and its norms can be seen."""
+    if type(mlp) is not pyg.MLP or has_hooks(mlp, recurse=False):
+        return [mlp]
+    steps = []
+    for number, linear in enumerate(mlp.lins):
+        steps.append(linear)
+        if number < len(mlp.norms):
+            steps += [mlp.act, mlp.norms[number]] if mlp.act_first else [mlp.norms[number], mlp.act]
+        if mlp.training and mlp.dropout[number]:
+            steps.append(nn.Dropout(mlp.dropout[number]))
+    return [step for step in steps if step is not None]
 
 
 def run(steps: Sequence[Step], x: Tensor) -> Tensor:

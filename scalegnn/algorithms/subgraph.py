@@ -9,13 +9,16 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
-from scalegnn.algorithms.layers import edge_index_of, widest
+from scalegnn.algorithms.layers import widest
 from scalegnn.algorithms.stage import GATHER_COST, Size
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample
 from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.topology import Topology
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import DEFAULT_FANOUT
+from scalegnn.sparse.conversion import from_topology
+from scalegnn.sparse.representations import Representation
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -29,8 +32,10 @@ def weight_arguments(model: nn.Module) -> list[str]:
     return [name for name in ("edge_weight", "edge_attr")[: 1 + one_attribute] if name in parameters]
 
 
-def call_model(model: nn.Module, x: Tensor, edge_index: Tensor, weights: Tensor | None) -> Tensor:
+def call_model(model: nn.Module, x: Tensor, edge_index: Any, weights: Tensor | None) -> Tensor:
     """The model's own forward pass, with edge weights if it takes them."""
+    if isinstance(model, pyg.MLP):
+        return model(x)
     extra = {}
     if weights is not None:
         extra = {name: weights if name == "edge_weight" else weights[:, None] for name in weight_arguments(model)}
@@ -48,21 +53,33 @@ def call_model(model: nn.Module, x: Tensor, edge_index: Tensor, weights: Tensor 
     finally:
         for part in caching:
             part.cached = True
+    if isinstance(out, Tensor) and out.dim() == 3 and len(out) == 1:  # PyG's dense layers add a batch dimension
+        out = out[0]
     if not isinstance(out, Tensor) or out.dim() not in (1, 2) or len(out) != len(x):
         found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
         raise OptionError(f"The model must return one row for each of its {len(x)} nodes, and returned {found}.")
     return out.view(len(x), -1)
 
 
+def edges_for(topology: Topology, representation: str) -> tuple[Any, Tensor | None]:
+    """The model's second argument, and its edge weights. A matrix holds them itself."""
+    if representation == "coo":
+        return from_topology(topology, "coo")
+    Representation(representation).check([(topology.num_nodes, topology.num_nodes, topology.num_edges, 0)])
+    return from_topology(topology, representation), None
+
+
 class SubgraphExecutor(nn.Module):
     """Owns a model whose insides it does not know."""
 
     path = "the model's own forward pass on subgraphs"
-    blocks = None
+    complexity = "L (m H + n H^2), if its layers are like PyG's", "L (m + n) H"
+    trains = True
+    blocks = tables = None
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, representation: Representation) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.representation = model, representation
         inner: Any = _unwrapped(model)
         self.hops: int | None = inner.num_layers if isinstance(inner, BasicGNN) else None
         # Otherwise only a guess, for the default fan-outs: a layer may run twice, or not at all.
@@ -78,15 +95,20 @@ class SubgraphExecutor(nn.Module):
 
     def peak_bytes(self, nodes: int, edges: int) -> int:
         """A generous estimate for evaluation: a few copies of the messages and of the rows."""
-        return (edges + nodes) * (64 + 3 * 4 * self._width) + nodes * 4 * 4 * self._width
+        matrix = self.representation.step_bytes([(nodes, nodes, edges, 0)])
+        return matrix + (edges + nodes) * (44 + 3 * 4 * self._width) + nodes * 4 * 4 * self._width
+
+    def check_representation(self, sizes: Sequence[Size], budget: int | None) -> None:
+        _, nodes, edges = sizes[0]
+        self.representation.check([(nodes, nodes, edges, self._width)], budget)
 
     def forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
         block = sample.blocks[0]
         with watch.section("fetch"):
             x = torch.from_numpy(features.read(block.targets))
-            weights = None if block.weights is None else torch.tensor(block.weights)
-            edge_index = edge_index_of(block)
-        if len(x) == 1:  # batch norm cannot train on one row, so a lone seed gets an unconnected twin
-            x = x.repeat(2, 1)
-        out = call_model(self.model, x, edge_index, weights)[: len(block.targets)]
+            indptr = block.indptr
+            if len(x) == 1:  # batch norm cannot train on one row, so a lone seed gets an unconnected twin
+                x, indptr = x.repeat(2, 1), indptr[[0, 1, 1]]
+            edges = edges_for(Topology(indptr, block.indices, block.weights), self.representation.name)
+        out = call_model(self.model, x, *edges)[: len(block.targets)]
         return out if sample.rows is None else out[torch.from_numpy(sample.rows)]

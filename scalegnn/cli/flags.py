@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from scalegnn.cli.recipes import look_up
 from scalegnn.options import fields
 
 
@@ -31,15 +32,18 @@ def _flags(options: type) -> list[Field[Any]]:
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn each parameter that is a class of options into that class's flags."""
+    """Turn each parameter that is a class of options into that class's flags. A `recipe` gives their defaults."""
     own = inspect.signature(command).parameters
     groups = {
         name: p.annotation for name, p in own.items() if isinstance(p.annotation, type) and is_dataclass(p.annotation)
     }
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
+    def run(context: typer.Context, **values: Any) -> None:
         built = {}
+        if values.get("recipe") is not None:
+            typed = {name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
+            values |= look_up(values["recipe"]).defaults(typed, values)
         for name, options in groups.items():
             given = {field.name: values.pop(field.name) for field in _flags(options)}
             switches = {field.name: not given[field.name] for field in _flags(options) if field.default is True}
@@ -47,6 +51,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(**values, **built)
 
     parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for name, p in own.items() if name not in groups]
+    parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     for options in groups.values():
         parameters += [_parameter(field, options.__name__.removesuffix("Options")) for field in _flags(options)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

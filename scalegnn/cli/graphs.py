@@ -15,7 +15,7 @@ def _lines(summary: dict[str, Any]) -> dict[str, object]:
         "name": summary["name"],
         "nodes": f"{summary['nodes']:,}",
         "edges": f"{summary['edges']:,} directed" + (", weighted" if summary["weighted"] else ""),
-        "features": summary["features"],
+        "features": f"{summary['features']} ({summary['feature_format']})",
         "classes": f"{summary['classes']} ({summary['task']})" if summary["task"] else "no labels",
         "splits": ", ".join(f"{part} {count:,}" for part, count in summary["splits"].items()) or "none",
     }

@@ -22,7 +22,8 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Write every node's exact prediction and scores."""
-    from scalegnn.algorithms.executors import make_executor
+    from scalegnn.algorithms.executors import Execution, make_executor
+    from scalegnn.algorithms.label_spreading import LabelSpreading
     from scalegnn.datasets.sources import load
     from scalegnn.hardware.memory import PeakMemory
     from scalegnn.sampling import Neighbor
@@ -38,16 +39,24 @@ def predict(
         saved = open_run(run)
         origin = saved.origin or {}
         if source is not None:
-            graph = load(source, directed=origin.get("directed", False))
+            graph = load(source, directed=origin.get("directed", False), feature_format=origin.get("feature_format"))
         elif origin:
-            graph = load(**origin | {"split": None})
+            graph = load(**origin | ({} if saved.labels else {"split": None}))
             if graph._fingerprint() != saved.fingerprint:
                 raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
+            graph._verify()
+            if saved.labels and saved.labels != LabelSpreading(graph).fingerprint():
+                raise DataError(
+                    f"{run} predicts from its training labels, and {origin['source']} now has others. Store the graph "
+                    "with the split that you mean, and pass --graph."
+                )
         else:
             raise OptionError(f"{run} trained on a graph in memory. Store that with graph.save(), and pass --graph.")
         graph._verify()
-        executor, outputs = make_executor(saved.model, graph)
-        predictor = Predictor(executor, graph, outputs, fallback=Neighbor(), memory=budget, seed=0)
+        executor, outputs = make_executor(saved.model, graph, Execution())
+        predictor = Predictor(
+            executor, graph, outputs, fallback=Neighbor(), memory=budget, seed=0, smoothing=saved.smoothing
+        )
         write_predictions(out, saved.task, predictor.predict_ids(None, None, show=True))
     document = {
         "path": str(out),

@@ -5,14 +5,25 @@ from typing import Annotated, Any
 
 import typer
 
+from scalegnn.cli.assembly import assemble
 from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
+from scalegnn.cli.recipes import RecipeName, look_up
 from scalegnn.errors import OptionError, ScaleGNNError
-from scalegnn.options import FitOptions, ModelOptions, SamplerOptions, SourceOptions, TrainerOptions
+from scalegnn.options import (
+    FitOptions,
+    ModelOptions,
+    SamplerOptions,
+    SmoothingOptions,
+    SourceOptions,
+    TrainerOptions,
+    flag,
+)
 
 
 def train(
     source: Source,
     *,
+    recipe: RecipeName = None,
     out: Annotated[Path | None, typer.Option("--out", help="Save configuration, history and weights here.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -20,30 +31,22 @@ def train(
     network: ModelOptions,
     sampling: SamplerOptions,
     training: TrainerOptions,
+    smoothing: SmoothingOptions,
     fitting: FitOptions,
 ) -> None:
     """Train a model, and score its best-validation weights on the test nodes."""
-    from scalegnn.algorithms.models import build_model
-    from scalegnn.datasets.sources import load
     from scalegnn.hardware.memory import PeakMemory
     from scalegnn.progress import say
-    from scalegnn.sampling.named import build_sampler
     from scalegnn.training.result import jsonable
     from scalegnn.training.runs import check_destination
-    from scalegnn.training.tasks import check_trainable
-    from scalegnn.training.trainer import Trainer
 
     if out is not None:
         check_free(out, overwrite=overwrite)
         check_destination(out)
         if training.tensorboard and Path(training.tensorboard).resolve().is_relative_to(out.resolve()):
             raise OptionError(f"{out} is written whole, at the end. Give --tensorboard a folder outside it.")
-    sampler = build_sampler(sampling, network.layers)
     with quiet_stdout(), PeakMemory() as peak:
-        graph = load(source, **vars(loading))
-        check_trainable(graph)
-        model = build_model(network, graph.num_features, graph.num_classes, training.seed)
-        trainer = Trainer(model, graph, sampler=sampler, **vars(training))
+        trainer = assemble(source, loading, network, sampling, training, smoothing)
         try:
             result = trainer.fit(**vars(fitting))
         except (KeyboardInterrupt, ScaleGNNError):
@@ -63,6 +66,9 @@ def train(
         "peak_private_bytes": max(peak.private, result.peak_private_bytes),
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
     }
+    if recipe is not None:
+        flags = vars(network) | vars(sampling) | vars(training) | vars(smoothing) | vars(fitting)
+        document["recipe"] = look_up(recipe).outcome(flags)
     if out is not None:
         trainer._save(out, document)
     report(document, _lines(document) | ({"saved in": out} if out else {}), as_json=as_json)
@@ -71,23 +77,25 @@ def train(
 def _lines(run: dict[str, Any]) -> dict[str, object]:
     from scalegnn.progress import format_bytes
 
-    epochs = run["epochs"]
-    seconds = sum(epoch["seconds"] for epoch in epochs)
-    seeds = sum(epoch["seconds"] * epoch["nodes_per_second"] for epoch in epochs)
-    shares = ", ".join(
-        f"{part} {sum(epoch[f'{part}_seconds'] for epoch in epochs) / seconds:.0%}"
-        for part in ("sampling", "fetching", "compute")
-    )
     lines: dict[str, object] = {"graph": run["config"]["graph"]["name"]}
     if run["valid"] is not None:
-        lines[f"valid {run['metric']}"] = (
-            f"{run['valid']:.4f} (epoch {run['best_epoch']}, after {run['seconds_to_best']:.1f} s)"
-        )
+        epoch = f"epoch {run['best_epoch']}, " if run["epochs"] else ""
+        lines[f"valid {run['metric']}"] = f"{run['valid']:.4f} ({epoch}after {run['seconds_to_best']:.1f} s)"
     if run["test"] is not None:
         lines[f"test {run['metric']}"] = f"{run['test']:.4f}"
+    if recipe := run.get("recipe"):
+        changes = f"; this run changed {', '.join(map(flag, recipe['changed']))}" if recipe["changed"] else ""
+        lines["published test"] = f"{recipe['published']:.4f} ({recipe['method']} on {recipe['graph']}{changes})"
+    if epochs := run["epochs"]:
+        seconds = sum(epoch["seconds"] for epoch in epochs)
+        seeds = sum(epoch["seconds"] * epoch["nodes_per_second"] for epoch in epochs)
+        shares = ", ".join(
+            f"{part} {sum(epoch[f'{part}_seconds'] for epoch in epochs) / seconds:.0%}"
+            for part in ("sampling", "fetching", "compute")
+        )
+        lines["trained"] = f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}"
+        lines["an epoch"] = f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} nodes/s"
     return lines | {
-        "trained": f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}",
-        "an epoch": f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} nodes/s",
         "peak memory": f"{format_bytes(run['peak_private_bytes'])} private, "
         f"{format_bytes(run['peak_mapped_bytes'])} mapped",
     }

@@ -8,7 +8,7 @@ import scipy.sparse
 from scalegnn.datasets.npz_file import NpzFile
 from scalegnn.errors import DataError
 from scalegnn.graph.edges import build_topology
-from scalegnn.graph.features import ArrayFeatures, checked_rows
+from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, checked_sparse
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import make_labels
@@ -58,6 +58,14 @@ def _edges(file: NpzFile) -> tuple[np.ndarray, np.ndarray | None, int | None]:
     )
 
 
+def _features(file: NpzFile) -> FeatureSource | None:
+    if "attr_indptr" in file:
+        matrix = _csr(file, "attr")
+        return checked_sparse(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1], str(file.path))
+    x = _first(file, _FEATURES)
+    return None if x is None else ArrayFeatures(checked_rows(x, str(file.path)))
+
+
 def _count_nodes(edges: np.ndarray, where: str) -> int:
     count = int(check_ids(edges, 2**62, where).max(initial=-1)) + 1
     if count > max(_ALWAYS_PLAUSIBLE, _MOST_NODES_PER_ENDPOINT * edges.size):
@@ -70,12 +78,11 @@ def _count_nodes(edges: np.ndarray, where: str) -> int:
 def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -> Graph:
     file, where = NpzFile(path), str(path)
     edges, weights, num_nodes = _edges(file)
-    x = _csr(file, "attr").toarray() if "attr_indptr" in file else _first(file, _FEATURES)
+    x = _features(file)
     y = _csr(file, "labels").toarray() if "labels_indptr" in file else _first(file, _LABELS)
-    x = None if x is None else checked_rows(x, where)
     if num_nodes is None:
-        sized = next((array for array in (x, y) if array is not None and array.ndim), None)
-        num_nodes = _count_nodes(edges, where) if sized is None else len(sized)
+        sized = next((array for array in (x, y) if array is not None and array.shape), None)
+        num_nodes = _count_nodes(edges, where) if sized is None else sized.shape[0]
     names = None
     if "class_names" in file:
         if file.header("class_names")[1].hasobject:
@@ -84,7 +91,7 @@ def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -
             names = file["class_names"].astype(str).ravel().tolist()
     return Graph(
         build_topology(edges, weights, num_nodes, "keep" if directed else "symmetrise", where),
-        ArrayFeatures(np.empty((num_nodes, 0), np.float32) if x is None else x),
+        ArrayFeatures(np.empty((num_nodes, 0), np.float32)) if x is None else x,
         None if y is None else make_labels(y, num_nodes, where, task=task, class_names=names),
         find_splits(file, num_nodes, where) if own_split else [],
         name=path.name,

@@ -9,7 +9,7 @@ from torch_geometric.utils import to_edge_index
 
 from scalegnn.errors import DataError
 from scalegnn.graph.edges import Direction, build_topology
-from scalegnn.graph.features import ArrayFeatures, checked_rows
+from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, checked_sparse
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.ids import as_array
 from scalegnn.graph.labels import make_labels
@@ -28,6 +28,19 @@ def _edges(data: Data) -> tuple[np.ndarray, Any]:
     return np.stack([as_array(sources), as_array(targets)]), weights
 
 
+def _features(x: Any, where: str) -> FeatureSource:
+    if hasattr(x, "to_torch_sparse_coo_tensor"):  # torch-sparse's
+        x = x.to_torch_sparse_coo_tensor()
+    if isinstance(x, torch.Tensor) and x.layout != torch.strided and x.sparse_dim() == x.dim() == 2:
+        x = x.detach().cpu().to_sparse_coo().coalesce()
+        (rows, columns), values = as_array(x.indices()), as_array(x.values())
+        return checked_sparse(np.searchsorted(rows, np.arange(len(x) + 1)), columns, values, x.shape[1], where)
+    if hasattr(x, "tocsr"):  # SciPy's
+        x = x.tocsr()
+        return checked_sparse(x.indptr, x.indices, x.data, x.shape[1], where)
+    return ArrayFeatures(checked_rows(as_array(x), where))
+
+
 def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction: Direction = "keep") -> Graph:
     """The graph of a `Data`, or of a dataset that holds one. Float32 features are shared, not copied."""
     name, data = type(source).__name__, source
@@ -44,13 +57,13 @@ def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction
     if data.edge_attr is not None:
         warn("The Data's edge_attr is left out. To train with one number an edge, put it in edge_weight.")
     num_nodes = int(data.num_nodes or 0)
-    x = np.empty((num_nodes, 0), np.float32) if data.x is None else checked_rows(as_array(data.x), f"{name}.x")
+    x = _features(torch.empty(num_nodes, 0) if data.x is None else data.x, f"{name}.x")
     weights = None if weights is None else as_array(weights)
     # OGB's datasets keep their split beside the Data.
     split = source.get_idx_split() if hasattr(source, "get_idx_split") else data.to_dict()
     return Graph(
         build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index"),
-        ArrayFeatures(x),
+        x,
         None if data.y is None else make_labels(as_array(data.y), num_nodes, f"{name}.y", task=task),
         find_splits(split, num_nodes, name) if own_split else [],
         name=name,

@@ -17,6 +17,8 @@ from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
 from scalegnn.datasets.download import download, shown
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import cache_folder, locked
+from scalegnn.graph.arrays import checksums
+from scalegnn.graph.encoding import converted
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.labels import Labels, make_labels
 from scalegnn.graph.splits import KEYS, Split, find_splits, random_split
@@ -25,6 +27,8 @@ from scalegnn.options import SourceOptions, documented, from_keywords
 from scalegnn.progress import say
 
 _Annotations = tuple[Labels | None, list[Split]]
+# PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
+_BAG_OF_WORDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class _Import:
     name: str
     identity: object  # its repr changes whenever the content would
     write: Callable[[GraphWriter], _Annotations]  # writes edges and features, and returns the rest
+    feature_format: str | None = None  # None: as the source has them
 
 
 def load(source: Any, **options: Any) -> Graph:
@@ -55,9 +60,11 @@ def load(source: Any, **options: Any) -> Graph:
     graph = graph._with(labels, splits)
     if not isinstance(source, Graph):
         graph._origin = _origin(source, chosen)
-    elif graph._origin is not None:
-        changed = _origin(graph._origin["source"], chosen) or {}
-        graph._origin = graph._origin | {name: changed[name] for name in ("split", "task") if name in options}
+    elif source._origin is not None:
+        changed = _origin(source._origin["source"], chosen) or {}
+        graph._origin = source._origin | {
+            name: changed[name] for name in ("split", "task", "feature_format") if name in options
+        }
     return graph
 
 
@@ -68,7 +75,7 @@ def import_graph(source: str, destination: Path, options: SourceOptions) -> Grap
     """Like `load(source).save(destination)`, without a second copy in the cache."""
     found = _resolve(source, options)
     if isinstance(found, _Import) and not _cache_path(found).exists():
-        with graph_writer(destination, found.name) as writer:
+        with graph_writer(destination, found.name, found.feature_format) as writer:
             annotations = found.write(writer)
             writer.finish(*_annotate(annotations, writer.num_nodes, found.name, options))
     else:
@@ -82,7 +89,7 @@ def _digest(identity: object) -> str:
 
 def _cache_path(job: _Import) -> Path:
     label = "".join(letter if letter.isalnum() or letter == "." else "-" for letter in job.name[:60])
-    return cache_folder() / "graphs" / f"{label}-{_digest((VERSION, job.identity))}"
+    return cache_folder() / "graphs" / f"{label}-{_digest((VERSION, job.identity, job.feature_format))}"
 
 
 def _cached(job: _Import) -> Graph:
@@ -91,12 +98,35 @@ def _cached(job: _Import) -> Graph:
         with locked(path):
             if not path.exists():
                 say(f"Preparing {job.name}, once, in {path}")
-                with graph_writer(path, job.name) as writer:
+                with graph_writer(path, job.name, job.feature_format) as writer:
                     writer.finish(*job.write(writer))
     return Graph._mapped(open_stored(path))
 
 
 def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
+    found, format = _find(source, options), options.feature_format
+    if isinstance(found, _Import):
+        return dataclasses.replace(found, feature_format=format)
+    if format in (None, found._features.format):
+        return found
+    found._verify()
+    graph = found._with(found._labels, found._splits)
+    if found._stored is None:
+        graph._features = converted(found._features, format, found.name)
+        return graph
+
+    def write(writer: GraphWriter) -> _Annotations:
+        graph._write(writer)
+        return graph._labels, graph._splits
+
+    labels, layout = graph._labels, graph._layout
+    arrays = [rows for split in graph._splits for rows in split.values()]
+    arrays += ([labels.values] if labels else []) + ([layout.ids, layout.starts] if layout else [])
+    described = labels and (labels.task, labels.width, labels.class_names)
+    return _Import(graph.name, (graph._fingerprint(), described, list(map(checksums, arrays))), write, format)
+
+
+def _find(source: Any, options: SourceOptions) -> Graph | _Import:
     if isinstance(source, Graph):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -205,6 +235,9 @@ def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
 
     def write(writer: GraphWriter) -> _Annotations:
         graph = pyg_catalogue.read_named(name, root, directed=options.directed)
+        x = graph._features.arrays.get("features")
+        if writer.feature_format is None and x is not None and np.count_nonzero(x) < _BAG_OF_WORDS * x.size:
+            writer.feature_format = "sparse"
         graph._write(writer)
         return graph._labels, graph._splits
 
@@ -263,4 +296,5 @@ def _origin(source: Any, options: SourceOptions) -> dict[str, Any] | None:
         "directed": options.directed,
         "task": options.task,
         "root": absolute(options.root),
+        "feature_format": options.feature_format,
     }

@@ -2,10 +2,11 @@
 
 import math
 import mmap
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import xxhash
@@ -50,13 +51,29 @@ class ArrayWriter:
 
     def entry(self) -> dict[str, Any]:
         """What the manifest says of this array."""
-        return {
-            "file": self._path.name,
-            "dtype": self._dtype.name,
-            "shape": [self.rows, *self._row_shape],
-            "chunk_rows": self._chunk_rows,
-            "xxh3_64": [state.hexdigest() for state in self._hashes],
-        }
+        return _entry(
+            self._path.name, self._dtype, (self.rows, *self._row_shape), [h.hexdigest() for h in self._hashes]
+        )
+
+
+def _entry(file: str, dtype: np.dtype, shape: tuple[int, ...], sums: list[str]) -> dict[str, Any]:
+    chunk_rows = _chunk_rows(dtype, shape[1:])
+    return {"file": file, "dtype": dtype.name, "shape": list(shape), "chunk_rows": chunk_rows, "xxh3_64": sums}
+
+
+def describe_array(file: str, array: np.ndarray) -> dict[str, Any]:
+    return _entry(file, array.dtype, array.shape, checksums(array))
+
+
+def map_for_writing(file: IO[bytes], shape: tuple[int, int]) -> np.ndarray:
+    """An empty file as a float32 matrix. The mapping outlives the file object."""
+    size = 4 * shape[0] * shape[1]
+    if hasattr(os, "posix_fallocate"):  # else a full disk would show only as SIGBUS, in mid-write
+        os.posix_fallocate(file.fileno(), 0, size)
+    file.truncate(size)
+    data = mmap.mmap(file.fileno(), size)
+    advise_huge_pages(data)
+    return np.frombuffer(data, np.float32).reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)

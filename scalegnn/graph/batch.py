@@ -87,6 +87,13 @@ def incoming(topology: Topology, targets: np.ndarray, fanout: int = -1, key: int
     return chosen_block(topology, targets, *sample_rows(topology.indptr, targets, fanout, key))
 
 
+def bare(nodes: np.ndarray) -> Block:
+    """The block of a layer that looks at no neighbour."""
+    rows = np.arange(len(nodes))
+    indptr = np.zeros(len(nodes) + 1, np.int64)
+    return Block(indptr=indptr, indices=rows[:0], targets=nodes, sources=nodes, num_sources=len(nodes), own=rows)
+
+
 def whole(topology: Topology) -> Block:
     """The whole graph as a block, without copying its edges."""
     nodes = np.arange(topology.num_nodes)
@@ -97,7 +104,7 @@ def whole(topology: Topology) -> Block:
 class Sample:
     """A sampler's result: indices only. The input layer's block comes first.
 
-    A model that takes a whole subgraph gets one square block.
+    A model that takes a whole subgraph gets one square block, and one that needs no edges a `bare` one.
     """
 
     blocks: tuple[Block, ...]

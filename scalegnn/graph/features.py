@@ -1,14 +1,17 @@
-"""The read interface for node features."""
+"""The read interface for node features, and the two ways to hold them locally."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from scalegnn.errors import DataError
-from scalegnn.kernels import buffers, products
+from scalegnn.graph.ids import check_ids
+from scalegnn.kernels import buffers, narrow, products
 
 _CHECK_ELEMENTS = 1 << 22
+# NumPy has no bfloat16, so its bits are held as uint16.
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "uint16", "int8": "int8"}
 
 
 class FeatureSource(Protocol):
@@ -17,8 +20,12 @@ class FeatureSource(Protocol):
         """(nodes, features)"""
 
     @property
-    def array(self) -> np.ndarray | None:
-        """All rows, if they are local: kernels then read them in place and nothing is gathered."""
+    def format(self) -> str:
+        """One of `options.FEATURE_FORMATS`."""
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What is stored, by name."""
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The float32 rows of `ids`, which the caller has checked."""
@@ -26,18 +33,82 @@ class FeatureSource(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class ArrayFeatures:
-    """Features in one C-ordered float32 array, in memory or mapped."""
+    """Features in one C-ordered array, in memory or mapped. Kernels read it in place, and widen it as they go.
+
+    For int8, a value is `code * affine[0, column] + affine[1, column]`.
+    """
 
     array: np.ndarray
+    affine: np.ndarray = field(default_factory=lambda: narrow.NO_AFFINE)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
 
+    @property
+    def format(self) -> str:
+        return next(name for name, dtype in DTYPES.items() if dtype == self.array.dtype)
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"features": self.array} | ({"feature_affine": self.affine} if len(self.affine) else {})
+
+    def __len__(self) -> int:
+        return len(self.array)
+
     def read(self, ids: np.ndarray) -> np.ndarray:
         out = buffers.empty(len(ids), self.shape[1])
-        products.gather(self.array, ids, out)
+        products.gather(self.array, ids, out, self.affine)
         return out
+
+
+@dataclass(frozen=True, eq=False)
+class SparseFeatures:
+    """Features as a CSR matrix, such as bags of words. Entries for the same column add up."""
+
+    indptr: np.ndarray  # int64 [nodes + 1]
+    indices: np.ndarray  # int32
+    values: np.ndarray  # float32
+    width: int
+
+    format = "sparse"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.indptr) - 1, self.width
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"feature_indptr": self.indptr, "feature_indices": self.indices, "feature_values": self.values}
+
+    @property
+    def density(self) -> float:
+        return len(self.indices) / max(1, self.shape[0] * self.width)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        out = buffers.empty(len(ids), self.width)
+        narrow.expand(self.indptr, self.indices, self.values, ids, out)
+        return out
+
+    def check(self, where: str) -> None:
+        """Make sure that no kernel can be led out of bounds, and that every value is finite."""
+        offsets = self.indptr
+        if offsets[0] != 0 or offsets[-1] != len(self.indices) or (offsets[1:] < offsets[:-1]).any():
+            raise DataError(f"{where}: the features' offsets do not rise from 0 to {len(self.indices)}.")
+        try:
+            check_ids(self.indices, self.width, where)
+        except DataError as error:
+            raise DataError(f"{where}: a feature's column is not among the {self.width} that there are.") from error
+        for start in range(0, len(self.values), _CHECK_ELEMENTS):
+            if len(wrong := start + np.flatnonzero(~np.isfinite(self.values[start : start + _CHECK_ELEMENTS]))):
+                node = int(np.searchsorted(offsets, wrong[0], "right")) - 1
+                raise _not_finite(where, node, self.indices[wrong[0]], self.values[wrong[0]])
+
+
+def _not_finite(where: str, node: int, column: int, value: float) -> DataError:
+    return DataError(
+        f"{where}: node {node}, column {column} has the feature value {value}. Replace it with a finite float32 number."
+    )
 
 
 def checked_rows(rows: np.ndarray, where: str, first_node: int = 0) -> np.ndarray:
@@ -55,8 +126,16 @@ def checked_rows(rows: np.ndarray, where: str, first_node: int = 0) -> np.ndarra
         finite = np.isfinite(out[start : start + step])
         if not finite.all():
             row, column = np.argwhere(~finite)[0]
-            raise DataError(
-                f"{where}: node {first_node + start + row}, column {column} has the feature value "
-                f"{rows[start + row, column]}. Replace it with a finite float32 number."
-            )
+            raise _not_finite(where, first_node + start + row, column, rows[start + row, column])
     return out
+
+
+def checked_sparse(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, width: int, where: str
+) -> SparseFeatures:
+    with np.errstate(over="ignore"):
+        arrays = indptr.astype(np.int64), indices, values.astype(np.float32)
+    SparseFeatures(*arrays, width).check(where)
+    if width >= 2**31:
+        raise DataError(f"{where}: there are {width} feature columns. Hash them into fewer than 2^31.")
+    return SparseFeatures(arrays[0], indices.astype(np.int32), arrays[2], width)

@@ -11,7 +11,7 @@ import xxhash
 from scalegnn.errors import DataError
 from scalegnn.files import PathLike
 from scalegnn.graph.arrays import checksums
-from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.splits import PARTS, Split
@@ -21,8 +21,6 @@ from scalegnn.graph.topology import Topology
 if TYPE_CHECKING:
     import torch
     from torch_geometric.data import Data
-
-_COPY_ELEMENTS = 1 << 22
 
 
 class Graph:
@@ -50,7 +48,7 @@ class Graph:
 
     @classmethod
     def _mapped(cls, stored: StoredGraph) -> "Graph":
-        graph = cls(stored.topology, ArrayFeatures(stored.features), stored.labels, stored.splits, name=stored.name)
+        graph = cls(stored.topology, stored.features, stored.labels, stored.splits, name=stored.name)
         graph._stored = stored
         return graph
 
@@ -80,7 +78,7 @@ class Graph:
 
     def _fingerprint(self) -> str:
         """A hash of the edges and features, the same in memory and stored."""
-        arrays = {**vars(self._topology), "features": self._features.array}
+        arrays = vars(self._topology) | self._features.arrays
         sums = [
             self._stored.files[name].checksums if self._stored else checksums(array)
             for name, array in arrays.items()
@@ -130,15 +128,13 @@ class Graph:
             writer.finish(self._labels, self._splits)
 
     def _write(self, writer: GraphWriter) -> None:
-        step = max(1, _COPY_ELEMENTS // max(1, self.num_features))
-        starts = range(0, max(1, self.num_nodes), step)
         writer.topology(self._topology)
         if self._layout is not None:
             writer.layout(self._layout)
-        writer.features(self._features.read(np.arange(s, min(s + step, self.num_nodes))) for s in starts)
+        writer.copy_features(self._features)
 
     def to_pyg(self) -> "Data":
-        """A copy as a PyG `Data`, with each target's edges together. It takes 16 bytes an edge, plus the features."""
+        """A copy as a PyG `Data`, with each target's edges together. It takes 16 bytes an edge, and dense features."""
         import torch
         from torch_geometric.data import Data
 
@@ -162,6 +158,7 @@ class Graph:
             "nodes": self.num_nodes,
             "edges": self.num_edges,
             "features": self.num_features,
+            "feature_format": self._features.format,
             "classes": self.num_classes,
             "task": self.task,
             "weighted": self._topology.weights is not None,

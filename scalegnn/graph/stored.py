@@ -13,11 +13,15 @@ from scalegnn.errors import DataError, ScaleGNNError
 from scalegnn.files import atomic_folder, read_document
 from scalegnn.graph.arrays import ArrayWriter, MappedArray, map_array
 from scalegnn.graph.edges import Direction, EdgeSorter
+from scalegnn.graph.encoding import dense_chunks, row_chunks, stored_rows
+from scalegnn.graph.features import FeatureSource, SparseFeatures
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.splits import PARTS, Split
+from scalegnn.graph.stored_features import map_features, write_encoded, write_rows
 from scalegnn.graph.topology import Topology
+from scalegnn.kernels.narrow import NO_AFFINE
 from scalegnn.options import TASKS
 
 MANIFEST = "manifest.json"
@@ -28,8 +32,8 @@ _IDS = ("int32", "int64")
 class GraphWriter:
     """Fills the folder of a stored graph. It must be given edges and features; the rest is optional."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, name: str, feature_format: str | None = None) -> None:
+        self.folder, self.feature_format = folder, feature_format
         self._name = name
         self._nodes: dict[str, Any] = {"labels": None, "splits": []}
         self._edges: dict[str, Any] = {"source": "nodes", "target": "nodes", "weights": None}
@@ -68,12 +72,17 @@ class GraphWriter:
 
     def features(self, chunks: Iterator[np.ndarray]) -> None:
         """Write checked rows from one or more chunks."""
-        first = next(chunks)
-        writer = ArrayWriter(self.folder / "features.bin", np.float32, first.shape[1:])
-        writer.append(first)
-        for chunk in chunks:
-            writer.append(chunk)
-        self._nodes["features"] = writer.entry()
+        format = self.feature_format or "fp32"
+        self._nodes["features"] = write_rows(self.folder, chunks, format, lambda row: f"{self._name}: row {row}")
+
+    def copy_features(self, features: FeatureSource, order: np.ndarray | None = None) -> None:
+        """Write the rows of `features`, in its own format unless this writer has one and keeps their order."""
+        if order is None and self.feature_format not in (None, features.format):
+            self.features(dense_chunks(features))
+            return
+        chunks = (stored_rows(features, ids) for ids in row_chunks(features, order))
+        affine = features.arrays.get("feature_affine", NO_AFFINE)
+        self._nodes["features"] = write_encoded(self.folder, chunks, features.shape[1], affine)
 
     @property
     def num_nodes(self) -> int:
@@ -102,10 +111,10 @@ class GraphWriter:
 
 
 @contextmanager
-def graph_writer(path: Path, name: str) -> Iterator[GraphWriter]:
+def graph_writer(path: Path, name: str, feature_format: str | None = None) -> Iterator[GraphWriter]:
     """Write a stored graph that appears at `path` whole or not at all, replacing only another one."""
     with atomic_folder(path, owned=_own_files) as folder:
-        yield GraphWriter(folder, name)
+        yield GraphWriter(folder, name, feature_format)
 
 
 def _own_files(folder: Path) -> set[str]:
@@ -123,7 +132,7 @@ class StoredGraph:
     path: Path
     name: str
     topology: Topology
-    features: np.ndarray
+    features: FeatureSource
     labels: Labels | None
     splits: list[Split]
     layout: Layout | None
@@ -137,6 +146,8 @@ class StoredGraph:
         for file in self.files.values():
             file.verify()
         self.topology.check(str(self.path))
+        if isinstance(self.features, SparseFeatures):
+            self.features.check(str(self.path))
         if self.layout is not None:
             self.layout.check(str(self.path))
         for split in self.splits:
@@ -167,15 +178,16 @@ def _map(path: Path, manifest: dict[str, Any]) -> StoredGraph:
             raise ValueError(f"{name} has {len(files[name].array)} rows, not {rows}")
         return files[name].array
 
-    features = array("features", nodes["features"], ("float32",), (2,))
-    indptr = array("indptr", edges["indptr"], ("int64",), rows=len(features) + 1)
+    features = map_features(nodes["features"], array)
+    count = features.shape[0]
+    indptr = array("indptr", edges["indptr"], ("int64",), rows=count + 1)
     indices = array("indices", edges["indices"], _IDS)
     weights = array("weights", edges["weights"], ("float32",), rows=len(indices)) if edges["weights"] else None
     labels = None
     if entry := nodes["labels"]:
         if entry["task"] not in TASKS:
             raise ValueError(f"unknown task {entry['task']!r}")
-        values = array("labels", entry["values"], ("int64", "float32"), (1, 2), len(features))
+        values = array("labels", entry["values"], ("int64", "float32"), (1, 2), count)
         names = tuple(map(str, entry["class_names"])) if entry["class_names"] else None
         labels = Labels(values, entry["task"], int(entry["width"]), names)
     splits = [
@@ -185,7 +197,7 @@ def _map(path: Path, manifest: dict[str, Any]) -> StoredGraph:
     layout = None
     if entry := nodes.get("layout"):
         layout = Layout(
-            array("ids", entry["ids"], ("int64",), rows=len(features)), array("starts", entry["starts"], ("int64",))
+            array("ids", entry["ids"], ("int64",), rows=count), array("starts", entry["starts"], ("int64",))
         )
     topology = Topology(indptr, indices, weights)
     return StoredGraph(path, str(manifest["name"]), topology, features, labels, splits, layout, files)

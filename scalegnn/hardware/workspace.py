@@ -1,14 +1,12 @@
 """Room for large intermediate results: in memory while a budget allows, else mapped from disk."""
 
-import mmap
-import os
 import tempfile
 
 import numpy as np
 
 from scalegnn.errors import BudgetError
 from scalegnn.files import spill_folder, writing
-from scalegnn.graph.arrays import advise_huge_pages
+from scalegnn.graph.arrays import map_for_writing
 from scalegnn.hardware.memory import available_bytes, release_idle, resident_bytes
 from scalegnn.progress import format_bytes
 
@@ -63,9 +61,4 @@ def _mapped(rows: int, width: int) -> np.ndarray:
         writing(folder / f"({format_bytes(size)} of activations)"),
         tempfile.TemporaryFile(dir=folder) as file,
     ):
-        if hasattr(os, "posix_fallocate"):  # else a full disk would show only as SIGBUS, in mid-write
-            os.posix_fallocate(file.fileno(), 0, size)
-        file.truncate(size)
-        data = mmap.mmap(file.fileno(), size)
-    advise_huge_pages(data)
-    return np.frombuffer(data, np.float32).reshape(rows, width)
+        return map_for_writing(file, (rows, width))

@@ -9,6 +9,8 @@ import weakref
 
 import numpy as np
 
+from scalegnn.kernels.ledger import hold
+
 # malloc reuses smaller blocks well enough by itself.
 _LEAST_BYTES = 1 << 20
 # Batches differ in size by a few per cent. Spare pages cost nothing until they are touched.
@@ -23,11 +25,13 @@ def empty(*shape: int) -> np.ndarray:
     """An uninitialised float32 array."""
     count = math.prod(shape)
     if 4 * count < _LEAST_BYTES:
-        return np.empty(shape, np.float32)
+        hold(small := np.empty(shape, np.float32), 4, shape, pooled=True)
+        return small
     slab = _take(4 * count)
     # The memoryview stops NumPy from pointing views past this array, straight at the slab.
     lease = np.frombuffer(slab.data, np.float32, count, offset=-slab.ctypes.data % 64)
     weakref.finalize(lease, _give_back, slab).atexit = False
+    hold(lease, 4, shape, pooled=True)
     return lease.reshape(shape)
 
 

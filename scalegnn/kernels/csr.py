@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from scalegnn.kernels.jit import kernel
+from scalegnn.kernels.jit import kernel, prefetch
+from scalegnn.kernels.sample import offsets_of
 from scalegnn.kernels.threads import run_parallel
 
 NO_VALUES = np.empty(0, np.float32)
@@ -135,3 +136,49 @@ def row_sums(
     sums, diagonal = np.empty(rows, np.float32), np.full(rows, fill or 0, np.float32)
     run_parallel(_row_sums, rows, indptr, indices, values, fill is not None, sums, diagonal, work=len(indices))
     return sums + diagonal, diagonal
+
+
+@kernel
+def _scaled_rows(
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    rows: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    diagonal: np.ndarray,
+    offsets: np.ndarray,
+    out_indices: np.ndarray,
+    out_values: np.ndarray,
+) -> None:
+    for k in range(start, stop):
+        coming = indptr[rows[min(k + 4, stop - 1)]]
+        for line in range(3):
+            prefetch(indices, coming * indices.itemsize + 64 * line)
+        i, slot = rows[k], offsets[k]
+        for e in range(indptr[i], indptr[i + 1]):
+            j, value = indices[e], left[i] * values[e] if len(values) else left[i]
+            value = value * right[j] if len(right) else value
+            out_indices[slot], out_values[slot] = j, np.float32(0) if len(diagonal) and j == i else value
+            slot += 1
+        if len(diagonal):
+            out_indices[slot], out_values[slot] = i, diagonal[i]
+
+
+def scaled_rows(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    rows: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    diagonal: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Those `rows` of diag(left) A diag(right), with `diagonal` in place of its own. The last two may be empty."""
+    offsets = offsets_of(indptr[rows + 1] - indptr[rows] + bool(len(diagonal)))
+    out = np.empty(offsets[-1], indices.dtype), np.empty(offsets[-1], np.float32)
+    arguments = indptr, indices, values, rows, left, right, diagonal, offsets, *out
+    run_parallel(_scaled_rows, len(rows), *arguments, work=4 * offsets[-1])
+    return offsets, *out

@@ -26,6 +26,12 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @intrinsic
+def element_bytes(typing_context: Any, array: Any) -> Any:
+    """`array.itemsize`, as a constant that loops can be unrolled by."""
+    return types.int64(array), lambda context, *_: context.get_constant(types.int64, array.dtype.bitwidth // 8)
+
+
+@intrinsic
 def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
     """Start loading the cache line `offset` bytes into `array`. Never faults, whatever the offset."""
 

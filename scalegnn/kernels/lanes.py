@@ -1,7 +1,7 @@
 """Explicit SIMD for kernels: a run of floats that lives in vector registers.
 
 Numba vectorises a loop, but cannot keep a row of sums in registers from one pass of it to the next.
-Offsets count float32 elements from the start of a C-ordered array, and are not checked.
+Offsets count elements from the start of a C-ordered array, and are not checked.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ def _register_floats() -> int:
         features = binding.get_host_cpu_features()
     except RuntimeError:
         return 0
-    if config.CPU_NAME or not (features.get("avx2") and features.get("fma")):
+    if config.CPU_NAME or not all(map(features.get, ("avx2", "fma", "f16c"))):
         return 0
     return 16 if features.get("avx512f") else 8
 
@@ -54,13 +54,28 @@ def zeros(typing_context: Any, width: Any) -> Any:
     return vector(width), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
 
 
+def _widened(builder: Any, codes: Any, dtype: Any, width: int) -> Any:
+    floats, words = ir.VectorType(ir.FloatType(), width), ir.VectorType(ir.IntType(32), width)
+    if dtype == types.int8:
+        return builder.sitofp(codes, floats)
+    if dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(codes, words), words([16] * width)), floats)
+    if REGISTER_FLOATS:
+        return builder.fpext(builder.bitcast(codes, ir.VectorType(ir.HalfType(), width)), floats)
+    # Without F16C, LLVM would call a library that is not linked. For finite values, moving the bits is exact.
+    moved = builder.and_(builder.shl(builder.sext(codes, words), words([13] * width)), words([-0x70000001] * width))
+    return builder.fmul(builder.bitcast(moved, floats), floats([2.0**112] * width))
+
+
 @intrinsic
 def load(typing_context: Any, like: Any, array: Any, offset: Any) -> Any:
-    """A vector as wide as `like`."""
+    """A vector as wide as `like`, from float32 or from the codes of `narrow`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, array, *arguments[1:])
-        return builder.load(builder.bitcast(address, arguments[0].type.as_pointer()), align=4)
+        kind = ir.VectorType(context.get_data_type(array.dtype), like.width)
+        vector = builder.load(builder.bitcast(address, kind.as_pointer()), align=array.dtype.bitwidth // 8)
+        return vector if array.dtype == types.float32 else _widened(builder, vector, array.dtype, like.width)
 
     return like(like, array, types.int64), emit
 

@@ -11,6 +11,7 @@ from scalegnn.kernels import buffers
 from scalegnn.kernels.activation import activate_row, dropout_constants
 from scalegnn.kernels.jit import inline, kernel
 from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, lowest_bit, store, zeros
+from scalegnn.kernels.ledger import counting, record
 from scalegnn.kernels.threads import run_parallel, thread_count
 
 # Forward: 6 rows of this many columns fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
@@ -101,6 +102,7 @@ def linear(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool, dropout: float, key: int, out: np.ndarray
 ) -> None:
     """out = x @ weight.T + bias, followed with `relu` by ReLU and dropout."""
+    record("dense", *out.shape, x.shape[1])
     panels = _panels(np.ascontiguousarray(weight.T), _PANEL)
     arguments = x, panels, bias, relu, *dropout_constants(dropout), key, out
     run_parallel(_forward, len(x), *arguments, work=out.size * x.shape[1] // 32)
@@ -182,9 +184,12 @@ def relu_linear_backward(
     """For y = `linear(x, ...)` with ReLU: fill `grad_x`, and return the gradients of weight and bias."""
     (outputs, inputs), none = weight.shape, np.empty((0, 0), np.float32)
     spans = -(-inputs // _SPAN)
+    record("dense", *y.shape, inputs, 1 if grad_x is None else 2)
     # Each group of rows sums by itself, so that the result does not depend on which thread ran it.
     groups = max(1, min(4 * thread_count(), len(x) // (8 * _BITS)))
-    weight_sums, bias_sums = buffers.empty(groups, spans * outputs * _SPAN), np.zeros((groups, outputs), np.float32)
+    with counting(None):  # it does not grow with the rows
+        weight_sums = buffers.empty(groups, spans * outputs * _SPAN)
+    bias_sums = np.zeros((groups, outputs), np.float32)
     panels = _panels(none if grad_x is None else weight, _SPAN)
     arguments = grad, y, dropout_constants(dropout)[1], x, panels, none if grad_x is None else grad_x
     run_parallel(_backward, groups, *arguments, weight_sums, bias_sums, work=y.size * inputs // 32)

@@ -1,11 +1,16 @@
-"""Products of a CSR matrix with dense rows. Memory latency bounds them, so they prefetch."""
+"""Products of a CSR matrix with dense rows. Memory latency bounds them, so they prefetch.
+
+The rows may be narrow codes, which are widened in registers. `affine` is each column's step and origin, for int8.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from scalegnn.kernels.jit import inline, kernel, prefetch
+from scalegnn.kernels.jit import element_bytes, inline, kernel, prefetch
 from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, store, zeros
+from scalegnn.kernels.ledger import record
+from scalegnn.kernels.narrow import NO_AFFINE, add_row, as_codes, decode_row, widen_row
 from scalegnn.kernels.threads import run_parallel
 
 # Bytes of rows requested ahead of the one being summed.
@@ -13,14 +18,14 @@ _LOOKAHEAD_BYTES = 4096
 
 
 @inline
-def _request(x: np.ndarray, row: int) -> None:
+def request_row(x: np.ndarray, row: int) -> None:
     size = x.strides[0]
     for offset in range(0, min(size + 63, _LOOKAHEAD_BYTES), 64):
         prefetch(x, row * size + offset)
 
 
 @inline
-def _lookahead(x: np.ndarray) -> int:
+def lookahead(x: np.ndarray) -> int:
     return 2 + min(_LOOKAHEAD_BYTES // max(x.strides[0], 1), 30)
 
 
@@ -37,16 +42,16 @@ def _sum_in_registers(
     out: np.ndarray,
 ) -> None:
     """Four vectors of `lanes` columns at a time. Those that would pass the row's end overlap the one before."""
-    width, ahead, last = x.shape[1], _lookahead(x), indptr[stop] - 1
+    width, size, ahead, last = x.shape[1], element_bytes(x), lookahead(x), indptr[stop] - 1
     for i in range(start, stop):
         for column in range(0, width, 4 * lanes):
             c0, c1 = min(column, width - lanes), min(column + lanes, width - lanes)
             c2, c3 = min(column + 2 * lanes, width - lanes), min(column + 3 * lanes, width - lanes)
             s0 = s1 = s2 = s3 = zero
             for e in range(indptr[i], indptr[i + 1]):
-                coming, row = 4 * (indices[min(e + ahead, last)] * width + c0), indices[e] * width
-                for line in range(lanes // 4 + 1):
-                    prefetch(x, coming + min(64 * line, 4 * (c3 + lanes - c0) - 1))
+                coming, row = size * (indices[min(e + ahead, last)] * width + c0), indices[e] * width
+                for line in range(size * lanes // 16 + 1):
+                    prefetch(x, coming + min(64 * line, size * (c3 + lanes - c0) - 1))
                 s0 = add_scaled(s0, load(zero, x, row + c0), values, e)
                 s1 = add_scaled(s1, load(zero, x, row + c1), values, e)
                 s2 = add_scaled(s2, load(zero, x, row + c2), values, e)
@@ -65,6 +70,7 @@ def _spmm(
     indices: np.ndarray,
     values: np.ndarray,
     x: np.ndarray,
+    affine: np.ndarray,
     out: np.ndarray,
 ) -> None:
     width = x.shape[1]
@@ -78,13 +84,23 @@ def _spmm(
         for i in range(start, stop):
             out[i] = 0
             for e in range(indptr[i], indptr[i + 1]):
-                for c in range(width):
-                    out[i, c] += values[e] * x[indices[e], c]
+                add_row(x, indices[e], values, e, out, i)
+    for i in range(start, stop if len(affine) else start):
+        decode_row(affine, values[indptr[i] : indptr[i + 1]].sum(), out, i)
 
 
-def spmm(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+def spmm(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    affine: np.ndarray = NO_AFFINE,
+) -> None:
     """out[i] = the sum over row i's entries e of values[e] * x[indices[e]]"""
-    run_parallel(_spmm, len(out), indptr, indices, values, x, out, work=len(indices) * x.shape[1] + out.size)
+    work = len(indices) * x.shape[1]
+    record("sparse", len(indices), x.shape[1])
+    run_parallel(_spmm, len(out), indptr, indices, values, as_codes(x), affine, out, work=work + out.size)
 
 
 @kernel
@@ -97,10 +113,10 @@ def _sddmm(
     x: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    ahead, last = _lookahead(x), indptr[stop] - 1
+    ahead, last = lookahead(x), indptr[stop] - 1
     for i in range(start, stop):
         for e in range(indptr[i], indptr[i + 1]):
-            _request(x, indices[min(e + ahead, last)])
+            request_row(x, indices[min(e + ahead, last)])
             j, total = indices[e], np.float32(0)
             for c in range(x.shape[1]):
                 total += a[i, c] * x[j, c]
@@ -109,22 +125,23 @@ def _sddmm(
 
 def sddmm(indptr: np.ndarray, indices: np.ndarray, a: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
     """out[e] = a[i] . x[indices[e]], for each entry e of row i"""
+    record("sparse", len(indices), x.shape[1])
     run_parallel(_sddmm, len(a), indptr, indices, a, x, out, work=len(indices) * x.shape[1])
 
 
 @kernel
-def _gather(start: int, stop: int, x: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
-    ahead = _lookahead(x)
+def _gather(start: int, stop: int, x: np.ndarray, ids: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
+    ahead = lookahead(x)
     for i in range(start, stop):
-        _request(x, ids[min(i + ahead, stop - 1)])
-        j = ids[i]
-        for c in range(x.shape[1]):
-            out[i, c] = x[j, c]
+        request_row(x, ids[min(i + ahead, stop - 1)])
+        widen_row(x, ids[i], out, i)
+        decode_row(affine, np.float32(1), out, i)
 
 
-def gather(x: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
-    """out = x[ids]"""
-    run_parallel(_gather, len(out), x, ids.astype(np.int64, copy=False), out, work=out.size)
+def gather(x: np.ndarray, ids: np.ndarray, out: np.ndarray, affine: np.ndarray = NO_AFFINE) -> None:
+    """out = x[ids], for a C-ordered x and a float32 out."""
+    record("gathered", *out.shape)
+    run_parallel(_gather, len(out), as_codes(x), ids.astype(np.int64, copy=False), affine, out, work=out.size)
 
 
 def scatter(x: np.ndarray, rows: slice | np.ndarray, out: np.ndarray) -> None:

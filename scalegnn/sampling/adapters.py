@@ -35,6 +35,8 @@ class Loader:
 
     loader: Any
 
+    _complexity = "n and m are those of the loader's batches"
+
     def __repr__(self) -> str:
         return f"{type(self.loader).__module__.partition('.')[0]}'s {type(self.loader).__name__}"
 

@@ -37,6 +37,8 @@ class Cluster:
     parts_per_batch: int = 32
     partitioner: str = "fast"
 
+    _complexity = "n = N * parts_per_batch / parts, m <= n d; partitioning takes O(E), once"
+
     def __post_init__(self) -> None:
         if self.parts is not None:
             object.__setattr__(self, "parts", whole_number("parts", self.parts, 1))
@@ -99,6 +101,8 @@ class RandomNodes:
     """
 
     parts: int | None = None
+
+    _complexity = "n = N / parts, m = E / parts^2"
 
     def __post_init__(self) -> None:
         if self.parts is not None:

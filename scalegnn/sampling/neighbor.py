@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Sample, chosen_block
+from scalegnn.graph.batch import Sample, bare, chosen_block
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
@@ -46,6 +46,8 @@ class Neighbor(_FromSeeds):
     _: KW_ONLY
     weighted: bool = False
 
+    _complexity = "n = min(N, b k^L), m = n"
+
     def _schedule(self, request: Request) -> UnitSchedule:
         topology = request.graph._topology
         if not self.weighted:
@@ -65,6 +67,8 @@ class Labor(_FromSeeds):
     holds a bit for each edge of the graph. The arguments are those of `Neighbor`.
     """
 
+    _complexity = "n < min(N, b k^L), m = b k^L; choosing reads all edges of each target"
+
     def _schedule(self, request: Request) -> UnitSchedule:
         indptr, indices = request.graph._topology.indptr, request.graph._topology.indices
         return _Hops(
@@ -81,6 +85,8 @@ class Shadow(_FromSeeds):
     """
 
     fanout: Sequence[int] = (10, 5)
+
+    _complexity = "n = b k^h for h hops, whatever L; m <= n d"
 
     def _schedule(self, request: Request) -> UnitSchedule:
         return _Scopes(self, request, partial(sample_rows, request.graph._topology.indptr))
@@ -105,17 +111,23 @@ class _SeedBatches(UnitSchedule):
 
 class _Hops(_SeedBatches):
     def __init__(self, sampler: _FromSeeds, request: Request, choose: Chooser, *, same_key: bool = False) -> None:
-        if request.hops not in (None, len(sampler.fanout)):
+        self._fanout = sampler.fanout
+        if request.preaggregated and len(sampler.fanout) - 1 == request.hops:
+            self._fanout = sampler.fanout[:-1]
+        if request.hops not in (None, len(self._fanout)):
             raise OptionError(
-                f"There are {len(sampler.fanout)} fan-outs, and the model has {request.hops} layers. "
+                f"There are {len(sampler.fanout)} fan-outs, and the model has "
+                f"{(request.hops or 0) + request.preaggregated} layers. "
                 "Give one fan-out for each layer."
             )
         super().__init__(sampler, request, choose, same_key=same_key)
-        self.exact = max(sampler.fanout) < 0
+        self.exact = request.layers == 0 or max(self._fanout) < 0
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        request, fanout, choose = self._request, self._sampler.fanout, self._chooser(epoch, step)
+        request, fanout, choose = self._request, self._fanout, self._chooser(epoch, step)
         topology = request.graph._topology
+        if request.layers == 0:
+            return Sample(blocks=(bare(units),))
         if request.layers is None:
             return grow(topology, units, fanout, choose).subgraph.sample(request, np.arange(len(units)))
         # Every target is sampled anew at each hop, as in DGL. The outermost hop keeps global ids.

@@ -18,10 +18,11 @@ from scalegnn.sampling.prefetch import prefetched
 class Request:
     graph: Graph
     seeds: np.ndarray  # the distinct nodes to predict, sorted
-    # The model's layers, each of which gets a block. None: the model takes one whole subgraph.
+    # The model's layers that need edges, each of which gets a block. None: the model takes one whole subgraph.
     layers: int | None
     hops: int | None  # how far the model looks, if that is known
     seed: int
+    preaggregated: bool = False  # one more layer, the input layer, is done: its fan-out may be given or left out
 
     def random(self, *purpose: int | str) -> np.random.Generator:
         return np.random.default_rng(derive_key(self.seed, *purpose))
@@ -49,6 +50,10 @@ class Schedule(Protocol):
 
 @runtime_checkable
 class Sampler(Protocol):
+    @property
+    def _complexity(self) -> str:
+        """The rows n and edges m of a step's largest layer, in the letters of `algorithms.cost.LEGEND`."""
+
     def _schedule(self, request: Request) -> Schedule: ...
 
 

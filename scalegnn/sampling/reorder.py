@@ -33,7 +33,7 @@ def reorder(graph: Graph, path: PathLike, *, parts: int, partitioner: str = "fas
     order = order.astype(np.int64)
     new_row = np.empty(graph.num_nodes, topology.indices.dtype)
     new_row[order] = np.arange(graph.num_nodes)
-    ends = np.cumsum(topology.degrees(order) + graph.num_features + 1)
+    ends = np.cumsum(topology.degrees(order) + 1)
     chunks = np.split(order, np.searchsorted(ends, np.arange(_CHUNK_ELEMENTS, ends[-1], _CHUNK_ELEMENTS)))
 
     def edges() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -43,7 +43,7 @@ def reorder(graph: Graph, path: PathLike, *, parts: int, partitioner: str = "fas
 
     with graph_writer(path, graph.name) as writer:
         writer.rows(edges(), new_row.dtype, weighted=topology.weights is not None)
-        writer.features(graph._features.read(nodes) for nodes in chunks)
+        writer.copy_features(graph._features, order)
         writer.layout(Layout(graph._to_ids(order), starts))
         splits = [{part: new_row[rows].astype(np.int64) for part, rows in split.items()} for split in graph._splits]
         writer.finish(labels and replace(labels, values=labels.values[order]), splits)

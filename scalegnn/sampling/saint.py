@@ -45,6 +45,8 @@ class Saint:
     steps: int | None = None
     coverage: int = 50
 
+    _complexity = "n <= budget * (1 + walk_length), m <= n d; the normalisation takes O(coverage * E), once"
+
     def __post_init__(self) -> None:
         if self.mode not in SAINT_MODES:
             raise unknown("GraphSAINT mode", self.mode, SAINT_MODES)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalegnn.graph.batch import Block, Sample
+from scalegnn.graph.batch import Block, Sample, bare
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.induce import induce
@@ -50,6 +50,8 @@ class Subgraph:
         `weights` replaces the topology's. `chances` is each edge's chance of being here, given that its target is.
         """
         topology, nodes = request.graph._topology, self.nodes
+        if request.layers == 0:
+            return Sample(blocks=(bare(nodes[rows]),), loss_weights=loss_weights)
         if weights is None and topology.weights is not None:
             weights = take(topology.weights, self.positions)
         if request.layers is None:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from scalegnn.kernels import csr, products
+from scalegnn.graph.features import ArrayFeatures
+from scalegnn.kernels import csr, narrow, products
+from scalegnn.kernels.ledger import hold, record
 from scalegnn.kernels.sample import take
 from scalegnn.sparse.tensors import empty, to_array
 
@@ -21,32 +23,48 @@ class Matrix:
     values: np.ndarray  # float32; may be empty if `multiply` is always given its own
     num_columns: int
 
+    def __post_init__(self) -> None:
+        record("entries", len(self.indices))
+        hold(self, self.indices.itemsize + 4 * bool(len(self.values)), self.indices.shape)
+
     @property
     def num_rows(self) -> int:
         return len(self.indptr) - 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.num_rows, self.num_columns
+
+    def __len__(self) -> int:
+        return self.num_rows
 
     @cached_property
     def transposed(self) -> "tuple[Matrix, np.ndarray]":
         """The transpose, and for each of its entries the position of that entry here."""
         indptr, order = csr.group(self.indices, self.num_columns)
+        hold(order, order.itemsize, order.shape)
         indices = take(csr.row_of_entries(self.indptr, csr.index_dtype(self.num_rows)), order)
         values = take(self.values, order) if len(self.values) else self.values
         return Matrix(indptr, indices, values, self.num_rows), order
 
 
-def multiply(matrix: Matrix, x: Tensor, values: Tensor | None = None) -> Tensor:
+# What a layer takes. The input layer may get features where they lie, or sparse ones; neither has a gradient.
+Rows = Tensor | ArrayFeatures | Matrix
+
+
+def multiply(matrix: Matrix, x: Tensor | ArrayFeatures, values: Tensor | None = None) -> Tensor:
     """matrix @ x, for x of shape [columns, width], in O(entries * width) time.
 
     `values` ([entries]) replaces the matrix's own, and gets a gradient too.
     """
-    if x.dim() != 2 or len(x) != matrix.num_columns:
+    if len(x.shape) != 2 or len(x) != matrix.num_columns:
         raise ValueError(f"A matrix of {matrix.num_columns} columns cannot multiply shape {list(x.shape)}.")
     return _Multiply.apply(matrix, x, values)
 
 
-def _product(matrix: Matrix, values: np.ndarray, x: Tensor) -> Tensor:
-    out = empty(matrix.num_rows, x.shape[1])
-    products.spmm(matrix.indptr, matrix.indices, values, to_array(x), out.numpy())
+def _product(matrix: Matrix, values: np.ndarray, x: Tensor | ArrayFeatures) -> Tensor:
+    out, rows = empty(matrix.num_rows, x.shape[1]), ArrayFeatures(to_array(x)) if isinstance(x, Tensor) else x
+    products.spmm(matrix.indptr, matrix.indices, values, rows.array, out.numpy(), rows.affine)
     return out
 
 
@@ -71,10 +89,14 @@ class _Multiply(torch.autograd.Function):
         return None, grad_x, grad_values
 
 
-def select_rows(x: Tensor, rows: np.ndarray) -> Tensor:
-    """x[rows]"""
-    if x.requires_grad:
+def select_rows(x: Rows, rows: np.ndarray) -> Tensor:
+    """x[rows], dense."""
+    if isinstance(x, Matrix):
+        out = empty(len(rows), x.num_columns)
+        narrow.expand(x.indptr, x.indices, x.values, rows, out.numpy())
+        return out
+    if isinstance(x, Tensor) and x.requires_grad:
+        if len(rows) and rows[-1] == len(rows) - 1 and (np.diff(rows) == 1).all():
+            return x if len(rows) == len(x) else x[: len(rows)]
         return x.index_select(0, torch.from_numpy(rows.astype(np.int64)))
-    out = empty(len(rows), x.shape[1])
-    products.gather(to_array(x), rows, out.numpy())
-    return out
+    return torch.from_numpy((ArrayFeatures(to_array(x)) if isinstance(x, Tensor) else x).read(rows))

@@ -88,6 +88,7 @@ class Normalisation:
 
     factor: np.ndarray  # degree ** -0.5
     loop: np.ndarray | None  # the weight of each node's one self-loop; None: loops are ordinary edges
+    fill: float | None  # that weight, for a node that had none
 
     @classmethod
     def of(cls, graph: Graph, fill: float | None) -> "Normalisation":
@@ -98,11 +99,11 @@ class Normalisation:
         if (degree < 0).any():
             (node,) = graph._to_ids(degree.argmin(0, keepdims=True))
             raise DataError(
-                f"GCN divides by the square root of a node's summed edge weights, and node {node} has "
-                f"{degree.min():g}. Make the weights positive, or build the model with normalize=False."
+                f"Normalising divides by the square root of a node's summed edge weights, and node {node} has "
+                f"{degree.min():g}. Make the weights positive, or use a GCN with normalize=False."
             )
         factor = np.divide(1, np.sqrt(degree), out=np.zeros_like(degree), where=degree > 0)
-        return cls(factor, None if fill is None else loop)
+        return cls(factor, None if fill is None else loop, fill)
 
 
 def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,7 +15,7 @@ from scalegnn.graph.batch import Sample
 from scalegnn.hardware.memory import PeakMemory
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.random import derive_key
-from scalegnn.options import MAX_EPOCHS, PATIENCE_EPOCHS, PATIENCE_STEPS, FitOptions
+from scalegnn.options import MAX_EPOCHS, PATIENCE_EPOCHS, PATIENCE_STEPS, FitOptions, changed
 from scalegnn.progress import Progress, warn
 from scalegnn.training.best import Best
 from scalegnn.training.prediction import epoch_work
@@ -45,7 +47,7 @@ class Fit:
         self._epochs: list[Epoch] = []
         self._steps = 0
         self._best = Best(trainer.model, trainer._metric, minimize=trainer._minimize)
-        self._limits = self._choose_limits()
+        self._smoothed: float | None = None
 
     def _choose_limits(self) -> _Limits:
         trainer, options = self._trainer, self._options
@@ -83,39 +85,62 @@ class Fit:
         return math.ceil(validation / (training or validation))
 
     def run(self) -> Result:
-        trainer, limits = self._trainer, self._limits
-        if limits.open_ended:
-            trainer._say(f"Training until {limits.patience} epochs bring no better score, {MAX_EPOCHS} at most.")
-        if (limits.eval_every or 1) > 1 and not self._options.eval_every:
-            trainer._say(f"Validation costs more than an epoch here, so it runs every {limits.eval_every} epochs.")
+        trainer, trains = self._trainer, self._trainer._executor.trains
+        if trains:
+            self._limits = self._choose_limits()
+            self._announce()
+        elif unused := changed(self._options).keys() - {"eval"}:
+            raise OptionError(f"Label propagation has nothing to train, so `{unused.pop()}` does not apply.")
         for callback in trainer._callbacks:
             callback.on_fit_start(trainer)
         self._start, stopped_by, peak = time.perf_counter(), "error", PeakMemory()
-        total = None if limits.open_ended else limits.steps
         try:
-            with (
-                peak,
-                torch.random.fork_rng(devices=[]),
-                torch.enable_grad(),
-                Progress("Training", total, unit="step", show=not trainer._options.quiet, delay=0) as progress,
-            ):
-                stopped_by = self._train(progress)
+            with peak, torch.random.fork_rng(devices=[]), torch.enable_grad():
+                trainer._prepare()
+                ended = self._train() if trains else "done"
+                self._spread_labels()
+                stopped_by = ended
         except KeyboardInterrupt:
             stopped_by = "interruption"
             raise
         finally:
             self._best.restore()
-            trainer._optimization.end()
+            if trains:
+                trainer._optimization.end()
             trainer.model.eval()
             result = trainer.result = self._result(stopped_by, peak)
             for callback in trainer._callbacks:
                 callback.on_fit_end(trainer, result)
         return result
 
-    def _train(self, progress: Progress) -> str:
+    def _announce(self) -> None:
+        say, limits = self._trainer._say, self._limits
+        if limits.open_ended:
+            say(f"Training until {limits.patience} epochs bring no better score, {MAX_EPOCHS} at most.")
+        if (limits.eval_every or 1) > 1 and not self._options.eval_every:
+            say(f"Validation costs more than an epoch here, so it runs every {limits.eval_every} epochs.")
+
+    def _spread_labels(self) -> None:
+        """Score what `predict` will return, where that is not the model's own output."""
+        trainer = self._trainer
+        if trainer._predictor.spreads_labels and self._options.eval and trainer._task.has("valid"):
+            self._best.restore()
+            self._smoothed = trainer.evaluate("valid")[trainer._metric]
+            self._best.seconds = time.perf_counter() - self._start
+
+    def _validate(self, fanout: Sequence[int] | None) -> dict[str, float]:
+        return self._trainer._score("valid", partial(self._trainer._predictor.unsmoothed, fanout=fanout, show=False))
+
+    def _train(self) -> str:
         trainer, limits = self._trainer, self._limits
         if trainer.result is not None and limits.eval_every:
-            self._best.offer(trainer._score("valid", trainer._options.eval_fanout, show=False), 0, 0.0)
+            self._best.offer(self._validate(trainer._options.eval_fanout), 0, 0.0)
+        total = None if limits.open_ended else limits.steps
+        with Progress("Training", total, unit="step", show=not trainer._options.quiet, delay=0) as progress:
+            return self._loop(progress)
+
+    def _loop(self, progress: Progress) -> str:
+        trainer, limits = self._trainer, self._limits
         while True:
             epoch = self._epoch(progress)
             self._epochs.append(epoch)
@@ -162,9 +187,9 @@ class Fit:
         last = self._steps == limits.steps or trainer._stop_requested
         if limits.eval_every and (number % limits.eval_every == 0 or last):
             with watch.section("valid"):
-                scores = trainer._score("valid", trainer._options.eval_fanout, show=False)
+                scores = self._validate(trainer._options.eval_fanout)
                 if trainer._sampled_validation:
-                    sampled = trainer._score("valid", trainer._sampled_validation, show=False)[trainer._metric]
+                    sampled = self._validate(trainer._sampled_validation)[trainer._metric]
             self._best.offer(scores, number, time.perf_counter() - self._start)
         seconds = watch.seconds
         return Epoch(
@@ -205,13 +230,14 @@ class Fit:
         trainer = self._trainer
         return Result(
             metric=trainer._metric,
-            valid=self._best.score,
+            valid=self._best.score if self._smoothed is None else self._smoothed,
             loss=self._epochs[-1].loss if self._epochs else None,
             steps=self._steps,
             epochs=self._epochs,
             best_epoch=self._best.epoch,
             seconds_to_best=self._best.seconds,
             seconds=time.perf_counter() - self._start,
+            preprocessing_seconds=trainer._preprocessing.seconds["all"],
             stopped_by=stopped_by,
             path=trainer._executor.path,
             peak_private_bytes=peak.private,

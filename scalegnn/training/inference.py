@@ -6,6 +6,8 @@ one's projection of the rows, when that is narrower: for the usual last layer, c
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,14 +18,15 @@ from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.norms import Moments, needs_moments, with_moments
 from scalegnn.algorithms.stage import Size, Stage
 from scalegnn.algorithms.steps import Step, run
-from scalegnn.graph.batch import incoming
+from scalegnn.graph.batch import bare, incoming
+from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 from scalegnn.kernels.locality import neighbourly_order
 from scalegnn.kernels.sample import reach, take
+from scalegnn.sparse.inputs import rows_to_project
 from scalegnn.sparse.matrix import select_rows
-from scalegnn.sparse.tensors import to_tensor
 
 # Some rows of a result, and where they belong.
 Chunk = tuple[slice, Tensor]
@@ -47,13 +50,17 @@ class ExactInference:
             if any(map(needs_moments, executor.stage(number, (1, 1, 1))[1])):
                 self._nodes[0] = np.arange(graph.num_nodes)
             targets = self._nodes[0]
-            everything = len(targets) == graph.num_nodes
-            self._nodes.insert(0, targets if everything else reach(topology.indptr, topology.indices, targets))
+            same = len(targets) == graph.num_nodes or (number == 0 and executor.tables is not None)
+            self._nodes.insert(0, targets if same else reach(topology.indptr, topology.indices, targets))
         self.sizes: list[Size] = [
             (len(sources), len(targets), int(topology.degrees(targets).sum()))
             for sources, targets in zip(self._nodes, self._nodes[1:], strict=False)
         ]
-        self._row_bytes = 4 * _ROW_COPIES * max(widest(executor), graph.num_features)
+        tables = executor.tables.hops if executor.tables else ()
+        if tables:
+            self.sizes[0] = (*self.sizes[0][:2], 0)
+        self._width = max(widest(executor), graph.num_features * max(1, len(tables)))
+        self._row_bytes = 4 * _ROW_COPIES * self._width
 
     @property
     def rows(self) -> int:
@@ -62,20 +69,17 @@ class ExactInference:
 
     def run(self, space: Workspace, advance: Callable[[int], None]) -> np.ndarray:
         executor, features, wanted = self._executor, self._graph._features, self._wanted
-        stages = [executor.stage(number, size) for number, size in enumerate(self.sizes)]
+        sizes = [executor.input_size(self.sizes[0], features), *self.sizes[1:]]
+        stages = [executor.stage(number, size) for number, size in enumerate(sizes)]
         layer_nodes = self._in_cache_order()
-        sources: np.ndarray | None = layer_nodes[0]
-        if stages[0][0].project is None and features.array is not None:
-            z, sources = [to_tensor(features.array)], None
-        else:
-            nodes = layer_nodes[0]
-            inputs = ((rows, torch.from_numpy(features.read(nodes[rows]))) for rows in self._slices(len(nodes), space))
-            z = _collect(_projected(inputs, stages[0][0]), len(nodes), space)
-
+        z, sources = self._input(stages[0][0], layer_nodes[0], space)
         outputs: list[Tensor] = []
         for number, (stage, steps) in enumerate(stages):
             targets = layer_nodes[number + 1]
-            chunks = self._propagated(stage, tuple(z), sources, targets, space, advance)
+            if number == 0 and executor.tables is not None:
+                chunks = self._looked_up(stage, executor.tables.sources, targets, space, advance)
+            else:
+                chunks = self._propagated(stage, tuple(z), sources, targets, space, advance)
             z.clear()  # so that the rows go as soon as `chunks` is used up
             chunks = self._stepped(chunks, steps, len(targets), space)
             if number == executor.depth - 1:
@@ -91,6 +95,30 @@ class ExactInference:
             heads = ((rows, [executor.head([x[rows] for x in outputs])]) for rows in self._slices(len(wanted), space))
             outputs = _collect(heads, len(wanted), space)
         return outputs[-1].numpy()
+
+    def _input(self, stage: Stage, nodes: np.ndarray, space: Workspace) -> tuple[list[Any], np.ndarray | None]:
+        """What the input layer propagates, and the nodes of its rows: None for all, in order."""
+        features = self._graph._features
+        if self._executor.tables is not None:
+            return [], None
+        if stage.project is None and self._executor.reads_in_place(features):
+            return [features], None
+        read = partial(rows_to_project, features) if stage.project else lambda ids: torch.from_numpy(features.read(ids))
+        inputs: Iterator[Any] = ((rows, read(nodes[rows])) for rows in self._slices(len(nodes), space))
+        return _collect(_projected(inputs, stage), len(nodes), space), nodes
+
+    def _looked_up(
+        self,
+        stage: Stage,
+        tables: Sequence[FeatureSource],
+        targets: np.ndarray,
+        space: Workspace,
+        advance: Callable[[int], None],
+    ) -> Iterator[Chunk]:
+        for rows in self._slices(len(targets), space):
+            nodes = targets[rows]
+            yield rows, stage.propagate(tuple(rows_to_project(table, nodes) for table in tables), bare(nodes))
+            advance(len(nodes))
 
     def _in_cache_order(self) -> list[np.ndarray]:
         """Each layer's nodes with neighbours together, where that pays. It halves the time of aggregation."""
@@ -111,7 +139,7 @@ class ExactInference:
     def _propagated(
         self,
         stage: Stage,
-        z: tuple[Tensor, ...],
+        z: tuple[Any, ...],
         sources: np.ndarray | None,
         targets: np.ndarray,
         space: Workspace,
@@ -122,7 +150,8 @@ class ExactInference:
         if sources is not None:
             position = np.empty(topology.num_nodes, topology.indices.dtype)
             position[sources] = np.arange(len(sources))
-        ends = np.cumsum(topology.degrees(targets) * (4 * stage.edge_width + 16) + self._row_bytes)
+        per_row, per_edge = self._executor.representation.chunk_bytes(len(z[0]) * stage.edge_width, self._width)
+        ends = np.cumsum(topology.degrees(targets) * (4 * stage.edge_width + 16 + per_edge) + self._row_bytes + per_row)
         start = 0
         while start < len(targets):
             limit = (ends[start - 1] if start else 0) + space.chunk_bytes

@@ -1,21 +1,29 @@
 """A model's outputs for any nodes: exactly where that can be done, else by sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
+import torch
+import xxhash
+from torch import nn
+from torch_geometric.nn import LabelPropagation
 
-from scalegnn.algorithms.executors import Executor, evaluating
+from scalegnn.algorithms.executors import Executor, request_for
+from scalegnn.algorithms.label_spreading import LabelExecutor, LabelSpreading
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.algorithms.probes import evaluating
 from scalegnn.algorithms.subgraph import SubgraphExecutor
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 from scalegnn.kernels.random import derive_key
+from scalegnn.options import SmoothingOptions
 from scalegnn.progress import Progress, format_bytes, warn
 from scalegnn.sampling import Full, Neighbor
-from scalegnn.sampling.protocol import Request, Sampler, Schedule
+from scalegnn.sampling.protocol import Sampler, Schedule
 from scalegnn.training.inference import ExactInference
 
 
@@ -31,13 +39,21 @@ class Predictor:
         fallback: Neighbor,
         memory: int | None,
         seed: int,
+        smoothing: Mapping[str, Any] | None = None,
     ) -> None:
         self._executor, self._graph, self._outputs = executor, graph, outputs
         self._fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
         self._warned = False
+        self._smoothing = SmoothingOptions(**smoothing) if smoothing else None
+        self._spreading = LabelSpreading(graph) if smoothing or not executor.trains else None
+        self._spread: tuple[object, np.ndarray] | None = None  # all nodes' scores, and what they depend on
         self.spilled_bytes = 0
         if memory is not None:
             Workspace(memory, graph.num_nodes)  # refuse a hopeless budget now, and not after training
+
+    @property
+    def spreads_labels(self) -> bool:
+        return self._spreading is not None
 
     def predict_ids(self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """`predict` for the user's own checked ids, or for all of them."""
@@ -47,6 +63,31 @@ class Predictor:
 
     def predict(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """[nodes, outputs] for rows in any order. Dropout is off, and repeats agree."""
+        if self._spreading is None:
+            return self.unsmoothed(nodes, fanout, show=show)
+        key = fanout, _state_of(self._executor.model)
+        if self._spread is None or self._spread[0] != key:
+            self._spread = None
+            self._spread = key, self._spread_labels(self._spreading, fanout, show)
+        (out,) = Workspace(self._memory, self._graph.num_nodes).matrices(len(nodes), self._outputs)
+        products.gather(self._spread[1], nodes, out)
+        return out
+
+    def _spread_labels(self, spreading: LabelSpreading, fanout: Sequence[int] | None, show: bool) -> np.ndarray:
+        """A few nodes' scores depend on all others', so all are computed, and kept until the weights change."""
+        space = Workspace(self._memory, self._graph.num_nodes)
+        if isinstance(self._executor, LabelExecutor):
+            scores = spreading.propagate(self._executor.model.num_layers, self._executor.model.alpha, space, show=show)
+        else:
+            scores = self.unsmoothed(np.arange(self._graph.num_nodes), fanout, show=show)
+        if self._smoothing is not None:
+            scores = spreading.correct_and_smooth(scores, self._smoothing, space, show=show)
+        self.spilled_bytes = max(self.spilled_bytes, space.spilled_bytes)
+        return scores
+
+    def unsmoothed(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
+        """The model's own outputs."""
+        fanout = fanout if self._executor.blocks != 0 else None  # it has nothing to sample
         space, order = Workspace(self._memory, self._graph.num_nodes), None
         if (nodes[1:] <= nodes[:-1]).any():
             nodes, order = np.unique(nodes, return_inverse=True)
@@ -67,7 +108,7 @@ class Predictor:
 
     def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
         """The cost of predicting the sorted `nodes`, in the executor's unit."""
-        if fanout is None and isinstance(self._executor, LayerwiseExecutor):
+        if (fanout is None or self._executor.blocks == 0) and isinstance(self._executor, LayerwiseExecutor):
             with evaluating(self._executor):
                 return self._executor.work(ExactInference(self._executor, self._graph, nodes).sizes)
         return epoch_work(self._executor, self.schedule(nodes, fanout, None))
@@ -76,11 +117,7 @@ class Predictor:
         sampler: Sampler = Full()
         if fanout is not None or (space is not None and not self._whole_graph_fits(space)):
             sampler = Neighbor(fanout or self._fallback.fanout, batch_size=self._fallback.batch_size, shuffle=False)
-        return sampler._schedule(
-            Request(
-                graph=self._graph, seeds=nodes, layers=self._executor.blocks, hops=self._executor.hops, seed=self._seed
-            )
-        )
+        return sampler._schedule(request_for(self._executor, self._graph, nodes, self._seed))
 
     def _whole_graph_fits(self, space: Workspace) -> bool:
         assert isinstance(self._executor, SubgraphExecutor)
@@ -106,8 +143,16 @@ class Predictor:
         return out
 
 
+def _state_of(model: nn.Module) -> object:
+    if isinstance(model, LabelPropagation):
+        return model.num_layers, model.alpha
+    tensors = (tensor.detach().cpu().contiguous().reshape(-1) for tensor in model.state_dict().values())
+    return [xxhash.xxh3_64_digest(tensor.view(torch.uint8).numpy().data) for tensor in tensors]
+
+
 def epoch_work(executor: Executor, schedule: Schedule) -> float:
     """The forward passes of one epoch, judged by its first step."""
     with closing(schedule.epoch(0)) as steps:
         (first,) = next((samples for samples in steps if len(samples[0].seeds)), [None])
+    assert not isinstance(executor, LabelExecutor)
     return 0 if first is None else len(schedule) * executor.work([block.size for block in first.blocks])

@@ -32,7 +32,10 @@ class Epoch:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `Trainer.fit` returns. `valid` is the best validation score, that of the weights left in the model."""
+    """What `Trainer.fit` returns. `valid` is the best validation score, that of the weights left in the model.
+
+    With Correct and Smooth it is their smoothed score, while each epoch has the model's own.
+    """
 
     metric: str
     valid: float | None
@@ -42,7 +45,8 @@ class Result:
     best_epoch: int | None  # 0: a second `fit` did not beat the weights that it began with
     seconds_to_best: float | None  # from the start of `fit`, validation included
     seconds: float
-    stopped_by: str  # epochs, max_steps, patience, callback, interruption or error
+    preprocessing_seconds: float  # partitioning, normalisation and propagation, or reading them from the cache
+    stopped_by: str  # epochs, max_steps, patience, callback, interruption or error; "done" with nothing to train
     path: str  # how the model ran
     peak_private_bytes: int
     peak_mapped_bytes: int

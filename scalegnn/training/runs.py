@@ -50,6 +50,8 @@ class Run:
     features: int
     origin: dict[str, Any] | None  # the arguments of `load` for the graph that it trained on
     fingerprint: str
+    smoothing: dict[str, Any] | None  # Correct and Smooth's settings
+    labels: str | None  # a hash of the training labels, if predictions are made from them
 
 
 def open_run(path: Path) -> Run:
@@ -64,7 +66,9 @@ def open_run(path: Path) -> Run:
                 f"call model.load_state_dict(safetensors.torch.load_file({str(path / WEIGHTS)!r}))."
             )
         model = build_model(ModelOptions(**described["options"]), graph["features"], described["outputs"])
-        run = Run(model, graph["task"], graph["features"], graph["origin"], graph["fingerprint"])
+        smoothing = config["trainer"].get("correct_and_smooth") or None
+        known = graph["origin"], graph["fingerprint"], smoothing, graph.get("training_labels")
+        run = Run(model, graph["task"], graph["features"], *known)
     except (KeyError, TypeError) as error:
         raise DataError(f"{path / CONFIG} is damaged ({error!r}).") from error
     try:

@@ -27,10 +27,10 @@ _METRICS = {
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
-def check_trainable(graph: Graph) -> None:
+def check_trainable(graph: Graph, *, needs_features: bool) -> None:
     if graph._labels is None:
         raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
-    if graph.num_features == 0:
+    if graph.num_features == 0 and needs_features:
         raise DataError(f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz.")
     if not graph._splits:
         raise DataError(f"No node of {graph.name} has a label: all are -1 or NaN.")

@@ -1,14 +1,18 @@
 """The Trainer: a model, a graph and the techniques that make them fit."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch_geometric.nn import MLP, LabelPropagation
 
-from scalegnn.algorithms.executors import make_executor, sums_neighbours
+from scalegnn.algorithms.cost import Cost, count_cost, drawn_size
+from scalegnn.algorithms.executors import Execution, make_executor, request_for, sums_neighbours
+from scalegnn.algorithms.label_spreading import LabelExecutor, LabelSpreading
 from scalegnn.algorithms.models import describe_model
 from scalegnn.datasets.sources import load
 from scalegnn.errors import OptionError
@@ -31,7 +35,7 @@ from scalegnn.progress import say, warn
 from scalegnn.sampling import Labor, Neighbor
 from scalegnn.sampling.adapters import Loader, is_loader
 from scalegnn.sampling.named import build_sampler
-from scalegnn.sampling.protocol import Request, Sampler
+from scalegnn.sampling.protocol import Sampler
 from scalegnn.training.callbacks import Callback, TensorBoard
 from scalegnn.training.fit import Fit
 from scalegnn.training.optimization import Optimization
@@ -45,7 +49,8 @@ class Trainer:
     """Trains a PyG model, in place, on a graph of any size.
 
     Args:
-        model: PyG's GraphSAGE, GCN, GAT or GIN, which run on fused kernels; or any module with
+        model: PyG's GraphSAGE, GCN, GAT or GIN, or our ResidualGNN, which run on fused kernels; PyG's MLP or
+            SGConv, or our SIGN, whose steps need no edges; PyG's LabelPropagation; or any module with
             `forward(x, edge_index)` that returns a row for each node.
         graph: a Graph, or anything that `scalegnn.load` takes.
         sampler: one from `scalegnn.sampling`, or its name; or a NeighborLoader or ClusterLoader, PyG's or
@@ -71,9 +76,13 @@ class Trainer:
         chosen = self._options = from_keywords(TrainerOptions, options)
         self.model, self.graph = model, load(graph)
         self.result: Result | None = None  # of the latest `fit`, even an interrupted one
-        check_trainable(self.graph)
+        check_trainable(self.graph, needs_features=not isinstance(model, LabelPropagation))
         self.graph._verify()
-        self._executor, self._outputs = make_executor(model, self.graph)
+        self._execution = Execution(chosen.representation, chosen.preaggregate)
+        self._executor, self._outputs = make_executor(model, self.graph, self._execution)
+        self._preprocessing = Stopwatch()
+        if self._executor.tables is not None:
+            self._executor.tables.quiet = chosen.quiet
         self._task = NodeTask(
             self.graph, self._outputs, class_weights=chosen.class_weights, loss=loss, extra_metrics=metrics
         )
@@ -81,7 +90,8 @@ class Trainer:
         if self._metric not in self._task.metric_names:
             raise unknown("metric", self._metric, self._task.metric_names)
         self._minimize = self._metric in LOWER_IS_BETTER if chosen.minimize is None else chosen.minimize
-        self._optimization = Optimization(model, chosen)
+        if self._executor.trains:
+            self._optimization = Optimization(model, chosen)
         if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
             raise OptionError("`callbacks` is a list of objects whose class derives from scalegnn.Callback.")
         self._callbacks = [*callbacks, *([TensorBoard(chosen.tensorboard)] if chosen.tensorboard else [])]
@@ -97,7 +107,7 @@ class Trainer:
     def _set_up_sampling(self, sampler: Any) -> None:
         executor, chosen, seeds = self._executor, self._options, self._task.training_seeds
         if isinstance(sampler, str):
-            sampler = build_sampler(SamplerOptions(sampler=sampler), executor.depth)
+            sampler = build_sampler(SamplerOptions(sampler=sampler), max(1, executor.depth))
         if is_loader(sampler):
             sampler = Loader(sampler)
         if not isinstance(sampler, Sampler) or isinstance(sampler, type):
@@ -106,16 +116,23 @@ class Trainer:
                 f"not {sampler!r}."
             )
         self._sampler = sampler
-        self._schedule = sampler._schedule(
-            Request(graph=self.graph, seeds=seeds, layers=executor.blocks, hops=executor.hops, seed=chosen.seed)
-        )
+        with self._preprocessing.section("all"):
+            self._schedule = sampler._schedule(request_for(executor, self.graph, seeds, chosen.seed))
+        if chosen.representation not in (None, "csr") and not isinstance(executor, LabelExecutor):
+            executor.check_representation(drawn_size(self._schedule, self.graph).blocks, chosen.memory)
         if chosen.accumulate > 1 and not self._schedule.divisible:
             raise OptionError(f"`accumulate` splits a step into micro-batches, and {sampler} has no parts to split.")
-        nearest = Neighbor(default_fanout(executor.depth))
+        nearest = Neighbor(default_fanout(max(1, executor.depth)))
         if isinstance(sampler, Neighbor | Labor):
             nearest = Neighbor(sampler.fanout, batch_size=sampler.batch_size)
         self._predictor = Predictor(
-            executor, self.graph, self._outputs, fallback=nearest, memory=chosen.memory, seed=chosen.seed
+            executor,
+            self.graph,
+            self._outputs,
+            fallback=nearest,
+            memory=chosen.memory,
+            seed=chosen.seed,
+            smoothing=chosen.correct_and_smooth,
         )
         if chosen.eval_fanout:
             self._predictor.schedule(seeds, chosen.eval_fanout)  # refuse a wrong depth now, not after an epoch
@@ -128,7 +145,7 @@ class Trainer:
                 "Sampled validation is reported too; if it is much better, set `eval_fanout`."
             )
         alone = np.count_nonzero(self.graph._topology.degrees(seeds) == 0)
-        if 2 * alone > len(seeds):
+        if 2 * alone > len(seeds) and not isinstance(self.model, MLP):
             warn(
                 f"{alone} of the {len(seeds)} training nodes have no incoming edge. Messages flow from source to "
                 "target: if the graph is undirected, give it each edge in both directions."
@@ -136,7 +153,18 @@ class Trainer:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        if not self._executor.trains:
+            raise OptionError("Label propagation has no weights, and so no optimiser.")
         return self._optimization.optimizer
+
+    def cost(self) -> Cost:
+        """Time and space as formulas, and as FLOPs and bytes for batches drawn from this graph. Nothing is trained."""
+        return count_cost(self._executor, self._execution, self.graph, self._sampler, self._schedule)
+
+    def _prepare(self) -> None:
+        if self._executor.tables is not None:
+            with self._preprocessing.section("all"):
+                _ = self._executor.tables.sources
 
     def fit(self, epochs: int | None = None, **options: Any) -> Result:
         """Train, and leave the model in evaluation mode with its best-validation weights.
@@ -146,7 +174,8 @@ class Trainer:
         Options:"""
         chosen = from_keywords(FitOptions, {"epochs": epochs, **options})
         self._stop_requested = False
-        self._say(f"{type(self.model).__name__} runs on {self._executor.path}, with {self._sampler}.")
+        if self._executor.trains:
+            self._say(f"{type(self.model).__name__} runs on {self._executor.path}, with {self._sampler}.")
         if "edges_kept" in (facts := self._schedule.facts):
             self._say(
                 f"{facts['parts']:,} parts hold {facts['edges_inside_parts']:.1%} of the edges, and an epoch's "
@@ -169,13 +198,13 @@ class Trainer:
         It is exact, unless `fanout` or the Trainer's `eval_fanout` asks for sampling.
         """
         hops = self._options.eval_fanout if fanout is None else parse_fanout(fanout)
-        return self._score(split, hops, show=not self._options.quiet)
+        return self._score(split, partial(self._predictor.predict, fanout=hops, show=not self._options.quiet))
 
     def predict(self, nodes: Any = None, *, fanout: Sequence[int] | None = None) -> Tensor:
         """Exact logits, float32 [nodes, outputs], for ids or a mask, in the order asked; by default all nodes.
 
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
-        `fanout` samples instead.
+        `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
         """
         ids = None if nodes is None else select_nodes(nodes, self.graph.num_nodes, "predict")
         hops = None if fanout is None else parse_fanout(fanout)
@@ -199,6 +228,8 @@ class Trainer:
     def _save(self, path: Path, history: dict[str, Any] | None) -> None:
         config = self.result.config if self.result else self._config(None)
         graph = config["graph"] | {"fingerprint": self.graph._fingerprint()}
+        if self._predictor.spreads_labels:
+            graph["training_labels"] = LabelSpreading(self.graph).fingerprint()
         save_run(path, self.model, config | {"graph": graph}, history)
 
     def _config(self, fit: FitOptions | None) -> dict[str, Any]:
@@ -231,10 +262,10 @@ class Trainer:
         weight = None if sample.loss_weights is None else torch.tensor(sample.loss_weights)
         return Batch(seeds, self._task.targets(sample.seeds), weight, sample, self._schedule)
 
-    def _score(self, split: str, fanout: Sequence[int] | None, *, show: bool) -> dict[str, float]:
+    def _score(self, split: str, predict: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
         nodes = self._task.seeds(split)
         with torch.no_grad():
-            return self._task.score(self._predictor.predict(nodes, fanout, show=show), nodes)
+            return self._task.score(predict(nodes), nodes)
 
     def _say(self, message: str) -> None:
         if not self._options.quiet:

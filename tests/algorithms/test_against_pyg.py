@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch_geometric.nn import GAT, GCN, GIN, GCNConv, GraphSAGE, GraphSizeNorm, MeanSubtractionNorm, PairNorm
 
 import scalegnn as sg
+from scalegnn.algorithms import ResidualGNN
 from scalegnn.hardware import workspace
-from scalegnn.training import inference
 from tests.graphs import awkward, learnable
+from tests.oracles import assert_close, assert_same_gradients, oracle
 
 MODELS = [GraphSAGE, GCN, GAT, GIN]
 PER_NODE = [
@@ -25,6 +26,12 @@ PER_NODE = [
     *((GCN, o) for o in ({"improved": True}, {"add_self_loops": False}, {"normalize": False}, {"bias": False})),
     *((GAT, {"heads": 4} | o) for o in ({}, {"concat": False}, {"add_self_loops": False}, {"residual": True})),
     *((GAT, {"heads": 2, "edge_dim": 1} | o) for o in ({}, {"fill_value": 0.3}, {"add_self_loops": False})),
+    *(
+        (GAT, {"v2": True, "heads": 4} | o)
+        for o in ({}, {"concat": False}, {"share_weights": True}, {"residual": True})
+    ),
+    (GAT, {"v2": True, "add_self_loops": False, "bias": False}),
+    *((ResidualGNN, {"conv": conv, "dropout": 0}) for conv in ("sage", "gcn", "gat", "gatv2", "gin")),
     *((GIN, o) for o in ({"eps": 0.4}, {"train_eps": True})),
 ]
 BIPARTITE = [
@@ -38,6 +45,7 @@ ACROSS_NODES = [
     *((kind, {"norm": norm}) for kind in MODELS for norm in ("batch_norm", "layer_norm")),
     *((kind, {"norm": "graph_norm", "jk": "cat"}) for kind in (GCN, GIN)),
     (GraphSAGE, {"norm": "instance_norm"}),
+    (ResidualGNN, {"norm": "batch", "dropout": 0}),
     (GraphSAGE, {"norm": "batch_norm", "norm_kwargs": {"track_running_stats": False}, "act_first": True}),
 ]
 
@@ -57,37 +65,6 @@ def build(kind, options, inputs=20, hidden=32):
         for parameter in model.parameters():  # so that no bias is zero and no gain is one
             parameter += 0.02 * torch.randn_like(parameter)
     return model
-
-
-def oracle(model, data):
-    return model(data.x, data.edge_index, edge_weight=data.edge_weight, edge_attr=data.edge_weight)
-
-
-def assert_close(ours, theirs):
-    """Within 1e-4, relative to the largest value where that is above 1, as GIN's sums are."""
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * max(1.0, float(theirs.detach().abs().max())))
-
-
-def assert_same_gradients(model, data, sampler):
-    twin, trainer = copy.deepcopy(model), sg.Trainer(model, data, sampler=sampler)
-    batch = next(trainer.batches())
-    ours, theirs = trainer.forward(batch), oracle(twin, data)[batch.seeds]
-    assert_close(ours, theirs)
-    F.cross_entropy(ours, batch.y).backward()
-    F.cross_entropy(theirs, data.y[batch.seeds]).backward()
-    for one, other in zip(model.parameters(), twin.parameters(), strict=True):
-        assert (one.grad is None) == (other.grad is None)
-        if other.grad is not None:
-            assert_close(one.grad, other.grad)
-    return trainer
-
-
-@pytest.fixture
-def _tiny_chunks_on_disk(monkeypatch):
-    monkeypatch.setattr(inference, "_LEAST_NODES_TO_ORDER", 0)
-    monkeypatch.setattr(workspace, "_MOST_CHUNK_BYTES", 40_000)
-    monkeypatch.setattr(workspace, "_LEAST_SPILL_BYTES", 1)
-    monkeypatch.setattr(workspace.Workspace, "fits", lambda self, size: False)
 
 
 @pytest.mark.usefixtures("_tiny_chunks_on_disk")

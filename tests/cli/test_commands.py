@@ -14,6 +14,7 @@ from torch_geometric.nn import GCN
 
 import scalegnn as sg
 from scalegnn.cli.app import main
+from scalegnn.cli.recipes import RECIPES
 from tests.graphs import learnable, npz_file
 from tests.processes import python
 
@@ -86,7 +87,7 @@ def test_flags_reach_the_run(cli):
     )
     assert (run["steps"], run["valid"], run["test"]) == (2, None, None)
     expected = {"model": "gat", "hidden": 16, "layers": 2, "dropout": 0.5, "heads": 2, "norm": "layer", "jk": "max"}
-    assert run["config"]["model"]["options"] == expected | {"act": "elu"}
+    assert run["config"]["model"]["options"].items() >= (expected | {"act": "elu"}).items()
     assert (run["config"]["sampler"]["fanout"], run["config"]["trainer"]["memory"]) == ([-1, 3], 64 * 10**9)
 
 
@@ -186,3 +187,67 @@ def test_the_working_folder_is_not_replaced(cli, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
     assert "working folder" in cli("train", "../graph.npz", "--out", ".", status=2)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model gatv2 --heads 2 --hidden 16 --epochs 3",
+        "--model gcn --residual --norm layer --hidden 16 --epochs 3 --representation coo",
+        "--preaggregate --hidden 16 --epochs 3 --feature-format int8",
+        "--model mlp --hidden 16 --epochs 3 --correct-and-smooth --smooth-alpha 0.6 --split split.npz",
+        "--model sgc --hops 3 --epochs 3 --feature-format sparse",
+        "--model sign --hidden 16 --input-dropout 0.1 --epochs 3",
+        "--model label-propagation --alpha 0.8 --split split.npz",
+    ],
+)
+def test_every_algorithm_predicts_from_its_run_what_it_scored(cli, flags):
+    data = learnable()
+    test = np.flatnonzero(data.test_mask)
+    np.savez("split.npz", train=np.arange(0, 400, 50), valid=np.flatnonzero(data.val_mask), test=test)
+    run = cli("train", "graph.npz", *flags.split(), "--out", "run")
+    cli("predict", "run", "--out", "out.csv")
+    predictions = np.array([int(row["prediction"]) for row in read_csv("out.csv")])
+    assert run["test"] == (predictions == data.y.numpy())[test].mean()
+
+
+def test_a_run_that_spreads_labels_refuses_other_training_labels(cli):
+    cli("train", "graph.npz", "--model", "label-propagation", "--out", "run")
+    data = learnable()
+    data.y[0] = 1
+    npz_file("graph.npz", data)
+    assert "predicts from its training labels" in cli("predict", "run", "--out", "out.csv", status=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model sgc --hidden 8", "does not take --hidden"),
+        ("--model mlp --fanout 5", "samples no neighbours"),
+        ("--smooth-steps 3", "goes with --correct-and-smooth"),
+        ("--recipe saga", "Did you mean 'sage'"),
+    ],
+)
+def test_flags_that_would_do_nothing_are_refused(cli, flags, message):
+    assert message in cli("train", "graph.npz", *flags.split(), status=2)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipes_run_and_typed_flags_win(cli, name):
+    smaller = ["--parts", 8] if name == "cluster" else []
+    run = cli("train", "graph.npz", "--recipe", name, "--epochs", 1, "--lr", 0.003, *smaller)
+    assert (len(run["epochs"]), run["config"]["trainer"]["lr"]) == (1, 0.003)  # though that is the flag's default
+    assert run["config"]["model"]["options"]["hidden"] == RECIPES[name].flags["hidden"]
+    assert run["recipe"]["published"] == cli("recipes")[name]["published"]
+    assert {"epochs"} <= set(run["recipe"]["changed"]) <= {"epochs", "lr", "parts"}
+
+
+def test_another_sampler_takes_none_of_a_recipes_sampling_flags(cli):
+    run = cli("train", "graph.npz", "--recipe", "cluster", "--sampler", "full", "--epochs", 1)
+    assert run["config"]["sampler"]["class"] == "Full"
+
+
+def test_cost(cli):
+    cost = cli("cost", "graph.npz", "--model", "gcn", "--sampler", "full", "--layers", 2)
+    assert cost["layers"] == [[400, 400, cli("info", "graph.npz")["edges"]]] * 2
+    assert cost["representations"]["dense"]["edges"] == 4 * 400**2

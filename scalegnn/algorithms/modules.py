@@ -1,0 +1,112 @@
+"""Models built of PyG's layers. Their `forward` is plain PyG, so they also run without scalegnn."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.nn.resolver import activation_resolver
+
+from scalegnn.errors import OptionError
+from scalegnn.options import MESSAGE_PASSING, ModelOptions, unknown, whole_number
+
+
+def _convolution(kind: str, inputs: int, outputs: int, heads: int) -> pyg.MessagePassing:
+    if kind == "gin":
+        return pyg.GINConv(pyg.MLP([inputs, outputs, outputs], norm=None))
+    if kind in ("gat", "gatv2"):
+        if outputs % heads:
+            raise OptionError(f"{heads} heads cannot share a hidden width of {outputs}. Make it a multiple of {heads}.")
+        return (pyg.GATConv if kind == "gat" else pyg.GATv2Conv)(inputs, outputs // heads, heads)
+    return (pyg.SAGEConv if kind == "sage" else pyg.GCNConv)(inputs, outputs)
+
+
+class ResidualGNN(nn.Module):
+    """Layers of dropout(act(norm(conv(x) + linear(x)))), then a linear one (after Luo, Shi and Wu 2024).
+
+    Args:
+        conv: "sage", "gcn", "gat", "gatv2" or "gin". Edge weights reach "gcn".
+        norm: "layer" (for each node), "batch" or None.
+        heads: attention heads, which share the hidden width.
+    """
+
+    act_first, jk_mode = False, "last"  # as in PyG's BasicGNN, which the executor takes it for
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        num_layers: int,
+        out_channels: int,
+        *,
+        conv: str = "sage",
+        dropout: float = 0.5,
+        norm: str | None = "layer",
+        act: str = "relu",
+        heads: int = 4,
+    ) -> None:
+        super().__init__()
+        if conv not in MESSAGE_PASSING:
+            raise unknown("conv", conv, MESSAGE_PASSING)
+        ModelOptions(hidden=hidden_channels, layers=num_layers, dropout=dropout, norm=norm, heads=heads)
+        self.in_channels, self.hidden_channels, self.out_channels = in_channels, hidden_channels, out_channels
+        self.num_layers, self.conv = num_layers, conv
+        widths = list(pairwise([in_channels, *[hidden_channels] * num_layers]))
+        norms: dict[str | None, Any] = {"layer": nn.LayerNorm, "batch": pyg.BatchNorm, None: nn.Identity}
+        self.convs = nn.ModuleList(_convolution(conv, *pair, heads) for pair in widths)
+        self.skips = nn.ModuleList(pyg.Linear(*pair) for pair in widths)
+        self.norms = nn.ModuleList(norms[norm](hidden_channels) for _ in widths)
+        self.act, self.dropout = activation_resolver(act), nn.Dropout(dropout)
+        self.lin = pyg.Linear(hidden_channels, out_channels)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        weights = [edge_weight] if self.conv == "gcn" else []
+        for conv, skip, norm in zip(self.convs, self.skips, self.norms, strict=True):
+            x = self.dropout(self.act(norm(conv(x, edge_index, *weights) + skip(x))))
+        return self.lin(x)
+
+
+class SIGN(nn.Module):
+    """One MLP for each of X, PX, ..., P^hops X, and another for their joined outputs (Frasca et al. 2020).
+
+    P is D^-1/2 A D^-1/2, as in PyG's SIGN transform. The Trainer computes those features once, and a step then
+    costs the same on any graph. `num_layers` is the depth of each MLP.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        hops: int = 3,
+        num_layers: int = 2,
+        dropout: float = 0.5,
+        input_dropout: float = 0.0,
+        act: str = "relu",
+    ) -> None:
+        super().__init__()
+        ModelOptions(hidden=hidden_channels, layers=num_layers, dropout=dropout, input_dropout=input_dropout)
+        self.in_channels, self.hidden_channels, self.out_channels = in_channels, hidden_channels, out_channels
+        self.hops, self.num_layers, self.input_dropout = whole_number("hops", hops, 1), num_layers, input_dropout
+        hidden, settings = [hidden_channels] * num_layers, {"dropout": float(dropout), "act": act, "norm": None}
+        self.branches = nn.ModuleList(
+            pyg.MLP([in_channels, *hidden], plain_last=False, **settings) for _ in range(hops + 1)
+        )
+        self.joined = pyg.MLP([(hops + 1) * hidden_channels, *hidden[1:], out_channels], **settings)
+
+    def classify(self, xs: Sequence[Tensor]) -> Tensor:
+        """The logits, from the rows of each hop's features."""
+        rows = (F.dropout(x, self.input_dropout, self.training) for x in xs)
+        return self.joined(torch.cat([branch(x) for branch, x in zip(self.branches, rows, strict=True)], dim=1))
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        (sources, targets), weights = gcn_norm(edge_index, edge_weight, len(x), add_self_loops=False, dtype=x.dtype)
+        xs = [x]
+        for _ in range(self.hops):
+            xs.append(torch.zeros_like(x).index_add_(0, targets, weights[:, None] * xs[-1][sources]))
+        return self.classify(xs)

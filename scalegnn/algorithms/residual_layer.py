@@ -1,0 +1,46 @@
+"""A layer with a linear skip connection around it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from scalegnn.algorithms.stage import Layer, Size, Stage
+from scalegnn.algorithms.steps import fuse, run
+from scalegnn.graph.batch import Block
+from scalegnn.sparse.dense import dense
+from scalegnn.sparse.matrix import Rows, select_rows
+
+
+@dataclass(frozen=True)
+class Residual:
+    """`propagate` gets the skipped rows last: projected if the inner layer's are."""
+
+    inner: Layer
+    skip: Any
+
+    @property
+    def fused(self) -> bool:
+        return self.inner.fused
+
+    @property
+    def complexity(self) -> tuple[str, str]:
+        return self.inner.complexity
+
+    def _skipped(self, x: Any) -> Tensor:
+        return dense(x, self.skip.weight, self.skip.bias)
+
+    def stage(self, size: Size) -> Stage:
+        inner = self.inner.stage(size)
+        steps, project = fuse(inner.steps), inner.project
+
+        def propagate(z: tuple[Rows, ...], block: Block) -> Tensor:
+            own = select_rows(z[-1], block.own)
+            out = run(steps, inner.propagate(z[:-1] if project else z, block))
+            return out + (own if project else self._skipped(own))
+
+        return Stage(
+            project=project and (lambda x: (*project(x), self._skipped(x))),
+            propagate=propagate,
+            edge_width=inner.edge_width,
+        )

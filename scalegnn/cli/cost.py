@@ -1,0 +1,49 @@
+"""`scalegnn cost`."""
+
+import dataclasses
+import re
+
+from scalegnn.cli.assembly import assemble
+from scalegnn.cli.output import Json, Source, quiet_stdout, report
+from scalegnn.cli.recipes import RecipeName
+from scalegnn.options import ModelOptions, SamplerOptions, SmoothingOptions, SourceOptions, TrainerOptions
+
+
+def cost(
+    source: Source,
+    *,
+    recipe: RecipeName = None,
+    as_json: Json = False,
+    loading: SourceOptions,
+    network: ModelOptions,
+    sampling: SamplerOptions,
+    training: TrainerOptions,
+    smoothing: SmoothingOptions,
+) -> None:
+    """Count the FLOPs and bytes of a model and sampler on this graph, and of each representation."""
+    from scalegnn.algorithms.cost import LEGEND
+    from scalegnn.progress import format_bytes
+    from scalegnn.sparse import footprint
+
+    with quiet_stdout():
+        trainer = assemble(source, loading, network, sampling, training, smoothing)
+        found, sizes = trainer.cost(), footprint(trainer.graph, width=network.hidden)
+    letters = set(re.findall(r"\b\w\b", " ".join([found.time, found.space, found.batch])))
+    lines: dict[str, object] = {
+        "time": found.time,
+        "space": found.space,
+        "batch": found.batch,
+        "where": ", ".join(f"{letter}: {meaning}" for letter, meaning in LEGEND.items() if letter in letters),
+    }
+    for number, (sources, targets, edges) in enumerate(found.layers, 1):
+        lines[f"block {number}"] = f"{sources:,} sources, {targets:,} targets, {edges:,} edges"
+    if found.steps:
+        lines["a step"] = f"{found.step_flops / 1e9:,.3f} GFLOP for {found.seeds:,} seeds"
+        lines["an epoch"] = f"{found.epoch_flops / 1e9:,.3f} GFLOP in {found.steps:,} steps"
+    if found.once_flops:
+        lines["once"] = f"{found.once_flops / 1e9:,.3f} GFLOP, and {format_bytes(found.table_bytes)} on disk"
+    lines["activations"] = format_bytes(found.activation_bytes)
+    for name, size in sizes.items():
+        messages = f", and {format_bytes(size['messages'])} of messages in a layer" if size["messages"] else ""
+        lines[f"whole graph, {name}"] = format_bytes(size["edges"]) + messages
+    report(dataclasses.asdict(found) | {"representations": sizes}, lines, as_json=as_json)

@@ -1,0 +1,72 @@
+"""The features of a stored graph: their files, and their entry in the manifest."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scalegnn.graph.arrays import ArrayWriter
+from scalegnn.graph.encoding import Encoded, dense_chunks, encode, fit_affine
+from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
+from scalegnn.kernels.narrow import NO_AFFINE
+
+
+def write_encoded(
+    folder: Path, chunks: Iterator[Encoded], width: int, affine: np.ndarray = NO_AFFINE
+) -> dict[str, Any]:
+    """Write one chunk or more, and return the manifest's entry."""
+    writers: dict[str, ArrayWriter] = {}
+    for chunk in chain(chunks, [{"feature_affine": affine}] if len(affine) else []):
+        for name, rows in chunk.items():
+            if name not in writers:
+                writers[name] = ArrayWriter(folder / f"{name}.bin", rows.dtype, rows.shape[1:])
+                if name == "feature_indptr":
+                    writers[name].append(np.zeros(1))
+            if name == "feature_indptr":
+                rows = np.cumsum(rows) + (writers["feature_indices"].rows if "feature_indices" in writers else 0)
+            writers[name].append(rows)
+    entries = {name.removeprefix("feature_"): writer.entry() for name, writer in writers.items()}
+    if "indptr" in entries:
+        return {"shape": [writers["feature_indptr"].rows - 1, width], **entries}
+    return entries.pop("features") | entries
+
+
+def write_rows(
+    folder: Path, chunks: Iterator[np.ndarray], format: str, name_of: Callable[[int], str]
+) -> dict[str, Any]:
+    """Write one chunk or more of checked float32 rows, which can be read only once."""
+    first = next(chunks)
+    chunks, width = chain([first], chunks), first.shape[1]
+    if format != "int8":
+        return write_encoded(folder, encode(chunks, format, NO_AFFINE, name_of), width)
+    with tempfile.TemporaryFile(dir=folder) as file:  # each column's range must be known before any is coded
+        rows = 0
+        for chunk in chunks:
+            file.write(chunk.tobytes())
+            rows += len(chunk)
+        file.flush()
+        held = np.memmap(file, np.float32, "r", shape=(rows, width)) if rows * width else np.empty((rows, width), "f4")
+        kept = ArrayFeatures(np.asarray(held))
+        affine = fit_affine(dense_chunks(kept))
+        return write_encoded(folder, encode(dense_chunks(kept), format, affine, name_of), width, affine)
+
+
+def map_features(entry: dict[str, Any], array: Callable[..., np.ndarray]) -> FeatureSource:
+    """`array(name, entry, dtypes, ranks, rows)` maps one array. A malformed entry raises as `map_array` does."""
+    nodes, width = entry["shape"]
+    if "indptr" in entry:
+        if not all(type(size) is int and size >= 0 for size in (nodes, width)):
+            raise ValueError(f"the features have the shape {entry['shape']}")
+        indptr = array("feature_indptr", entry["indptr"], ("int64",), (1,), nodes + 1)
+        indices = array("feature_indices", entry["indices"], ("int32",), (1,), None)
+        values = array("feature_values", entry["values"], ("float32",), (1,), len(indices))
+        return SparseFeatures(indptr, indices, values, width)
+    codes = array("features", entry, tuple(DTYPES.values()), (2,), None)
+    if codes.dtype != np.int8:
+        return ArrayFeatures(codes)
+    if entry["affine"]["shape"] != [2, width]:
+        raise ValueError(f"the features' steps and origins have the shape {entry['affine']['shape']}")
+    return ArrayFeatures(codes, np.array(array("feature_affine", entry["affine"], ("float32",), (2,), 2)))

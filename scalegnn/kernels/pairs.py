@@ -1,0 +1,102 @@
+"""GATv2's scores, att . leaky_relu(left[j] + right[i]), without a row for each edge.
+
+The matrix is that of `attention.repeat_for_heads`: row i belongs to head i % heads.
+"""
+
+import numpy as np
+
+from scalegnn.kernels.jit import kernel
+from scalegnn.kernels.ledger import record
+from scalegnn.kernels.products import lookahead, request_row
+from scalegnn.kernels.threads import run_parallel
+
+# The gradient of `att` is summed in groups of a fixed size, so that rounding does not depend on the threads.
+_GROUP_ROWS = 1024
+
+
+@kernel
+def _scores(
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    att: np.ndarray,
+    slope: np.float32,
+    out: np.ndarray,
+) -> None:
+    ahead, last = lookahead(left), indptr[stop] - 1
+    for i in range(start, stop):
+        head = i % len(att)
+        for e in range(indptr[i], indptr[i + 1]):
+            request_row(left, indices[min(e + ahead, last)])
+            j, total = indices[e], np.float32(0)
+            for c in range(left.shape[1]):
+                z = left[j, c] + right[i, c]
+                total += att[head, c] * z * (np.float32(1) if z > 0 else slope)
+            out[e] = total
+
+
+def scores(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    att: np.ndarray,
+    slope: float,
+    out: np.ndarray,
+) -> None:
+    arguments = indptr, indices, left, right, att, np.float32(slope), out
+    record("sparse", len(indices), left.shape[1])
+    run_parallel(_scores, len(right), *arguments, work=len(indices) * left.shape[1])
+
+
+@kernel
+def _slopes(
+    start: int,
+    stop: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    grad: np.ndarray,
+    others: np.ndarray,
+    own: np.ndarray,
+    att: np.ndarray,
+    slope: np.float32,
+    out: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    ahead, last = lookahead(others), len(indices) - 1
+    for group in range(start, stop):
+        for i in range(group * _GROUP_ROWS, min((group + 1) * _GROUP_ROWS, len(own))):
+            head, row = i % len(att), out[i]
+            row[:] = 0
+            for e in range(indptr[i], indptr[i + 1]):
+                request_row(others, indices[min(e + ahead, last)])
+                j, high, low = indices[e], grad[e], grad[e] * slope
+                for c in range(len(row)):
+                    row[c] += high if others[j, c] + own[i, c] > 0 else low
+            for c in range(len(row)):
+                sums[group, head, c] += row[c] * own[i, c]
+                row[c] *= att[head, c]
+
+
+def scores_backward(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    grad: np.ndarray,
+    others: np.ndarray,
+    own: np.ndarray,
+    att: np.ndarray,
+    slope: float,
+    out: np.ndarray,
+) -> np.ndarray:
+    """Write the gradient for the rows' side, `own`, and return that side's share of the gradient for `att`.
+
+    The two sides are alike, so the other is the same call on the transpose.
+    """
+    sums = np.zeros((-(-len(own) // _GROUP_ROWS), *att.shape), np.float32)
+    arguments = indptr, indices, grad, others, own, att, np.float32(slope), out, sums
+    record("sparse", len(indices), own.shape[1])
+    run_parallel(_slopes, len(sums), *arguments, work=len(indices) * own.shape[1])
+    return sums.sum(0)

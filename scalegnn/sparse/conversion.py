@@ -1,0 +1,130 @@
+"""Conversions among edge lists, torch's layouts, torch-sparse and SciPy. All go through CSR arrays."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.edges import build_topology
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.ids import as_array
+from scalegnn.graph.topology import Topology
+from scalegnn.options import REPRESENTATIONS, unknown, whole_number
+from scalegnn.sparse.footprint import check_fits, held_bytes
+
+_FORMS = (*REPRESENTATIONS, "torch-coo", "scipy")
+_SIDES = ("targets", "sources")
+
+
+def sparse_tensor_class() -> Any:
+    try:
+        from torch_sparse import SparseTensor
+    except Exception as error:  # a build for another torch raises OSError
+        raise OptionError(
+            f"The sparse-tensor representation needs a working torch-sparse ({type(error).__name__}: {error}). "
+            "Install it from PyG's wheel index, or use csr."
+        ) from error
+    return SparseTensor
+
+
+def convert(edges: Any, to: str, *, num_nodes: int | None = None, rows: str = "targets") -> Any:
+    """The same edges in another form, on the CPU, in O(nodes + edges) time and memory unless a form is dense.
+
+    Args:
+        edges: a Graph; a pair (edge_index, weights or None); an int64 tensor [2, edges]; or a square matrix:
+            dense, torch.sparse, SciPy or torch-sparse's.
+        to: "coo" gives the pair (edge_index, float32 weights or None); "dense", "csr" and "torch-coo" a float32
+            tensor of that layout; "sparse-tensor" a SparseTensor; "scipy" a csr_array. The first three matrices
+            hold the sum of a repeated edge's weights, and the other forms keep each repeat.
+        num_nodes: for an edge list; by default one more than its largest id.
+        rows: what a matrix has a row for, coming in and going out. With "targets" it is PyG's `adj_t`, and
+            `matrix @ x` aggregates. PyG's `to_dense_adj` and `to_scipy_sparse_matrix` use "sources".
+    """
+    if to not in _FORMS:
+        raise unknown("representation", to, _FORMS)
+    if rows not in _SIDES:
+        raise unknown("value of rows", rows, _SIDES)
+    flip = rows == "sources" and to != "coo"
+    if isinstance(edges, Graph):
+        edges._verify()
+        topology, size, count = edges._topology, edges.num_nodes, edges.num_edges
+        _check(to, size, count, topology.weights, num_nodes)
+        if not flip and edges._layout is None:
+            return from_topology(topology, to)
+        edge_index, weights = edges._to_ids(topology.edge_index()), topology.weights
+    else:
+        edge_index, weights, stated = _edge_list(edges, rows)
+        size = stated if stated is not None else _count_nodes(edge_index, num_nodes)
+        _check(to, size, edge_index.shape[-1], weights, num_nodes)
+    return from_topology(build_topology(edge_index[::-1] if flip else edge_index, weights, size, "keep", "convert"), to)
+
+
+def _count_nodes(edge_index: np.ndarray, given: int | None) -> int:
+    return max(0, int(edge_index.max(initial=-1)) + 1) if given is None else whole_number("num_nodes", given, 0)
+
+
+def _check(to: str, size: int, count: int, weights: np.ndarray | None, num_nodes: int | None) -> None:
+    if num_nodes not in (None, size):
+        raise OptionError(f"num_nodes is {num_nodes}, and these edges are among {size} nodes. Leave it out.")
+    needed, in_csr = (held_bytes(name, size, size, count, weighted=weights is not None) for name in (to, "csr"))
+    check_fits(to, max(needed, 8 * size), in_csr)
+
+
+def _edge_list(edges: Any, rows: str) -> tuple[np.ndarray, np.ndarray | None, int | None]:
+    """[sources, targets], the weights, and the number of nodes if the form states it."""
+    if isinstance(edges, tuple) and len(edges) == 2:
+        edge_index = as_array(edges[0])
+        if edge_index.ndim != 2 or len(edge_index) != 2 or edge_index.dtype.kind not in "iu":
+            raise DataError(f"An edge_index holds integers of shape [2, edges], not {list(edge_index.shape)}.")
+        return edge_index, None if edges[1] is None else as_array(edges[1]), None
+    values: Any
+    if hasattr(edges, "sparse_sizes"):
+        (row, column, values), shape = edges.coo(), edges.sparse_sizes()
+    elif hasattr(edges, "tocoo"):
+        entries = edges.tocoo()
+        row, column, values, shape = entries.row, entries.col, entries.data, entries.shape
+    elif isinstance(edges, torch.Tensor) and edges.layout != torch.strided:
+        entries, shape = edges.detach().to_sparse_coo(), edges.shape
+        row, column, values = entries._indices()[0], entries._indices()[-1], entries._values()
+    elif isinstance(edges, torch.Tensor | np.ndarray):
+        array = as_array(edges)
+        if array.ndim == 2 and len(array) == 2 and array.dtype.kind in "iu":
+            return array, None, None
+        (row, column), shape = np.nonzero(array) if array.ndim == 2 else (array, array), array.shape
+        values = array[row, column] if array.ndim == 2 else None
+    else:
+        raise DataError(f"Cannot convert a {type(edges).__name__}. Pass a Graph, an edge_index or a matrix.")
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise DataError(f"An adjacency matrix is square, and this one has the shape {list(shape)}.")
+    ends = [as_array(column), as_array(row)]
+    weights = None if values is None or (as_array(values) == 1).all() else as_array(values)
+    return np.stack(ends if rows == "targets" else ends[::-1]), weights, int(shape[0])
+
+
+def from_topology(topology: Topology, to: str) -> Any:
+    """A copy that shares no memory with `topology`, with a row for each target."""
+    import scipy.sparse
+
+    size, weights = (topology.num_nodes,) * 2, topology.weights
+    if to == "coo":
+        return torch.from_numpy(topology.edge_index()), None if weights is None else torch.tensor(weights)
+    values = np.ones(topology.num_edges, np.float32) if weights is None else weights.copy()
+    index = np.int32 if max(*size, len(values)) < 2**31 else np.int64
+    matrix = scipy.sparse.csr_array((values, topology.indices.astype(index), topology.indptr.astype(index)), size)
+    if to == "scipy":
+        return matrix
+    if to == "dense":
+        return torch.from_numpy(matrix.toarray())
+    if to == "sparse-tensor":
+        matrix.sort_indices()
+        indptr, indices = (torch.from_numpy(array.astype(np.int64)) for array in (matrix.indptr, matrix.indices))
+        value = None if weights is None else torch.from_numpy(matrix.data)
+        return sparse_tensor_class()(rowptr=indptr, col=indices, value=value, sparse_sizes=size, is_sorted=True)
+    matrix.sum_duplicates()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+        indptr, indices, data = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+        csr = torch.sparse_csr_tensor(indptr, indices, data, size)
+        return csr if to == "csr" else csr.to_sparse_coo()

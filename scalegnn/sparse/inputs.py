@@ -1,0 +1,30 @@
+"""Features as an input layer takes them: where they lie, gathered, or as sparse rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn.graph.features import ArrayFeatures, FeatureSource, SparseFeatures
+from scalegnn.kernels.sample import sample_rows, take
+from scalegnn.sparse.matrix import Matrix
+from scalegnn.sparse.tensors import to_tensor
+
+# Against a dense matmul, a non-zero costs about this many elements, its backward pass included.
+_SPARSE_COST = 10
+
+
+def projection_share(features: FeatureSource) -> float:
+    """The cost of multiplying these features by weights, over that of dense ones."""
+    return min(1.0, _SPARSE_COST * features.density) if isinstance(features, SparseFeatures) else 1.0
+
+
+def rows_to_project(features: FeatureSource, ids: np.ndarray | None) -> Tensor | Matrix:
+    """The rows of `ids`, or all rows, for `dense` to multiply: sparse where that is the cheaper."""
+    if isinstance(features, SparseFeatures) and projection_share(features) < 1:
+        if ids is None:
+            return Matrix(features.indptr, features.indices, features.values, features.width)
+        indptr, places, _ = sample_rows(features.indptr, ids, -1, 0)
+        return Matrix(indptr, take(features.indices, places), take(features.values, places), features.width)
+    if ids is None and isinstance(features, ArrayFeatures) and features.format == "fp32":
+        return to_tensor(features.array)
+    return torch.from_numpy(features.read(np.arange(features.shape[0]) if ids is None else ids))

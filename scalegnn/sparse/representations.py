@@ -1,0 +1,80 @@
+"""Four ways to multiply by a layer's matrix. Its coefficients are worked out edge by edge first, so all agree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn.kernels.csr import row_of_entries
+from scalegnn.sparse.conversion import sparse_tensor_class
+from scalegnn.sparse.footprint import check_fits, held_bytes, message_bytes
+from scalegnn.sparse.matrix import Matrix, multiply
+from scalegnn.sparse.tensors import to_tensor
+
+# A product's (rows, columns, entries, width).
+Shape = tuple[int, int, int, int]
+
+
+def _entries(matrix: Matrix, values: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = row_of_entries(matrix.indptr), matrix.indices.astype(np.int64)
+    return torch.from_numpy(rows), torch.from_numpy(columns), to_tensor(matrix.values) if values is None else values
+
+
+def _by_messages(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor:
+    rows, columns, values = _entries(matrix, values)
+    messages = x.index_select(0, columns) * values[:, None]
+    return x.new_zeros(matrix.num_rows, x.shape[1]).scatter_add_(0, rows[:, None].expand_as(messages), messages)
+
+
+def _by_matmul(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor:
+    rows, columns, values = _entries(matrix, values)
+    return x.new_zeros(matrix.shape).index_put_((rows, columns), values, accumulate=True) @ x
+
+
+def _by_torch_sparse(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor:
+    rows, columns, values = _entries(matrix, values)
+    if not len(rows):  # its kernel divides by the mean length of a row
+        return _by_messages(matrix, x, values)
+    return sparse_tensor_class()(row=rows, col=columns, value=values, sparse_sizes=matrix.shape).matmul(x)
+
+
+_PRODUCTS: dict[str, Callable[[Matrix, Any, Tensor | None], Tensor]] = {
+    "csr": multiply,
+    "coo": _by_messages,
+    "dense": _by_matmul,
+    "sparse-tensor": _by_torch_sparse,
+}
+
+
+@dataclass(frozen=True)
+class Representation:
+    name: str = "csr"
+
+    def __post_init__(self) -> None:
+        if self.name == "sparse-tensor":
+            sparse_tensor_class()
+
+    @property
+    def fused(self) -> bool:
+        """Whether it runs on our kernels, which can also read features where they lie."""
+        return self.name == "csr"
+
+    def multiply(self, matrix: Matrix, x: Any, values: Tensor | None = None) -> Tensor:
+        if not self.fused:
+            self.check([(*matrix.shape, len(matrix.indices), x.shape[1])])
+        return _PRODUCTS[self.name](matrix, x, values)
+
+    def step_bytes(self, shapes: Sequence[Shape]) -> int:
+        """The matrices of a step's products, which all wait for the backward pass, and the largest one's messages."""
+        held = sum(held_bytes(self.name, *shape[:3], weighted=True) for shape in shapes)
+        return held + max((message_bytes(self.name, *shape[2:]) for shape in shapes), default=0)
+
+    def chunk_bytes(self, columns: int, width: int) -> tuple[int, int]:
+        """What a product takes beyond CSR's, for each of its rows and for each entry."""
+        return 4 * columns * (self.name == "dense"), 0 if self.fused else 24 + message_bytes(self.name, 1, width)
+
+    def check(self, shapes: Sequence[Shape], free: int | None = None) -> None:
+        check_fits(self.name, self.step_bytes(shapes), Representation().step_bytes(shapes), free)
