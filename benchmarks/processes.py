@@ -26,6 +26,8 @@ class Measurement:
     name: str
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    status: int = 0  # that it must end with
+    errors: str = ""
     seconds: list[float] = field(default_factory=list)
     private: int = 0
     mapped: int = 0
@@ -50,8 +52,9 @@ class Measurement:
             wall = time.perf_counter() - start
             out.seek(0)
             errors.seek(0)
-            if process.returncode:
-                raise SystemExit(f"{self.name} ended with {process.returncode}:\n{errors.read()[-3000:]}")
+            self.errors = errors.read()
+            if process.returncode != self.status:
+                raise SystemExit(f"{self.name} ended with {process.returncode}:\n{self.errors[-3000:]}")
             last = out.read().strip().rpartition("\n")[2]
         self.printed = json.loads(last) if last.startswith("{") else {}
         seconds = self.printed.get("seconds")

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from scalegnn import algorithms, sampling, sparse
     from scalegnn.datasets.sources import load
     from scalegnn.graph.graph import Graph
+    from scalegnn.planning.plan import plan
     from scalegnn.training.callbacks import Callback
     from scalegnn.training.result import Result
     from scalegnn.training.trainer import Trainer
@@ -23,6 +24,7 @@ __all__ = [
     "Trainer",
     "algorithms",
     "load",
+    "plan",
     "sampling",
     "sparse",
 ]
@@ -33,6 +35,7 @@ _HOMES = {
     "Graph": "graph.graph",
     "Result": "training.result",
     "Trainer": "training.trainer",
+    "plan": "planning.plan",
     "load": "datasets.sources",
 }
 

@@ -21,6 +21,8 @@ FEATURE_FORMATS = ("fp32", "fp16", "bf16", "int8", "sparse")
 REPRESENTATIONS = ("csr", "coo", "dense", "sparse-tensor")
 MESSAGE_PASSING = ("sage", "gcn", "gat", "gatv2", "gin")
 MODELS = (*MESSAGE_PASSING, "mlp", "sgc", "sign", "label-propagation")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+PLACEMENTS = ("host", "device", "cached")
 SAINT_MODES = ("walk", "edge", "node")
 DEFAULT_FANOUT = (15, 10, 5)
 DEFAULT_BATCH_SIZE = 1024
@@ -109,9 +111,9 @@ def _parse_smoothing(value: Any) -> Any:
 
 
 def _parse_device(value: Any) -> str:
-    if str(value) not in ("auto", "cpu"):
-        raise OptionError(f"Cannot train on device {str(value)!r}: this version runs on the CPU. Use 'cpu'.")
-    return "cpu"
+    if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
+        raise OptionError(f"Cannot train on device {str(value)!r}. Use auto, cpu, cuda, cuda:N or mps.")
+    return str(value)
 
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
@@ -122,6 +124,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         return rules["parse"](value)
     if "choices" in rules and value not in rules["choices"]:
         raise unknown(name, value, rules["choices"])
+    if rules["kind"] is bool and value not in (True, False):
+        raise OptionError(f"{name} is True or False, not {value!r}.")
     if rules["kind"] is int:
         return whole_number(name, value, rules["least"])
     if rules["kind"] is float:
@@ -160,6 +164,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """Options as the words of a command. Those that are None or off are left out."""
+    words = ["--no-eval"] * (values.get("eval") is False)
+    for name, value in values.items():
+        if value is True:
+            words.append(flag(name))
+        elif value is not None and value is not False:
+            words += [flag(name), ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+    return words
+
+
 def documented(cls: type) -> str:
     """The options of `cls`, as lines for a docstring."""
     return "".join(f"\n        {f.name}={f.default!r}: {f.metadata['help']}" for f in fields(cls))
@@ -174,6 +189,15 @@ class SourceOptions(_Checked):
     feature_format: str | None = option(
         None, str, "How features are held (default: fp32, or sparse if the source's are).", choices=FEATURE_FORMATS
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountOptions(_Checked):
+    nodes: int | None = option(None, int, "The graph's nodes.", least=1)
+    edges: int | None = option(None, int, "Its directed edges: an undirected edge counts twice.", least=0)
+    features: int | None = option(None, int, "Features of a node.", least=1)
+    classes: int | None = option(None, int, "Classes (default 10).", least=2)
+    train_nodes: int | None = option(None, int, "Training nodes (default: 60% of all).", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,7 +230,7 @@ class SmoothingOptions(_Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerOptions(_Checked):
-    sampler: str = option("neighbor", str, "How batches are made.", choices=SAMPLERS)
+    sampler: str | None = option(None, str, "How batches are made (default: neighbor).", choices=SAMPLERS)
     fanout: tuple[int, ...] | None = option(
         None,
         str,
@@ -233,7 +257,7 @@ class TrainerOptions(_Checked):
     scheduler: Any = option(None, str, "cosine or plateau.")
     scheduler_interval: str = option("epoch", str, "When the scheduler steps.", choices=("epoch", "step"), flag=False)
     clip: float | None = option(None, float, "Clip the gradient to this norm.", least=1e-12)
-    accumulate: int = option(1, int, "Accumulate each step's gradient over this many micro-batches.", least=1)
+    accumulate: int | None = option(None, int, "Micro-batches in a step (default: as few as fit).", least=1)
     prefetch: int = option(2, int, "Steps to sample ahead, on a thread; 0 for none.", least=0)
     class_weights: Any = option(None, str, "'balanced', or one weight a class.", parse=_parse_class_weights)
     monitor: str | None = option(None, str, "The metric that picks the best epoch (default: the task's).")
@@ -252,8 +276,16 @@ class TrainerOptions(_Checked):
         False, bool, "Correct and smooth the predictions with the training labels.", parse=_parse_smoothing
     )
     seed: int = option(0, int, "Seed of shuffling, sampling and dropout.", least=0)
-    device: str = option("auto", str, "Where to compute: cpu.", parse=_parse_device)
-    memory: int | None = option(None, str, "Private memory for inference, such as 4GiB.", parse=parse_bytes)
+    device: str = option("auto", str, "Where to compute: cpu, cuda, cuda:N or mps.", parse=_parse_device)
+    precision: str | None = option(None, str, "The arithmetic of training (default: fp32).", choices=PRECISIONS)
+    placement: str | None = option(
+        None, str, "Where graph and features lie (default: by what fits).", choices=PLACEMENTS
+    )
+    auto: bool = option(False, bool, "Let the planner choose the sampler and precision, unless they are given.")
+    memory: int | None = option(None, str, "Private memory for the whole run, such as 4GiB.", parse=parse_bytes)
+    device_memory: int | None = option(
+        None, str, "GPU memory to plan for (default: all that is free).", parse=parse_bytes
+    )
     tensorboard: Any = option(None, str, "Write TensorBoard logs to this folder.")
     quiet: bool = option(False, bool, "Print no progress.")
 

@@ -12,9 +12,8 @@ from torch import Tensor
 from scalegnn.algorithms.stage import GATHER_COST, Size, Stage
 from scalegnn.algorithms.steps import Dense
 from scalegnn.graph.batch import Block
-from scalegnn.kernels.attention import repeat_for_heads
 from scalegnn.sparse import operators
-from scalegnn.sparse.attention import attend, for_heads, pair_scores
+from scalegnn.sparse.attention import attend, entries_for_heads, for_heads, pair_scores
 from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Matrix, select_rows
 from scalegnn.sparse.representations import Representation
@@ -75,8 +74,7 @@ class Gat(_Attention):
         entry = None
         if conv.edge_dim == 1 and block.weights is not None:
             gains = (conv.lin_edge.weight.view(heads, -1) * conv.att_edge[0]).sum(1)
-            places = repeat_for_heads(edges.indptr, np.arange(len(edges.indices)), heads, len(edges.indices))
-            entry = torch.outer(to_tensor(edges.values), gains).view(-1)[torch.from_numpy(places[1])]
+            entry = torch.outer(to_tensor(edges.values), gains).view(-1)[entries_for_heads(edges, heads)]
         alpha = attend(matrix, source.view(-1), select_rows(target, block.own).view(-1), entry, conv.negative_slope)
         return matrix, self._dropped(alpha)
 

@@ -8,6 +8,7 @@ from scalegnn.algorithms.executors import Execution, Executor
 from scalegnn.algorithms.label_spreading import LabelExecutor
 from scalegnn.algorithms.tracing import StepSize, flops, trace_step
 from scalegnn.graph.graph import Graph
+from scalegnn.options import TrainerOptions
 from scalegnn.sampling.protocol import Sampler, Schedule
 
 LEGEND = {
@@ -34,51 +35,55 @@ class Cost:
     time: str  # of a step, as a formula
     space: str
     batch: str  # the sampler's n and m
-    layers: tuple[tuple[int, int, int], ...]  # the (sources, targets, edges) of each block, the input layer's first
-    seeds: int  # in a step
-    steps: int  # in an epoch
-    step_flops: int  # forward and backward
-    epoch_flops: int
-    once_flops: int  # propagation that is not repeated
-    activation_bytes: int  # a step's peak, with its gradients and sparse matrices
-    table_bytes: int  # of propagated features, on disk
+    layers: tuple[tuple[int, int, int], ...] = ()  # a micro-batch's (sources, targets, edges), the input layer's first
+    seeds: int = 0  # in a step
+    steps: int = 0  # in an epoch
+    step_flops: int = 0  # forward and backward
+    epoch_flops: int = 0
+    once_flops: int  # propagation of features or labels
+    activation_bytes: int = 0  # a step's peak, with its gradients and sparse matrices
+    table_bytes: int = 0  # of propagated features, on disk
+    score_bytes: int  # of spreading labels
 
 
-def drawn_size(schedule: Schedule, graph: Graph) -> StepSize:
-    """The mean size of an epoch's first few steps. Its last may be short, so that one counts only if it is alone."""
-    with closing(schedule.epoch(0)) as steps:
-        drawn = [sample for (sample,) in islice(steps, max(1, min(_STEPS_DRAWN, len(schedule) - 1)))]
+def drawn_size(schedule: Schedule, graph: Graph, parts: int = 1) -> StepSize:
+    """The mean size of a micro-batch in an epoch's first few steps. The last may be short, so it counts only alone."""
+    with closing(schedule.epoch(0, parts=parts)) as steps:
+        drawn = [samples[0] for samples in islice(steps, max(1, min(_STEPS_DRAWN, len(schedule) - 1)))]
+    if not schedule.divisible:
+        drawn = [sample.part(0, max(1, min(parts, len(sample.seeds)))) for sample in drawn]
     return StepSize.of([sample for sample in drawn if len(sample.seeds)] or drawn, graph.num_nodes)
 
 
-def count_cost(executor: Executor, execution: Execution, graph: Graph, sampler: Sampler, schedule: Schedule) -> Cost:
+def _spreading(graph: Graph, steps: int, matrices: int) -> tuple[int, int]:
+    return 2 * steps * graph.num_edges * graph.num_classes, matrices * 4 * graph.num_nodes * graph.num_classes
+
+
+def count_cost(executor: Executor, graph: Graph, sampler: Sampler, schedule: Schedule, options: TrainerOptions) -> Cost:
     time, space = executor.complexity
+    spreading, scores = 0, 0
+    if smoothing := options.correct_and_smooth:
+        time, space = f"{time}; K E C to correct and smooth", f"{space}; 3 N C to correct and smooth"
+        spreading, scores = _spreading(graph, smoothing["correct_steps"] + smoothing["smooth_steps"], 3)
     if isinstance(executor, LabelExecutor):
+        once, held = _spreading(graph, executor.model.num_layers, 2)
         return Cost(
-            time=time,
-            space=space,
-            batch="no batches",
-            layers=(),
-            seeds=0,
-            steps=0,
-            step_flops=0,
-            epoch_flops=0,
-            once_flops=2 * executor.model.num_layers * graph.num_edges * graph.num_classes,
-            activation_bytes=2 * 4 * graph.num_nodes * graph.num_classes,
-            table_bytes=0,
+            time=time, space=space, batch="no batches", once_flops=once + spreading, score_bytes=max(held, scores)
         )
-    size, hops = drawn_size(schedule, graph), max(executor.tables.hops) if executor.tables else 0
-    ledger = trace_step(executor.model, graph, size, execution.for_miniature)
+    parts, hops = options.accumulate or 1, max(executor.tables.hops) if executor.tables else 0
+    size = drawn_size(schedule, graph, parts)
+    ledger = trace_step(executor.model, graph, size, Execution(options.representation, options.preaggregate).again)
     return Cost(
         time=time,
         space=space,
         batch=sampler._complexity if executor.blocks != 0 else "n = b, m = 0",
         layers=size.blocks,
-        seeds=size.seeds,
+        seeds=parts * size.seeds,
         steps=len(schedule),
-        step_flops=flops(ledger),
-        epoch_flops=len(schedule) * flops(ledger),
-        once_flops=2 * hops * graph.num_edges * graph.num_features,
+        step_flops=parts * flops(ledger),
+        epoch_flops=len(schedule) * parts * flops(ledger),
+        once_flops=2 * hops * graph.num_edges * graph.num_features + spreading,
         activation_bytes=ledger.peak_bytes,
         table_bytes=4 * hops * graph.num_nodes * graph.num_features,
+        score_bytes=scores,
     )

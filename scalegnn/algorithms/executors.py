@@ -21,6 +21,7 @@ from scalegnn.algorithms.rowwise import rowwise_executor
 from scalegnn.algorithms.steps import has_hooks, is_plain_linear
 from scalegnn.algorithms.subgraph import SubgraphExecutor, weight_arguments
 from scalegnn.errors import OptionError
+from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.graph import Graph
 from scalegnn.progress import warn
 from scalegnn.sampling.protocol import Request
@@ -39,9 +40,12 @@ class Execution:
     representation: str | None = None
     preaggregate: bool = False
 
-    def for_miniature(self, model: nn.Module, graph: Graph) -> Executor:
+    def again(self, model: nn.Module, graph: Graph) -> Executor:
+        """Another executor for a model that has had its checks and warnings."""
+        if not isinstance(model, (*_KNOWN, pyg.LabelPropagation)) and not self.preaggregate:
+            return SubgraphExecutor(model, Representation(self.representation or "coo"))
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the real graph has had them
+            warnings.simplefilter("ignore")
             return make_executor(model, graph, self)[0]
 
 
@@ -77,10 +81,8 @@ def _check_model(model: nn.Module, graph: Graph) -> None:
     if not isinstance(model, nn.Module):
         raise OptionError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for name, parameter in model.named_parameters():
-        if parameter.device.type != "cpu" or parameter.dtype != torch.float32:
-            raise OptionError(
-                f"The model's {name} is {parameter.dtype} on {parameter.device}. Call model.float().cpu() first."
-            )
+        if parameter.dtype != torch.float32:
+            raise OptionError(f"The model's {name} is {parameter.dtype}. Call model.float(), and set `precision`.")
     inputs = getattr(model, "in_channels", None)
     if isinstance(model, _KNOWN) and isinstance(inputs, int) and inputs not in (-1, graph.num_features):
         raise OptionError(f"The model takes {inputs} features, and the graph has {graph.num_features}.")
@@ -118,6 +120,11 @@ def _by_subgraphs(model: nn.Module, graph: Graph, representation: Representation
     if graph._topology.weights is not None and not weight_arguments(model):
         warn("The graph's edge weights are not used: the model's `forward` has no parameter named `edge_weight`.")
     return SubgraphExecutor(model, representation), outputs
+
+
+def sources_of(executor: Executor, graph: Graph) -> tuple[FeatureSource, ...]:
+    """What the input layer reads. The first call propagates, if the model needs that."""
+    return (graph._features,) if executor.tables is None else executor.tables.sources
 
 
 def request_for(executor: Executor, graph: Graph, seeds: np.ndarray, seed: int) -> Request:

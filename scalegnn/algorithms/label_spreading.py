@@ -10,9 +10,10 @@ import numpy as np
 import torch
 import torch_geometric.nn as pyg
 import xxhash
-from torch import Tensor, nn
+from torch import nn
 
 from scalegnn.errors import OptionError
+from scalegnn.graph.batch import Inputs
 from scalegnn.graph.features import ArrayFeatures
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.workspace import Workspace
@@ -43,7 +44,7 @@ class LabelExecutor(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, *arguments: object) -> Tensor:
+    def fetch(self, *arguments: object) -> Inputs:
         raise OptionError("Label propagation has no weights and no batches. Call `evaluate` or `predict`.")
 
 
@@ -65,6 +66,8 @@ class LabelSpreading:
         return xxhash.xxh3_128_hexdigest(np.concatenate([self._known, self._classes]).data)
 
     def _truth(self, width: int) -> np.ndarray:
+        if self._classes.max(initial=0) >= width:
+            raise OptionError(f"The model has {width} classes, and {self._graph.name} has class {self._classes.max()}.")
         truth = np.zeros((len(self._known), width), np.float32)
         truth[np.arange(len(truth)), self._classes] = 1
         return truth

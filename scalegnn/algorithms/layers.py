@@ -2,7 +2,6 @@
 
 from functools import cache, partial
 
-import numpy as np
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
@@ -13,17 +12,18 @@ from scalegnn.algorithms.stage import Layer, Size, Stage
 from scalegnn.algorithms.steps import has_hooks
 from scalegnn.graph.batch import Block
 from scalegnn.graph.graph import Graph
-from scalegnn.kernels.csr import row_of_entries
+from scalegnn.kernels.either import rows_of
 from scalegnn.sparse.matrix import select_rows
 from scalegnn.sparse.operators import Normalisation
 from scalegnn.sparse.representations import Representation
+from scalegnn.sparse.tensors import to_tensor
 
 _BIPARTITE = (pyg.SAGEConv, pyg.GATConv, pyg.GATv2Conv, pyg.GINConv)
 _LINEAR_PARTS = ("lin", "lin_l", "lin_r", "lin_edge", "res")
 
 
 def edge_index_of(block: Block) -> Tensor:
-    return torch.from_numpy(np.stack([block.indices, row_of_entries(block.indptr)]))
+    return torch.stack([to_tensor(block.indices).long(), to_tensor(rows_of(block.indptr, len(block.indices)))])
 
 
 def widest(module: nn.Module) -> int:
@@ -43,7 +43,7 @@ class Bipartite:
         conv, (block, rows) = self._conv, block.local()
         x, extra = select_rows(z[0], rows), {}
         if getattr(conv, "edge_dim", None) == 1 and block.weights is not None:
-            extra["edge_attr"] = torch.tensor(block.weights).view(-1, 1)
+            extra["edge_attr"] = to_tensor(block.weights).clone().view(-1, 1)
         return conv((x, x[: len(block.targets)]), edge_index_of(block), **extra)
 
     def stage(self, size: Size) -> Stage:

@@ -1,21 +1,23 @@
 """PyG's GraphSAGE, GCN, GAT and GIN, and our ResidualGNN, run layer by layer on blocks with their own parameters."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from scalegnn.algorithms.stage import GATHER_COST, Layer, Size, Stage
 from scalegnn.algorithms.steps import Step, fuse, run
 from scalegnn.algorithms.tables import Tables
-from scalegnn.graph.batch import Block, Sample, bare
+from scalegnn.graph.batch import Inputs, Sample, bare
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.hardware.features import DeviceFeatures
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.sparse.inputs import projection_share, rows_to_project
-from scalegnn.sparse.matrix import Rows
+from scalegnn.kernels.either import arange
+from scalegnn.sparse.inputs import projection_share, read_rows, rows_to_project
 from scalegnn.sparse.representations import Representation
+from scalegnn.sparse.tensors import to_tensor
 
 
 class LayerwiseExecutor(nn.Module):
@@ -41,7 +43,7 @@ class LayerwiseExecutor(nn.Module):
         self.depth: int = len(layers)
         self.blocks: int | None = self.depth - (tables is not None)
         self.hops: int | None = self.blocks
-        self.complexity = layers[-1].complexity
+        self.complexity = self.representation.complexity or layers[-1].complexity
         unfused = [str(number) for number, layer in enumerate(layers, 1) if not layer.fused]
         self.path = "fused kernels" if self.representation.fused else f"the {self.representation.name} representation"
         if unfused:
@@ -80,18 +82,16 @@ class LayerwiseExecutor(nn.Module):
         return total
 
     def check_representation(self, sizes: Sequence[Size], budget: int | None) -> None:
-        """Refuse blocks of these sizes, if their products cannot fit even at the narrowest width."""
-        width = min(self.model.hidden_channels, self.model.out_channels)
-        self.representation.check([(targets, sources, edges, width) for sources, targets, edges in sizes], budget)
+        """Refuse blocks of these sizes, if their products cannot fit at the narrower side of each layer."""
+        last = self.model.hidden_channels if self.has_head else self.model.out_channels
+        widths = [self.model.in_channels, *[self.model.hidden_channels] * (self.depth - 1), last]
+        narrower = [max(1, min(pair)) for pair in pairwise(widths)][-len(sizes) :]
+        shapes = [(size[1], size[0], size[2], width) for size, width in zip(sizes, narrower, strict=True)]
+        self.representation.check(shapes, budget)
 
-    def forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
-        with torch.autocast("cpu", enabled=False):  # the kernels are fp32
-            return self._forward(sample, features, watch)
-
-    def _forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
-        outputs, seeds = [], len(sample.blocks[-1].targets)
-        with watch.section("fetch"):
-            blocks, size, z = self._input(sample.blocks, features)
+    def forward(self, inputs: Inputs, watch: Stopwatch) -> Tensor:
+        outputs, seeds, z = [], len(inputs.blocks[-1].targets), inputs.x
+        blocks, size, rows = inputs.blocks, inputs.size, inputs.rows
         for number, block in enumerate(blocks):
             stage, steps = self.stage(number, block.size if number else size)
             z = stage.project(z[0]) if stage.project else z
@@ -102,7 +102,7 @@ class LayerwiseExecutor(nn.Module):
             x = run(steps, x)
             z = (x,)
             if self.jumps or number == self.depth - 1:
-                outputs.append(x[:seeds] if sample.rows is None else x[torch.from_numpy(sample.rows)])
+                outputs.append(x[:seeds] if rows is None else x[to_tensor(rows)])
         return self.head(outputs)
 
     def input_size(self, size: Size, features: FeatureSource) -> Size:
@@ -110,31 +110,28 @@ class LayerwiseExecutor(nn.Module):
         return round(size[0] * projection_share(features)), size[1], size[2]
 
     def reads_in_place(self, features: FeatureSource) -> bool:
-        return isinstance(features, ArrayFeatures) and self.representation.fused
+        return isinstance(features, ArrayFeatures | DeviceFeatures) and self.representation.fused
 
-    def _input(
-        self, blocks: Sequence[Block], features: FeatureSource
-    ) -> tuple[Sequence[Block], Size, tuple[Rows, ...]]:
-        """Each layer's block, and the input layer's size and rows. Rows are gathered only where that saves work."""
-        block, rest = blocks[0], blocks[1:]
-        sources, targets, edges = block.size
-        nearly_all = block.sources is None and sources <= 1.25 * targets
+    def fetch(self, sample: Sample, sources: Sequence[FeatureSource]) -> Inputs:
+        """The input layer's rows of the features, or of each table. They are gathered only where that saves work."""
+        (block, *rest), features = sample.blocks, sources[0]
+        nodes, targets, edges = block.size
+        nearly_all = block.sources is None and nodes <= 1.25 * targets
         if self.tables is not None:
             if self.blocks:
                 block = block if nearly_all or block.sources is not None else block.local()[0]
-                nodes = np.arange(sources) if block.sources is None else block.sources
-                block, rest = bare(nodes), (block, *rest)
-            return (block, *rest), block.size, tuple(rows_to_project(t, block.targets) for t in self.tables.sources)
-        size = self.input_size((min(sources, targets + edges), targets, edges), features)
-        projects = self._layers[0].stage(size).project is not None
-        if block.sources is None:
-            if not projects and self.reads_in_place(features):
-                return blocks, size, (features,)  # type: ignore[return-value]
-            if not nearly_all:
-                block = block.local()[0]
-                size = self.input_size(block.size, features)
-                projects = self._layers[0].stage(size).project is not None
-        if projects:
-            return (block, *rest), size, (rows_to_project(features, block.sources),)
-        nodes = np.arange(sources) if block.sources is None else block.sources
-        return (block, *rest), size, (torch.from_numpy(features.read(nodes)),)
+                block, rest = bare(arange(nodes, block.own) if block.sources is None else block.sources), [block, *rest]
+            x = tuple(rows_to_project(table, block.targets) for table in sources)
+            return Inputs(blocks=(block, *rest), x=x, size=block.size, rows=sample.rows)
+        size = self.input_size((min(nodes, targets + edges), targets, edges), features)
+        if block.sources is None and self.reads_in_place(features) and not self._projects(size):
+            return Inputs(blocks=sample.blocks, x=(features,), size=size, rows=sample.rows)
+        if block.sources is None and not nearly_all:
+            block = block.local()[0]
+            size = self.input_size(block.size, features)
+        read = rows_to_project if self._projects(size) else read_rows
+        return Inputs(blocks=(block, *rest), x=(read(features, block.sources),), size=size, rows=sample.rows)
+
+    @torch.no_grad()
+    def _projects(self, size: Size) -> bool:
+        return self._layers[0].stage(size).project is not None

@@ -122,7 +122,7 @@ class Gin(_Linear):
 
     def _aggregate(self, x: Tensor, block: Block) -> Tensor:
         out, eps = self._product(operators.neighbours_plus_self)(x, block), self._conv.eps
-        return out.addcmul(select_rows(x, block.own), eps) if eps.requires_grad or eps.item() else out
+        return out.addcmul(select_rows(x, block.own), eps) if eps.requires_grad or not eps.is_cpu or eps.item() else out
 
     def stage(self, size: Size) -> Stage:
         first, *rest = steps = unrolled(self._conv.nn)

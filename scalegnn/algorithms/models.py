@@ -1,5 +1,6 @@
 """The models of the command line, and the way back from a model to the options that build it."""
 
+import copy
 from typing import Any
 
 import torch
@@ -120,5 +121,7 @@ def describe_model(model: Any, inputs: int) -> ModelOptions | None:
         twin.load_state_dict(model.state_dict())
     except (OptionError, RuntimeError):
         return None
+    if not all(parameter.is_cpu for parameter in model.parameters()):  # a device rounds in its own way
+        model = copy.deepcopy(model).cpu()
     ours, theirs = (probe(one, inputs, weighted=True) for one in (twin, model))
     return options if torch.allclose(ours, theirs, atol=1e-6, equal_nan=True) else None

@@ -15,6 +15,13 @@ from scalegnn.errors import OptionError
 from scalegnn.options import MESSAGE_PASSING, ModelOptions, unknown, whole_number
 
 
+def _activation(act: str) -> nn.Module:
+    try:
+        return activation_resolver(act)
+    except ValueError as error:
+        raise OptionError(f"Unknown activation {act!r}. Use a name from torch.nn, such as relu or elu.") from error
+
+
 def _convolution(kind: str, inputs: int, outputs: int, heads: int) -> pyg.MessagePassing:
     if kind == "gin":
         return pyg.GINConv(pyg.MLP([inputs, outputs, outputs], norm=None))
@@ -60,7 +67,7 @@ class ResidualGNN(nn.Module):
         self.convs = nn.ModuleList(_convolution(conv, *pair, heads) for pair in widths)
         self.skips = nn.ModuleList(pyg.Linear(*pair) for pair in widths)
         self.norms = nn.ModuleList(norms[norm](hidden_channels) for _ in widths)
-        self.act, self.dropout = activation_resolver(act), nn.Dropout(dropout)
+        self.act, self.dropout = _activation(act), nn.Dropout(dropout)
         self.lin = pyg.Linear(hidden_channels, out_channels)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
@@ -93,6 +100,7 @@ class SIGN(nn.Module):
         ModelOptions(hidden=hidden_channels, layers=num_layers, dropout=dropout, input_dropout=input_dropout)
         self.in_channels, self.hidden_channels, self.out_channels = in_channels, hidden_channels, out_channels
         self.hops, self.num_layers, self.input_dropout = whole_number("hops", hops, 1), num_layers, input_dropout
+        _activation(act)  # each MLP makes its own, since it may have weights
         hidden, settings = [hidden_channels] * num_layers, {"dropout": float(dropout), "act": act, "norm": None}
         self.branches = nn.ModuleList(
             pyg.MLP([in_channels, *hidden], plain_last=False, **settings) for _ in range(hops + 1)

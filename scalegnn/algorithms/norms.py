@@ -19,7 +19,7 @@ class Moments:
 
     @classmethod
     def of(cls, x: Tensor) -> "Moments":
-        variance, mean = torch.var_mean(x.double(), dim=0, unbiased=False)
+        variance, mean = torch.var_mean(x if x.is_mps else x.double(), dim=0, unbiased=False)
         return cls(len(x), mean, variance)
 
     def __add__(self, other: "Moments") -> "Moments":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Each module gets its own mode back."""
     modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             model.eval()
             yield
     finally:
@@ -50,7 +51,10 @@ def probe(
     x = torch.cat([x, 3 + torch.randn(extra_nodes, num_features, generator=generator)])
     with evaluating(model):
         topology = build_topology(edges, weights, len(x), "keep", "probe")
-        return call_model(model, x, *edges_for(topology, representation))[:_NODES]
+        device = next((parameter.device for parameter in model.parameters()), x.device)
+        arguments: list[Any] = [x, *edges_for(topology, representation)]
+        arguments = [None if one is None else one.to(device) for one in arguments]
+        return call_model(model, *arguments)[:_NODES].cpu()
 
 
 def agree(one: Tensor, other: Tensor) -> bool:

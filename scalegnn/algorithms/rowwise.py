@@ -14,6 +14,7 @@ from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.modules import SIGN
 from scalegnn.algorithms.stage import Size, Stage
 from scalegnn.algorithms.steps import Dense, Step, fuse, has_hooks, run, unrolled
+from scalegnn.algorithms.subgraph import takes_no_edges
 from scalegnn.algorithms.tables import Tables
 from scalegnn.graph.batch import Block
 from scalegnn.graph.graph import Graph
@@ -79,7 +80,7 @@ def rowwise_executor(model: Any, graph: Graph) -> RowwiseExecutor | None:
     def normalised(hops: Sequence[int], fill: float | None) -> Tables:
         return Tables(graph, hops, ("gcn", fill), lambda: Propagation.gcn(graph, Normalisation.of(graph, fill)))
 
-    if isinstance(model, pyg.MLP):
+    if takes_no_edges(model):
         return RowwiseExecutor(model, _Plain(model, ("L b H^2", "L b H")), Tables(graph, [0]))
     if type(model) is SIGN and not has_hooks(model, recurse=False):
         return RowwiseExecutor(model, _Branches(model), normalised(range(model.hops + 1), None))

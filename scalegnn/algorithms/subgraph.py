@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.nn.models.basic_gnn import BasicGNN
@@ -12,13 +11,15 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 from scalegnn.algorithms.layers import widest
 from scalegnn.algorithms.stage import GATHER_COST, Size
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Sample
+from scalegnn.graph.batch import Inputs, Sample
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import DEFAULT_FANOUT
 from scalegnn.sparse.conversion import from_topology
+from scalegnn.sparse.inputs import read_rows
 from scalegnn.sparse.representations import Representation
+from scalegnn.sparse.tensors import to_tensor
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -32,9 +33,13 @@ def weight_arguments(model: nn.Module) -> list[str]:
     return [name for name in ("edge_weight", "edge_attr")[: 1 + one_attribute] if name in parameters]
 
 
+def takes_no_edges(model: nn.Module) -> bool:
+    return isinstance(model, pyg.MLP) and type(model).forward is pyg.MLP.forward
+
+
 def call_model(model: nn.Module, x: Tensor, edge_index: Any, weights: Tensor | None) -> Tensor:
     """The model's own forward pass, with edge weights if it takes them."""
-    if isinstance(model, pyg.MLP):
+    if takes_no_edges(model):
         return model(x)
     extra = {}
     if weights is not None:
@@ -102,13 +107,14 @@ class SubgraphExecutor(nn.Module):
         _, nodes, edges = sizes[0]
         self.representation.check([(nodes, nodes, edges, self._width)], budget)
 
-    def forward(self, sample: Sample, features: FeatureSource, watch: Stopwatch) -> Tensor:
+    def fetch(self, sample: Sample, sources: Sequence[FeatureSource]) -> Inputs:
         block = sample.blocks[0]
-        with watch.section("fetch"):
-            x = torch.from_numpy(features.read(block.targets))
-            indptr = block.indptr
-            if len(x) == 1:  # batch norm cannot train on one row, so a lone seed gets an unconnected twin
-                x, indptr = x.repeat(2, 1), indptr[[0, 1, 1]]
-            edges = edges_for(Topology(indptr, block.indices, block.weights), self.representation.name)
-        out = call_model(self.model, x, *edges)[: len(block.targets)]
-        return out if sample.rows is None else out[torch.from_numpy(sample.rows)]
+        x, indptr = read_rows(sources[0], block.targets), block.indptr
+        if len(x) == 1:  # batch norm cannot train on one row, so a lone seed gets an unconnected twin
+            x, indptr = x.repeat(2, 1), indptr[[0, 1, 1]]
+        edges = edges_for(Topology(indptr, block.indices, block.weights), self.representation.name)
+        return Inputs(blocks=(), x=(x, *edges), size=block.size, rows=sample.rows)
+
+    def forward(self, inputs: Inputs, watch: Stopwatch) -> Tensor:
+        out = call_model(self.model, *inputs.x)[: inputs.size[1]]
+        return out if inputs.rows is None else out[to_tensor(inputs.rows)]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from scalegnn.algorithms.executors import Executor
+from scalegnn.algorithms.executors import Executor, sources_of
 from scalegnn.algorithms.stage import Size
 from scalegnn.graph.batch import Block, Sample, bare, whole
 from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
@@ -132,7 +132,7 @@ def trace_step(
             first = _block(*sizes[0], weighted=weighted, global_rows=nodes if executor.blocks else None)
             sample = Sample(blocks=(first, *rest), rows=None if executor.blocks else seeds)
         with counting(ledger), _Counting(), torch.set_grad_enabled(train):
-            loss = executor(sample, small._features, Stopwatch()).log_softmax(1).sum()
+            loss = executor(executor.fetch(sample, sources_of(executor, small)), Stopwatch()).log_softmax(1).sum()
             if loss.requires_grad:
                 loss.backward()
     return copy.deepcopy(ledger)  # so that it does not change as the miniature is dropped

@@ -11,13 +11,14 @@ from scalegnn.cli.cost import cost
 from scalegnn.cli.flags import with_flags
 from scalegnn.cli.graphs import import_, info
 from scalegnn.cli.hardware import hardware
+from scalegnn.cli.plan import plan
 from scalegnn.cli.predict import predict
 from scalegnn.cli.recipes import recipes
 from scalegnn.cli.train import train
 from scalegnn.errors import ScaleGNNError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (train, import_, info, predict, cost, recipes, hardware):
+for _command in (train, import_, info, predict, plan, cost, recipes, hardware):
     app.command(_command.__name__.rstrip("_"))(with_flags(_command))
 
 

@@ -1,4 +1,4 @@
-"""From flags to a Trainer."""
+"""From flags to a model and a Trainer."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,39 +8,39 @@ from scalegnn.options import (
     ModelOptions,
     SamplerOptions,
     SmoothingOptions,
-    SourceOptions,
     TrainerOptions,
     changed,
     flag,
 )
 
 if TYPE_CHECKING:
-    from scalegnn.training.trainer import Trainer
+    from torch import nn
+
+    from scalegnn.graph.graph import Graph
 
 
-def assemble(
-    source: str,
-    loading: SourceOptions,
-    network: ModelOptions,
-    sampling: SamplerOptions,
-    training: TrainerOptions,
-    smoothing: SmoothingOptions,
-) -> "Trainer":
-    from scalegnn.algorithms.models import build_model, check_flags
-    from scalegnn.datasets.sources import load
+def check_together(
+    network: ModelOptions, sampling: SamplerOptions, training: TrainerOptions, smoothing: SmoothingOptions
+) -> None:
+    """Refuse flags that would do nothing, before the graph is loaded."""
+    from scalegnn.algorithms.models import check_flags
     from scalegnn.sampling.named import build_sampler
-    from scalegnn.training.tasks import check_trainable
-    from scalegnn.training.trainer import Trainer
 
     check_flags(network)
+    build_sampler(sampling, network.layers)
     if changed(smoothing) and not training.correct_and_smooth:
         raise OptionError(f"{flag(next(iter(changed(smoothing))))} goes with --correct-and-smooth.")
     if network.model not in MESSAGE_PASSING and sampling.fanout:
         raise OptionError(f"The {network.model} model samples no neighbours. Leave out --fanout.")
-    depth = network.layers if network.model in MESSAGE_PASSING else 1
-    sampler = build_sampler(sampling, depth)
-    graph = load(source, **vars(loading))
+
+
+def build_network(network: ModelOptions, graph: "Graph", seed: int) -> "nn.Module":
+    from scalegnn.algorithms.models import build_model
+    from scalegnn.planning.workload import check_trainable
+
     check_trainable(graph, needs_features=network.model != "label-propagation")
-    model = build_model(network, graph.num_features, graph.num_classes, training.seed)
-    options: dict[str, Any] = vars(training) | {"correct_and_smooth": training.correct_and_smooth and vars(smoothing)}
-    return Trainer(model, graph, sampler=sampler, **options)
+    return build_model(network, graph.num_features, graph.num_classes, seed)
+
+
+def trainer_options(training: TrainerOptions, smoothing: SmoothingOptions) -> dict[str, Any]:
+    return vars(training) | {"correct_and_smooth": training.correct_and_smooth and vars(smoothing)}

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from scalegnn.cli.assembly import assemble
+from scalegnn.cli.assembly import build_network, check_together, trainer_options
 from scalegnn.cli.output import Json, Source, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName
 from scalegnn.options import ModelOptions, SamplerOptions, SmoothingOptions, SourceOptions, TrainerOptions
@@ -21,13 +21,18 @@ def cost(
     smoothing: SmoothingOptions,
 ) -> None:
     """Count the FLOPs and bytes of a model and sampler on this graph, and of each representation."""
-    from scalegnn.algorithms.cost import LEGEND
+    from scalegnn.algorithms.cost import LEGEND, count_cost
+    from scalegnn.datasets.sources import load
+    from scalegnn.planning.workload import Workload
     from scalegnn.progress import format_bytes
     from scalegnn.sparse import footprint
 
+    check_together(network, sampling, training, smoothing)
     with quiet_stdout():
-        trainer = assemble(source, loading, network, sampling, training, smoothing)
-        found, sizes = trainer.cost(), footprint(trainer.graph, width=network.hidden)
+        graph, options = load(source, **vars(loading)), TrainerOptions(**trainer_options(training, smoothing))
+        work = Workload(build_network(network, graph, training.seed), graph, sampling, options)
+        found = count_cost(work.executor, graph, work.sampler, work.schedule, options)
+        sizes = footprint(graph, width=network.hidden)
     letters = set(re.findall(r"\b\w\b", " ".join([found.time, found.space, found.batch])))
     lines: dict[str, object] = {
         "time": found.time,
@@ -42,7 +47,9 @@ def cost(
         lines["an epoch"] = f"{found.epoch_flops / 1e9:,.3f} GFLOP in {found.steps:,} steps"
     if found.once_flops:
         lines["once"] = f"{found.once_flops / 1e9:,.3f} GFLOP, and {format_bytes(found.table_bytes)} on disk"
-    lines["activations"] = format_bytes(found.activation_bytes)
+    for name, count in {"activations": found.activation_bytes, "spread scores": found.score_bytes}.items():
+        if count:
+            lines[name] = format_bytes(count)
     for name, size in sizes.items():
         messages = f", and {format_bytes(size['messages'])} of messages in a layer" if size["messages"] else ""
         lines[f"whole graph, {name}"] = format_bytes(size["edges"]) + messages

@@ -1,13 +1,43 @@
 """`scalegnn predict`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from scalegnn.cli.output import Json, Overwrite, check_free, quiet_stdout, report
 from scalegnn.errors import DataError, OptionError
-from scalegnn.options import parse_bytes
+from scalegnn.options import TrainerOptions
+
+if TYPE_CHECKING:
+    from scalegnn.graph.graph import Graph
+    from scalegnn.training.runs import Run
+
+
+def _graph_for(saved: "Run", run: Path, source: str | None, split: str | None) -> "Graph":
+    from scalegnn.algorithms.label_spreading import LabelSpreading
+    from scalegnn.datasets.sources import load
+
+    origin = saved.origin or {}
+    if split is not None and not (saved.labels and source):
+        raise OptionError("--split goes with --graph, for a run that spreads its training labels. Leave it out.")
+    if source is None and not origin:
+        raise OptionError(f"{run} trained on a graph in memory. Store that with graph.save(), and pass --graph.")
+    if source is None:
+        graph = load(**origin | ({} if saved.labels else {"split": None}))
+        if graph._fingerprint() != saved.fingerprint:
+            raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
+    else:
+        kept = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
+        graph = load(source, split=split, **kept)
+    graph._verify()
+    same = graph._fingerprint() == saved.fingerprint
+    if saved.labels and same and split is None and saved.labels != LabelSpreading(graph).fingerprint():
+        raise DataError(
+            f"{run} predicts from its training labels, and {graph.name} has others. Say which to use, with --graph "
+            "and --split."
+        )
+    return graph
 
 
 def predict(
@@ -18,45 +48,27 @@ def predict(
         str | None, typer.Option("--graph", help="The graph to predict on (default: the one trained on).")
     ] = None,
     memory: Annotated[str | None, typer.Option("--memory", help="Private memory to stay within, such as 4GiB.")] = None,
+    split: Annotated[
+        str | None, typer.Option("--split", help="With --graph: the split whose training labels to spread.")
+    ] = None,
+    device: Annotated[str, typer.Option("--device", help="Where to compute: cpu, cuda, cuda:N or mps.")] = "auto",
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Write every node's exact prediction and scores."""
-    from scalegnn.algorithms.executors import Execution, make_executor
-    from scalegnn.algorithms.label_spreading import LabelSpreading
-    from scalegnn.datasets.sources import load
     from scalegnn.hardware.memory import PeakMemory
-    from scalegnn.sampling import Neighbor
     from scalegnn.training.export import write_predictions
-    from scalegnn.training.prediction import Predictor
+    from scalegnn.training.prediction import predictor_for
     from scalegnn.training.runs import open_run
 
     if out.suffix.lower() in (".parquet", ".gz", ".npy", ".npz", ".json", ".tsv", ".xlsx"):
         raise OptionError(f"Predictions are written as CSV, and {out} says otherwise. End the name with .csv.")
     check_free(out, overwrite=overwrite)
-    budget = None if memory is None else parse_bytes(memory)
     with quiet_stdout(), PeakMemory() as peak:
         saved = open_run(run)
-        origin = saved.origin or {}
-        if source is not None:
-            graph = load(source, directed=origin.get("directed", False), feature_format=origin.get("feature_format"))
-        elif origin:
-            graph = load(**origin | ({} if saved.labels else {"split": None}))
-            if graph._fingerprint() != saved.fingerprint:
-                raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
-            graph._verify()
-            if saved.labels and saved.labels != LabelSpreading(graph).fingerprint():
-                raise DataError(
-                    f"{run} predicts from its training labels, and {origin['source']} now has others. Store the graph "
-                    "with the split that you mean, and pass --graph."
-                )
-        else:
-            raise OptionError(f"{run} trained on a graph in memory. Store that with graph.save(), and pass --graph.")
-        graph._verify()
-        executor, outputs = make_executor(saved.model, graph, Execution())
-        predictor = Predictor(
-            executor, graph, outputs, fallback=Neighbor(), memory=budget, seed=0, smoothing=saved.smoothing
-        )
+        graph = _graph_for(saved, run, source, split)
+        options = TrainerOptions(device=device, memory=memory, correct_and_smooth=saved.smoothing)  # type: ignore[arg-type]
+        predictor = predictor_for(saved.model, graph, options)
         write_predictions(out, saved.task, predictor.predict_ids(None, None, show=True))
     document = {
         "path": str(out),

@@ -8,11 +8,34 @@ from typing import Annotated, Any
 import typer
 
 from scalegnn.cli.output import Json
-from scalegnn.options import ModelOptions, SamplerOptions, fields, flag, unknown
+from scalegnn.options import MESSAGE_PASSING, ModelOptions, SamplerOptions, as_flags, fields, unknown
 
 RecipeName = Annotated[
     str | None, typer.Option("--recipe", help="Start from these named settings; `scalegnn recipes` lists them.")
 ]
+
+
+_USUAL = {"sampler": "neighbor", "precision": "fp32"}
+# Changing the key's flag drops the recipe's values for these.
+_GO_WITH = {
+    "model": [one.name for one in fields(ModelOptions)],
+    "sampler": [one.name for one in fields(SamplerOptions)],
+    "layers": ["fanout"],
+    "jk": ["residual"],
+    "eval": ["eval_every"],
+}
+_HARMLESS = (
+    "split",
+    "root",
+    "seed",
+    "device",
+    "placement",
+    "memory",
+    "device_memory",
+    "prefetch",
+    "tensorboard",
+    "quiet",
+)
 
 
 @dataclass(frozen=True)
@@ -30,20 +53,28 @@ class Recipe:
         return {**self.settings, **self.own}
 
     def defaults(self, typed: set[str], values: Mapping[str, Any]) -> dict[str, Any]:
-        """The flags that the user left alone. Another model or sampler takes none of the recipe's for that part."""
-        flags = {name: value for name, value in self.flags.items() if name in values and name not in typed}
-        for key, group in (("model", ModelOptions), ("sampler", SamplerOptions)):
-            if key in typed and values[key] != self.flags.get(key, getattr(group, key)):
-                flags = {name: value for name, value in flags.items() if name not in [f.name for f in fields(group)]}
-        return flags
+        """The flags that the user left alone, without those that the user's own would clash with."""
+        given = {name: values[name] for name in typed}
+        other = {key for key, value in given.items() if value != (_USUAL | self.flags).get(key)}
+        dropped = set(typed)
+        for key, names in _GO_WITH.items():
+            dropped |= set(names) if key in other else set()
+        if given.get("model", "sage") not in MESSAGE_PASSING:
+            dropped.add("fanout")
+        if given.get("model") == "label-propagation":
+            return {}
+        return {name: value for name, value in self.flags.items() if name in values and name not in dropped}
 
-    def outcome(self, used: Mapping[str, Any]) -> dict[str, Any]:
-        changed = [
-            name
-            for name, value in self.flags.items()
-            if value != (used[name] if value is not True else bool(used[name]))
-        ]
-        changed += ["max_steps"] * (used["max_steps"] is not None)
+    def outcome(self, *groups: Any) -> dict[str, Any]:
+        """The published score, and the options in `groups` that make this run another."""
+        changed = []
+        for group in groups:
+            for one in fields(group):
+                used, meant = getattr(group, one.name) or False, (_USUAL | self.flags).get(one.name, one.default)
+                if one.name not in _HARMLESS and (
+                    bool(used) if meant is True else used or _USUAL.get(one.name, False)
+                ) != (meant or False):
+                    changed.append(one.name)
         return {"graph": self.graph, "method": self.method, "published": self.published, "changed": changed}
 
 
@@ -109,6 +140,24 @@ RECIPES = {
         | {"smooth_steps": 50, "smooth_alpha": 0.8, "smooth_norm": "mean"},
         differences="Ours takes the features alone as input, and spreads only the training labels.",
     ),
+    "computers": Recipe(
+        "Amazon Computers",
+        "GAT",
+        0.9409,
+        "Luo, Shi and Wu 2024",
+        settings={"model": "gat", "sampler": "full", "epochs": 1000},
+        own={"layers": 2, "hidden": 64, "heads": 1, "norm": "layer", "jk": "last", "dropout": 0.5, "lr": 0.003}
+        | {"weight_decay": 5e-5, "eval_every": 5},
+    ),
+    "tolokers": Recipe(
+        "tolokers",
+        "GCN",
+        0.836,
+        "Platonov et al. 2023",
+        settings={"model": "gcn", "residual": True, "norm": "layer", "sampler": "full"},
+        own={"layers": 4, "hidden": 64, "dropout": 0.2, "lr": 0.01, "epochs": 400, "eval_every": 5},
+        differences="The published ROC AUC is the mean over all ten splits.",
+    ),
 }
 
 
@@ -118,13 +167,6 @@ def look_up(name: str) -> Recipe:
     return RECIPES[name]
 
 
-def _as_flags(settings: Mapping[str, Any]) -> str:
-    def spelled(value: Any) -> str:
-        return "" if value is True else " " + (",".join(map(str, value)) if isinstance(value, tuple) else str(value))
-
-    return " ".join(flag(name) + spelled(value) for name, value in settings.items())
-
-
 def recipes(*, as_json: Json = False) -> None:
     """List the settings that `train --recipe` takes, and their published scores."""
     if as_json:
@@ -132,7 +174,10 @@ def recipes(*, as_json: Json = False) -> None:
         return
     for name, recipe in RECIPES.items():
         print(f"{name}: {recipe.method} on {recipe.graph}, published {100 * recipe.published:.2f}")
-        lines = {f"from {recipe.source}": _as_flags(recipe.settings), "our own": _as_flags(recipe.own)}
+        lines = {
+            f"from {recipe.source}": " ".join(as_flags(recipe.settings)),
+            "our own": " ".join(as_flags(recipe.own)),
+        }
         for title, text in (lines | {"note": recipe.differences}).items():
             if text:
                 print(f"  {title}: {text}")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from scalegnn.cli.assembly import assemble
+from scalegnn.cli.assembly import build_network, check_together, trainer_options
 from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName, look_up
 from scalegnn.errors import OptionError, ScaleGNNError
@@ -35,18 +35,24 @@ def train(
     fitting: FitOptions,
 ) -> None:
     """Train a model, and score its best-validation weights on the test nodes."""
+    from scalegnn.datasets.sources import load
+    from scalegnn.hardware.devices import peak_device_bytes
     from scalegnn.hardware.memory import PeakMemory
     from scalegnn.progress import say
     from scalegnn.training.result import jsonable
     from scalegnn.training.runs import check_destination
+    from scalegnn.training.trainer import Trainer
 
+    check_together(network, sampling, training, smoothing)
     if out is not None:
         check_free(out, overwrite=overwrite)
         check_destination(out)
         if training.tensorboard and Path(training.tensorboard).resolve().is_relative_to(out.resolve()):
             raise OptionError(f"{out} is written whole, at the end. Give --tensorboard a folder outside it.")
     with quiet_stdout(), PeakMemory() as peak:
-        trainer = assemble(source, loading, network, sampling, training, smoothing)
+        graph = load(source, **vars(loading))
+        model = build_network(network, graph, training.seed)
+        trainer = Trainer(model, graph, sampler=sampling, **trainer_options(training, smoothing))
         try:
             result = trainer.fit(**vars(fitting))
         except (KeyboardInterrupt, ScaleGNNError):
@@ -65,10 +71,10 @@ def train(
         "test_metrics": jsonable(scores),
         "peak_private_bytes": max(peak.private, result.peak_private_bytes),
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
+        "peak_device_bytes": peak_device_bytes(trainer.device),
     }
     if recipe is not None:
-        flags = vars(network) | vars(sampling) | vars(training) | vars(smoothing) | vars(fitting)
-        document["recipe"] = look_up(recipe).outcome(flags)
+        document["recipe"] = look_up(recipe).outcome(loading, network, sampling, training, smoothing, fitting)
     if out is not None:
         trainer._save(out, document)
     report(document, _lines(document) | ({"saved in": out} if out else {}), as_json=as_json)
@@ -97,5 +103,7 @@ def _lines(run: dict[str, Any]) -> dict[str, object]:
         lines["an epoch"] = f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} nodes/s"
     return lines | {
         "peak memory": f"{format_bytes(run['peak_private_bytes'])} private, "
-        f"{format_bytes(run['peak_mapped_bytes'])} mapped",
+        f"{format_bytes(run['peak_mapped_bytes'])} mapped"
+        + f", {format_bytes(run['peak_device_bytes'])} on the device"
+        * bool(run["peak_device_bytes"]),
     }

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from scalegnn.graph.topology import Topology
+from scalegnn.kernels.either import Array, arange, cast, full, lengths, rows_of
 from scalegnn.kernels.sample import relabel, sample_rows, take
 
 if TYPE_CHECKING:
@@ -24,20 +25,22 @@ class Block:
         local   sources [7, 3, 9]  targets [7, 3]  own [0, 1]  indptr [0, 2, 3]  indices [1, 2, 0]
         global  sources None       targets [7, 3]  own [7, 3]  indptr [0, 2, 3]  indices [3, 9, 7]
 
-    A global block reads straight from an array of all nodes, so that its sources are never gathered.
+    A global block reads straight from an array of all nodes, so that its sources are never gathered. A block's
+    arrays are all NumPy's, or all tensors on one device.
     """
 
-    indptr: np.ndarray
-    indices: np.ndarray
-    targets: np.ndarray  # the node of each output row
-    sources: np.ndarray | None  # the node of each input row; None: row i is node i
+    indptr: Array
+    indices: Array
+    targets: Array  # the node of each output row
+    sources: Array | None  # the node of each input row; None: row i is node i
     num_sources: int
-    own: np.ndarray  # each target's own input row
-    weights: np.ndarray | None = None  # the graph's weight of each edge
-    scale: np.ndarray | None = None  # each target's edges in the graph over its edges here; None: 1
+    own: Array  # each target's own input row
+    weights: Array | None = None  # the graph's weight of each edge
+    scale: Array | None = None  # each target's edges in the graph over its edges here; None: 1
     # If its edges were not equally likely, the chance of each. GCN divides by it, in place of using `scale`.
-    chances: np.ndarray | None = None
+    chances: Array | None = None
     unbiased_mean: bool = False  # and so does a mean
+    targets_repeat: bool = False  # as in separate subgraphs that hold the same node
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -54,9 +57,24 @@ class Block:
     def local(self) -> "tuple[Block, np.ndarray]":
         """This block with only the input rows that it reads, targets first; and those rows."""
         rows, indices = relabel(self.own, self.indices, self.num_sources)
+        if self.targets_repeat:  # a self-loop must point at its own row, and not at the node's first
+            ends = cast(rows_of(self.indptr, len(indices)), indices.dtype)
+            indices = indices + (self.indices == take(self.own, ends)) * (ends - indices)
         sources = rows if self.sources is None else self.sources[rows]
-        own = np.arange(len(self.targets))
+        own = arange(len(self.targets), rows)
         return replace(self, indices=indices, sources=sources, num_sources=len(rows), own=own), rows
+
+    def narrowed(self, rows: Array) -> "Block":
+        """The same input, and only these output rows."""
+        indptr, places, _ = sample_rows(self.indptr, rows, -1, 0)
+        of_edges = {name: getattr(self, name) for name in ("indices", "weights", "chances")}
+        of_rows = {name: getattr(self, name) for name in ("targets", "own", "scale")}
+        return replace(
+            self,
+            indptr=indptr,
+            **{name: take(array, places) for name, array in of_edges.items() if array is not None},
+            **{name: take(array, rows) for name, array in of_rows.items() if array is not None},
+        )
 
 
 def chosen_block(
@@ -68,7 +86,7 @@ def chosen_block(
     chances: np.ndarray | None = None,
 ) -> Block:
     """The global block of the edges at `positions`, which a kernel chose from the `degrees` of each target."""
-    complete = len(positions) == degrees.sum()
+    complete = len(positions) == int(degrees.sum())
     return Block(
         indptr=indptr,
         indices=take(topology.indices, positions),
@@ -77,7 +95,7 @@ def chosen_block(
         num_sources=topology.num_nodes,
         own=targets,
         weights=None if topology.weights is None else take(topology.weights, positions),
-        scale=None if complete else (degrees / np.maximum(np.diff(indptr), 1)).astype(np.float32),
+        scale=None if complete else cast(degrees / lengths(indptr).clip(min=1), np.float32),
         chances=chances,
     )
 
@@ -89,14 +107,13 @@ def incoming(topology: Topology, targets: np.ndarray, fanout: int = -1, key: int
 
 def bare(nodes: np.ndarray) -> Block:
     """The block of a layer that looks at no neighbour."""
-    rows = np.arange(len(nodes))
-    indptr = np.zeros(len(nodes) + 1, np.int64)
+    rows, indptr = arange(len(nodes), nodes), cast(full(len(nodes) + 1, 0, nodes), np.int64)
     return Block(indptr=indptr, indices=rows[:0], targets=nodes, sources=nodes, num_sources=len(nodes), own=rows)
 
 
 def whole(topology: Topology) -> Block:
     """The whole graph as a block, without copying its edges."""
-    nodes = np.arange(topology.num_nodes)
+    nodes = arange(topology.num_nodes, topology.indptr)
     return Block(**vars(topology), targets=nodes, sources=None, num_sources=len(nodes), own=nodes)
 
 
@@ -108,19 +125,50 @@ class Sample:
     """
 
     blocks: tuple[Block, ...]
-    rows: np.ndarray | None = None  # the seeds among the last block's targets; None: all of them
+    rows: Array | None = None  # the seeds among the last block's targets; None: all of them
     loss_weights: np.ndarray | None = None  # float32, for each seed
+    is_subgraph: bool = False
 
     @property
     def seeds(self) -> np.ndarray:
         targets = self.blocks[-1].targets
-        return targets if self.rows is None else targets[self.rows]
+        return targets if self.rows is None else take(targets, self.rows)
+
+    def part(self, number: int, parts: int) -> "Sample":
+        """One of `parts` runs of the seeds, with just the rows that they need, so that their outputs are the same.
+
+        How far a subgraph's model looks is not known, so each part keeps all of that.
+        """
+        if parts == 1:
+            return self
+        every = arange(len(self.blocks[-1].targets), self.blocks[-1].targets) if self.rows is None else self.rows
+        run = slice(len(every) * number // parts, len(every) * (number + 1) // parts)
+        rows, weights = every[run], None if self.loss_weights is None else self.loss_weights[run]
+        if self.is_subgraph:
+            return replace(self, rows=rows, loss_weights=weights)
+        blocks: list[Block] = []
+        for block in reversed(self.blocks):
+            blocks.insert(0, block.narrowed(rows))
+            if len(blocks) < len(self.blocks) or block.sources is not None:
+                blocks[0], rows = blocks[0].local()
+        return Sample(blocks=tuple(blocks), loss_weights=weights)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Inputs:
+    """A sample with its features, as an executor takes it."""
+
+    blocks: tuple[Block, ...]
+    x: tuple[Any, ...]  # what the input layer takes
+    size: tuple[int, int, int]  # the input layer's, to choose its order of products by
+    rows: Array | None
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """One step's work. `seeds` (int64 [n]) are the nodes to predict, and `y` their labels.
 
+    `seeds` is on the CPU, and the others are on the Trainer's device.
     `y` is int64 [n] for classes, and float32 [n, targets] otherwise, with NaN for a missing target.
     `weight` is None, or float32 [n]: multiply each seed's loss by it before taking the mean.
     """
@@ -129,4 +177,6 @@ class Batch:
     y: "torch.Tensor"
     weight: "torch.Tensor | None"
     _sample: Sample = field(repr=False)
+    _mass: float = field(repr=False)  # what its loss is a mean over
+    _inputs: Inputs | None = field(repr=False)  # if they were fetched ahead
     _maker: object = field(repr=False)  # its ids are checked against that one's graph only

@@ -55,8 +55,9 @@ def fit_affine(chunks: Iterator[np.ndarray]) -> np.ndarray:
     if not len(first):
         low = high = np.zeros_like(low)
     step = (high - low) / 255
-    spread = np.subtract(*np.quantile(first, [0.9, 0.1], axis=0)) if len(first) else step
-    if len(coarse := np.flatnonzero((spread > 0) & (spread < 4 * step))):
+    # Judged on the first chunk, and on the values that differ from the column's usual one, such as a count's zero.
+    away = np.abs(first - np.median(first, axis=0)) if len(first) else first
+    if len(coarse := np.flatnonzero(2 * ((away > 0) & (away < 2 * step)).sum(0) > (away > 0).sum(0))):
         warn(
             f"int8 leaves most values of column {coarse[0]} ({len(coarse)} columns in all) only a few levels, "
             "because a few lie far out. Use fp16, or clip the features."

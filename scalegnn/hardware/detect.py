@@ -3,14 +3,21 @@
 import importlib
 import importlib.util
 import platform
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
-from scalegnn.hardware.memory import available_bytes
+from scalegnn.errors import StorageError
+from scalegnn.files import cache_folder, spill_folder
+from scalegnn.hardware.limits import allowed_cores
+from scalegnn.hardware.memory import available_bytes, total_bytes
+from scalegnn.hardware.precision import precisions_on
 
-_OPTIONAL = ("pyg_lib", "torch_sparse", "tensorboard")
+_OPTIONAL = ("triton", "pyg_lib", "torch_sparse", "pymetis", "tensorboard")
 
 
 def _package(name: str) -> str:
@@ -22,12 +29,49 @@ def _package(name: str) -> str:
         return f"broken ({type(error).__name__}: {error})"
 
 
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def free_disk() -> tuple[Path, int]:
+    """The folder that takes spilled and propagated data, and its free bytes."""
+    try:
+        folder = spill_folder()
+    except StorageError:
+        return cache_folder(), 0
+    return folder, shutil.disk_usage(folder).free
+
+
+def _gpus() -> list[dict[str, Any]]:
+    if not torch.cuda.is_available():
+        size = torch.mps.is_available() and torch.mps.recommended_max_memory()
+        return [{"device": "mps", "name": "Apple GPU", "memory_bytes": size, "precisions": ["fp32"]}] if size else []
+    return [
+        {
+            "device": f"cuda:{index}",
+            "name": (card := torch.cuda.get_device_properties(index)).name,
+            "capability": f"{card.major}.{card.minor}",
+            "memory_bytes": card.total_memory,
+            "precisions": list(precisions_on(torch.device("cuda", index))),
+        }
+        for index in range(torch.cuda.device_count())
+    ]
+
+
 def describe_machine() -> dict[str, Any]:
+    folder, free = free_disk()
     return {
-        "cpu": platform.machine(),
+        "cpu": cpu_name(),
         "vector_instructions": torch.backends.cpu.get_cpu_capability(),
+        "precisions": list(precisions_on(torch.device("cpu"))),
+        "cores": allowed_cores(),
         "threads": torch.get_num_threads(),
-        "memory_bytes": psutil.virtual_memory().total,
+        "memory_bytes": total_bytes(),
         "available_bytes": available_bytes(),
+        "disk": {"path": str(folder), "free_bytes": free},
+        "gpus": _gpus(),
         "packages": {name: _package(name) for name in _OPTIONAL},
     }

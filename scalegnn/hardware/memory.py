@@ -8,10 +8,10 @@ from types import TracebackType
 
 import psutil
 
+from scalegnn.hardware.limits import memory_limits
 from scalegnn.kernels import buffers
 
 _POLL_SECONDS = 0.01
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def resident_bytes() -> tuple[int, int]:
@@ -28,11 +28,11 @@ def resident_bytes() -> tuple[int, int]:
 
 def available_bytes() -> int:
     """What this process could still allocate: the machine's free memory, within a container's limit."""
-    available = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # no such controller, or "max"
-            available = min(available, int((_CGROUP / name).read_text()) - resident_bytes()[0])
-    return available
+    return max(0, min(allowed - used for allowed, used in memory_limits()))
+
+
+def total_bytes() -> int:
+    return min(allowed for allowed, _ in memory_limits())
 
 
 def release_idle() -> None:

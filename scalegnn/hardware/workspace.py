@@ -21,24 +21,36 @@ _BYTES_PER_NODE = 48
 _LEAST_SPILL_BYTES = 1 << 20
 
 
-class Workspace:
-    """Keeps the process's private memory within `budget`; by default, within half of what is free."""
+def least_room(num_nodes: int) -> int:
+    """What inference needs when all else spills."""
+    return num_nodes * _BYTES_PER_NODE + _CHUNKS_IN_RESERVE * _LEAST_CHUNK_BYTES
 
-    def __init__(self, budget: int | None, num_nodes: int) -> None:
-        ids = num_nodes * _BYTES_PER_NODE
+
+class Limits:
+    """How a budget is shared out, in a process that holds `used` bytes. The default is half of what is `free`."""
+
+    def __init__(self, budget: int | None, num_nodes: int, used: int, free: int) -> None:
+        self.ids = num_nodes * _BYTES_PER_NODE
+        limit = max(used + least_room(num_nodes), budget or used + free // 2)
+        self.chunk_bytes = min(_MOST_CHUNK_BYTES, (limit - used - self.ids) // _CHUNKS_IN_RESERVE)
+        self.ceiling = limit - self.ids - _CHUNKS_IN_RESERVE * self.chunk_bytes
+
+
+class Workspace:
+    """Keeps the process's private memory within `budget`. A `frugal` one takes the least that it can."""
+
+    def __init__(self, budget: int | None, num_nodes: int, *, frugal: bool = False) -> None:
         if budget is not None:
             release_idle()
         used = resident_bytes()[0]
-        least = used + ids + _CHUNKS_IN_RESERVE * _LEAST_CHUNK_BYTES
-        if budget is not None and budget < least:
+        if budget is not None and budget < (least := used + least_room(num_nodes)):
             raise BudgetError(
                 f"A memory budget of {format_bytes(budget)} is too small: the process already holds "
                 f"{format_bytes(used)}, and inference needs {format_bytes(least)} in all. Raise `memory`."
             )
-        limit = budget or max(least, used + available_bytes() // 2)
-        self.chunk_bytes = min(_MOST_CHUNK_BYTES, (limit - used - ids) // _CHUNKS_IN_RESERVE)
-        self._ceiling = limit - ids - _CHUNKS_IN_RESERVE * self.chunk_bytes
-        self.spilled_bytes = 0
+        limits = Limits(1 if frugal else budget, num_nodes, used, available_bytes())
+        self.chunk_bytes, self._ceiling = limits.chunk_bytes, limits.ceiling
+        self.spilled_bytes, self.is_bounded, self.is_frugal = 0, frugal or budget is not None, frugal
 
     def fits(self, size: int) -> bool:
         if resident_bytes()[0] + size > self._ceiling:

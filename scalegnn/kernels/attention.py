@@ -3,7 +3,9 @@
 import numpy as np
 
 from scalegnn.kernels.csr import index_dtype
+from scalegnn.kernels.either import or_on_device
 from scalegnn.kernels.jit import inline, kernel
+from scalegnn.kernels.ledger import record
 from scalegnn.kernels.sample import offsets_of
 from scalegnn.kernels.threads import run_parallel
 
@@ -18,6 +20,7 @@ def _repeat(start: int, stop: int, indptr: np.ndarray, indices: np.ndarray, head
                 slot += 1
 
 
+@or_on_device
 def repeat_for_heads(indptr: np.ndarray, indices: np.ndarray, heads: int, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Entry (i, j) becomes (i * heads + h, j * heads + h) for each head h; `limit` bounds j."""
     out = np.empty(len(indices) * heads, index_dtype(limit * heads))
@@ -61,6 +64,7 @@ def softmax(
     indptr: np.ndarray, indices: np.ndarray, scores: tuple[np.ndarray, ...], slope: float, out: np.ndarray
 ) -> None:
     """Each row's softmax of leaky_relu(source[j] + target[i] + entry[e]); `scores` holds those three."""
+    record("entries", 2, len(out))
     run_parallel(_forward, len(indptr) - 1, indptr, indices, *scores, np.float32(slope), out, work=8 * len(out))
 
 

@@ -6,10 +6,11 @@ So nothing is reused while a user or a pending backward pass can still see it.
 
 import math
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
-from scalegnn.kernels.ledger import hold
+from scalegnn.kernels.ledger import Change, hold
 
 # malloc reuses smaller blocks well enough by itself.
 _LEAST_BYTES = 1 << 20
@@ -38,6 +39,22 @@ def empty(*shape: int) -> np.ndarray:
 def release() -> None:
     """Hand idle buffers back to the system."""
     _idle.clear()
+
+
+def footprint(changes: Sequence[Change]) -> int:
+    """The bytes that the pool touches once a step with these leases has run a few times, by the rules of `_take`."""
+    idle: list[list[float]] = []  # each slab's length, and how much of it has been written
+    leased: dict[int, list[float]] = {}
+    for name, size, _ in [*changes, *(change._replace(size=-change.size) for change in changes if change.size > 0)] * 2:
+        if size >= _LEAST_BYTES:
+            idle.sort()
+            slab = next((slab for slab in idle if size <= slab[0] <= 2 * size), None)
+            if taken := slab or next((slab for slab in idle[::-1] if size * 3 // 4 <= slab[0] < size), None):
+                idle.remove(taken)
+            leased[name] = [slab[0], max(slab[1], size)] if slab else [size * _SPARE, size]
+        elif name in leased:
+            idle.append(leased.pop(name))
+    return round(sum(slab[1] for slab in idle))
 
 
 def _take(size: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from scalegnn.kernels.either import or_on_device
 from scalegnn.kernels.jit import kernel, prefetch
 from scalegnn.kernels.sample import offsets_of
 from scalegnn.kernels.threads import run_parallel
@@ -33,6 +34,19 @@ def group(keys: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     indptr, order = np.zeros(limit + 2, np.int64), np.empty(len(keys), index_dtype(len(keys)))
     _counting_sort(keys, indptr, order)
     return indptr[:-1], order
+
+
+@kernel
+def _count(ids: np.ndarray, counts: np.ndarray) -> None:
+    for e in range(len(ids)):
+        prefetch(counts, 8 * ids[min(e + 32, len(ids) - 1)])
+        counts[ids[e]] += 1
+
+
+def count_ids(ids: np.ndarray, limit: int) -> np.ndarray:
+    """np.bincount, without its int64 copy of the ids."""
+    _count(ids, counts := np.zeros(limit, np.int64))
+    return counts
 
 
 def row_of_entries(indptr: np.ndarray, dtype: np.dtype | type = np.int64) -> np.ndarray:
@@ -85,6 +99,7 @@ def _append(
         out_values[indptr[i + 1] + i] = last_values[i]
 
 
+@or_on_device
 def append_to_rows(
     indptr: np.ndarray,
     indices: np.ndarray,

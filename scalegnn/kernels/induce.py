@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from scalegnn.kernels.either import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
+from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, uniform
 from scalegnn.kernels.sample import offsets_of, row_extents, take
 from scalegnn.kernels.threads import run_parallel
@@ -52,6 +54,7 @@ def _induce(
             counts[i] = filled - before
 
 
+@or_on_device
 def induce(
     indptr: np.ndarray, indices: np.ndarray, nodes: np.ndarray, groups: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -68,6 +71,7 @@ def induce(
         np.empty(room[-1], np.int64),
     )
     arguments = indices, nodes, groups, firsts, room, counts, numbers, positions
+    record("scanned", 4, len(numbers))  # a lookup for each
     run_parallel(_induce, len(groups) - 1, *arguments, work=4 * len(numbers))
     offsets = offsets_of(counts)
     # Each run filled the start of its room.

@@ -10,6 +10,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+# 16 MiB of float32.
+_NEAR_ELEMENTS = 1 << 22
+
 
 class Change(NamedTuple):
     """Memory taken, or with a negative size given back."""
@@ -44,9 +47,18 @@ _open: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 
 
 def record(kind: str, *shape: int) -> None:
-    """Count the product of `shape`: "dense" or "sparse" multiply-adds, elements "gathered", or matrix "entries"."""
+    """Count the product of `shape`: "dense" multiply-adds, matrix "entries", edges "sampled" and the like."""
     if (ledger := _open.get()) is not None:
         ledger.counts[kind] += ledger.volume(shape)
+
+
+def record_reads(kind: str, rows: int, shape: Sequence[int]) -> None:
+    """Count random rows that are read from a matrix; and as "far" too, those that a CPU's caches will not hold."""
+    if (ledger := _open.get()) is not None:
+        read = ledger.volume((rows, shape[1]))
+        ledger.counts.update(
+            {kind: read, "far": round(read * max(0, 1 - _NEAR_ELEMENTS / max(1, ledger.volume(shape))))}
+        )
 
 
 def hold(owner: object, item_bytes: int, shape: Sequence[int], *, pooled: bool = False) -> None:

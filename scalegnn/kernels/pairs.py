@@ -6,7 +6,7 @@ The matrix is that of `attention.repeat_for_heads`: row i belongs to head i % he
 import numpy as np
 
 from scalegnn.kernels.jit import kernel
-from scalegnn.kernels.ledger import record
+from scalegnn.kernels.ledger import record_reads
 from scalegnn.kernels.products import lookahead, request_row
 from scalegnn.kernels.threads import run_parallel
 
@@ -48,7 +48,7 @@ def scores(
     out: np.ndarray,
 ) -> None:
     arguments = indptr, indices, left, right, att, np.float32(slope), out
-    record("sparse", len(indices), left.shape[1])
+    record_reads("sparse", len(indices), left.shape)
     run_parallel(_scores, len(right), *arguments, work=len(indices) * left.shape[1])
 
 
@@ -97,6 +97,6 @@ def scores_backward(
     """
     sums = np.zeros((-(-len(own) // _GROUP_ROWS), *att.shape), np.float32)
     arguments = indptr, indices, grad, others, own, att, np.float32(slope), out, sums
-    record("sparse", len(indices), own.shape[1])
+    record_reads("sparse", len(indices), others.shape)
     run_parallel(_slopes, len(sums), *arguments, work=len(indices) * own.shape[1])
     return sums.sum(0)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from scalegnn.kernels.either import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
+from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, draw32, uniform
 from scalegnn.kernels.sample import row_extents
 from scalegnn.kernels.threads import run_parallel
@@ -104,6 +106,7 @@ def _by_id(
             _keep_lowest(priorities, degree, kept, first, out)
 
 
+@or_on_device
 def sample_by_id(
     indptr: np.ndarray, indices: np.ndarray, repeats: np.ndarray, rows: np.ndarray, fanout: int, key: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -111,6 +114,8 @@ def sample_by_id(
     firsts, degrees, offsets = row_extents(indptr, rows, fanout)
     positions = np.empty(offsets[-1], np.int64)
     arguments = firsts, degrees, indices, repeats, key, offsets, positions
+    record("sampled", len(positions) + len(rows))
+    record("scanned", int(degrees.sum()))
     run_parallel(_by_id, len(rows), *arguments, work=int(degrees.sum()))
     return offsets, positions, degrees
 
@@ -154,5 +159,6 @@ def sample_by_weight(
     firsts, degrees, offsets = row_extents(indptr, rows, fanout)
     positions, chances = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
     arguments = firsts, degrees, weights, key, independent, offsets, positions, chances
+    record("sampled", int(degrees.sum()))
     run_parallel(_by_weight, len(rows), *arguments, work=8 * int(degrees.sum()))
     return offsets, positions, degrees, chances

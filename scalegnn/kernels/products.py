@@ -9,7 +9,7 @@ import numpy as np
 
 from scalegnn.kernels.jit import element_bytes, inline, kernel, prefetch
 from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, store, zeros
-from scalegnn.kernels.ledger import record
+from scalegnn.kernels.ledger import record_reads
 from scalegnn.kernels.narrow import NO_AFFINE, add_row, as_codes, decode_row, widen_row
 from scalegnn.kernels.threads import run_parallel
 
@@ -99,7 +99,7 @@ def spmm(
 ) -> None:
     """out[i] = the sum over row i's entries e of values[e] * x[indices[e]]"""
     work = len(indices) * x.shape[1]
-    record("sparse", len(indices), x.shape[1])
+    record_reads("sparse", len(indices), x.shape)
     run_parallel(_spmm, len(out), indptr, indices, values, as_codes(x), affine, out, work=work + out.size)
 
 
@@ -125,7 +125,7 @@ def _sddmm(
 
 def sddmm(indptr: np.ndarray, indices: np.ndarray, a: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
     """out[e] = a[i] . x[indices[e]], for each entry e of row i"""
-    record("sparse", len(indices), x.shape[1])
+    record_reads("sparse", len(indices), x.shape)
     run_parallel(_sddmm, len(a), indptr, indices, a, x, out, work=len(indices) * x.shape[1])
 
 
@@ -140,8 +140,24 @@ def _gather(start: int, stop: int, x: np.ndarray, ids: np.ndarray, affine: np.nd
 
 def gather(x: np.ndarray, ids: np.ndarray, out: np.ndarray, affine: np.ndarray = NO_AFFINE) -> None:
     """out = x[ids], for a C-ordered x and a float32 out."""
-    record("gathered", *out.shape)
+    record_reads("gathered", len(out), x.shape)
     run_parallel(_gather, len(out), as_codes(x), ids.astype(np.int64, copy=False), affine, out, work=out.size)
+
+
+@kernel
+def _copy_rows(start: int, stop: int, x: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    ahead = lookahead(x)
+    for i in range(start, stop):
+        request_row(x, ids[min(i + ahead, stop - 1)])
+        row, place = x[ids[i]], out[i]
+        for c in range(len(row)):
+            place[c] = row[c]
+
+
+def copy_rows(x: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    """out = x[ids], bit for bit."""
+    arguments = x.view(np.uint8), ids.astype(np.int64, copy=False), out.view(np.uint8)
+    run_parallel(_copy_rows, len(out), *arguments, work=out.size)
 
 
 def scatter(x: np.ndarray, rows: slice | np.ndarray, out: np.ndarray) -> None:

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from scalegnn.kernels.either import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
+from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, uniform
 from scalegnn.kernels.threads import run_parallel
 
@@ -54,6 +56,7 @@ def _take(start: int, stop: int, array: np.ndarray, positions: np.ndarray, out: 
         out[e] = array[positions[e]]
 
 
+@or_on_device
 def take(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """`array[positions]`, on all threads."""
     out = np.empty(len(positions), array.dtype)
@@ -61,6 +64,7 @@ def take(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return out
 
 
+@or_on_device
 def offsets_of(counts: np.ndarray) -> np.ndarray:
     """[2, 0, 3] -> [0, 2, 2, 5]"""
     offsets = np.zeros(len(counts) + 1, np.int64)
@@ -75,6 +79,7 @@ def row_extents(indptr: np.ndarray, rows: np.ndarray, fanout: int) -> tuple[np.n
     return firsts, degrees, offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
 
 
+@or_on_device
 def sample_rows(
     indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool = False
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -86,6 +91,7 @@ def sample_rows(
     rows = rows.astype(np.int64, copy=False)
     firsts, degrees, offsets = row_extents(indptr, rows, fanout)
     positions = np.empty(offsets[-1], np.int64)
+    record("sampled", len(positions) + len(rows))
     names = np.arange(len(rows)) if independent else rows
     run_parallel(_sample, len(rows), firsts, degrees, names, key, offsets, positions, work=4 * len(positions))
     return offsets, positions, degrees
@@ -116,11 +122,13 @@ def _relabel(ids: np.ndarray, table: np.ndarray, distinct: np.ndarray, count: in
     return count
 
 
+@or_on_device
 def relabel(known: np.ndarray, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Number ids (all below `limit`) in order of appearance, after `known`, where an id's first place counts.
 
     known [7, 3], ids [3, 9, 7, 9] -> distinct [7, 3, 9], numbers [1, 2, 0, 2]
     """
+    record("sampled", len(ids))
     most = len(known) + min(len(ids), limit)
     table = np.full(1 << (2 * most).bit_length(), -1, ids.dtype)
     distinct, numbers = np.empty(most, ids.dtype), np.empty_like(ids)

@@ -1,7 +1,8 @@
 """A NeighborLoader or ClusterLoader, PyG's or ours, as a Trainer's sampler."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from scalegnn.kernels.random import derive_key
 from scalegnn.progress import warn
 from scalegnn.sampling import loaders
 from scalegnn.sampling.cluster import PartSchedule
-from scalegnn.sampling.protocol import Request, Schedule
+from scalegnn.sampling.protocol import WHOLE, Request, Schedule, Share
 from scalegnn.sampling.subgraphs import Subgraph
 
 _NEIGHBOR = (pyg.NeighborLoader, loaders.NeighborLoader)
@@ -103,6 +104,7 @@ class _NeighborBatches:
     request: Request
     exact: bool = False
     divisible: bool = False
+    threadsafe: bool = False
     weighs_loss: bool = False
     facts: Mapping[str, float] = field(default_factory=dict)
 
@@ -122,7 +124,15 @@ class _NeighborBatches:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def epoch(self, number: int, *, parts: int = 1, prefetch: int = 0) -> Generator[list[Sample], None, None]:
+    def move_to(self, topology: Topology) -> bool:
+        return False
+
+    def epoch(
+        self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
+    ) -> Generator[list[Sample], None, None]:
+        return ([self._sample(batch).part(*share)] for batch in islice(self._batches(number), start, None))
+
+    def _batches(self, number: int) -> Iterator[Data]:
         state = torch.Generator().manual_seed(derive_key(self.request.seed, "loader", number)).get_state()
         batches = None
         while True:
@@ -133,7 +143,7 @@ class _NeighborBatches:
                 batch, state = next(batches, None), torch.get_rng_state()
             if batch is None:
                 return
-            yield [self._sample(batch)]
+            yield batch
 
     def _sample(self, batch: Data) -> Sample:
         nodes = check_ids(as_array(batch.n_id), self.request.graph.num_nodes, "the loader's n_id")

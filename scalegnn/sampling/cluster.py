@@ -11,7 +11,7 @@ from scalegnn.kernels.csr import group
 from scalegnn.options import PARTITIONERS, unknown, whole_number
 from scalegnn.sampling.partition import cached_partition, edges_inside
 from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
-from scalegnn.sampling.subgraphs import induced_sample
+from scalegnn.sampling.subgraphs import InducedSchedule
 
 # ogbn-products' leaderboard recipe has 15,000 parts, of 163 nodes each.
 _NODES_PER_PART = 163
@@ -46,13 +46,16 @@ class Cluster:
         if self.partitioner not in PARTITIONERS:
             raise unknown("partitioner", self.partitioner, PARTITIONERS)
 
+    def _parts(self, nodes: int) -> int:
+        return self.parts or -(-nodes // _NODES_PER_PART)
+
     def _schedule(self, request: Request) -> UnitSchedule:
         graph, stored = request.graph, request.graph._layout
         if stored is not None and self.parts in (None, stored.num_parts):
             parts, part_of = stored.num_parts, stored.part_of_rows()
         else:
-            parts = self.parts or -(-graph.num_nodes // _NODES_PER_PART)
-            part_of = cached_partition(graph._topology, parts, self.partitioner)
+            parts = self._parts(graph.num_nodes)
+            part_of = cached_partition(graph._topology, parts, self.partitioner, memory=request.memory)
         useful = np.unique(part_of[request.seeds])
 
         def batches(epoch: int) -> list[np.ndarray]:
@@ -61,13 +64,15 @@ class Cluster:
         return PartSchedule(request, part_of, parts, batches)
 
 
-class PartSchedule(UnitSchedule):
+class PartSchedule(InducedSchedule):
     """`batches(epoch)` gives the parts of each step."""
 
     def __init__(
         self, request: Request, part_of: np.ndarray, parts: int, batches: Callable[[int], list[np.ndarray]]
     ) -> None:
-        self._request, self._batches, self._is_seed = request, batches, request.seed_mask()
+        super().__init__(request)
+        self._batches = batches
+        self.divisible = request.layers is None  # `Sample.part` could save such a model nothing
         topology = request.graph._topology
         self._starts, self._nodes = group(part_of, parts)
         step_of = np.full(parts, -1, np.int32)
@@ -83,7 +88,7 @@ class PartSchedule(UnitSchedule):
         return self._batches(epoch)
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        return induced_sample(self._request, members(self._starts, self._nodes, units), self._is_seed)
+        return self._among(members(self._starts, self._nodes, units))
 
 
 def members(starts: np.ndarray, nodes: np.ndarray, parts: Iterable[int]) -> np.ndarray:
@@ -112,13 +117,16 @@ class RandomNodes:
         seeds = len(request.seeds)
         if (self.parts or 0) > seeds:
             raise OptionError(f"{self.parts} parts cannot each have one of the {seeds} training nodes. Use fewer.")
-        usual = max(_LEAST_RANDOM_PARTS, -(-request.graph.num_nodes // _RANDOM_PART_NODES))
-        return _RandomParts(request, self.parts or min(usual, seeds))
+        return _RandomParts(request, self._parts(request.graph.num_nodes, seeds))
+
+    def _parts(self, nodes: int, seeds: int) -> int:
+        return self.parts or min(seeds, max(_LEAST_RANDOM_PARTS, -(-nodes // _RANDOM_PART_NODES)))
 
 
-class _RandomParts(UnitSchedule):
+class _RandomParts(InducedSchedule):
     def __init__(self, request: Request, parts: int) -> None:
-        self._request, self._parts, self._is_seed = request, parts, request.seed_mask()
+        super().__init__(request)
+        self._parts = parts
         self.exact, self.facts = parts == 1, {"parts": parts}
 
     def steps(self, epoch: int) -> list[np.ndarray]:
@@ -128,4 +136,4 @@ class _RandomParts(UnitSchedule):
         return [np.sort(deck[part :: self._parts]) for part in range(self._parts)]
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        return induced_sample(self._request, units, self._is_seed)
+        return self._among(units)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from scalegnn.graph.batch import Sample, bare, whole
+from scalegnn.graph.topology import Topology
+from scalegnn.kernels.either import like
 from scalegnn.sampling.protocol import Request, UnitSchedule
 
 
@@ -23,10 +25,23 @@ class _FullSchedule(UnitSchedule):
 
     def __init__(self, request: Request) -> None:
         self._seeds, self._needs_edges = request.seeds, request.layers != 0
-        self._blocks = (whole(request.graph._topology),) * (request.layers or 1)
+        self._layers = request.layers
+        self._take(request.graph._topology)
+
+    def _take(self, topology: Topology) -> None:
+        if self._needs_edges:
+            blocks, rows = (whole(topology),) * (self._layers or 1), like(self._seeds, topology.indptr)
+            self._sample = Sample(blocks=blocks, rows=rows, is_subgraph=self._layers is None)
+        else:
+            self._sample = Sample(blocks=(bare(self._seeds),))
+
+    def move_to(self, topology: Topology) -> bool:
+        if self._layers:
+            self._take(topology)
+        return bool(self._layers)
 
     def steps(self, epoch: int) -> list[np.ndarray]:
         return [self._seeds]
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        return Sample(blocks=self._blocks, rows=units) if self._needs_edges else Sample(blocks=(bare(units),))
+        return self._sample

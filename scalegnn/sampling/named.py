@@ -3,7 +3,7 @@
 from typing import Any
 
 from scalegnn.errors import OptionError
-from scalegnn.options import SamplerOptions, default_fanout, fields
+from scalegnn.options import SamplerOptions, changed, default_fanout, fields
 from scalegnn.sampling.cluster import Cluster, RandomNodes
 from scalegnn.sampling.full import Full
 from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
@@ -23,16 +23,29 @@ _CLASSES: dict[str, Any] = {
 _ARGUMENTS = {"saint_mode": "mode", "saint_steps": "steps"}
 
 
+def name_of(sampler: object) -> str:
+    return next((name for name, kind in _CLASSES.items() if type(sampler) is kind), "loader")
+
+
+def flags_of(sampler: Any) -> dict[str, Any] | None:
+    """The options that build `sampler`; None if none do."""
+    flags = {argument: name for name, argument in _ARGUMENTS.items()}
+    if name_of(sampler) not in _CLASSES or "shuffle" in (given := changed(sampler)):
+        return None
+    name = {} if type(sampler) is Neighbor else {"sampler": name_of(sampler)}
+    return name | {flags.get(argument, argument): value for argument, value in given.items()}
+
+
 def build_sampler(options: SamplerOptions, depth: int) -> Sampler:
-    kind = _CLASSES[options.sampler]
+    kind = _CLASSES[chosen := options.sampler or "neighbor"]
     takes = {field.name for field in fields(kind)}
     given = {name: value for name, value in vars(options).items() if value is not None and value is not False}
-    del given["sampler"]
+    given.pop("sampler", None)
     for name in given:
         if _ARGUMENTS.get(name, name) not in takes:
             flags = ["--" + other.replace("_", "-") for other in vars(options) if _ARGUMENTS.get(other, other) in takes]
             raise OptionError(
-                f"The {options.sampler} sampler does not take --{name.replace('_', '-')}. "
+                f"The {chosen} sampler does not take --{name.replace('_', '-')}. "
                 f"Its flags are: {', '.join(flags) or 'none'}."
             )
     if kind in (Neighbor, Labor):

@@ -1,6 +1,6 @@
 """Samplers that start from a batch of seeds: neighbour sampling, LABOR and ShaDow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -8,7 +8,9 @@ import numpy as np
 
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample, bare, chosen_block
+from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
+from scalegnn.kernels.either import like
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import sample_rows
@@ -16,6 +18,18 @@ from scalegnn.options import DEFAULT_BATCH_SIZE, DEFAULT_FANOUT, parse_fanout, w
 from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
 from scalegnn.sampling.subgraphs import Subgraph
+
+# Gives the Chooser for a copy of the edges. That takes a random key where others take the hop.
+_Method = Callable[[Topology], Chooser]
+
+
+def _uniformly(topology: Topology) -> Chooser:
+    return partial(sample_rows, topology.indptr)
+
+
+def _by_weight(topology: Topology) -> Chooser:
+    assert topology.weights is not None
+    return partial(sample_by_weight, topology.indptr, topology.weights)
 
 
 @dataclass(frozen=True)
@@ -51,11 +65,11 @@ class Neighbor(_FromSeeds):
     def _schedule(self, request: Request) -> UnitSchedule:
         topology = request.graph._topology
         if not self.weighted:
-            return _Hops(self, request, partial(sample_rows, topology.indptr))
+            return _Hops(self, request, _uniformly)
         if topology.weights is None or topology.weights.min(initial=0) < 0:
             problem = "has none" if topology.weights is None else f"has the weight {topology.weights.min():g}"
             raise OptionError(f"Weighted sampling needs edge weights of 0 or more, and {request.graph.name} {problem}.")
-        return _Hops(self, request, partial(sample_by_weight, topology.indptr, topology.weights))
+        return _Hops(self, request, _by_weight, portable=False)
 
 
 @dataclass(frozen=True)
@@ -70,10 +84,12 @@ class Labor(_FromSeeds):
     _complexity = "n < min(N, b k^L), m = b k^L; choosing reads all edges of each target"
 
     def _schedule(self, request: Request) -> UnitSchedule:
-        indptr, indices = request.graph._topology.indptr, request.graph._topology.indices
-        return _Hops(
-            self, request, partial(sample_by_id, indptr, indices, repeated_entries(indptr, indices)), same_key=True
-        )
+        repeats = repeated_entries(request.graph._topology.indptr, request.graph._topology.indices)
+
+        def by_id(topology: Topology) -> Chooser:
+            return partial(sample_by_id, topology.indptr, topology.indices, like(repeats, topology.indptr))
+
+        return _Hops(self, request, by_id, same_key=True)
 
 
 @dataclass(frozen=True)
@@ -89,15 +105,15 @@ class Shadow(_FromSeeds):
     _complexity = "n = b k^h for h hops, whatever L; m <= n d"
 
     def _schedule(self, request: Request) -> UnitSchedule:
-        return _Scopes(self, request, partial(sample_rows, request.graph._topology.indptr))
+        return _Scopes(self, request, _uniformly)
 
 
 class _SeedBatches(UnitSchedule):
     divisible = True
 
-    def __init__(self, sampler: _FromSeeds, request: Request, choose: Chooser, *, same_key: bool = False) -> None:
-        """`choose` takes a random key where a Chooser takes the hop."""
-        self._sampler, self._request, self._choose, self._same_key = sampler, request, choose, same_key
+    def __init__(self, sampler: _FromSeeds, request: Request, method: _Method, *, same_key: bool = False) -> None:
+        self._sampler, self._request, self._method, self._same_key = sampler, request, method, same_key
+        self._topology, self._choose = request.graph._topology, method(request.graph._topology)
 
     def steps(self, epoch: int) -> list[np.ndarray]:
         seeds = self._request.seeds
@@ -110,8 +126,10 @@ class _SeedBatches(UnitSchedule):
 
 
 class _Hops(_SeedBatches):
-    def __init__(self, sampler: _FromSeeds, request: Request, choose: Chooser, *, same_key: bool = False) -> None:
-        self._fanout = sampler.fanout
+    def __init__(
+        self, sampler: _FromSeeds, request: Request, method: _Method, *, same_key: bool = False, portable: bool = True
+    ) -> None:
+        self._fanout, self._portable = sampler.fanout, portable and bool(request.layers)
         if request.preaggregated and len(sampler.fanout) - 1 == request.hops:
             self._fanout = sampler.fanout[:-1]
         if request.hops not in (None, len(self._fanout)):
@@ -120,12 +138,18 @@ class _Hops(_SeedBatches):
                 f"{(request.hops or 0) + request.preaggregated} layers. "
                 "Give one fan-out for each layer."
             )
-        super().__init__(sampler, request, choose, same_key=same_key)
+        super().__init__(sampler, request, method, same_key=same_key)
         self.exact = request.layers == 0 or max(self._fanout) < 0
+
+    def move_to(self, topology: Topology) -> bool:
+        if self._portable:
+            self._topology, self._choose = topology, self._method(topology)
+        return self._portable
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
         request, fanout, choose = self._request, self._fanout, self._chooser(epoch, step)
-        topology = request.graph._topology
+        topology = self._topology
+        units = like(units, topology.indptr)
         if request.layers == 0:
             return Sample(blocks=(bare(units),))
         if request.layers is None:

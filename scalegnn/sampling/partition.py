@@ -6,19 +6,22 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from scalegnn.errors import OptionError, StorageError
+from scalegnn.errors import BudgetError, OptionError, StorageError
 from scalegnn.files import atomic_file, cache_folder
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.topology import Topology
+from scalegnn.hardware.memory import resident_bytes
 from scalegnn.kernels import partition as kernels
 from scalegnn.options import PARTITIONERS, unknown, whole_number
-from scalegnn.progress import say, warn
+from scalegnn.progress import format_bytes, say, warn
 
 # A part may be this much larger than the mean.
 _IMBALANCE = 1.1
 # Part of the cache's key: raise it when a partitioner's result changes.
 _REVISION = 1
+# Peak memory. The edges count only where a symmetric copy of them is made.
+_BYTES_PER_NODE, _BYTES_PER_EDGE = 140, {"fast": 60, "metis": 100}
 
 
 def _undirected(topology: Topology) -> Topology:
@@ -58,6 +61,20 @@ def compute_partition(topology: Topology, parts: int, method: str, *, recursive:
     return (_metis(topology, parts, recursive) if method == "metis" else _fast(topology, parts)).astype(np.int32)
 
 
+def _check_budget(topology: Topology, method: str, memory: int) -> None:
+    copies = method == "metis" or not kernels.is_symmetric(topology.indptr, topology.indices)
+    needed = (
+        resident_bytes()[0]
+        + _BYTES_PER_NODE * topology.num_nodes
+        + _BYTES_PER_EDGE[method] * topology.num_edges * copies
+    )
+    if needed > memory:
+        raise BudgetError(
+            f"Partitioning needs about {format_bytes(needed)}, and the budget is {format_bytes(memory)}. Raise "
+            "`memory`, or partition once without it: the result is cached."
+        )
+
+
 def cached_partition(
     topology: Topology,
     parts: int,
@@ -66,6 +83,7 @@ def cached_partition(
     recursive: bool = False,
     folder: Path | None = None,
     quiet: bool = False,
+    memory: int | None = None,
 ) -> np.ndarray:
     """`compute_partition`, kept under a hash of the edges and the arguments. A damaged copy is made anew."""
     if method not in PARTITIONERS:
@@ -80,6 +98,8 @@ def cached_partition(
             part_of = np.frombuffer(content, "<i4", offset=8).copy()
             if len(part_of) and part_of.min() >= 0 and part_of.max() == parts - 1:
                 return part_of
+    if memory is not None:
+        _check_budget(topology, method, memory)
     if not quiet:
         say(f"Partitioning {topology.num_nodes:,} nodes into {parts} parts, once.")
     part_of = compute_partition(topology, parts, method, recursive=recursive)

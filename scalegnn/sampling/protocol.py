@@ -10,8 +10,12 @@ import numpy as np
 
 from scalegnn.graph.batch import Sample
 from scalegnn.graph.graph import Graph
+from scalegnn.graph.topology import Topology
 from scalegnn.kernels.random import derive_key
-from scalegnn.sampling.prefetch import prefetched
+
+# Part number i of n.
+Share = tuple[int, int]
+WHOLE = 0, 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,7 @@ class Request:
     layers: int | None
     hops: int | None  # how far the model looks, if that is known
     seed: int
+    memory: int | None = None  # the run's budget
     preaggregated: bool = False  # one more layer, the input layer, is done: its fan-out may be given or left out
 
     def random(self, *purpose: int | str) -> np.random.Generator:
@@ -37,15 +42,21 @@ class Schedule(Protocol):
     """A sampler at work on one graph."""
 
     exact: bool  # every node sees all its neighbours
-    divisible: bool  # a step can be sampled in several parts, as micro-batches are
+    divisible: bool  # a step is sampled in its parts; otherwise the caller cuts it, with `Sample.part`
+    threadsafe: bool  # it can run ahead on a thread
     weighs_loss: bool  # its samples carry loss weights
     facts: Mapping[str, float]  # what the run should report
 
     def __len__(self) -> int:
         """The steps of an epoch."""
 
-    def epoch(self, number: int, *, parts: int = 1, prefetch: int = 0) -> Generator[list[Sample], None, None]:
-        """For each step, up to `parts` samples. A sample may have no seed. Close it to stop early."""
+    def epoch(
+        self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
+    ) -> Generator[list[Sample], None, None]:
+        """For each step from `start` on, a `share` of it, in up to `parts` samples. A sample may have no seed."""
+
+    def move_to(self, topology: Topology) -> bool:
+        """From now on, sample from this copy of the edges on a device, with the same result. False if it cannot."""
 
 
 @runtime_checkable
@@ -61,6 +72,7 @@ class UnitSchedule(ABC):
     """A schedule whose every step is a function of the seed, the epoch and its number, never of earlier calls."""
 
     exact = divisible = weighs_loss = False
+    threadsafe = True
     facts: Mapping[str, float] = MappingProxyType({})
 
     @abstractmethod
@@ -74,12 +86,18 @@ class UnitSchedule(ABC):
     def __len__(self) -> int:
         return len(self.steps(0))
 
-    def epoch(self, number: int, *, parts: int = 1, prefetch: int = 0) -> Generator[list[Sample], None, None]:
-        samples = (
-            [self.sample(part, number, step) for part in np.array_split(units, min(parts, len(units)))]
-            for step, units in enumerate(self.steps(number))
-        )
-        return prefetched(samples, prefetch)
+    def epoch(
+        self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
+    ) -> Generator[list[Sample], None, None]:
+        for step, units in enumerate(self.steps(number)[start:], start):
+            if self.divisible:
+                pieces = np.array_split(np.array_split(units, share[1])[share[0]], min(parts, len(units)))
+                yield [self.sample(piece, number, step) for piece in pieces if len(piece)]
+            else:
+                yield [self.sample(units, number, step).part(*share)]
+
+    def move_to(self, topology: Topology) -> bool:
+        return False
 
 
 def in_batches(units: np.ndarray, size: int) -> list[np.ndarray]:

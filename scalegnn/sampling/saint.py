@@ -56,6 +56,12 @@ class Saint:
             if (value := getattr(self, name)) is not None or name == "coverage":
                 object.__setattr__(self, name, whole_number(name, value, least))
 
+    def _draws(self, nodes: int) -> tuple[int, int]:
+        """The walks of a step, and their length."""
+        # A uniform node and a uniform edge of it are an edge drawn in proportion to 1/deg(u) + 1/deg(v).
+        length = {"node": 0, "edge": 1, "walk": self.walk_length or _WALK_LENGTH}[self.mode]
+        return self.budget or max(1, round(min(_MOST_DRAWS, _SHARE_DRAWN * nodes) / (1 + length))), length
+
     def _schedule(self, request: Request) -> UnitSchedule:
         return _SaintSchedule(self, request)
 
@@ -64,10 +70,7 @@ class _SaintSchedule(UnitSchedule):
     def __init__(self, sampler: Saint, request: Request) -> None:
         self._request, self._topology, self._is_seed = request, request.graph._topology, request.seed_mask()
         size = self._topology.num_nodes
-        # A uniform node and a uniform edge of it are an edge drawn in proportion to 1/deg(u) + 1/deg(v).
-        self._length = {"node": 0, "edge": 1, "walk": sampler.walk_length or _WALK_LENGTH}[sampler.mode]
-        draws = min(_MOST_DRAWS, _SHARE_DRAWN * size)
-        self._budget = sampler.budget or max(1, round(draws / (1 + self._length)))
+        self._budget, self._length = sampler._draws(size)
         self._steps = sampler.steps or -(-size // len(self._draw("size")))
         self.facts = {"budget": self._budget, "steps": self._steps}
         self.weighs_loss = sampler.coverage > 0

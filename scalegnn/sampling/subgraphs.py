@@ -6,10 +6,10 @@ import numpy as np
 
 from scalegnn.graph.batch import Block, Sample, bare
 from scalegnn.graph.topology import Topology
-from scalegnn.kernels.csr import row_of_entries
+from scalegnn.kernels.either import arange, cast, lengths, like, rows_of
 from scalegnn.kernels.induce import induce
-from scalegnn.kernels.sample import relabel, sample_rows, take
-from scalegnn.sampling.protocol import Request
+from scalegnn.kernels.sample import offsets_of, relabel, sample_rows, take
+from scalegnn.sampling.protocol import Request, UnitSchedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,35 +21,39 @@ class Subgraph:
     indices: np.ndarray
     positions: np.ndarray  # each edge's position in the whole topology
     is_induced: bool = False
+    nodes_repeat: bool = False
 
     @classmethod
     def induced(cls, topology: Topology, nodes: np.ndarray, groups: np.ndarray | None = None) -> "Subgraph":
         """All edges among `nodes`; with the offsets `groups`, all within each run of them."""
-        return cls(nodes, *induce(topology.indptr, topology.indices, nodes, groups), is_induced=True)
+        indptr, indices, positions = induce(topology.indptr, topology.indices, nodes, groups)
+        return cls(nodes, indptr, indices, positions, is_induced=True, nodes_repeat=groups is not None)
 
     def _chances_beside_loops(self, topology: Topology) -> np.ndarray | None:
         """An induced subgraph keeps every self-loop, so only a node's other edges stand for those that it lost."""
-        targets = row_of_entries(self.indptr, self.indices.dtype)
+        targets = rows_of(self.indptr, len(self.indices))
         if not (is_loop := targets == self.indices).any():
             return None
-        loops = np.bincount(targets[is_loop], minlength=len(self.nodes))
-        kept = (np.diff(self.indptr) - loops) / np.maximum(topology.degrees(self.nodes) - loops, 1)
-        return np.where(is_loop, np.float32(1), kept.astype(np.float32)[targets])
+        loops = lengths(take(offsets_of(is_loop), self.indptr))
+        kept = (lengths(self.indptr) - loops) / (topology.degrees(self.nodes) - loops).clip(min=1)
+        return take(cast(kept, np.float32), targets) * ~is_loop + is_loop
 
     def sample(
         self,
         request: Request,
         rows: np.ndarray,
         *,
+        topology: Topology | None = None,
         weights: np.ndarray | None = None,
         chances: np.ndarray | None = None,
         loss_weights: np.ndarray | None = None,
     ) -> Sample:
         """Blocks that compute, on this subgraph, the rows `rows`, and in each layer only what those need.
 
-        `weights` replaces the topology's. `chances` is each edge's chance of being here, given that its target is.
+        `topology` is the copy of the graph's that this came from, and `weights` replaces its own.
+        `chances` is each edge's chance of being here, given that its target is.
         """
-        topology, nodes = request.graph._topology, self.nodes
+        topology, nodes = topology or request.graph._topology, self.nodes
         if request.layers == 0:
             return Sample(blocks=(bare(nodes[rows]),), loss_weights=loss_weights)
         if weights is None and topology.weights is not None:
@@ -64,7 +68,7 @@ class Subgraph:
                 own=np.arange(len(nodes)),
                 weights=weights,
             )
-            return Sample(blocks=(block,), rows=rows, loss_weights=loss_weights)
+            return Sample(blocks=(block,), rows=rows, loss_weights=loss_weights, is_subgraph=True)
 
         unbiased_mean, blocks = chances is not None, []
         if chances is None and self.is_induced:
@@ -74,9 +78,9 @@ class Subgraph:
             targets, senders = nodes[rows], take(self.indices, places)
             if layer:
                 rows, indices = relabel(rows, senders, len(nodes))
-                sources, own = nodes[rows], np.arange(len(targets))
+                sources, own = nodes[rows], arange(len(targets), rows)
             else:  # the input layer reads the features by global id
-                indices, sources, own = take(nodes, senders).astype(topology.indices.dtype), None, targets
+                indices, sources, own = cast(take(nodes, senders), topology.indices.dtype), None, targets
             blocks.append(
                 Block(
                     indptr=indptr,
@@ -86,14 +90,27 @@ class Subgraph:
                     num_sources=topology.num_nodes if sources is None else len(sources),
                     own=own,
                     weights=None if weights is None else take(weights, places),
-                    scale=(topology.degrees(targets) / np.maximum(counts, 1)).astype(np.float32),
+                    scale=cast(topology.degrees(targets) / counts.clip(min=1), np.float32),
                     chances=None if chances is None else take(chances, places),
                     unbiased_mean=unbiased_mean,
+                    targets_repeat=self.nodes_repeat and sources is None,
                 )
             )
         return Sample(blocks=tuple(reversed(blocks)), loss_weights=loss_weights)
 
 
-def induced_sample(request: Request, nodes: np.ndarray, is_seed: np.ndarray) -> Sample:
-    """The subgraph among `nodes`, to predict the seeds in it."""
-    return Subgraph.induced(request.graph._topology, nodes).sample(request, np.flatnonzero(is_seed[nodes]))
+class InducedSchedule(UnitSchedule):
+    """Each step is the subgraph among some nodes, to predict the seeds in it."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._topology, self._is_seed = request, request.graph._topology, request.seed_mask()
+
+    def move_to(self, topology: Topology) -> bool:
+        if self._request.layers:
+            self._topology = topology
+        return bool(self._request.layers)
+
+    def _among(self, nodes: np.ndarray) -> Sample:
+        topology = self._topology
+        rows = like(np.flatnonzero(self._is_seed[nodes]), topology.indptr)
+        return Subgraph.induced(topology, like(nodes, topology.indptr)).sample(self._request, rows, topology=topology)

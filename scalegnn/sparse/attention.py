@@ -3,28 +3,48 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from scalegnn.kernels import attention, csr, pairs
+from scalegnn.kernels import attention, csr, pairs, tensor_products
+from scalegnn.kernels.either import arange, is_tensor, rows_of
 from scalegnn.kernels.sample import take
 from scalegnn.sparse.matrix import Matrix
-from scalegnn.sparse.tensors import empty, to_array
+from scalegnn.sparse.on_device import pair_scores_on_device
+from scalegnn.sparse.tensors import empty, to_array, to_tensor
 
 
 def for_heads(matrix: Matrix, heads: int) -> Matrix:
     """The pattern of `matrix` once for each head, to multiply [sources, heads, width] viewed as 2-D."""
-    pattern = attention.repeat_for_heads(matrix.indptr, matrix.indices, heads, matrix.num_columns)
-    return Matrix(*pattern, csr.NO_VALUES, matrix.num_columns * heads)
+    indptr, indices = attention.repeat_for_heads(matrix.indptr, matrix.indices, heads, matrix.num_columns)
+    ignored = None if matrix.ignored is None else take(matrix.ignored, entries_for_heads(matrix, heads) // heads)
+    return Matrix(indptr, indices, csr.NO_VALUES, matrix.num_columns * heads, ignored)
+
+
+def entries_for_heads(matrix: Matrix, heads: int) -> Tensor:
+    """For each entry of `for_heads(matrix)`, its place in [entries, heads]."""
+    count = len(matrix.indices)
+    return to_tensor(attention.repeat_for_heads(matrix.indptr, arange(count, matrix.indptr), heads, count)[1])
 
 
 def attend(matrix: Matrix, source: Tensor, target: Tensor, entry: Tensor | None, slope: float) -> Tensor:
     """Each row's softmax of leaky_relu(source[column] + target[row] + entry), as [entries]."""
+    if is_tensor(matrix.indptr):
+        rows = rows_of(matrix.indptr, len(matrix.indices))
+        logits = take(source.float(), matrix.indices) + take(target.float(), rows)
+        logits = F.leaky_relu(logits if entry is None else logits + entry, slope)
+        logits = logits if matrix.ignored is None else logits.masked_fill(matrix.ignored, -torch.inf)
+        return tensor_products.softmax(rows, matrix.num_rows, logits)
     return _Attend.apply(matrix, slope, source, target, torch.empty(0) if entry is None else entry)
 
 
 def pair_scores(matrix: Matrix, left: Tensor, right: Tensor, att: Tensor, slope: float) -> Tensor:
     """att[head] . leaky_relu(left[column] + right[row]) for each entry of a matrix from `for_heads`."""
+    if is_tensor(matrix.indptr):
+        return pair_scores_on_device(
+            rows_of(matrix.indptr, len(matrix.indices)), matrix.indices, left, right, att, slope
+        )
     return _PairScores.apply(matrix, slope, left, right, att)
 
 

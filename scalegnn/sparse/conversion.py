@@ -33,7 +33,7 @@ def convert(edges: Any, to: str, *, num_nodes: int | None = None, rows: str = "t
     """The same edges in another form, on the CPU, in O(nodes + edges) time and memory unless a form is dense.
 
     Args:
-        edges: a Graph; a pair (edge_index, weights or None); an int64 tensor [2, edges]; or a square matrix:
+        edges: a Graph; a pair (edge_index, weights or None); integers of shape [2, edges], even [2, 2]; or a matrix:
             dense, torch.sparse, SciPy or torch-sparse's.
         to: "coo" gives the pair (edge_index, float32 weights or None); "dense", "csr" and "torch-coo" a float32
             tensor of that layout; "sparse-tensor" a SparseTensor; "scipy" a csr_array. The first three matrices
@@ -62,7 +62,11 @@ def convert(edges: Any, to: str, *, num_nodes: int | None = None, rows: str = "t
 
 
 def _count_nodes(edge_index: np.ndarray, given: int | None) -> int:
-    return max(0, int(edge_index.max(initial=-1)) + 1) if given is None else whole_number("num_nodes", given, 0)
+    return (
+        max(0, int(edge_index.max()) + 1 if edge_index.size else 0)
+        if given is None
+        else whole_number("num_nodes", given, 0)
+    )
 
 
 def _check(to: str, size: int, count: int, weights: np.ndarray | None, num_nodes: int | None) -> None:
@@ -91,7 +95,8 @@ def _edge_list(edges: Any, rows: str) -> tuple[np.ndarray, np.ndarray | None, in
     elif isinstance(edges, torch.Tensor | np.ndarray):
         array = as_array(edges)
         if array.ndim == 2 and len(array) == 2 and array.dtype.kind in "iu":
-            return array, None, None
+            sizes = [size for size in edges.sparse_size() if size] if hasattr(edges, "sparse_size") else []  # EdgeIndex
+            return array, None, max(sizes) if len(sizes) == 2 else None
         (row, column), shape = np.nonzero(array) if array.ndim == 2 else (array, array), array.shape
         values = array[row, column] if array.ndim == 2 else None
     else:

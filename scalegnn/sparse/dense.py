@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -24,6 +25,11 @@ def dense(
         x, weight = multiply(x, weight.t()), None
     if weight is not None and x.shape[1:] != weight.shape[1:]:
         raise ValueError(f"Rows of shape {list(x.shape)} do not fit a weight of shape {list(weight.shape)}.")
+    if not x.is_cpu:
+        x = F.linear(x, weight, bias) if weight is not None else x if bias is None else x + bias
+        return F.dropout(x.relu(), dropout) if relu else x
+    if weight is not None and torch.is_autocast_enabled("cpu"):
+        x, weight = F.linear(x, weight).float(), None
     if weight is None and not relu:
         return x if bias is None else x + bias
     key = int(torch.randint(1 << 62, ())) if dropout else 0

@@ -1,10 +1,11 @@
 """Features as an input layer takes them: where they lie, gathered, or as sparse rows."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, SparseFeatures
+from scalegnn.hardware.features import DeviceFeatures
+from scalegnn.kernels.either import Array
 from scalegnn.kernels.sample import sample_rows, take
 from scalegnn.sparse.matrix import Matrix
 from scalegnn.sparse.tensors import to_tensor
@@ -27,4 +28,11 @@ def rows_to_project(features: FeatureSource, ids: np.ndarray | None) -> Tensor |
         return Matrix(indptr, take(features.indices, places), take(features.values, places), features.width)
     if ids is None and isinstance(features, ArrayFeatures) and features.format == "fp32":
         return to_tensor(features.array)
-    return torch.from_numpy(features.read(np.arange(features.shape[0]) if ids is None else ids))
+    if ids is None and isinstance(features, DeviceFeatures):
+        return features.widen(features.array)
+    return read_rows(features, ids)
+
+
+def read_rows(features: FeatureSource, ids: Array | None) -> Tensor:
+    """The dense rows of `ids`, or all rows, on the device that the source delivers to."""
+    return to_tensor(features.read(np.arange(features.shape[0]) if ids is None else ids))

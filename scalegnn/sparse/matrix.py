@@ -10,18 +10,22 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scalegnn.graph.features import ArrayFeatures
+from scalegnn.hardware.features import DeviceFeatures
 from scalegnn.kernels import csr, narrow, products
+from scalegnn.kernels.either import Array, is_tensor, like
 from scalegnn.kernels.ledger import hold, record
 from scalegnn.kernels.sample import take
+from scalegnn.sparse.on_device import multiply_on_device
 from scalegnn.sparse.tensors import empty, to_array
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    indptr: np.ndarray
-    indices: np.ndarray
-    values: np.ndarray  # float32; may be empty if `multiply` is always given its own
+    indptr: Array
+    indices: Array
+    values: Array  # float32; may be empty if `multiply` is always given its own
     num_columns: int
+    ignored: Tensor | None = None  # on a device: the entries that attention must treat as absent
 
     def __post_init__(self) -> None:
         record("entries", len(self.indices))
@@ -49,16 +53,18 @@ class Matrix:
 
 
 # What a layer takes. The input layer may get features where they lie, or sparse ones; neither has a gradient.
-Rows = Tensor | ArrayFeatures | Matrix
+Rows = Tensor | ArrayFeatures | DeviceFeatures | Matrix
 
 
-def multiply(matrix: Matrix, x: Tensor | ArrayFeatures, values: Tensor | None = None) -> Tensor:
+def multiply(matrix: Matrix, x: Tensor | ArrayFeatures | DeviceFeatures, values: Tensor | None = None) -> Tensor:
     """matrix @ x, for x of shape [columns, width], in O(entries * width) time.
 
     `values` ([entries]) replaces the matrix's own, and gets a gradient too.
     """
     if len(x.shape) != 2 or len(x) != matrix.num_columns:
         raise ValueError(f"A matrix of {matrix.num_columns} columns cannot multiply shape {list(x.shape)}.")
+    if is_tensor(matrix.indptr):
+        return multiply_on_device(matrix.indptr, matrix.indices, matrix.values if values is None else values, x)
     return _Multiply.apply(matrix, x, values)
 
 
@@ -89,8 +95,12 @@ class _Multiply(torch.autograd.Function):
         return None, grad_x, grad_values
 
 
-def select_rows(x: Rows, rows: np.ndarray) -> Tensor:
+def select_rows(x: Rows, rows: Array) -> Tensor:
     """x[rows], dense."""
+    if isinstance(x, DeviceFeatures):
+        return x.read(rows)
+    if isinstance(x, Tensor) and (is_tensor(rows) or not x.is_cpu):
+        return x.index_select(0, rows if is_tensor(rows) else like(rows, x))
     if isinstance(x, Matrix):
         out = empty(len(rows), x.num_columns)
         narrow.expand(x.indptr, x.indices, x.values, rows, out.numpy())

@@ -1,6 +1,6 @@
 """The matrix that each kind of layer multiplies by, so that one kernel serves them all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,24 +8,29 @@ from scalegnn.errors import DataError
 from scalegnn.graph.batch import Block
 from scalegnn.graph.graph import Graph
 from scalegnn.kernels import csr
+from scalegnn.kernels.either import Array, cast, full, is_tensor, lengths, like, repeat, rows_of
 from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.sparse.matrix import Matrix
 
 
 def _coefficients(block: Block, mean: bool) -> tuple[np.ndarray, np.ndarray]:
     """A factor for each edge (or none), and one for each target, that make a mean or a sum."""
-    counts = np.maximum(np.diff(block.indptr), 1).astype(np.float32)
+    counts = cast(lengths(block.indptr).clip(min=1), np.float32)
     if mean and block.unbiased_mean:
         assert block.chances is not None
         assert block.scale is not None
-        return 1 / block.chances, 1 / np.maximum(counts * block.scale, 1)
-    return csr.NO_VALUES, 1 / counts if mean else np.ones_like(counts)
+        return 1 / block.chances, 1 / (counts * block.scale).clip(min=1)
+    return csr.NO_VALUES, 1 / counts if mean else full(len(counts), 1, counts)
+
+
+def _for_edges(values: Array, block: Block) -> Array:
+    return repeat(values, lengths(block.indptr), len(block.indices))
 
 
 def neighbours(block: Block, *, mean: bool) -> Matrix:
     """The mean or sum over each target's neighbours."""
     of_edges, scale = _coefficients(block, mean)
-    values = np.repeat(scale, np.diff(block.indptr))
+    values = _for_edges(scale, block)
     return Matrix(block.indptr, block.indices, values * of_edges if len(of_edges) else values, block.num_sources)
 
 
@@ -37,9 +42,10 @@ def neighbours_plus_self(block: Block, *, mean: bool = False, paired: bool = Fal
     indices, own, columns = block.indices, block.own, block.num_sources
     if paired:
         columns *= 2
-        indices, own = 2 * indices.astype(csr.index_dtype(columns), copy=False), 2 * own.astype(np.int64) + 1
+        indices, own = 2 * cast(indices, csr.index_dtype(columns)), 2 * cast(own, np.int64) + 1
     values, scale = _coefficients(block, mean)
-    return Matrix(*csr.append_to_rows(block.indptr, indices, values, scale, own, np.ones_like(scale)), columns)
+    indptr, indices, values = csr.append_to_rows(block.indptr, indices, values, scale, own, full(len(own), 1, own))
+    return Matrix(indptr, indices, values, columns)
 
 
 def neighbours_beside_self(block: Block, *, mean: bool) -> Matrix:
@@ -48,19 +54,19 @@ def neighbours_beside_self(block: Block, *, mean: bool) -> Matrix:
     Viewed as [targets, 2 * width] the product is [neighbours | self], ready for a single matmul.
     """
     joined = neighbours_plus_self(block, mean=mean)
-    indptr = np.repeat(joined.indptr, 2)[1:]
+    indptr = repeat(joined.indptr, 2, 2 * len(joined.indptr))[1:]
     indptr[1::2] -= 1
     return Matrix(indptr, joined.indices, joined.values, joined.num_columns)
 
 
 def weighted(block: Block) -> Matrix:
     """The edges and their weights, as they are."""
-    values = np.ones(len(block.indices), np.float32) if block.weights is None else block.weights
+    values = full(len(block.indices), 1, block.indices) if block.weights is None else block.weights
     return Matrix(block.indptr, block.indices, values, block.num_sources)
 
 
-def _is_loop(block: Block) -> np.ndarray:
-    return block.indices == np.repeat(block.own.astype(block.indices.dtype), np.diff(block.indptr))
+def _is_loop(block: Block) -> Array:
+    return block.indices == _for_edges(cast(block.own, block.indices.dtype), block)
 
 
 def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
@@ -68,6 +74,8 @@ def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
 
     Its weight is `loop_weight`; None means the mean of the target's other edges.
     """
+    if is_tensor(block.indptr):
+        return _with_loops_ignored(block, loop_weight)
     indptr, indices, counts = block.indptr, block.indices, np.diff(block.indptr)
     weights = csr.NO_VALUES if block.weights is None else block.weights
     if len(loops := np.flatnonzero(_is_loop(block))):
@@ -78,8 +86,22 @@ def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
         loop = csr.row_sums(indptr, indices, weights, None)[0] / np.maximum(counts, 1)
     else:
         loop = np.full(len(counts), loop_weight)
-    parts = csr.append_to_rows(indptr, indices, weights, np.ones(len(counts)), block.own, loop)
-    return Matrix(*parts, block.num_sources)
+    indptr, indices, values = csr.append_to_rows(indptr, indices, weights, np.ones(len(counts)), block.own, loop)
+    return Matrix(indptr, indices, values, block.num_sources)
+
+
+def _with_loops_ignored(block: Block, loop_weight: float | None) -> Matrix:
+    """Removing the self-loops would make the host wait for the device to count them."""
+    loops, weights, ones = _is_loop(block).float(), weighted(block).values, full(len(block.own), 1, block.own)
+    if loop_weight is None:
+        rows = rows_of(block.indptr, len(loops))
+        total, count = ((0 * ones).index_add_(0, rows, (1 - loops) * each) for each in (weights, 1))
+        loop = total / count.clip(min=1)
+    else:
+        loop = loop_weight * ones
+    indptr, indices, values = csr.append_to_rows(block.indptr, block.indices, weights, ones, block.own, loop)
+    ignored = csr.append_to_rows(block.indptr, block.indices, loops, ones, block.own, 0 * ones)[2] > 0
+    return Matrix(indptr, indices, values, block.num_sources, ignored)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +111,15 @@ class Normalisation:
     factor: np.ndarray  # degree ** -0.5
     loop: np.ndarray | None  # the weight of each node's one self-loop; None: loops are ordinary edges
     fill: float | None  # that weight, for a node that had none
+    _copies: dict[object, tuple[Array, Array]] = field(default_factory=dict, repr=False)
+
+    def beside(self, array: Array) -> tuple[Array, Array]:
+        """`factor` and `loop`, where `array` is."""
+        if not is_tensor(array):
+            return self.factor, self.loop
+        if array.device not in self._copies:
+            self._copies[array.device] = like(self.factor, array), None if self.loop is None else like(self.loop, array)
+        return self._copies[array.device]
 
     @classmethod
     def of(cls, graph: Graph, fill: float | None) -> "Normalisation":
@@ -109,16 +140,17 @@ class Normalisation:
 def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
     """The rows of D^-1/2 (A + I) D^-1/2, or of A. Sampled rows are scaled up, which keeps them unbiased."""
     values = weighted(block).values
-    scale = np.ones(len(block.targets), np.float32) if block.scale is None else block.scale
+    scale = full(len(block.targets), 1, values) if block.scale is None else block.scale
     if block.chances is not None:
-        values, scale = values / block.chances, np.ones_like(scale)
+        values, scale = values / block.chances, full(len(scale), 1, scale)
     if normalisation is not None:
-        factor = normalisation.factor
+        factor, loops = normalisation.beside(values)
+        own = take(factor, block.targets)
         nodes = block.indices if block.sources is None else take(block.sources, block.indices)
-        values, scale = values * take(factor, nodes), scale * factor[block.targets]
-        if normalisation.loop is not None:
-            values[_is_loop(block)] = 0
-            loop = normalisation.loop[block.targets] * factor[block.targets] ** 2
-            parts = csr.append_to_rows(block.indptr, block.indices, values, scale, block.own, loop)
-            return Matrix(*parts, block.num_sources)
-    return Matrix(block.indptr, block.indices, values * np.repeat(scale, np.diff(block.indptr)), block.num_sources)
+        values, scale = values * take(factor, nodes), scale * own
+        if loops is not None:
+            values *= ~_is_loop(block)
+            loop = take(loops, block.targets) * own**2
+            indptr, indices, values = csr.append_to_rows(block.indptr, block.indices, values, scale, block.own, loop)
+            return Matrix(indptr, indices, values, block.num_sources)
+    return Matrix(block.indptr, block.indices, values * _for_edges(scale, block), block.num_sources)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from scalegnn.kernels.csr import row_of_entries
+from scalegnn.hardware.devices import free_device_bytes
+from scalegnn.kernels.either import cast, rows_of
 from scalegnn.sparse.conversion import sparse_tensor_class
 from scalegnn.sparse.footprint import check_fits, held_bytes, message_bytes
 from scalegnn.sparse.matrix import Matrix, multiply
@@ -19,8 +19,8 @@ Shape = tuple[int, int, int, int]
 
 
 def _entries(matrix: Matrix, values: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    rows, columns = row_of_entries(matrix.indptr), matrix.indices.astype(np.int64)
-    return torch.from_numpy(rows), torch.from_numpy(columns), to_tensor(matrix.values) if values is None else values
+    rows, columns = rows_of(matrix.indptr, len(matrix.indices)), cast(matrix.indices, np.int64)
+    return to_tensor(rows), to_tensor(columns), to_tensor(matrix.values) if values is None else values
 
 
 def _by_messages(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor:
@@ -39,6 +39,10 @@ def _by_torch_sparse(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor
     if not len(rows):  # its kernel divides by the mean length of a row
         return _by_messages(matrix, x, values)
     return sparse_tensor_class()(row=rows, col=columns, value=values, sparse_sizes=matrix.shape).matmul(x)
+
+
+def _free_beside(x: Tensor) -> int | None:
+    return None if x.is_cpu else free_device_bytes(x.device)
 
 
 _PRODUCTS: dict[str, Callable[[Matrix, Any, Tensor | None], Tensor]] = {
@@ -62,9 +66,17 @@ class Representation:
         """Whether it runs on our kernels, which can also read features where they lie."""
         return self.name == "csr"
 
+    @property
+    def complexity(self) -> tuple[str, str] | None:
+        """Time and space of a step, where they are not those of CSR."""
+        return {"coo": ("L (m H + n H^2)", "L n H + m H"), "dense": ("L (n^2 H + n H^2)", "L (n^2 + n H)")}.get(
+            self.name
+        )
+
     def multiply(self, matrix: Matrix, x: Any, values: Tensor | None = None) -> Tensor:
         if not self.fused:
-            self.check([(*matrix.shape, len(matrix.indices), x.shape[1])])
+            self.check([(*matrix.shape, len(matrix.indices), x.shape[1])], _free_beside(x))
+            x, values = x.float(), None if values is None else values.float()
         return _PRODUCTS[self.name](matrix, x, values)
 
     def step_bytes(self, shapes: Sequence[Shape]) -> int:

@@ -13,8 +13,10 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().float().contiguous().numpy()
 
 
-def to_tensor(array: np.ndarray) -> Tensor:
+def to_tensor(array: np.ndarray | Tensor) -> Tensor:
     """A view of `array`. If that is a read-only mapping, the tensor must never be written or handed out."""
+    if isinstance(array, Tensor):
+        return array
     if array.flags.writeable:
         return torch.from_numpy(array)
     with warnings.catch_warnings():

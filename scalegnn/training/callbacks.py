@@ -13,11 +13,18 @@ if TYPE_CHECKING:
 class Callback:
     """Override any of these methods. Each may call `trainer.stop()`."""
 
+    @property
+    def _needs_each_step(self) -> bool:
+        return getattr(self.on_step_end, "__func__", None) is not Callback.on_step_end
+
     def on_fit_start(self, trainer: "Trainer") -> None:
         """Before the first step."""
 
     def on_step_end(self, trainer: "Trainer", step: int, loss: float) -> None:
-        """After each optimiser step, counted from 1. The gradients are still in place."""
+        """After each optimiser step, counted from 1. The gradients are still in place.
+
+        On a GPU, overriding this makes the host wait for every step's loss.
+        """
 
     def on_epoch_end(self, trainer: "Trainer", epoch: Epoch) -> None:
         """After each epoch and its validation."""
@@ -27,6 +34,8 @@ class Callback:
 
 
 class TensorBoard(Callback):
+    _needs_each_step = False  # it can take the losses in bunches
+
     def __init__(self, folder: PathLike) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from scalegnn.errors import OptionError, TrainingError
-from scalegnn.graph.batch import Sample
+from scalegnn.errors import OptionError
+from scalegnn.hardware.devices import forked_generators, peak_device_bytes, reset_peak
 from scalegnn.hardware.memory import PeakMemory
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.kernels.random import derive_key
 from scalegnn.options import MAX_EPOCHS, PATIENCE_EPOCHS, PATIENCE_STEPS, FitOptions, changed
 from scalegnn.progress import Progress, warn
 from scalegnn.training.best import Best
 from scalegnn.training.prediction import epoch_work
 from scalegnn.training.result import Epoch, Result
+from scalegnn.training.steps import Step, check_finite
 
 if TYPE_CHECKING:
     from scalegnn.training.trainer import Trainer
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _STEP_OVER_FORWARD = 2.5
 # Validation that costs less than this many multiply-adds, about a second, runs every epoch regardless.
 _CHEAP_VALIDATION = 4e10
+# On a GPU, losses are read this many steps at a time, so that the host does not wait for each.
+_MOST_PENDING = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +97,8 @@ class Fit:
             callback.on_fit_start(trainer)
         self._start, stopped_by, peak = time.perf_counter(), "error", PeakMemory()
         try:
-            with peak, torch.random.fork_rng(devices=[]), torch.enable_grad():
+            reset_peak(trainer.device)
+            with peak, forked_generators(trainer.device), torch.enable_grad():
                 trainer._prepare()
                 ended = self._train() if trains else "done"
                 self._spread_labels()
@@ -158,25 +161,26 @@ class Fit:
     def _epoch(self, progress: Progress) -> Epoch:
         trainer, limits, watch = self._trainer, self._limits, Stopwatch()
         number, lr, first_step = len(self._epochs) + 1, trainer._optimization.lr, self._steps
-        total = mass = 0.0
-        seeds = 0
-        epoch = trainer._next_epoch()
         trainer.model.train()
-        options = trainer._options
-        with closing(trainer._schedule.epoch(epoch, parts=options.accumulate, prefetch=options.prefetch)) as steps:
-            for step in range(min(limits.steps_per_epoch, limits.steps - self._steps)):
+        eager = trainer.device.type == "cpu" or any(callback._needs_each_step for callback in trainer._callbacks)
+        pending: list[Step] = []
+        total = mass = 0.0
+        seeds, count = 0, min(limits.steps_per_epoch, limits.steps - self._steps)
+        with closing(trainer._stepper.epoch(trainer._next_epoch(), 0, self._steps, watch)) as steps:
+            for index in range(count):
                 with watch.section("step"):
-                    with watch.section("sample"):
-                        samples = next(steps)
-                    torch.default_generator.manual_seed(derive_key(options.seed, "dropout", epoch, step))
-                    loss, step_mass = self._step(samples, watch)
-                total, mass = total + loss * step_mass, mass + step_mass
-                seeds += sum(len(sample.seeds) for sample in samples)
+                    pending.append(next(steps))
+                    due = eager or len(pending) == _MOST_PENDING or index == count - 1 or trainer._stop_requested
+                    totals = torch.stack([step.total for step in pending]).tolist() if due else []
                 self._steps += 1
                 progress.advance()
-                for callback in trainer._callbacks:
-                    callback.on_step_end(trainer, self._steps, loss)
-                if trainer._stop_requested:
+                for late, (step, value) in enumerate(zip(pending, totals, strict=False), 1 - len(pending)):
+                    check_finite(value, self._steps + late)
+                    total, mass, seeds = total + value, mass + step.mass, seeds + step.seeds
+                    for callback in trainer._callbacks:
+                        callback.on_step_end(trainer, self._steps + late, value / (step.mass or 1))
+                del pending[: len(totals)]
+                if trainer._stop_requested and not pending:
                     break
         if not seeds and self._steps - first_step == limits.steps_per_epoch:
             warn(
@@ -208,24 +212,6 @@ class Fit:
             lr=lr,
         )
 
-    def _step(self, samples: list[Sample], watch: Stopwatch) -> tuple[float, float]:
-        """One optimiser step. Returns its mean loss, and what that is a mean over."""
-        trainer = self._trainer
-        trainer.optimizer.zero_grad()
-        total = mass = 0.0
-        for batch in (trainer._batch(sample) for sample in samples if len(sample.seeds)):
-            out = trainer._executor(batch._sample, trainer.graph._features, watch)
-            loss, part_mass = trainer._task.loss(out, batch.y, batch.weight), trainer._task.mass(batch.y)
-            (loss if len(samples) == 1 else loss * part_mass).backward()
-            total, mass = total + loss.item() * part_mass, mass + part_mass
-        if not math.isfinite(total):
-            raise TrainingError(
-                f"The loss became {total} at step {self._steps + 1}. Lower the learning rate, clip the "
-                "gradient, or scale the features and targets down."
-            )
-        trainer._optimization.step(1 if len(samples) == 1 else mass or 1)
-        return total / (mass or 1), mass
-
     def _result(self, stopped_by: str, peak: PeakMemory) -> Result:
         trainer = self._trainer
         return Result(
@@ -242,5 +228,6 @@ class Fit:
             path=trainer._executor.path,
             peak_private_bytes=peak.private,
             peak_mapped_bytes=peak.mapped,
+            peak_device_bytes=peak_device_bytes(trainer.device),
             config=trainer._config(self._options),
         )

@@ -6,27 +6,29 @@ one's projection of the rows, when that is narrower: for the usual last layer, c
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from scalegnn.algorithms.layers import widest
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.norms import Moments, needs_moments, with_moments
-from scalegnn.algorithms.stage import Size, Stage
+from scalegnn.algorithms.reach import layer_nodes, layer_sizes
+from scalegnn.algorithms.stage import Stage
 from scalegnn.algorithms.steps import Step, run
 from scalegnn.graph.batch import bare, incoming
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.graph import Graph
+from scalegnn.hardware.features import CachedFeatures
+from scalegnn.hardware.placement import Placement
 from scalegnn.hardware.workspace import Workspace
-from scalegnn.kernels import products
+from scalegnn.kernels.either import is_tensor, like
 from scalegnn.kernels.locality import neighbourly_order
-from scalegnn.kernels.sample import reach, take
-from scalegnn.sparse.inputs import rows_to_project
+from scalegnn.kernels.sample import take
+from scalegnn.sparse.inputs import read_rows, rows_to_project
 from scalegnn.sparse.matrix import select_rows
+from scalegnn.training.feed import placed_sources
 
 # Some rows of a result, and where they belong.
 Chunk = tuple[slice, Tensor]
@@ -41,24 +43,11 @@ _LEAST_NODES_TO_ORDER = 100_000
 class ExactInference:
     """The plan to compute `nodes` (sorted and distinct). Make and run it in evaluation mode."""
 
-    def __init__(self, executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray) -> None:
-        self._executor, self._graph, self._wanted = executor, graph, nodes
-        topology = graph._topology
-        # Layer k reads the rows of _nodes[k] and makes those of _nodes[k + 1].
-        self._nodes = [nodes]
-        for number in reversed(range(executor.depth)):
-            if any(map(needs_moments, executor.stage(number, (1, 1, 1))[1])):
-                self._nodes[0] = np.arange(graph.num_nodes)
-            targets = self._nodes[0]
-            same = len(targets) == graph.num_nodes or (number == 0 and executor.tables is not None)
-            self._nodes.insert(0, targets if same else reach(topology.indptr, topology.indices, targets))
-        self.sizes: list[Size] = [
-            (len(sources), len(targets), int(topology.degrees(targets).sum()))
-            for sources, targets in zip(self._nodes, self._nodes[1:], strict=False)
-        ]
+    def __init__(self, executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray, placement: Placement) -> None:
+        self._executor, self._graph, self._wanted, self._placement = executor, graph, nodes, placement
+        self._nodes = layer_nodes(executor, graph, nodes)
+        self.sizes = layer_sizes(executor, graph, self._nodes)
         tables = executor.tables.hops if executor.tables else ()
-        if tables:
-            self.sizes[0] = (*self.sizes[0][:2], 0)
         self._width = max(widest(executor), graph.num_features * max(1, len(tables)))
         self._row_bytes = 4 * _ROW_COPIES * self._width
 
@@ -68,54 +57,60 @@ class ExactInference:
         return sum(size[1] for size in self.sizes)
 
     def run(self, space: Workspace, advance: Callable[[int], None]) -> np.ndarray:
-        executor, features, wanted = self._executor, self._graph._features, self._wanted
-        sizes = [executor.input_size(self.sizes[0], features), *self.sizes[1:]]
+        executor, wanted, self._space = self._executor, self._wanted, space
+        tables = placed_sources(executor, self._graph, self._placement)
+        self._chunk_bytes = self._placement.chunk_bytes(space)
+        sizes = [executor.input_size(self.sizes[0], tables[0]), *self.sizes[1:]]
         stages = [executor.stage(number, size) for number, size in enumerate(sizes)]
-        layer_nodes = self._in_cache_order()
-        z, sources = self._input(stages[0][0], layer_nodes[0], space)
-        outputs: list[Tensor] = []
+        nodes = self._in_cache_order()
+        z, sources = self._input(stages[0][0], tables[0], nodes[0])
+        outputs: list[Any] = []
         for number, (stage, steps) in enumerate(stages):
-            targets = layer_nodes[number + 1]
+            targets = nodes[number + 1]
             if number == 0 and executor.tables is not None:
-                chunks = self._looked_up(stage, executor.tables.sources, targets, space, advance)
+                chunks = self._looked_up(stage, tables, targets, advance)
             else:
-                chunks = self._propagated(stage, tuple(z), sources, targets, space, advance)
+                chunks = self._propagated(stage, tuple(z), sources, targets, advance)
             z.clear()  # so that the rows go as soon as `chunks` is used up
-            chunks = self._stepped(chunks, steps, len(targets), space)
+            chunks = self._stepped(chunks, steps, len(targets))
             if number == executor.depth - 1:
-                outputs += _collect(_selected(chunks, targets, wanted), len(wanted), space)
+                outputs += self._collect(_selected(chunks, targets, wanted), len(wanted), last=not executor.has_head)
                 break
             if executor.jumps:
-                (kept,) = _collect(((rows, [x]) for rows, x in chunks), len(targets), space)
-                chunks = self._stored(kept, space)
-                outputs += _collect(_selected(self._stored(kept, space), targets, wanted), len(wanted), space)
+                (kept,) = self._collect(((rows, [x]) for rows, x in chunks), len(targets))
+                chunks = self._stored(kept)
+                outputs += self._collect(_selected(self._stored(kept), targets, wanted), len(wanted))
                 del kept
-            z, sources = _collect(_projected(chunks, stages[number + 1][0]), len(targets), space), targets
+            z, sources = self._collect(_projected(chunks, stages[number + 1][0]), len(targets)), targets
         if executor.has_head:
-            heads = ((rows, [executor.head([x[rows] for x in outputs])]) for rows in self._slices(len(wanted), space))
-            outputs = _collect(heads, len(wanted), space)
+            heads = ((rows, [executor.head([_run_of(x, rows) for x in outputs])]) for rows in self._slices(len(wanted)))
+            outputs = self._collect(heads, len(wanted), last=True)
         return outputs[-1].numpy()
 
-    def _input(self, stage: Stage, nodes: np.ndarray, space: Workspace) -> tuple[list[Any], np.ndarray | None]:
+    def _collect(self, chunks: _Rows, count: int, *, last: bool = False) -> list[Any]:
+        """Matrices of `count` rows, filled from `chunks`. The `last` stays on the host."""
+        placement = Placement(self._graph._topology) if last else self._placement
+        whole: list[Any] = []
+        for rows, parts in chunks:
+            whole = whole or placement.matrices(self._space, count, *(x.shape[1] for x in parts))
+            for matrix, x in zip(whole, parts, strict=True):
+                placement.store(x, rows, matrix)
+        return whole
+
+    def _input(self, stage: Stage, features: FeatureSource, nodes: np.ndarray) -> tuple[list[Any], np.ndarray | None]:
         """What the input layer propagates, and the nodes of its rows: None for all, in order."""
-        features = self._graph._features
         if self._executor.tables is not None:
             return [], None
-        if stage.project is None and self._executor.reads_in_place(features):
+        if stage.project is None and (self._executor.reads_in_place(features) or isinstance(features, CachedFeatures)):
             return [features], None
-        read = partial(rows_to_project, features) if stage.project else lambda ids: torch.from_numpy(features.read(ids))
-        inputs: Iterator[Any] = ((rows, read(nodes[rows])) for rows in self._slices(len(nodes), space))
-        return _collect(_projected(inputs, stage), len(nodes), space), nodes
+        read = rows_to_project if stage.project else read_rows
+        inputs: Iterator[Any] = ((rows, read(features, nodes[rows])) for rows in self._slices(len(nodes)))
+        return self._collect(_projected(inputs, stage), len(nodes)), nodes
 
     def _looked_up(
-        self,
-        stage: Stage,
-        tables: Sequence[FeatureSource],
-        targets: np.ndarray,
-        space: Workspace,
-        advance: Callable[[int], None],
+        self, stage: Stage, tables: Sequence[FeatureSource], targets: np.ndarray, advance: Callable[[int], None]
     ) -> Iterator[Chunk]:
-        for rows in self._slices(len(targets), space):
+        for rows in self._slices(len(targets)):
             nodes = targets[rows]
             yield rows, stage.propagate(tuple(rows_to_project(table, nodes) for table in tables), bare(nodes))
             advance(len(nodes))
@@ -123,18 +118,19 @@ class ExactInference:
     def _in_cache_order(self) -> list[np.ndarray]:
         """Each layer's nodes with neighbours together, where that pays. It halves the time of aggregation."""
         topology = self._graph._topology
-        if topology.num_nodes < _LEAST_NODES_TO_ORDER or sum(size[2] for size in self.sizes) < topology.num_edges:
+        small = topology.num_nodes < _LEAST_NODES_TO_ORDER
+        if small or self._placement.name == "device" or sum(size[2] for size in self.sizes) < topology.num_edges:
             return self._nodes
         order = neighbourly_order(topology.indptr, topology.indices)
         everything = topology.num_nodes
         return [order if len(n) == everything else order[np.isin(order, n, kind="table")] for n in self._nodes]
 
-    def _slices(self, count: int, space: Workspace) -> Iterator[slice]:
-        step = max(1, space.chunk_bytes // self._row_bytes)
+    def _slices(self, count: int) -> Iterator[slice]:
+        step = max(1, self._chunk_bytes // self._row_bytes)
         return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
-    def _stored(self, x: Tensor, space: Workspace) -> Iterator[Chunk]:
-        return ((rows, x[rows]) for rows in self._slices(len(x), space))
+    def _stored(self, x: Any) -> Iterator[Chunk]:
+        return ((rows, _run_of(x, rows)) for rows in self._slices(len(x)))
 
     def _propagated(
         self,
@@ -142,37 +138,46 @@ class ExactInference:
         z: tuple[Any, ...],
         sources: np.ndarray | None,
         targets: np.ndarray,
-        space: Workspace,
         advance: Callable[[int], None],
     ) -> Iterator[Chunk]:
-        """`z` holds the rows of `sources`, or of all nodes."""
-        topology, position = self._graph._topology, None
+        """`z` holds the rows of `sources`, or of all nodes. If it has no room on the device, a chunk sends its own."""
+        topology, position, sent = self._placement.topology, None, isinstance(z[0], CachedFeatures)
         if sources is not None:
-            position = np.empty(topology.num_nodes, topology.indices.dtype)
+            position = np.empty(topology.num_nodes, self._graph._topology.indices.dtype)
             position[sources] = np.arange(len(sources))
+            position, sources = like(position, topology.indptr), like(sources, topology.indptr)
+            sources = sources if is_tensor(sources) else self._placement.move(sources)
         per_row, per_edge = self._executor.representation.chunk_bytes(len(z[0]) * stage.edge_width, self._width)
-        ends = np.cumsum(topology.degrees(targets) * (4 * stage.edge_width + 16 + per_edge) + self._row_bytes + per_row)
+        per_edge += 4 * stage.edge_width + 16 + 64 * is_tensor(topology.indptr) + 4 * sent * sum(x.shape[1] for x in z)
+        ends = np.cumsum(self._graph._topology.degrees(targets) * per_edge + self._row_bytes + per_row)
         start = 0
         while start < len(targets):
-            limit = (ends[start - 1] if start else 0) + space.chunk_bytes
+            limit = (ends[start - 1] if start else 0) + self._chunk_bytes
             rows = slice(start, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
-            block = incoming(topology, targets[rows])
-            if position is not None:
-                indices, own = take(position, block.indices), position[block.own]
+            block = incoming(topology, like(targets[rows], topology.indptr))
+            if sent:
+                block, read = block.local()
+                read = read if position is None else take(position, read)
+            elif position is not None:
+                indices, own = take(position, block.indices), take(position, block.own)
                 block = replace(block, indices=indices, own=own, sources=sources, num_sources=len(z[0]))
-            yield rows, stage.propagate(z, block)
+            yield rows, stage.propagate(tuple(x.read(read) for x in z) if sent else z, self._placement.move(block))
             advance(rows.stop - start)
             start = rows.stop
 
-    def _stepped(self, chunks: Iterator[Chunk], steps: list[Step], count: int, space: Workspace) -> Iterator[Chunk]:
+    def _stepped(self, chunks: Iterator[Chunk], steps: list[Step], count: int) -> Iterator[Chunk]:
         """Apply `steps`. A norm that looks across nodes takes two passes, with all rows kept in between."""
         cut = next((place for place, step in enumerate(steps) if needs_moments(step)), None)
         if cut is None:
             return ((rows, run(steps, x)) for rows, x in chunks)
-        (kept,) = _collect(((rows, [run(steps[:cut], x)]) for rows, x in chunks), count, space)
-        first, *others = (Moments.of(x) for _, x in self._stored(kept, space))
+        (kept,) = self._collect(((rows, [run(steps[:cut], x)]) for rows, x in chunks), count)
+        first, *others = (Moments.of(x) for _, x in self._stored(kept))
         rest = [with_moments(steps[cut], sum(others, first)), *steps[cut + 1 :]]
-        return self._stepped(self._stored(kept, space), rest, count, space)
+        return self._stepped(self._stored(kept), rest, count)
+
+
+def _run_of(x: Any, rows: slice) -> Tensor:
+    return x[rows] if isinstance(x, Tensor) else x.read(np.arange(rows.start, rows.stop))
 
 
 def _projected(chunks: Iterator[Chunk], stage: Stage) -> _Rows:
@@ -189,12 +194,3 @@ def _selected(chunks: Iterator[Chunk], targets: np.ndarray, wanted: np.ndarray) 
         places = np.searchsorted(wanted, nodes).clip(max=len(wanted) - 1)
         found = np.flatnonzero(wanted[places] == nodes)
         yield places[found], [select_rows(x, found)]
-
-
-def _collect(chunks: _Rows, count: int, space: Workspace) -> list[Tensor]:
-    whole: list[Tensor] = []
-    for rows, parts in chunks:
-        whole = whole or [torch.from_numpy(matrix) for matrix in space.matrices(count, *(x.shape[1] for x in parts))]
-        for matrix, x in zip(whole, parts, strict=True):
-            products.scatter(x.numpy(), rows, matrix.numpy())
-    return whole

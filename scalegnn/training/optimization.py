@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from scalegnn.errors import OptionError
+from scalegnn.hardware.precision import Precision
 from scalegnn.options import TrainerOptions, unknown
 
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -19,14 +20,16 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 _SCHEDULERS = ("cosine", "plateau")
 
 
-def _make_optimizer(model: nn.Module, options: TrainerOptions) -> Optimizer:
+def _make_optimizer(model: nn.Module, options: TrainerOptions, fused: bool) -> Optimizer:
     given, parameters = options.optimizer, list(model.parameters())
     if not any(parameter.requires_grad for parameter in parameters):
         raise OptionError("The model has no parameters to train.")
     if isinstance(given, str):
         if given.lower() not in _OPTIMIZERS:
             raise unknown("optimizer", given, _OPTIMIZERS)
-        return _OPTIMIZERS[given.lower()](parameters, lr=options.lr, weight_decay=options.weight_decay)
+        return _OPTIMIZERS[given.lower()](
+            parameters, lr=options.lr, weight_decay=options.weight_decay, fused=fused or None
+        )
     if isinstance(given, type):
         return given(
             parameters,
@@ -44,9 +47,10 @@ def _make_optimizer(model: nn.Module, options: TrainerOptions) -> Optimizer:
 
 
 class Optimization:
-    def __init__(self, model: nn.Module, options: TrainerOptions) -> None:
-        self._options = options
-        self.optimizer = _make_optimizer(model, options)
+    def __init__(self, model: nn.Module, options: TrainerOptions, precision: Precision) -> None:
+        self._options, self.scaler = options, precision.scaler()
+        # A fused step is one launch, and skips an overflow of fp16 without asking the host.
+        self.optimizer = _make_optimizer(model, options, fused=precision.device.type == "cuda")
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise OptionError("LBFGS repeats each step's forward pass, which `fit` does not. Use another optimiser.")
         self.scheduler: Any = None
@@ -88,16 +92,25 @@ class Optimization:
     def _on_plateau(self) -> bool:
         return isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
 
+    def backward(self, loss: torch.Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
     def step(self, divisor: float) -> None:
         """Apply the accumulated gradients, divided by `divisor`."""
         groups = self.optimizer.param_groups
         parameters = [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
+        if parameters:
+            self.scaler.unscale_(self.optimizer)
         if divisor != 1:
             for parameter in parameters:
                 parameter.grad /= divisor
         if self._options.clip is not None:
             nn.utils.clip_grad_norm_(parameters, self._options.clip)
-        self.optimizer.step()
+        if parameters:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:  # a step without seeds. It changes nothing, but a scheduler expects it
+            self.optimizer.step()
         if self.scheduler is not None and self._by_step and not self._on_plateau:
             self.scheduler.step()
 

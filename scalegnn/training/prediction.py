@@ -1,5 +1,6 @@
 """A model's outputs for any nodes: exactly where that can be done, else by sampling."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -10,20 +11,24 @@ import xxhash
 from torch import nn
 from torch_geometric.nn import LabelPropagation
 
-from scalegnn.algorithms.executors import Executor, request_for
+from scalegnn.algorithms.executors import Execution, Executor, make_executor, request_for
 from scalegnn.algorithms.label_spreading import LabelExecutor, LabelSpreading
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.probes import evaluating
+from scalegnn.algorithms.reach import layer_nodes, layer_sizes
 from scalegnn.algorithms.subgraph import SubgraphExecutor
 from scalegnn.graph.graph import Graph
+from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
+from scalegnn.hardware.placement import DevicePlacement, Placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 from scalegnn.kernels.random import derive_key
-from scalegnn.options import SmoothingOptions
+from scalegnn.options import SmoothingOptions, TrainerOptions
 from scalegnn.progress import Progress, format_bytes, warn
 from scalegnn.sampling import Full, Neighbor
 from scalegnn.sampling.protocol import Sampler, Schedule
+from scalegnn.training.feed import fetch
 from scalegnn.training.inference import ExactInference
 
 
@@ -35,6 +40,7 @@ class Predictor:
         executor: Executor,
         graph: Graph,
         outputs: int,
+        placement: Placement,
         *,
         fallback: Neighbor,
         memory: int | None,
@@ -43,13 +49,11 @@ class Predictor:
     ) -> None:
         self._executor, self._graph, self._outputs = executor, graph, outputs
         self._fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
-        self._warned = False
+        self._placement, self._warned = placement, False
         self._smoothing = SmoothingOptions(**smoothing) if smoothing else None
         self._spreading = LabelSpreading(graph) if smoothing or not executor.trains else None
         self._spread: tuple[object, np.ndarray] | None = None  # all nodes' scores, and what they depend on
         self.spilled_bytes = 0
-        if memory is not None:
-            Workspace(memory, graph.num_nodes)  # refuse a hopeless budget now, and not after training
 
     @property
     def spreads_labels(self) -> bool:
@@ -88,14 +92,30 @@ class Predictor:
     def unsmoothed(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """The model's own outputs."""
         fanout = fanout if self._executor.blocks != 0 else None  # it has nothing to sample
-        space, order = Workspace(self._memory, self._graph.num_nodes), None
+        for frugal in (False, True):
+            try:
+                return self._outputs_of(
+                    nodes, fanout, Workspace(self._memory, self._graph.num_nodes, frugal=frugal), show
+                )
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                reason = str(error)
+            gc.collect()
+            release_all(self._placement.device)
+        raise out_of_memory(
+            self._placement.device, "Inference, even in its smallest chunks,", reason, "Set `eval_fanout`."
+        )
+
+    def _outputs_of(self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, show: bool) -> np.ndarray:
+        order = None
         if (nodes[1:] <= nodes[:-1]).any():
             nodes, order = np.unique(nodes, return_inverse=True)
         if not len(nodes):
             return np.empty((0, self._outputs), np.float32)
         with evaluating(self._executor):
             if fanout is None and isinstance(self._executor, LayerwiseExecutor):
-                plan = ExactInference(self._executor, self._graph, nodes)
+                plan = ExactInference(self._executor, self._graph, nodes, self._placement)
                 with Progress("Inference", plan.rows, unit="row", show=show) as progress:
                     out = plan.run(space, progress.advance)
             else:
@@ -109,8 +129,9 @@ class Predictor:
     def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
         """The cost of predicting the sorted `nodes`, in the executor's unit."""
         if (fanout is None or self._executor.blocks == 0) and isinstance(self._executor, LayerwiseExecutor):
-            with evaluating(self._executor):
-                return self._executor.work(ExactInference(self._executor, self._graph, nodes).sizes)
+            return self._executor.work(
+                layer_sizes(self._executor, self._graph, layer_nodes(self._executor, self._graph, nodes))
+            )
         return epoch_work(self._executor, self.schedule(nodes, fanout, None))
 
     def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace | None = None) -> Schedule:
@@ -122,7 +143,7 @@ class Predictor:
     def _whole_graph_fits(self, space: Workspace) -> bool:
         assert isinstance(self._executor, SubgraphExecutor)
         needed = self._executor.peak_bytes(self._graph.num_nodes, self._graph.num_edges)
-        if space.fits(needed):
+        if self._placement.has_room(space, needed):
             return True
         if not self._warned:
             self._warned = True
@@ -136,11 +157,31 @@ class Predictor:
         (out,), done = space.matrices(count, self._outputs), 0
         with Progress("Inference", count, unit="node", show=show) as progress:
             for (sample,) in schedule.epoch(0):
-                rows = self._executor(sample, self._graph._features, Stopwatch())
-                out[done : done + len(rows)] = rows.numpy()
+                rows = self._executor(fetch(self._executor, self._graph, self._placement, sample), Stopwatch())
+                out[done : done + len(rows)] = rows.cpu().numpy()
                 done += len(rows)
                 progress.advance(len(rows))
         return out
+
+
+def predictor_for(model: nn.Module, graph: Graph, options: TrainerOptions) -> Predictor:
+    """For a model that is not being trained. Each row of features is read about once, so none is cached."""
+    executor, outputs = make_executor(model, graph, Execution())
+    device = choose_device(options.device, model)
+    placement = Placement(graph._topology)
+    if device.type != "cpu" and executor.trains:
+        model.to(device)
+        placement = DevicePlacement(graph._topology, device, "cached", 0)
+    return Predictor(
+        executor,
+        graph,
+        outputs,
+        placement,
+        fallback=Neighbor(),
+        memory=options.memory,
+        seed=0,
+        smoothing=options.correct_and_smooth,
+    )
 
 
 def _state_of(model: nn.Module) -> object:

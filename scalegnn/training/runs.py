@@ -33,7 +33,7 @@ def check_destination(path: Path) -> None:
 
 def save_run(path: Path, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
-    weights = {name: tensor.detach().clone().contiguous() for name, tensor in model.state_dict().items()}
+    weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
     with atomic_folder(path, owned=_own_files) as folder:
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
         for name, document in (

@@ -27,15 +27,6 @@ _METRICS = {
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
-def check_trainable(graph: Graph, *, needs_features: bool) -> None:
-    if graph._labels is None:
-        raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
-    if graph.num_features == 0 and needs_features:
-        raise DataError(f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz.")
-    if not graph._splits:
-        raise DataError(f"No node of {graph.name} has a label: all are -1 or NaN.")
-
-
 def probabilities(task: str, out: Tensor) -> Tensor:
     """[nodes, classes] probabilities from logits; in regression, the values themselves."""
     if task == "regression":
@@ -56,6 +47,7 @@ class NodeTask:
         class_weights: str | Sequence[float] | None,
         loss: Loss | None,
         extra_metrics: Mapping[str, Metric] | None,
+        device: torch.device,
     ) -> None:
         assert graph._labels is not None
         labels = self._labels = graph._labels
@@ -86,6 +78,8 @@ class NodeTask:
         self._weights = (
             None if class_weights is None else self._class_weights(class_weights, max(outputs, labels.width))
         )
+        self._device_weights = None if self._weights is None else self._weights.to(device)
+        self._device = device
 
     def has(self, part: str) -> bool:
         return len(self._labels.labelled(self._split[part])) > 0
@@ -126,8 +120,9 @@ class NodeTask:
             return int((~y.isnan()).sum())
         return len(y) if self._weights is None else float(self._weights[y].sum())
 
-    def loss(self, out: Tensor, y: Tensor, weight: Tensor | None = None) -> Tensor:
+    def loss(self, out: Tensor, y: Tensor, weight: Tensor | None, mass: float) -> Tensor:
         """The mean loss of [n, outputs] against the targets of n seeds, each multiplied by its `weight`."""
+        weights = self._weights if out.is_cpu else self._device_weights
         if self._custom_loss is not None:
             loss = self._custom_loss(out, y)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -135,20 +130,22 @@ class NodeTask:
             return loss
         if self._labels.has_classes:
             logits = out if out.shape[1] > 1 else F.pad(out, (1, 0))
-            each = F.cross_entropy(logits, y, self._weights, reduction="none")
-            return (each if weight is None else each * weight).sum() / (self.mass(y) or 1)
+            each = F.cross_entropy(logits, y, weights, reduction="none")
+            return (each if weight is None else each * weight).sum() / (mass or 1)
         if self.name == "regression":
             each = (out - y.nan_to_num()) ** 2
         else:
-            each = F.binary_cross_entropy_with_logits(out, y.nan_to_num(), pos_weight=self._weights, reduction="none")
-        return (each if weight is None else each * weight[:, None])[~y.isnan()].mean()
+            each = F.binary_cross_entropy_with_logits(out, y.nan_to_num(), pos_weight=weights, reduction="none")
+        return (each if weight is None else each * weight[:, None]).masked_fill(y.isnan(), 0).sum() / (mass or 1)
 
     def score(self, out: np.ndarray, nodes: np.ndarray) -> dict[str, float]:
         y, logits = self.targets(nodes), torch.from_numpy(out)
         total = mass = 0.0
         for rows in metrics.chunks(out):
             part = self.mass(y[rows])
-            total, mass = total + part * float(self.loss(logits[rows], y[rows])), mass + part
+            where = self._device if self._custom_loss else "cpu"  # it may hold tensors of its own there
+            loss = self.loss(logits[rows].to(where), y[rows].to(where), None, part)
+            total, mass = total + part * float(loss), mass + part
         scores = _METRICS[self.name][0](out, y.numpy()) if self._standard else {}
         scores |= {"loss": total / (mass or 1)}
         for name, metric in self._extra_metrics.items():

@@ -8,22 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import MLP, LabelPropagation
 
-from scalegnn.algorithms.cost import Cost, count_cost, drawn_size
-from scalegnn.algorithms.executors import Execution, make_executor, request_for, sums_neighbours
-from scalegnn.algorithms.label_spreading import LabelExecutor, LabelSpreading
+from scalegnn.algorithms.cost import Cost, count_cost
+from scalegnn.algorithms.label_spreading import LabelSpreading
 from scalegnn.algorithms.models import describe_model
 from scalegnn.datasets.sources import load
 from scalegnn.errors import OptionError
 from scalegnn.files import PathLike
-from scalegnn.graph.batch import Batch, Sample
+from scalegnn.graph.batch import Batch
 from scalegnn.graph.ids import select_nodes
+from scalegnn.hardware.devices import choose_device
+from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.memory import release_idle
+from scalegnn.hardware.placement import DevicePlacement, Placement
+from scalegnn.hardware.precision import Precision
 from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.hardware.workspace import Workspace
 from scalegnn.options import (
     FitOptions,
-    SamplerOptions,
     TrainerOptions,
     default_fanout,
     documented,
@@ -31,22 +33,26 @@ from scalegnn.options import (
     parse_fanout,
     unknown,
 )
-from scalegnn.progress import say, warn
+from scalegnn.planning.choices import automatic, checked, fit_to
+from scalegnn.planning.machines import this_machine
+from scalegnn.planning.memory import table_row_bytes
+from scalegnn.planning.workload import Workload
+from scalegnn.progress import format_bytes, say
 from scalegnn.sampling import Labor, Neighbor
-from scalegnn.sampling.adapters import Loader, is_loader
-from scalegnn.sampling.named import build_sampler
-from scalegnn.sampling.protocol import Sampler
 from scalegnn.training.callbacks import Callback, TensorBoard
+from scalegnn.training.checks import check_options, check_representation, warn_of_direction, warn_of_sampled_sums
+from scalegnn.training.feed import Feed
 from scalegnn.training.fit import Fit
 from scalegnn.training.optimization import Optimization
 from scalegnn.training.prediction import Predictor
 from scalegnn.training.result import Result, jsonable
 from scalegnn.training.runs import save_run
-from scalegnn.training.tasks import LOWER_IS_BETTER, Loss, Metric, NodeTask, check_trainable
+from scalegnn.training.steps import Stepper
+from scalegnn.training.tasks import LOWER_IS_BETTER, Loss, Metric, NodeTask
 
 
 class Trainer:
-    """Trains a PyG model, in place, on a graph of any size.
+    """Trains a PyG model, in place, on a graph of any size. The model moves to `trainer.device`.
 
     Args:
         model: PyG's GraphSAGE, GCN, GAT or GIN, or our ResidualGNN, which run on fused kernels; PyG's MLP or
@@ -67,89 +73,83 @@ class Trainer:
         model: nn.Module,
         graph: Any,
         *,
-        sampler: Any = "neighbor",
+        sampler: Any = None,
         loss: Loss | None = None,
         metrics: Mapping[str, Metric] | None = None,
         callbacks: Sequence[Callback] = (),
         **options: Any,
     ) -> None:
-        chosen = self._options = from_keywords(TrainerOptions, options)
+        chosen = from_keywords(TrainerOptions, options)
         self.model, self.graph = model, load(graph)
         self.result: Result | None = None  # of the latest `fit`, even an interrupted one
-        check_trainable(self.graph, needs_features=not isinstance(model, LabelPropagation))
-        self.graph._verify()
-        self._execution = Execution(chosen.representation, chosen.preaggregate)
-        self._executor, self._outputs = make_executor(model, self.graph, self._execution)
         self._preprocessing = Stopwatch()
-        if self._executor.tables is not None:
-            self._executor.tables.quiet = chosen.quiet
+        limit_threads()
+        work = Workload(model, self.graph, sampler, chosen)
+        check_options(work)
+        self.device = choose_device(chosen.device, model) if work.executor.trains else torch.device("cpu")
+        self._executor, self._outputs = work.executor, work.outputs
         self._task = NodeTask(
-            self.graph, self._outputs, class_weights=chosen.class_weights, loss=loss, extra_metrics=metrics
+            self.graph,
+            self._outputs,
+            class_weights=chosen.class_weights,
+            loss=loss,
+            extra_metrics=metrics,
+            device=self.device,
         )
         self._metric = chosen.monitor or self._task.metric_names[0]
         if self._metric not in self._task.metric_names:
             raise unknown("metric", self._metric, self._task.metric_names)
         self._minimize = self._metric in LOWER_IS_BETTER if chosen.minimize is None else chosen.minimize
-        if self._executor.trains:
-            self._optimization = Optimization(model, chosen)
         if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
             raise OptionError("`callbacks` is a list of objects whose class derives from scalegnn.Callback.")
         self._callbacks = [*callbacks, *([TensorBoard(chosen.tensorboard)] if chosen.tensorboard else [])]
         self._epochs_begun = 0
         self._stop_requested = False
-        self._set_up_sampling(sampler)
+        self._set_up(work)
         if loss is not None and self._schedule.weighs_loss:
             raise OptionError(
                 "GraphSAINT weighs each seed's loss, and a custom `loss` gives only their mean. Set coverage=0, "
                 "or use `batch.weight` in a loop of your own."
             )
 
-    def _set_up_sampling(self, sampler: Any) -> None:
-        executor, chosen, seeds = self._executor, self._options, self._task.training_seeds
-        if isinstance(sampler, str):
-            sampler = build_sampler(SamplerOptions(sampler=sampler), max(1, executor.depth))
-        if is_loader(sampler):
-            sampler = Loader(sampler)
-        if not isinstance(sampler, Sampler) or isinstance(sampler, type):
-            raise OptionError(
-                "`sampler` is a name, an object such as sampling.Neighbor(), or a NeighborLoader or ClusterLoader, "
-                f"not {sampler!r}."
-            )
-        self._sampler = sampler
+    def _set_up(self, work: Workload) -> None:
+        """Take from the plan what the user left open, and build the run on it."""
+        executor, graph = self._executor, self.graph
+        self._options = work.options  # as they were given
         with self._preprocessing.section("all"):
-            self._schedule = sampler._schedule(request_for(executor, self.graph, seeds, chosen.seed))
-        if chosen.representation not in (None, "csr") and not isinstance(executor, LabelExecutor):
-            executor.check_representation(drawn_size(self._schedule, self.graph).blocks, chosen.memory)
-        if chosen.accumulate > 1 and not self._schedule.divisible:
-            raise OptionError(f"`accumulate` splits a step into micro-batches, and {sampler} has no parts to split.")
+            work = automatic(work, this_machine(self.device)) if work.options.auto else work
+            self._sampler, self._schedule, chosen = work.sampler, work.schedule, work.options
+        self._precision = Precision(chosen.precision or "fp32", self.device)
+        check_representation(work, self.device)
+        self.model.to(self.device)
+        if executor.trains:
+            self._optimization = Optimization(self.model, chosen, self._precision)
+        setup = self._setup = checked(fit_to(work, this_machine(self.device)))
+        self._described = setup.describe(graph.num_nodes, table_row_bytes(work))
+        self._placement = Placement(graph._topology)
+        if setup.placement != "host":
+            self._placement = DevicePlacement(
+                graph._topology, self.device, setup.placement, setup.cached_rows, chosen.device_memory
+            )
+        self._feed = Feed(executor, graph, self._placement, self._task, self._schedule, chosen.prefetch)
+        self._stepper = Stepper(self, setup.accumulate)
         nearest = Neighbor(default_fanout(max(1, executor.depth)))
-        if isinstance(sampler, Neighbor | Labor):
-            nearest = Neighbor(sampler.fanout, batch_size=sampler.batch_size)
+        if isinstance(self._sampler, Neighbor | Labor):
+            nearest = Neighbor(self._sampler.fanout, batch_size=self._sampler.batch_size)
         self._predictor = Predictor(
             executor,
-            self.graph,
+            graph,
             self._outputs,
+            self._placement,
             fallback=nearest,
             memory=chosen.memory,
             seed=chosen.seed,
             smoothing=chosen.correct_and_smooth,
         )
-        if chosen.eval_fanout:
-            self._predictor.schedule(seeds, chosen.eval_fanout)  # refuse a wrong depth now, not after an epoch
-
-        self._sampled_validation = None
-        if sums_neighbours(self.model) and not self._schedule.exact and not chosen.eval_fanout:
-            self._sampled_validation = nearest.fanout
-            warn(
-                "This model sums its neighbours, so exact evaluation sees larger sums than sampled training did. "
-                "Sampled validation is reported too; if it is much better, set `eval_fanout`."
-            )
-        alone = np.count_nonzero(self.graph._topology.degrees(seeds) == 0)
-        if 2 * alone > len(seeds) and not isinstance(self.model, MLP):
-            warn(
-                f"{alone} of the {len(seeds)} training nodes have no incoming edge. Messages flow from source to "
-                "target: if the graph is undirected, give it each edge in both directions."
-            )
+        if chosen.eval_fanout:  # refuse a wrong depth now, not after an epoch
+            self._predictor.schedule(self._task.training_seeds, chosen.eval_fanout)
+        self._sampled_validation = nearest.fanout if warn_of_sampled_sums(work) else None
+        warn_of_direction(work)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -159,12 +159,25 @@ class Trainer:
 
     def cost(self) -> Cost:
         """Time and space as formulas, and as FLOPs and bytes for batches drawn from this graph. Nothing is trained."""
-        return count_cost(self._executor, self._execution, self.graph, self._sampler, self._schedule)
+        return count_cost(self._executor, self.graph, self._sampler, self._schedule, self._options)
 
     def _prepare(self) -> None:
-        if self._executor.tables is not None:
+        if self._executor.trains:
             with self._preprocessing.section("all"):
-                _ = self._executor.tables.sources
+                self._feed.prepare()
+
+    def _announce(self) -> None:
+        if self._executor.trains:
+            batches = self._sampler if self._executor.blocks != 0 else f"{len(self._schedule):,} steps an epoch"
+            self._say(f"{type(self.model).__name__} runs on {self._executor.path}, with {batches}.")
+            threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
+            chunk = format_bytes(self._placement.chunk_bytes(Workspace(self._options.memory, self.graph.num_nodes)))
+            self._say(f"On {self.device}{threads}, in {self._described}; inference in chunks of {chunk}.")
+        if "edges_kept" in (facts := self._schedule.facts):
+            self._say(
+                f"{facts['parts']:,} parts hold {facts['edges_inside_parts']:.1%} of the edges, and an epoch's "
+                f"batches {facts['edges_kept']:.1%}."
+            )
 
     def fit(self, epochs: int | None = None, **options: Any) -> Result:
         """Train, and leave the model in evaluation mode with its best-validation weights.
@@ -174,13 +187,7 @@ class Trainer:
         Options:"""
         chosen = from_keywords(FitOptions, {"epochs": epochs, **options})
         self._stop_requested = False
-        if self._executor.trains:
-            self._say(f"{type(self.model).__name__} runs on {self._executor.path}, with {self._sampler}.")
-        if "edges_kept" in (facts := self._schedule.facts):
-            self._say(
-                f"{facts['parts']:,} parts hold {facts['edges_inside_parts']:.1%} of the edges, and an epoch's "
-                f"batches {facts['edges_kept']:.1%}."
-            )
+        self._announce()
         try:
             return Fit(self, chosen).run()
         finally:
@@ -201,7 +208,7 @@ class Trainer:
         return self._score(split, partial(self._predictor.predict, fanout=hops, show=not self._options.quiet))
 
     def predict(self, nodes: Any = None, *, fanout: Sequence[int] | None = None) -> Tensor:
-        """Exact logits, float32 [nodes, outputs], for ids or a mask, in the order asked; by default all nodes.
+        """Exact logits, float32 [nodes, outputs] on the CPU, for ids or a mask, in the order asked; by default all.
 
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
         `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
@@ -212,14 +219,20 @@ class Trainer:
 
     def batches(self) -> Iterator[Batch]:
         """One epoch of training batches, for a loop of your own. Each call gives the next epoch."""
-        steps = self._schedule.epoch(self._next_epoch(), prefetch=self._options.prefetch)
-        return (self._batch(sample) for (sample,) in steps if len(sample.seeds))
+        return (batch for step in self._feed.steps(self._next_epoch()) for batch in step)
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode."""
         if not isinstance(batch, Batch) or batch._maker is not self._schedule:
             raise OptionError("`forward` takes a batch from this trainer's `batches()`.")
-        return self._executor(batch._sample, self.graph._features, Stopwatch())
+        with self._precision.step():
+            return self._forward(batch, Stopwatch())
+
+    def _forward(self, batch: Batch, watch: Stopwatch) -> Tensor:
+        with watch.section("fetch"):
+            inputs = self._feed.inputs(batch)
+        with self._precision.forward():
+            return self._executor(inputs, watch).float()
 
     def save(self, path: PathLike) -> None:
         """Write configuration, history and weights to the folder `path`. Only another run is replaced."""
@@ -249,6 +262,7 @@ class Trainer:
                     "facts": dict(self._schedule.facts),
                 },
                 "trainer": vars(self._options),
+                "setup": {"device": str(self.device)} | vars(self._setup) | {"accumulate": self._stepper.parts},
                 "fit": fit and vars(fit),
             }
         )
@@ -256,11 +270,6 @@ class Trainer:
     def _next_epoch(self) -> int:
         self._epochs_begun += 1
         return self._epochs_begun - 1
-
-    def _batch(self, sample: Sample) -> Batch:
-        seeds = torch.tensor(self.graph._to_ids(sample.seeds), dtype=torch.int64)
-        weight = None if sample.loss_weights is None else torch.tensor(sample.loss_weights)
-        return Batch(seeds, self._task.targets(sample.seeds), weight, sample, self._schedule)
 
     def _score(self, split: str, predict: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
         nodes = self._task.seeds(split)

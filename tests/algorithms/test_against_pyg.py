@@ -267,8 +267,11 @@ def test_a_diverged_model_is_refused():
         sg.Trainer(model, awkward())
 
 
-def test_autocast_around_a_fused_model():
-    trainer = sg.Trainer(GAT(20, 8, 2, 4, heads=2), awkward(), sampler="full")
+@pytest.mark.parametrize("kind", MODELS)
+def test_autocast_around_a_fused_model(kind):
+    trainer = sg.Trainer(kind(20, 8, 2, 4), awkward(), sampler="full")
     with torch.autocast("cpu"):
         out = trainer.forward(next(trainer.batches()))
-    assert torch.equal(out, trainer.forward(next(trainer.batches())))
+    out.sum().backward()
+    exact = trainer.forward(next(trainer.batches()))
+    assert 0 < (out - exact).abs().max() < 0.03 * exact.abs().max()

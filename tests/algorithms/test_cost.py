@@ -60,7 +60,6 @@ def test_a_miniature_predicts_the_real_step(graph, model, options):
     cost = trainer.cost()
     assert torch.equal(random, torch.get_rng_state())
     torch.testing.assert_close(trainer.model.state_dict(), weights)
-    trainer._prepare()
     batch, ledger = next(trainer.batches()), Ledger()
     with counting(ledger), tracing._Counting():
         trainer.forward(batch).log_softmax(1).sum().backward()

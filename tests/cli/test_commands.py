@@ -247,6 +247,21 @@ def test_another_sampler_takes_none_of_a_recipes_sampling_flags(cli):
     assert run["config"]["sampler"]["class"] == "Full"
 
 
+@pytest.mark.parametrize("flags", ["sage --model sgc", "sage --layers 2", "sign --no-eval", "gat --jk cat"])
+def test_a_recipe_gives_way_to_flags_that_would_clash_with_it(cli, flags):
+    run = cli("train", "graph.npz", "--recipe", *flags.split(), "--epochs", 1, "--weight-decay", 0.1)
+    assert {"weight_decay", flags.split()[1].removeprefix("--").removeprefix("no-")} <= set(run["recipe"]["changed"])
+
+
+def test_another_graphs_split_is_never_spread_unasked(cli):
+    np.savez("split.npz", train=np.arange(0, 400, 50))
+    cli("train", "graph.npz", "--model", "label-propagation", "--split", "split.npz", "--out", "run")
+    assert "--split" in cli("predict", "run", "--graph", "graph.npz", "--out", "a.csv", status=2)
+    cli("predict", "run", "--graph", "graph.npz", "--split", "split.npz", "--out", "a.csv")
+    cli("predict", "run", "--out", "b.csv")
+    assert read_csv("a.csv") == read_csv("b.csv")
+
+
 def test_cost(cli):
     cost = cli("cost", "graph.npz", "--model", "gcn", "--sampler", "full", "--layers", 2)
     assert cost["layers"] == [[400, 400, cli("info", "graph.npz")["edges"]]] * 2

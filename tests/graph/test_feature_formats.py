@@ -116,6 +116,7 @@ def test_values_that_a_format_cannot_hold():
     data.x[7, 3] = 1e6
     with pytest.raises(sg.ScaleGNNError, match=r"node 7, column 3 .* too large for fp16"):
         sg.load(data, feature_format="fp16")
+    data.x[20:, 3] = 0  # as in a column of counts
     with pytest.warns(sg.ScaleGNNWarning, match="column 3"):
         sg.load(data, feature_format="int8")
 

@@ -142,7 +142,9 @@ class Own(torch.nn.Module):
 @pytest.mark.parametrize("name", ["csr", SPARSE_TENSOR])
 def test_a_module_of_your_own_gets_the_matrix(name):
     data, model = simple(200, 900), Own(SAGEConv(20, 4))
-    assert_close(sg.Trainer(model, data, representation=name).predict(), model(data.x, data.edge_index))
+    trainer = sg.Trainer(model, data, representation=name)
+    assert_close(trainer.predict(), model(data.x, data.edge_index))
+    assert trainer.cost().step_flops > 0
 
 
 def test_a_dense_module_gets_a_dense_matrix():

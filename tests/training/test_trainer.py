@@ -101,7 +101,7 @@ def test_inference_computes_only_the_nodes_that_it_needs():
 
     data = awkward(edges=200)
     trainer = sage_trainer(data)
-    plan = ExactInference(trainer._executor, trainer.graph, torch.tensor([9]).numpy())
+    plan = ExactInference(trainer._executor, trainer.graph, torch.tensor([9]).numpy(), trainer._placement)
     assert [size[0] for size in plan.sizes] == [len(k_hop_subgraph(9, k, data.edge_index)[0]) for k in (2, 1)]
 
 
@@ -241,8 +241,7 @@ def test_predict_nothing():
         ({"learning_rate": 1}, {}, "Unknown option 'learning_rate'"),
         ({"lr": -1}, {}, "lr must be a number of at least 0"),
         ({"monitor": "acuracy"}, {}, "Did you mean 'accuracy'"),
-        ({"sampler": "full", "accumulate": 2}, {}, "no parts to split"),
-        ({"memory": "1MiB"}, {}, "inference needs"),
+        ({"memory": "1MiB"}, {}, r"at least \d+MiB of private memory"),
         ({"memory": "lots"}, {}, "Cannot read 'lots'"),
         ({"class_weights": [1, 2]}, {}, "2 class weights for 4 classes"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, {}, "none of this model's parameters"),

@@ -1,0 +1,145 @@
+"""Where the graph, the features and inference's activations lie while a device computes."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.topology import Topology
+from scalegnn.hardware.devices import free_device_bytes
+from scalegnn.hardware.features import CachedFeatures, DeviceFeatures
+from scalegnn.hardware.link import Link
+from scalegnn.hardware.workspace import Workspace
+from scalegnn.kernels import products
+from scalegnn.kernels.csr import count_ids
+
+# Inference leaves this many chunks of the device's memory free. Larger chunks than the second are no faster.
+_CHUNKS_IN_RESERVE, _MOST_CHUNK_BYTES = 8, 512 << 20
+
+
+class Placement:
+    """Everything stays on the host, where Numba's kernels read it in place."""
+
+    name = "host"
+    device = torch.device("cpu")
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+
+    @property
+    def topology(self) -> Topology:
+        """The edges to sample from."""
+        return self._topology
+
+    def source(self, features: FeatureSource) -> Any:
+        return features
+
+    def move(self, thing: Any) -> Any:
+        return thing
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """A copy where the model is."""
+        return torch.tensor(array)
+
+    def drain(self) -> None:
+        """This and the next three are a `Link`'s."""
+
+    def aside(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def mark(self) -> Any:
+        return None
+
+    def receive(self, mark: Any, made: object) -> None:
+        return
+
+    def has_room(self, space: Workspace, size: int) -> bool:
+        return space.fits(size)
+
+    def chunk_bytes(self, space: Workspace) -> int:
+        return space.chunk_bytes
+
+    def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Any]:
+        """Float32 matrices for `store` to fill: tensors, or feature sources if the device has no room for them."""
+        return [torch.from_numpy(matrix) for matrix in space.matrices(rows, *widths)]
+
+    def store(self, x: Tensor, rows: slice | np.ndarray, matrix: Any) -> None:
+        products.scatter(x.cpu().numpy(), rows, matrix.numpy())
+
+
+class DevicePlacement(Placement):
+    """Under "device" it holds edges and features there; under "cached", `cached_rows` rows of features."""
+
+    def __init__(
+        self, topology: Topology, device: torch.device, name: str, cached_rows: int, budget: int | None = None
+    ) -> None:
+        super().__init__(topology)
+        self.name, self.device, self.link = name, device, Link(device)
+        self._cached_rows, self._budget = topology.num_nodes if name == "device" else cached_rows, budget
+        self._sources: dict[FeatureSource, DeviceFeatures | CachedFeatures] = {}
+
+    @cached_property
+    def topology(self) -> Topology:
+        if self.name != "device" or self.device.type == "mps":  # sampling draws in float64, which MPS lacks
+            return self._topology
+        return self.link.move(self._topology)
+
+    @cached_property
+    def _hottest(self) -> np.ndarray:
+        """A node is sampled about as often as it is the source of an edge."""
+        if not self._cached_rows:
+            return np.empty(0, np.int64)
+        counts = count_ids(self._topology.indices, self._topology.num_nodes)
+        return np.sort(np.argpartition(-counts, self._cached_rows - 1)[: self._cached_rows])
+
+    def source(self, features: FeatureSource) -> DeviceFeatures | CachedFeatures:
+        if features not in self._sources:
+            if self._cached_rows >= features.shape[0]:
+                self._sources[features] = DeviceFeatures(features, np.arange(features.shape[0]), self.link)
+            else:
+                self._sources[features] = CachedFeatures(features, self._hottest, self.link)
+        return self._sources[features]
+
+    def move(self, thing: Any) -> Any:
+        return self.link.move(thing)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return self.link.upload(array)
+
+    def drain(self) -> None:
+        self.link.drain()
+
+    def aside(self) -> AbstractContextManager[Any]:
+        return self.link.aside()
+
+    def mark(self) -> Any:
+        return self.link.mark()
+
+    def receive(self, mark: Any, made: object) -> None:
+        self.link.receive(mark, made)
+
+    def free_bytes(self) -> int:
+        return free_device_bytes(self.device, self._budget)
+
+    def has_room(self, space: Workspace, size: int) -> bool:
+        return size <= self.free_bytes() and not space.is_frugal and (self.device.type == "cuda" or space.fits(size))
+
+    def chunk_bytes(self, space: Workspace) -> int:
+        most = _MOST_CHUNK_BYTES if self.device.type != "cpu" and not space.is_bounded else space.chunk_bytes
+        return max(1, min(most, self.free_bytes() // (2 * _CHUNKS_IN_RESERVE)))
+
+    def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Any]:
+        if self.has_room(space, 4 * rows * sum(widths) + _CHUNKS_IN_RESERVE * self.chunk_bytes(space)):
+            return [torch.empty(rows, width, device=self.device) for width in widths]
+        none = np.empty(0, np.int64)
+        return [CachedFeatures(ArrayFeatures(matrix), none, self.link) for matrix in space.matrices(rows, *widths)]
+
+    def store(self, x: Tensor, rows: slice | np.ndarray, matrix: Any) -> None:
+        if isinstance(matrix, CachedFeatures):
+            products.scatter(x.cpu().numpy(), rows, matrix.source.arrays["features"])
+        else:
+            matrix[self.move(rows)] = x

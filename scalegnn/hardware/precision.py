@@ -1,0 +1,66 @@
+"""The number format of a training step's matrix products. Weights, sums and evaluation stay in fp32."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from scalegnn.errors import OptionError
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def precisions_of(kind: str, capability: tuple[int, int] | None = None) -> tuple[str, ...]:
+    """What a kind of device computes in natively, the best for training last."""
+    if kind == "cuda":
+        return ("fp32", "tf32", "fp16", "bf16") if capability and capability >= (8, 0) else ("fp32", "fp16")
+    if kind == "cpu":
+        return ("fp32", "bf16") if torch.cpu._is_avx512_bf16_supported() else ("fp32",)
+    return ("fp32",)
+
+
+def precisions_on(device: torch.device) -> tuple[str, ...]:
+    return precisions_of(device.type, torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
+
+
+def check_precision(name: str, supported: tuple[str, ...], where: object) -> None:
+    if name not in supported:
+        raise OptionError(f"{where} has no {name} arithmetic. Use {' or '.join(supported)}.")
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        check_precision(self.name, precisions_on(self.device), f"This {self.device.type.upper()} device")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _HALVES.get(self.name, torch.float32)
+
+    def forward(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, _HALVES[self.name]) if self.name in _HALVES else nullcontext()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Around a forward pass and its backward one. TF32 is a setting of the process, so it is put back."""
+        if self.name == "fp32" or "tf32" not in precisions_on(self.device):
+            yield
+            return
+        # torch refuses to mix its two interfaces for this, and from 2.9 on the newer is always readable.
+        matmul = torch.backends.cuda.matmul
+        name, value = ("fp32_precision", "tf32") if torch.__version__ >= "2.9" else ("allow_tf32", True)
+        before = getattr(matmul, name)
+        setattr(matmul, name, value)
+        try:
+            yield
+        finally:
+            setattr(matmul, name, before)
+
+    def scaler(self) -> torch.amp.GradScaler:
+        """fp16 needs its loss scaled, or small gradients vanish. For the others it does nothing."""
+        return torch.amp.GradScaler(self.device.type if self.name == "fp16" else "cpu", enabled=self.name == "fp16")

@@ -1,0 +1,91 @@
+"""Sparse products for tensors on any device: in Triton, or in plain torch a bounded number of messages at a time."""
+
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scalegnn.kernels.either import rows_of
+from scalegnn.kernels.triton_support import triton_kernels
+
+_CHUNK_ELEMENTS = 1 << 24
+
+
+def _chunks(entries: int, width: int) -> Iterator[slice]:
+    step = max(1, _CHUNK_ELEMENTS // max(1, width))
+    return (slice(start, start + step) for start in range(0, entries, step))
+
+
+def _triton(indices: Tensor, x: Tensor) -> ModuleType | None:
+    return triton_kernels("products", x) if len(indices) and x.numel() else None
+
+
+def _send(sources: Tensor, targets: Tensor, values: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    for part in _chunks(len(values), x.shape[1]):
+        out.index_add_(0, targets[part], x.index_select(0, sources[part]).float() * values[part, None])
+    return out
+
+
+def spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """matrix @ x, summed in float32 and returned as `dtype`."""
+    shape = len(indptr) - 1, x.shape[1]
+    if kernels := _triton(indices, x):
+        out = x.new_empty(shape, dtype=dtype)
+        kernels.spmm(indptr.contiguous(), indices.contiguous(), values.contiguous(), x.contiguous(), out)
+        return out
+    return _send(indices, rows_of(indptr, len(indices)), values, x, x.new_zeros(shape, dtype=torch.float32)).to(dtype)
+
+
+def spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns: int) -> Tensor:
+    """matrix.T @ x, in float32."""
+    out = x.new_zeros(columns, x.shape[1], dtype=torch.float32)
+    if not torch.are_deterministic_algorithms_enabled() and (kernels := _triton(indices, x)):
+        kernels.spread(indptr.contiguous(), indices.contiguous(), values.contiguous(), x.contiguous(), out)
+        return out
+    return _send(rows_of(indptr, len(indices)), indices, values, x, out)
+
+
+def sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
+    """a[i] . x[indices[e]], for each entry e of row i"""
+    rows, out = rows_of(indptr, len(indices)), x.new_zeros(len(indices), dtype=torch.float32)
+    if kernels := _triton(indices, x):
+        kernels.sddmm(rows, indices.contiguous(), a.contiguous(), x.contiguous(), out)
+        return out
+    for part in _chunks(len(out), x.shape[1]):
+        out[part] = (a.index_select(0, rows[part]).float() * x.index_select(0, indices[part])).sum(1)
+    return out
+
+
+def softmax(rows: Tensor, count: int, logits: Tensor) -> Tensor:
+    """The softmax among the entries of each of `count` rows, with autograd."""
+    largest = logits.new_zeros(count).scatter_reduce_(0, rows, logits.detach(), "amax", include_self=False)
+    powers = (logits - largest.index_select(0, rows)).exp()
+    return powers / powers.new_zeros(count).index_add_(0, rows, powers).index_select(0, rows)
+
+
+def _pairs(rows: Tensor, indices: Tensor, left: Tensor, right: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    for part in _chunks(len(rows), left.shape[1]):
+        yield part, left.index_select(0, indices[part]).float() + right.index_select(0, rows[part])
+
+
+def pair_scores(rows: Tensor, indices: Tensor, left: Tensor, right: Tensor, att: Tensor, slope: float) -> Tensor:
+    """As `pairs.scores`."""
+    out = att.new_empty(len(rows))
+    for part, z in _pairs(rows, indices, left, right):
+        out[part] = (F.leaky_relu(z, slope) * att.index_select(0, rows[part] % len(att))).sum(1)
+    return out
+
+
+def pair_scores_backward(
+    rows: Tensor, indices: Tensor, left: Tensor, right: Tensor, att: Tensor, slope: float, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_left, grad_right, by_row = (torch.zeros_like(x, dtype=torch.float32) for x in (left, right, right))
+    for part, z in _pairs(rows, indices, left, right):
+        slopes = torch.where(z > 0, 1.0, slope) * grad[part, None]
+        by_row.index_add_(0, rows[part], slopes * z)
+        slopes *= att.index_select(0, rows[part] % len(att))
+        grad_left.index_add_(0, indices[part], slopes)
+        grad_right.index_add_(0, rows[part], slopes)
+    return grad_left, grad_right, by_row.view(-1, *att.shape).sum(0)

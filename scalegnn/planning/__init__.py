@@ -1,0 +1,1 @@
+"""The planner: what a run asks for, what a machine offers, and the choices that make them meet."""

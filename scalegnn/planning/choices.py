@@ -1,0 +1,136 @@
+"""Choosing what the user left open."""
+
+import math
+from dataclasses import dataclass, replace
+
+from scalegnn.algorithms.layers import widest
+from scalegnn.errors import BudgetError, OptionError
+from scalegnn.hardware.precision import check_precision
+from scalegnn.hardware.workspace import least_room
+from scalegnn.planning import memory
+from scalegnn.planning.machines import Machine
+from scalegnn.planning.setup import Setup
+from scalegnn.planning.timing import epoch_seconds
+from scalegnn.planning.workload import Workload
+from scalegnn.progress import format_bytes
+from scalegnn.sampling import Full, Labor, Neighbor
+
+MOST_PARTS = 256
+# The share of the device that training leaves free, for inference's chunks and for error.
+_DEVICE_RESERVE = 0.15
+# Another choice must promise this share of the time or less, since times are not exact.
+_WORTH_IT = 0.9
+
+
+@dataclass(frozen=True)
+class Fitted:
+    setup: Setup
+    problem: str | None = None  # why it does not fit
+    least_host_bytes: int = 0
+
+
+def device_limit(work: Workload, machine: Machine) -> int:
+    return min(machine.device_bytes, work.options.device_memory or machine.device_bytes)
+
+
+def _placed(work: Workload, machine: Machine, setup: Setup) -> tuple[Setup, int]:
+    """The best placement for these micro-batches, and the device memory that it cannot do without."""
+    asked = work.options.placement or ("host" if machine.kind == "cpu" else None)
+    if asked == "host" or not work.executor.trains:
+        return setup, 0
+    room = (1 - _DEVICE_RESERVE) * device_limit(work, machine)
+    for placement in [asked] if asked else ["device", "cached"]:
+        setup = replace(setup, placement=placement)
+        if (needed := memory.training_bytes(work, machine, setup)[1]) <= room:
+            break
+    if setup.placement == "cached":
+        rows = int(max(0, room - needed) // max(1, memory.table_row_bytes(work)))
+        setup = replace(setup, cached_rows=min(work.counts.nodes, rows))
+    return setup, math.ceil(needed / (1 - _DEVICE_RESERVE))
+
+
+def _surely_fits(work: Workload, free: int) -> bool:
+    """Whether a few messages for every edge, at every layer, are small beside what is free."""
+    graph, width = work.graph, max(widest(work.model), work.graph.num_features)
+    most = 64 * (graph.num_nodes + graph.num_edges) * width * max(1, work.executor.depth)
+    return work.is_real and 4 * (most + graph.num_nodes**2 * 16 * (work.options.representation == "dense")) < free
+
+
+def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
+    """The fewest micro-batches, and then the best placement, that stay within memory."""
+    options = work.options
+    setup = Setup(accumulate=options.accumulate or 1, precision=options.precision or "fp32")
+    check_precision(setup.precision, machine.precisions, f"The {machine.kind.upper()} device of {machine.name}")
+    if options.placement == "host" and machine.kind != "cpu":
+        raise OptionError("A GPU computes on rows that lie on it. Use placement='cached', or device='cpu'.")
+    if options.device_memory and (options.placement or machine.kind) in ("host", "cpu"):
+        raise OptionError("`device_memory` is for a GPU, and this run is on the CPU. Use `memory`.")
+    held = memory.held_bytes(machine) if held is None else held
+    limit, room = min(options.memory or machine.host_bytes, machine.host_bytes), device_limit(work, machine)
+    if options.placement != "cached" and not options.memory and _surely_fits(work, min(limit - held, room)):
+        on_device = work.executor.trains and (options.placement == "device" or machine.kind != "cpu")
+        return Fitted(
+            replace(setup, placement="device" if on_device else "host"), None, held + least_room(work.counts.nodes)
+        )
+
+    tried = []
+    while True:
+        placed, device = _placed(work, machine, setup)
+        host = memory.least_host_bytes(work, machine, placed, held)
+        if host <= limit and device <= room:
+            return Fitted(placed, None, host)
+        tried.append((host, device, placed))
+        parts = setup.accumulate * machine.processes
+        if options.accumulate or not work.executor.trains or parts >= MOST_PARTS or work.batches(parts).size.seeds < 2:
+            break
+        if len(tried) > 1 and sum(tried[-1][:2]) > 0.99 * sum(tried[-2][:2]):
+            break
+        setup = replace(setup, accumulate=2 * setup.accumulate)
+    host, device, placed = min(tried, key=lambda one: one[0] + one[1])
+    return Fitted(placed, _problem(work, machine, host, device, limit), host)
+
+
+def _problem(work: Workload, machine: Machine, host: int, device: int, limit: int) -> str:
+    options, on_host = work.options, host > limit
+    name, budget = ("memory", options.memory) if on_host else ("device_memory", options.device_memory)
+    needed, has = (host, limit) if on_host else (device, device_limit(work, machine))
+    where = "private memory" if on_host else "device memory"
+    # A little more than is needed now, so that the figure still holds for the next process.
+    least = f"{math.ceil(1.02 * needed / 2**24) * 16}MiB"
+    found = f"the budget of {format_bytes(has)} is too small" if budget == has else f"{format_bytes(has)} is free"
+    changes = [f"raise `{name}`"] * (budget == has) + ["leave out `accumulate`"] * bool(options.accumulate)
+    changes += ["leave out `placement`"] * (options.placement == "device")
+    changes += ["use the csr representation"] * (options.representation not in (None, "csr"))
+    changes += ["use neighbour sampling" if isinstance(work.sampler, Full) else "make the batches or the model smaller"]
+    return f"This run needs at least {least} of {where}, and {found}. To go on, {', or '.join(changes)}."
+
+
+def checked(fitted: Fitted) -> Setup:
+    if fitted.problem:
+        raise BudgetError(fitted.problem)
+    return fitted.setup
+
+
+def _seconds(work: Workload, machine: Machine) -> float:
+    fitted = fit_to(work, machine)
+    return math.inf if fitted.problem else epoch_seconds(work, machine, fitted.setup, fitted.least_host_bytes)[0]
+
+
+def fastest_precision(work: Workload, machine: Machine) -> Workload:
+    """A GPU's best is never slower. A CPU's bf16 must beat our own fp32 kernels."""
+    other = work.variant(precision=machine.precisions[-1])
+    if machine.kind == "cpu" and _seconds(other, machine) > _WORTH_IT * _seconds(work, machine):
+        return work
+    return other
+
+
+def automatic(work: Workload, machine: Machine) -> Workload:
+    """`auto=True`. Only samplers that take the same steps on the same seeds compete, so `epochs` keeps its meaning."""
+    if not work.executor.trains:
+        return work
+    if work.sampler_is_free and isinstance(sampler := work.sampler, Neighbor) and work.executor.blocks != 0:
+        others = [work.variant(Labor(sampler.fanout, batch_size=sampler.batch_size))]
+        others += [work.variant(Full())] * (work.counts.splits["train"] <= sampler.batch_size)
+        best = min(others, key=lambda one: _seconds(one, machine))
+        work = best if _seconds(best, machine) < _WORTH_IT * _seconds(work, machine) else work
+    return work if work.options.precision else fastest_precision(work, machine)

@@ -1,0 +1,88 @@
+"""A graph as the planner sees it: a few counts, and the spread of its degrees."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from scalegnn.errors import OptionError
+from scalegnn.graph.features import ArrayFeatures
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.labels import Labels
+from scalegnn.graph.topology import Topology
+from scalegnn.hardware.features import row_bytes
+from scalegnn.options import CountOptions
+
+_BINS, _MOST_SORTED = 1024, 1 << 20
+# With only counts, degrees are taken as log-normal with the spread of ogbn-products: mean 50.5, median 26.
+_SPREAD = 1.15
+_VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Counts:
+    nodes: int
+    edges: int
+    splits: dict[str, int]
+    edge_bytes: int  # as stored
+    feature_bytes: int
+    row_bytes: int  # on a device
+    degrees: np.ndarray  # the mean of each of some equal shares of the nodes, rising
+    seed_degrees: np.ndarray
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Counts":
+        topology, split = graph._topology, graph._splits[0]
+        return cls(
+            nodes=graph.num_nodes,
+            edges=graph.num_edges,
+            splits={part: len(ids) for part, ids in split.items()},
+            edge_bytes=sum(array.nbytes for array in vars(topology).values() if array is not None),
+            feature_bytes=sum(array.nbytes for array in graph._features.arrays.values()),
+            row_bytes=row_bytes(graph._features),
+            degrees=_binned(topology.degrees(np.arange(0, graph.num_nodes, 1 + graph.num_nodes // _MOST_SORTED))),
+            seed_degrees=_binned(topology.degrees(split["train"][:: 1 + len(split["train"]) // _MOST_SORTED])),
+        )
+
+    def share_of_edges(self, hottest: int) -> float:
+        """The share of the edges that start at so many nodes of the highest degrees."""
+        shares = np.cumsum([0, *self.degrees[::-1]]) / max(self.degrees.sum(), 1e-9)
+        return float(np.interp(hottest / self.nodes, np.linspace(0, 1, len(shares)), shares))
+
+
+def _binned(degrees: np.ndarray) -> np.ndarray:
+    return np.array([part.mean() for part in np.array_split(np.sort(degrees), min(_BINS, len(degrees)))])
+
+
+def imagined(given: CountOptions, feature_format: str | None) -> tuple[Graph, Counts]:
+    """A tiny graph with the right widths, to build a model for, and the counts that it stands for."""
+    nodes, edges, features = given.nodes, given.edges, given.features
+    if nodes is None or edges is None or features is None:
+        raise OptionError("A plan needs a graph, or all of its nodes, edges and features as counts.")
+    if (feature_format or "fp32") not in _VALUE_BYTES:
+        raise OptionError("Counts do not tell how sparse the features are. Give the graph, or a dense format.")
+    train = given.train_nodes or max(1, round(0.6 * nodes))
+    if train > nodes:
+        raise OptionError(f"There cannot be {train} training nodes among {nodes}.")
+    degrees = np.exp([_SPREAD * NormalDist().inv_cdf((k + 0.5) / _BINS) for k in range(_BINS)])
+    degrees *= edges / nodes / degrees.mean()
+    valid, row = min((nodes - train) // 2, train // 3), features * _VALUE_BYTES[feature_format or "fp32"]
+    counts = Counts(
+        nodes=nodes,
+        edges=edges,
+        splits={"train": train, "valid": valid, "test": nodes - train - valid},
+        edge_bytes=8 * nodes + (4 if nodes < 2**31 else 8) * edges,
+        feature_bytes=nodes * row,
+        row_bytes=row,
+        degrees=degrees,
+        seed_degrees=degrees,
+    )
+    ids = np.arange(3)
+    graph = Graph(
+        Topology(np.arange(4), np.roll(ids, 1).astype(np.int32)),
+        ArrayFeatures(np.ones((3, features), np.float32)),
+        Labels(ids % 2, "multiclass", given.classes or 10),
+        [{"train": ids[:1], "valid": ids[1:2], "test": ids[2:]}],
+        name="the graph",
+    )
+    return graph, counts

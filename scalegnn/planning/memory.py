@@ -1,0 +1,155 @@
+"""The peak memory of a run, on the host and on the device."""
+
+import math
+from itertools import accumulate
+
+import torch
+
+from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.algorithms.probes import evaluating
+from scalegnn.algorithms.subgraph import SubgraphExecutor
+from scalegnn.algorithms.tracing import StepSize
+from scalegnn.hardware.memory import resident_bytes
+from scalegnn.hardware.workspace import Limits, least_room
+from scalegnn.kernels import buffers
+from scalegnn.kernels.ledger import Ledger
+from scalegnn.planning.machines import Machine
+from scalegnn.planning.setup import Setup
+from scalegnn.planning.workload import Workload
+
+MIB = 2**20
+# These five were fitted on the configurations that benchmarks/planner.py marks so.
+_NOT_YET_LOADED = 25 * MIB  # compiled kernels, and threads' heaps
+_MALLOC_SLACK = 1.5  # over the peak of what torch and NumPy allocate
+_SAMPLE_EDGE_BYTES, _SCANNED_BYTES = 16, 3
+_CHUNK_COPIES = 2.5
+# These two are assumed: they have not been measured on a GPU.
+_CUDA_HOST_BYTES = 1200 * MIB  # the driver and cuBLAS
+_CUDA_SLACK = 1.4  # rounding in torch's allocator, and blocks that wait for another stream
+
+
+def held_bytes(machine: Machine) -> int:
+    """The process before its first step: this one, on any machine."""
+    driver = _CUDA_HOST_BYTES if machine.kind == "cuda" and not torch.cuda.is_initialized() else 0
+    return resident_bytes()[0] + _NOT_YET_LOADED + driver
+
+
+def table_row_bytes(work: Workload) -> int:
+    """One node's rows of all that the input layer reads, on a device."""
+    return sum(4 * work.graph.num_features if hop else work.counts.row_bytes for hop in work.table_hops)
+
+
+def _on_host(ledger: Ledger) -> float:
+    fresh = max(accumulate(change.size for change in ledger.changes if not change.pooled), default=0)
+    return buffers.footprint([change for change in ledger.changes if change.pooled]) + _MALLOC_SLACK * fresh
+
+
+def _samples(work: Workload, parts: int) -> float:
+    """Those made ahead, the one in use, and the sampler's temporaries."""
+    batches = work.batches(parts)
+    kept = parts * sum(4 * edges + 28 * targets for _, targets, edges in batches.size.blocks)
+    if not batches.sampled:  # the whole graph, which is not copied
+        return 0 if batches.size.is_whole else 3 * kept / parts
+    temporary = (_SAMPLE_EDGE_BYTES * batches.sampled + _SCANNED_BYTES * batches.scanned) / parts
+    return kept * (min(work.options.prefetch, batches.steps - 1) + 1) + temporary
+
+
+def _fetched(work: Workload, parts: int) -> int:
+    """The input rows of the steps that are on their way, as stored."""
+    return (
+        work.batches(parts).size.blocks[0][0] * table_row_bytes(work) * (work.options.prefetch + 2 if parts == 1 else 1)
+    )
+
+
+def training_bytes(work: Workload, machine: Machine, setup: Setup) -> tuple[int, int]:
+    """What a step adds on the host, and what the run holds on the device. Weights come with Adam's and the best."""
+    if not work.executor.trains:
+        return 0, 0
+    parts = setup.accumulate * machine.processes
+    ledger = work.ledger(work.batches(parts).size, halves=machine.kind == "cpu" and setup.precision == "bf16")
+    samples = _samples(work, parts) / machine.processes
+    if setup.placement == "host":
+        return round(4 * work.parameter_bytes + samples + _on_host(ledger)), 0
+    step = 5 * work.parameter_bytes + _CUDA_SLACK * (samples + ledger.peak_bytes)
+    if setup.placement == "device":
+        host, device = samples, step + work.counts.edge_bytes + work.counts.nodes * table_row_bytes(work)
+    else:
+        fetched = _fetched(work, parts)
+        widened = 4 * work.graph.num_features * len(work.table_hops) / max(1, table_row_bytes(work))
+        host = samples + 2 * fetched + 4 * work.counts.nodes  # pinned buffers come in powers of two
+        device = step + _CUDA_SLACK * fetched * (1 + widened) + setup.cached_rows * table_row_bytes(work)
+    return round(host + device * (machine.kind != "cuda")), round(device)
+
+
+def _kept_widths(work: Workload, executor: LayerwiseExecutor, part: str) -> list[int]:
+    """The floats that inference keeps of each source of each layer."""
+    features, widths = work.graph._features, []
+    with evaluating(executor):
+        for number, size in enumerate(work.inference(part)):
+            width = executor.model.hidden_channels if number else work.graph.num_features
+            stage = executor.stage(number, size if number else executor.input_size(size, features))[0]
+            if number == 0 and (executor.tables or (stage.project is None and executor.reads_in_place(features))):
+                width = 0
+            elif stage.project is not None:
+                device = next(executor.parameters()).device
+                width = sum(x.shape[1] for x in stage.project(torch.zeros(1, width, device=device)))
+            widths.append(width)
+    return widths
+
+
+def _matrices(work: Workload, part: str) -> list[list[int]]:
+    """The bytes of the matrices that exist together, at each stage of inference, the oldest first."""
+    executor, counts = work.executor, work.counts
+    scores = [4 * counts.nodes * work.outputs]
+    if not executor.trains:
+        return [scores * 2]
+    smoothing = [scores * 3] if part == "all" else []
+    out = 4 * counts.splits.get(part, counts.nodes) * work.outputs
+    if not isinstance(executor, LayerwiseExecutor):
+        return [[out], *smoothing]
+    sizes = work.inference(part)
+    kept = [4 * size[0] * width for size, width in zip(sizes, _kept_widths(work, executor, part), strict=True)]
+    last = 4 * sizes[-1][1] * executor.model.hidden_channels if executor.has_head else out
+    stages = [[kept[k], (*kept[1:], last)[k]] for k in range(len(kept))]
+    if executor.jumps:
+        stages = [[k * last, *stage, stage[1]] for k, stage in enumerate(stages)]
+    return [*stages, [last * executor.has_head, out], *smoothing]
+
+
+def evaluation_bytes(work: Workload, machine: Machine, part: str, held: int) -> int:
+    """The host's peak while a split is scored, in a process that holds so much. What does not fit spills."""
+    counts, executor = work.counts, work.executor
+    if not counts.splits.get(part, 1):
+        return held
+    part = "all" if work.options.correct_and_smooth else part
+    limits = Limits(work.options.memory, counts.nodes, held, max(0, machine.host_bytes - held))
+    peak = 0
+    for stage in _matrices(work, part):
+        private = 0
+        for size in stage:
+            private += size if held + private + size <= limits.ceiling else 0
+        peak = max(peak, private)
+    if isinstance(executor, SubgraphExecutor):
+        whole = StepSize(((counts.nodes, counts.nodes, counts.edges),), counts.nodes, counts.nodes)
+        fits = held + executor.peak_bytes(counts.nodes, counts.edges) <= limits.ceiling
+        ledger = work.ledger(whole if fits else work.batches(1).size, train=False)
+        return round(held + peak + (_on_host(ledger) + 24 * counts.edges * fits) * (machine.kind != "cuda"))
+    rows = max(size[1] for size in work.inference(part)) if executor.trains else counts.nodes
+    width = max([work.graph.num_features, *(max(p.shape, default=1) for p in work.model.parameters())])
+    chunk = min(limits.chunk_bytes, 16 * rows * width + 32 * counts.edges * (executor.blocks != 0))
+    return round(held + peak + _CHUNK_COPIES * chunk / 2 + limits.ids * rows / counts.nodes)
+
+
+def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:
+    training = held + training_bytes(work, machine, setup)[0]
+    if not evaluates:
+        return training
+    # Without a budget, the step's idle buffers stay through validation.
+    idle = held if work.options.memory else training
+    return max(training, evaluation_bytes(work, machine, "valid", idle), evaluation_bytes(work, machine, "test", held))
+
+
+def least_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int) -> int:
+    """The smallest budget to allow, with a margin for the estimate's error."""
+    evaluation = least_room(work.counts.nodes) + 4 * work.parameter_bytes
+    return math.ceil(1.05 * held + 1.15 * max(training_bytes(work, machine, setup)[0], evaluation))

@@ -1,0 +1,201 @@
+"""`scalegnn.plan`."""
+
+import dataclasses
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from scalegnn.algorithms.models import build_model, describe_model
+from scalegnn.datasets.sources import load
+from scalegnn.errors import OptionError
+from scalegnn.graph.graph import Graph
+from scalegnn.hardware.devices import choose_device
+from scalegnn.hardware.limits import limit_threads
+from scalegnn.hardware.memory import release_idle
+from scalegnn.options import (
+    CountOptions,
+    ModelOptions,
+    TrainerOptions,
+    as_flags,
+    changed,
+    documented,
+    fields,
+    from_keywords,
+)
+from scalegnn.planning import memory
+from scalegnn.planning.advice import advice, smallest_hardware
+from scalegnn.planning.candidates import Candidate, Option, alternatives, judge, lower_precision, narrower_features
+from scalegnn.planning.choices import automatic
+from scalegnn.planning.counts import Counts, imagined
+from scalegnn.planning.machines import Machine, named_machine, this_machine
+from scalegnn.planning.workload import Workload, check_trainable
+from scalegnn.progress import format_bytes
+from scalegnn.sampling.named import flags_of
+
+# A change is recommended only if it promises this share of the time or less.
+_WORTH_IT = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recommendation(Candidate):
+    reasons: tuple[str, ...]
+    command: str | None  # None if the command line cannot build the model or sampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Candidate):
+    """The figures of the run as asked, and what else could be done. Printing it gives a table."""
+
+    hardware: str
+    estimated: bool  # times come from assumptions, and not from a model that was checked on a calibrated machine
+    candidates: tuple[Candidate, ...]
+    recommended: Recommendation | None  # None if nothing fits
+    advice: tuple[str, ...]
+    smallest_hardware: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        epoch = "epoch (estimate)" if self.estimated else "epoch"
+        rows = [(f"On {self.hardware}", "fits", "host", "device", epoch, "steps", "bottleneck")]
+        for one in self.candidates:
+            parts = one.config["accumulate"]
+            fits = "no" if not one.fits else "yes" if parts == 1 else f"in {parts} parts"
+            device = (
+                f"{format_bytes(one.peak_device_bytes)} ({one.config['placement']})" if one.peak_device_bytes else "-"
+            )
+            seconds = f"{one.epoch_seconds:,.0f} s" if one.epoch_seconds >= 100 else f"{one.epoch_seconds:.2g} s"
+            rows.append(
+                (
+                    one.name,
+                    fits,
+                    format_bytes(one.peak_private_bytes),
+                    device,
+                    seconds,
+                    f"{one.steps:,}",
+                    one.bottleneck,
+                )
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + [""]
+        lines += [f"As asked: {self.problem}"] * (not self.fits)
+        if best := self.recommended:
+            lines += [f"Recommended: {best.name}", *(f"  {line}" for line in (*best.reasons, best.command) if line)]
+        return "\n".join([*lines, *self.advice, f"Smallest hardware: {self.smallest_hardware}."])
+
+
+def plan(
+    graph: Any = None,
+    model: nn.Module | None = None,
+    *,
+    sampler: Any = None,
+    hardware: str | None = None,
+    eval: bool = True,
+    **options: Any,
+) -> Plan:
+    """Will it fit, how long will an epoch take, and what would be better? Nothing is trained.
+
+    Args:
+        graph: anything that `scalegnn.load` takes. Without one, give its counts.
+        model: by default, the command line's GraphSAGE.
+        sampler: as for the Trainer, whose options this takes too.
+        hardware: T4, L4, A10, A100, A100-80GB or H100, or several as in "4xA100". By default, this machine.
+        eval: whether the peak of memory includes validation and testing.
+
+    Counts:"""
+    if isinstance(graph, nn.Module):
+        raise OptionError("`plan` takes the graph first: plan(graph, model), or plan(model=model, nodes=...).")
+    given = CountOptions(**{field.name: options.pop(field.name, None) for field in fields(CountOptions)})
+    feature_format = options.pop("feature_format", None)
+    chosen = from_keywords(TrainerOptions, options)
+    found, counts = graph_or_counts(graph, given, feature_format=feature_format)
+    if model is None:
+        check_trainable(found, needs_features=True)
+        model = build_model(ModelOptions(), found.num_features, found.num_classes)
+    return make_plan(Workload(model, found, sampler, chosen, counts), hardware, evaluates=eval)
+
+
+plan.__doc__ = (plan.__doc__ or "") + documented(CountOptions)
+
+
+def graph_or_counts(source: Any, given: CountOptions, **loading: Any) -> tuple[Graph, Counts | None]:
+    loading = {name: value for name, value in loading.items() if value not in (None, False)}
+    if source is not None and changed(given):
+        raise OptionError(f"Give a graph or its counts, not both. Leave out `{next(iter(changed(given)))}`.")
+    if source is not None:
+        return load(source, **loading), None
+    if others := loading.keys() - {"feature_format"}:
+        raise OptionError(f"`{others.pop()}` is for loading a graph, and there are only counts. Leave it out.")
+    graph, counts = imagined(given, loading.get("feature_format"))
+    graph._origin = {"source": "SOURCE", **loading}
+    return graph, counts
+
+
+def make_plan(work: Workload, hardware: str | None, *, evaluates: bool, flags: dict[str, Any] | None = None) -> Plan:
+    """`flags` are passed on to the recommended command."""
+    limit_threads()
+    if hardware is None:
+        machine = this_machine(choose_device(work.options.device, work.model))
+    elif work.options.device == "auto":
+        machine = named_machine(hardware)
+    else:
+        raise OptionError("`device` chooses within this machine, and `hardware` names another. Give one of them.")
+    work = automatic(work, machine) if work.options.auto else work
+    if work.executor.trains:
+        work.batches(1)
+        torch.optim.Adam(work.model.parameters())  # it imports a large part of torch, which a run will hold too
+    release_idle()
+    held = memory.held_bytes(machine)
+    options = [Option(work), *alternatives(Option(work))]
+    found = [judge(option, machine, held, evaluates=evaluates) for option in options]
+    best = _best(options, found)
+    for refine in (lower_precision, narrower_features):
+        for option in refine(options[best], machine, found[best]) if best is not None else ():
+            options.append(option)
+            found.append(judge(option, machine, held, evaluates=evaluates))
+        best = _best(options, found)
+    recommended = None
+    if best is not None:
+        reasons = options[best].reasons or ("It fits, and no other choice with the same steps is clearly faster.",)
+        recommended = Recommendation(
+            **vars(found[best]), reasons=reasons, command=_command(options[best], machine, flags or {})
+        )
+    work, cpu = options[best or 0].work, this_machine(torch.device("cpu"))
+    return Plan(
+        **vars(found[0]),
+        hardware=machine.name,
+        estimated=not (machine.is_here and machine.kind == "cpu" and work.is_real),
+        candidates=tuple(found),
+        recommended=recommended,
+        advice=tuple(advice(work, machine, found[0], found[best or 0])),
+        smallest_hardware=smallest_hardware(work, held - memory.held_bytes(machine) + memory.held_bytes(cpu), cpu),
+    )
+
+
+def _best(options: list[Option], found: list[Candidate]) -> int | None:
+    """Epochs of different steps do not compare, so another kind of sampler wins only if ours cannot fit."""
+    fitting = [k for k, one in enumerate(found) if one.is_sound] or [k for k, one in enumerate(found) if one.fits]
+    from_seeds = [k for k in fitting if found[k].config["sampler"] == "neighbor"]
+    pool = [k for k in fitting if options[k].same_steps] or from_seeds or fitting
+    return min(pool, key=lambda k: found[k].epoch_seconds / _WORTH_IT ** len(options[k].changes), default=None)
+
+
+def _command(option: Option, machine: Machine, flags: dict[str, Any]) -> str | None:
+    work = option.work
+    model, sampler = describe_model(work.model, work.graph.num_features), flags_of(work.sampler)
+    if model is None or sampler is None:
+        return None
+    origin, settings = dict(work.graph._origin or {"source": "SOURCE"}), changed(work.options)
+    if not all(isinstance(settings.get(name, ""), str) for name in ("optimizer", "scheduler")):
+        return None
+    if smoothing := settings.pop("correct_and_smooth", None):
+        settings |= {"correct_and_smooth": True, **smoothing}
+    if work.executor.hops is None and work.executor.blocks == 0:
+        sampler.pop("fanout", None)
+    launch = {"nprocs": machine.processes} if machine.processes > 1 else {}
+    words = as_flags(changed(model) | sampler | settings | flags | launch | origin | option.changes | {"source": None})
+    return shlex.join(["scalegnn", "train", origin["source"], *words])

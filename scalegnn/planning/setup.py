@@ -1,0 +1,22 @@
+"""The choices that fit a run to a machine and leave its gradient as it is."""
+
+from dataclasses import dataclass
+
+from scalegnn.progress import format_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    placement: str = "host"
+    cached_rows: int = 0  # of each table of features, under the "cached" placement
+    accumulate: int = 1
+    precision: str = "fp32"
+
+    def describe(self, nodes: int, row_bytes: int) -> str:
+        where = {
+            "host": "the graph stays on the host",
+            "device": "the graph and its features lie on the device",
+            "cached": f"{self.cached_rows / nodes:.0%} of the features ({format_bytes(self.cached_rows * row_bytes)}) "
+            "are cached on the device",
+        }[self.placement]
+        return f"{self.precision}; {where}" + f"; {self.accumulate} micro-batches a step" * (self.accumulate > 1)

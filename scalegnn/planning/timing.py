@@ -1,0 +1,123 @@
+"""The time of an epoch: counted work over measured or published rates."""
+
+from collections import Counter
+
+from scalegnn.algorithms.tracing import flops
+from scalegnn.planning.machines import Machine
+from scalegnn.planning.memory import table_row_bytes
+from scalegnn.planning.setup import Setup
+from scalegnn.planning.workload import Workload
+from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes
+
+MATMUL, MEMORY, SAMPLING, OVERHEAD = "matrix products", "memory traffic", "sampling", "Python and kernel launches"
+COPIES, DISK = "copies to the device", "reading from disk"
+
+# Each kind of work on the host: what it is part of, and how many times the calibrated time it takes.
+# The factors were fitted on the configurations that benchmarks/planner.py marks so.
+_HOST = {
+    "dense": (MATMUL, 1.0),
+    "library": (MATMUL, 1.0),
+    "near": (MEMORY, 0.3),
+    "far": (MEMORY, 1.0),
+    "scattered": (MEMORY, 1.0),
+    "pooled": (MEMORY, 1.0),
+    "reused": (MEMORY, 1.0),
+    "fresh": (MEMORY, 1.0),
+    "entries": (MEMORY, 0.005),
+    "sampled": (SAMPLING, 0.01),
+    "scanned": (SAMPLING, 0.001),
+    "operations": (OVERHEAD, 10.0),
+    "weights": (OVERHEAD, 10.0),
+}
+# glibc maps a larger block anew each time.
+_REUSED_BYTES = 32 << 20
+# Assumed, and not measured: the time of a launch, those that sampling and building matrices add to each layer,
+# the bytes moved for an edge that a GPU samples, and an NVMe disk's random reads a second.
+_LAUNCH_SECONDS, _LAUNCHES_A_LAYER, _SAMPLED_BYTES, _DISK_READS = 1e-5, 60, 400, 2e5
+
+
+def host_work(work: Workload, machine: Machine, setup: Setup) -> dict[str, float]:
+    """The seconds that each kind of a step's work would take at the calibrated rates."""
+    parts, rates = setup.accumulate * machine.processes, machine.host_rates()
+    batches, halves = work.batches(parts), machine.kind == "cpu" and setup.precision == "bf16"
+    ledger = work.ledger(batches.size, halves=halves)
+    counts = Counter({kind: setup.accumulate * count for kind, count in ledger.counts.items()})
+    large = setup.accumulate * sum(c.size for c in ledger.changes if c.size > _REUSED_BYTES and not c.pooled)
+    return {
+        "dense": 2 * counts["dense"] / rates.matmul,
+        "library": 2 * counts["library"] / rates.library["bf16" if halves else "fp32"],
+        "near": 4 * (counts["sparse"] + counts["gathered"] - counts["far"]) / rates.gather,
+        "far": 4 * counts["far"] / rates.gather,
+        "scattered": 4 * counts["scattered"] / rates.gather,
+        "pooled": counts["pooled_bytes"] / rates.copy,
+        "reused": (counts["fresh_bytes"] - large) / rates.copy,
+        "fresh": large / rates.fresh,
+        "entries": counts["entries"] * (0.2 if batches.size.is_whole else 1) / rates.calls,  # built once
+        "sampled": batches.sampled / machine.processes / rates.calls,
+        "scanned": batches.scanned / machine.processes / rates.calls,
+        "operations": counts["operations"] / rates.calls,
+        "weights": work.parameter_bytes / rates.copy,
+    }
+
+
+def _on_host(work: Workload, machine: Machine, setup: Setup) -> dict[str, float]:
+    seconds = dict.fromkeys((MATMUL, MEMORY, SAMPLING, OVERHEAD), 0.0)
+    for kind, amount in host_work(work, machine, setup).items():
+        seconds[_HOST[kind][0]] += _HOST[kind][1] * amount
+    return seconds
+
+
+def _on_device(work: Workload, machine: Machine, setup: Setup) -> dict[str, float]:
+    parts, rates = setup.accumulate, machine.device_rates()
+    batches = work.batches(parts * machine.processes)
+    ledger, sampler = work.ledger(batches.size), work.sampler
+    counts, narrower = ledger.counts, 0.6 if setup.precision in ("bf16", "fp16") else 1
+    moved = 4 * (counts["sparse"] + counts["gathered"]) + 2 * (counts["pooled_bytes"] + counts["fresh_bytes"])
+    seconds = {
+        MATMUL: parts * flops(ledger) / rates.matmul[setup.precision],
+        MEMORY: parts * narrower * moved / rates.gather,
+        OVERHEAD: parts * _LAUNCH_SECONDS * (counts["operations"] / 2 + _LAUNCHES_A_LAYER * len(batches.size.blocks)),
+        SAMPLING: _on_host(work, machine, setup)[SAMPLING] / max(1, machine.threads / 2) ** 0.5,
+        COPIES: parts * sum(8 * edges for *_, edges in batches.size.blocks) / rates.upload,
+    }
+    portable = isinstance(sampler, Neighbor | Labor | Cluster | RandomNodes | Full) and work.executor.blocks
+    if setup.placement == "device" and portable and not getattr(sampler, "weighted", False):
+        seconds[SAMPLING] = _SAMPLED_BYTES * (batches.sampled + batches.scanned) / machine.processes / rates.gather
+        seconds[COPIES] = 0
+    if setup.placement == "cached":
+        missed = parts * batches.size.blocks[0][0] * (1 - work.counts.share_of_edges(setup.cached_rows))
+        seconds[COPIES] += missed * table_row_bytes(work) * (1 / rates.upload + 2 / machine.host_rates().gather)
+    return seconds
+
+
+def mapped_bytes(work: Workload) -> int:
+    """The files that training reads."""
+    tables = sum(
+        4 * work.counts.nodes * work.graph.num_features if hop else work.counts.feature_bytes for hop in work.table_hops
+    )
+    return tables + work.counts.edge_bytes * (work.executor.blocks != 0)
+
+
+def epoch_seconds(work: Workload, machine: Machine, setup: Setup, private: int) -> tuple[float, str]:
+    """The time, and what most of it goes to. Label propagation's one pass counts as its epoch."""
+    if not work.executor.trains:
+        read = 4 * work.counts.edges * work.outputs * work.model.num_layers  # type: ignore[operator]
+        return float(read / machine.host_rates().gather), MEMORY
+    batches = work.batches(setup.accumulate * machine.processes)
+    if machine.kind == "cpu":
+        seconds = _on_host(work, machine, setup)
+        seconds[SAMPLING] *= min(1, 2 / machine.threads)  # with more cores, it runs beside the step
+        step = max(sum(seconds.values()), seconds[SAMPLING] * machine.threads / 2)
+    else:
+        seconds = _on_device(work, machine, setup)
+        step = max(seconds[MATMUL] + seconds[MEMORY], seconds[OVERHEAD], seconds[SAMPLING] + seconds[COPIES])
+    if setup.placement != "device" and not batches.size.is_whole:
+        cached = max(0, machine.cache_bytes - machine.processes * private) / max(1, mapped_bytes(work))
+        rows = setup.accumulate * machine.processes * batches.size.blocks[0][0]
+        seconds[DISK] = (
+            rows
+            * max(0, 1 - work.counts.share_of_edges(round(cached * work.counts.nodes)))
+            / _DISK_READS
+            * (cached < 1)
+        )
+    return batches.steps * (step + seconds.get(DISK, 0)), max(seconds, key=seconds.__getitem__)

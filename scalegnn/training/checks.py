@@ -1,0 +1,63 @@
+"""What the Trainer refuses or warns of when it is made, and not after an epoch."""
+
+import numpy as np
+import torch
+
+from scalegnn.algorithms.executors import sums_neighbours
+from scalegnn.algorithms.label_spreading import LabelExecutor
+from scalegnn.algorithms.subgraph import takes_no_edges
+from scalegnn.errors import OptionError
+from scalegnn.hardware.devices import free_device_bytes
+from scalegnn.options import changed
+from scalegnn.planning.workload import Workload
+from scalegnn.progress import warn
+from scalegnn.sampling import Neighbor
+
+_WITHOUT_TRAINING = {
+    "correct_and_smooth",
+    "class_weights",
+    "monitor",
+    "minimize",
+    "seed",
+    "memory",
+    "quiet",
+    "auto",
+    "device",
+}
+
+
+def check_options(work: Workload) -> None:
+    if not work.executor.trains:
+        unused = sorted(changed(work.options).keys() - _WITHOUT_TRAINING) + ["sampler"] * (
+            work.sampler != Neighbor([15])
+        )
+        if unused:
+            raise OptionError(f"Label propagation has nothing to train, so `{unused[0]}` does not apply.")
+    if work.options.eval_fanout and work.executor.blocks == 0:
+        raise OptionError("This model samples no neighbours, so `eval_fanout` does not apply.")
+
+
+def check_representation(work: Workload, device: torch.device) -> None:
+    options, executor = work.options, work.executor
+    if options.representation not in (None, "csr") and not isinstance(executor, LabelExecutor):
+        budget = options.memory if device.type == "cpu" else free_device_bytes(device, options.device_memory)
+        executor.check_representation(work.batches(options.accumulate or 1).size.blocks, budget)
+
+
+def warn_of_sampled_sums(work: Workload) -> bool:
+    if found := sums_neighbours(work.model) and not work.schedule.exact and not work.options.eval_fanout:
+        warn(
+            "This model sums its neighbours, so exact evaluation sees larger sums than sampled training did. "
+            "Sampled validation is reported too; if it is much better, set `eval_fanout`."
+        )
+    return found
+
+
+def warn_of_direction(work: Workload) -> None:
+    seeds = work.seeds("train")
+    alone = np.count_nonzero(work.graph._topology.degrees(seeds) == 0)
+    if 2 * alone > len(seeds) and not takes_no_edges(work.model):
+        warn(
+            f"{alone} of the {len(seeds)} training nodes have no incoming edge. Messages flow from source to "
+            "target: if the graph is undirected, give it each edge in both directions."
+        )

@@ -1,0 +1,88 @@
+"""From a schedule to batches that are ready where the model is, made ahead on a thread and a stream of their own."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from scalegnn.algorithms.executors import Executor, sources_of
+from scalegnn.graph.batch import Batch, Inputs, Sample
+from scalegnn.graph.graph import Graph
+from scalegnn.hardware.placement import Placement
+from scalegnn.kernels.either import is_tensor, to_host
+from scalegnn.sampling.prefetch import prefetched
+from scalegnn.sampling.protocol import WHOLE, Schedule, Share
+from scalegnn.training.tasks import NodeTask
+
+
+def placed_sources(executor: Executor, graph: Graph, placement: Placement) -> list[Any]:
+    return [placement.source(source) for source in sources_of(executor, graph)]
+
+
+def fetch(executor: Executor, graph: Graph, placement: Placement, sample: Sample) -> Inputs:
+    # Features that are not all on the device are looked up by ids on the host.
+    sample = placement.move(sample) if placement.name == "device" and executor.blocks else sample
+    return placement.move(executor.fetch(sample, placed_sources(executor, graph, placement)))
+
+
+class Feed:
+    def __init__(
+        self, executor: Executor, graph: Graph, placement: Placement, task: NodeTask, schedule: Schedule, prefetch: int
+    ) -> None:
+        self._executor, self._graph, self._placement, self._task = executor, graph, placement, task
+        self.schedule, self._prefetch = schedule, prefetch if schedule.threadsafe else 0
+        self._is_ready = False
+
+    def prepare(self) -> None:
+        """Propagate and upload, once. Both streams may use the result."""
+        if not self._is_ready:
+            placed_sources(self._executor, self._graph, self._placement)
+            if self._executor.blocks and is_tensor(self._placement.topology.indptr):
+                self.schedule.move_to(self._placement.topology)
+            self._placement.drain()
+            self._is_ready = True
+
+    def inputs(self, batch: Batch) -> Inputs:
+        return batch._inputs or fetch(self._executor, self._graph, self._placement, batch._sample)
+
+    def batch(self, sample: Sample, *, fetched: bool = False) -> Batch:
+        rows, move = to_host(sample.seeds), self._placement.tensor
+        y, weights = self._task.targets(rows), sample.loss_weights
+        return Batch(
+            seeds=torch.tensor(self._graph._to_ids(rows), dtype=torch.int64),
+            y=move(y.numpy()),
+            weight=None if weights is None else move(weights),
+            _sample=sample,
+            _mass=self._task.mass(y),
+            _inputs=fetch(self._executor, self._graph, self._placement, sample) if fetched and len(rows) else None,
+            _maker=self.schedule,
+        )
+
+    def steps(
+        self, epoch: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
+    ) -> Generator[Iterator[Batch], None, None]:
+        """Each step's micro-batches, none empty. With several, each gets its features only in its turn."""
+        self.prepare()
+        samples = self.schedule.epoch(epoch, start=start, share=share, parts=parts)
+        with closing(prefetched(self._staged(samples, parts), self._prefetch)) as staged:
+            for batches, mark in staged:
+                self._placement.receive(mark, batches)
+                if parts > 1 and not self.schedule.divisible:
+                    yield self._cut(batches[0]._sample, parts)
+                else:
+                    yield (batch for batch in batches if len(batch.seeds))
+
+    def _cut(self, sample: Sample, parts: int) -> Iterator[Batch]:
+        parts = min(parts, len(sample.seeds))
+        return (self.batch(sample.part(number, parts)) for number in range(parts))
+
+    def _staged(self, steps: Iterator[list[Sample]], parts: int) -> Iterator[tuple[list[Batch], Any]]:
+        placement = self._placement
+        while True:
+            with placement.aside():
+                if (samples := next(steps, None)) is None:
+                    return
+                batches = [self.batch(one, fetched=parts == 1 and placement.name != "host") for one in samples]
+                mark = placement.mark()
+            yield batches, mark

@@ -1,0 +1,105 @@
+"""Optimiser steps. One that runs out of memory is taken again in micro-batches."""
+
+import gc
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from scalegnn.errors import TrainingError
+from scalegnn.graph.batch import Batch
+from scalegnn.hardware.devices import generator_of, is_out_of_memory, out_of_memory, release_all
+from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.kernels.random import derive_key
+from scalegnn.planning.choices import MOST_PARTS
+from scalegnn.progress import warn
+
+if TYPE_CHECKING:
+    from scalegnn.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Step:
+    total: Tensor  # its mean loss times its mass. Reading it waits for the device
+    mass: float
+    seeds: int
+
+
+def check_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise TrainingError(
+            f"The loss became {loss} at step {step}. Lower the learning rate, clip the gradient, or scale the "
+            "features and targets down."
+        )
+
+
+class Stepper:
+    def __init__(self, trainer: "Trainer", parts: int) -> None:
+        self._trainer, self.parts = trainer, parts
+        # A step's usual mass keeps the gradient at the size of a mean's, as fp16 needs.
+        self._usual = max(1.0, len(trainer._task.training_seeds) / len(trainer._schedule))
+
+    def epoch(self, number: int, start: int, done: int, watch: Stopwatch) -> Generator[Step, None, None]:
+        """Take the steps from `start` on, after `done` earlier ones. Each is taken when it is asked for."""
+        trainer, index = self._trainer, start
+        while True:
+            try:
+                with closing(trainer._feed.steps(number, start=index, parts=self.parts)) as steps:
+                    while index < len(trainer._schedule):
+                        with watch.section("sample"):
+                            batches = next(steps)
+                        key = derive_key(trainer._options.seed, "dropout", number, index)
+                        for generator in (torch.default_generator, generator_of(trainer.device)):
+                            generator.manual_seed(key)
+                        step = self._gradients(batches, watch)
+                        index += 1
+                        self._apply(step, done + index - start)
+                        yield step
+                return
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                reason = str(error)
+            self._split(reason)  # out here, where the failed step's tensors are no longer held by its traceback
+
+    def _gradients(self, batches: Iterator[Batch], watch: Stopwatch) -> Step:
+        trainer = self._trainer
+        trainer.optimizer.zero_grad()
+        total, mass, seeds = torch.zeros((), device=trainer.device), 0.0, 0
+        with trainer._precision.step():
+            for batch in batches:
+                loss = trainer._task.loss(trainer._forward(batch, watch), batch.y, batch.weight, batch._mass)
+                trainer._optimization.backward(loss if self.parts == 1 else loss * (batch._mass / self._usual))
+                total = total.add(loss.detach().reshape(()), alpha=batch._mass)
+                mass, seeds = mass + batch._mass, seeds + len(batch.seeds)
+        return Step(total, mass, seeds)
+
+    def _apply(self, step: Step, number: int) -> None:
+        trainer = self._trainer
+        if step.total.is_cpu:
+            check_finite(float(step.total), number)
+        try:
+            trainer._optimization.step(1 if self.parts == 1 else step.mass / self._usual or 1)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # Some weights may have changed, so the step cannot be taken again.
+            raise out_of_memory(trainer.device, "The optimiser", str(error), "Use a smaller model.") from error
+
+    def _split(self, reason: str) -> None:
+        trainer = self._trainer
+        trainer.optimizer.zero_grad()
+        gc.collect()
+        release_all(trainer.device)
+        cuts = trainer._schedule.divisible or trainer._executor.blocks is not None
+        if not cuts or self.parts >= min(MOST_PARTS, self._usual):
+            changes = "Use neighbour sampling, smaller fan-outs or a narrower model"
+            changes += "." if trainer.device.type == "cpu" else ", or set placement='cached' and lower `device_memory`."
+            what = "A step" if self.parts == 1 else f"A step, even in {self.parts} micro-batches,"
+            raise out_of_memory(trainer.device, what, reason, changes)
+        self.parts *= 2
+        warn(f"A step ran out of memory. From now on each is taken in {self.parts} micro-batches.")

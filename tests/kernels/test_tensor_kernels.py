@@ -1,0 +1,89 @@
+"""The kernels for devices. `test_triton.py` runs this file again, with Triton's in place of plain torch."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scalegnn.kernels import tensor_products
+from scalegnn.kernels.attention import repeat_for_heads
+from scalegnn.kernels.csr import append_to_rows
+from scalegnn.kernels.induce import induce
+from scalegnn.kernels.priority import repeated_entries, sample_by_id
+from scalegnn.kernels.sample import offsets_of, relabel, sample_rows
+from scalegnn.kernels.triton_support import triton_kernels
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+quick = settings(max_examples=12 if INTERPRETED else 40)
+
+
+def matrix(seed, rows=40, longest=90):
+    random = np.random.default_rng(seed)
+    indptr = offsets_of((random.random(rows) ** 3 * longest).astype(np.int64))
+    return random, indptr, random.integers(rows, size=indptr[-1], dtype=np.int32)
+
+
+def assert_twins_agree(function, *arguments):
+    moved = [torch.tensor(one, device=DEVICE) if isinstance(one, np.ndarray) else one for one in arguments]
+    for ours, theirs in zip(function(*moved), function(*arguments), strict=True):
+        np.testing.assert_array_equal(ours.cpu().numpy(), theirs)
+
+
+def test_triton_runs_where_it_should():
+    assert (triton_kernels("products", torch.ones(1)) is not None) == INTERPRETED
+
+
+@quick
+@given(st.integers(0, 999), st.integers(0, 2**63 - 1))
+@pytest.mark.parametrize("fanout", [-1, 1, 5, 16, 30, 70])
+def test_sampling_draws_what_numba_does(fanout, seed, key):
+    random, indptr, indices = matrix(seed)
+    rows = random.integers(40, size=seed % 50, dtype=np.int32)
+    assert_twins_agree(sample_rows, indptr, rows, fanout, key)
+    assert_twins_agree(sample_by_id, indptr, indices, repeated_entries(indptr, indices), rows, fanout, key)
+
+
+@quick
+@given(st.integers(0, 999))
+def test_index_kernels_agree_with_numbas(seed):
+    random, indptr, indices = matrix(seed, longest=seed % 20)
+    nodes = random.permutation(40)[: seed % 41]
+    assert_twins_agree(relabel, nodes, indices, 40)
+    assert_twins_agree(induce, indptr, indices, nodes)
+    assert_twins_agree(repeat_for_heads, indptr, indices, 3, 40)
+    values, scale = random.random(len(indices) * (seed % 2), np.float32), random.random(40, np.float32)
+    assert_twins_agree(append_to_rows, indptr, indices, values, scale, np.arange(40), scale / 2)
+
+
+@quick
+@given(st.integers(0, 999), st.integers(1, 200), st.sampled_from([0, 9, 200]))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8])
+def test_products_agree_with_a_dense_matrix(dtype, seed, width, longest):
+    random, indptr, indices = matrix(seed, rows=11, longest=longest)
+    values, x = (
+        torch.from_numpy(random.random(len(indices), np.float32)),
+        torch.from_numpy(random.normal(0, 9, (11, width))),
+    )
+    x, rows = x.to(dtype), torch.from_numpy(np.repeat(np.arange(11), np.diff(indptr)))
+    dense = torch.zeros(11, 11).index_put((rows, torch.from_numpy(indices)), values, accumulate=True)
+    pattern = [torch.from_numpy(array).to(DEVICE) for array in (indptr, indices)]
+    there, weights, wide = x.to(DEVICE), values.to(DEVICE), x.float()
+    for ours, theirs in [
+        (tensor_products.spmm(*pattern, weights, there), dense @ wide),
+        (tensor_products.spread(*pattern, weights, there, 11), dense.t() @ wide),
+        (tensor_products.sddmm(*pattern, there, there), (wide @ wide.t())[rows, indices]),
+        (tensor_products.spmm(*pattern, weights, there, torch.float16).float().div(400), dense @ wide / 400),
+    ]:
+        torch.testing.assert_close(ours.cpu(), theirs, rtol=1e-3, atol=2e-3)
+
+
+def test_plain_products_work_in_chunks(monkeypatch):
+    _, indptr, indices = matrix(0)
+    arguments = torch.from_numpy(indptr), torch.from_numpy(indices), torch.rand(len(indices)), torch.randn(40, 8)
+    whole = tensor_products.spmm(*arguments)
+    monkeypatch.setattr(tensor_products, "_CHUNK_ELEMENTS", 50)
+    torch.testing.assert_close(tensor_products.spmm(*arguments), whole)
