@@ -105,9 +105,8 @@ def planner(scale: float, rounds: int) -> list[bool]:
     met = []
     for name, column, most in zip(("memory", "time"), zip(*errors, strict=True), (15, 30), strict=True):
         sizes = list(map(abs, column))
-        print(
-            f"- {name}: median error {statistics.median(sizes):.1f}%, {sum(s <= most for s in sizes)} of {len(sizes)} within {most}%"
-        )
+        within = f"{sum(size <= most for size in sizes)} of {len(sizes)} within {most}%"
+        print(f"- {name}: median error {statistics.median(sizes):.1f}%, {within}")
         met.append(target(f"largest error in {name}, %", max(sizes), most=most))
     return met
 

@@ -25,5 +25,9 @@ class TrainingError(ScaleGNNError):
     """Training cannot go on."""
 
 
+class RankError(TrainingError):
+    """Another process of the run has failed."""
+
+
 class ScaleGNNWarning(UserWarning):
     """The run goes on, but its result may not be what the user meant."""

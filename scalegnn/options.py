@@ -286,6 +286,10 @@ class TrainerOptions(_Checked):
     device_memory: int | None = option(
         None, str, "GPU memory to plan for (default: all that is free).", parse=parse_bytes
     )
+    checkpoint: Any = option(None, str, "Write checkpoints to this folder (for `train`, by default, inside --out).")
+    checkpoint_seconds: float = option(300.0, float, "Seconds between checkpoints.", least=0)
+    checkpoint_steps: int | None = option(None, int, "Also write one every so many steps.", least=1)
+    resume: bool = option(False, bool, "Go on from the newest checkpoint, if there is one.")
     tensorboard: Any = option(None, str, "Write TensorBoard logs to this folder.")
     quiet: bool = option(False, bool, "Print no progress.")
 

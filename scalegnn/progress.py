@@ -9,16 +9,20 @@ from types import TracebackType
 from tqdm import tqdm
 
 from scalegnn.errors import ScaleGNNWarning
+from scalegnn.ranks import rank
 
 _LOG_INTERVAL_SECONDS = 30
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if rank() == 0:
+        tqdm.write(message, file=sys.stderr)
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, ScaleGNNWarning, stacklevel=3)
+def warn(message: str, *, any_rank: bool = False) -> None:
+    """Most causes are the same on every rank, so only rank 0 speaks of them."""
+    if rank() == 0 or any_rank:
+        warnings.warn(f"Rank {rank()}: {message}" if rank() else message, ScaleGNNWarning, stacklevel=3)
 
 
 def format_bytes(count: float) -> str:
@@ -51,7 +55,7 @@ class Progress:
         self._logged = time.monotonic()
         self._notebook = _in_notebook()
         self._bar = None
-        if show and (self._notebook or _in_terminal()):
+        if show and rank() == 0 and (self._notebook or _in_terminal()):
             # The text bar also serves notebooks: it needs no widget extension, and survives saving.
             self._bar = tqdm(
                 desc=title,

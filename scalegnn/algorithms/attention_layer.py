@@ -42,8 +42,8 @@ class _Attention:
 
     def _dropped(self, alpha: Tensor) -> Tensor:
         conv = self._conv
-        if conv.training and 0 < conv.dropout < 1:  # the ReLU changes no coefficient, and brings the fast mask
-            return dense(alpha.view(-1, conv.heads), None, relu=True, dropout=conv.dropout).view(-1)
+        if conv.training and 0 < conv.dropout < 1:
+            return dense(alpha.view(-1, conv.heads), None, dropout=conv.dropout).view(-1)
         return F.dropout(alpha, conv.dropout, conv.training)
 
     def _stage(self, project: Callable[[Any], tuple[Tensor, ...]], heads_of: Callable[..., Tensor]) -> Stage:

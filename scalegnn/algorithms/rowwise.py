@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
@@ -48,7 +46,7 @@ class _Branches:
 
     def _join(self, z: Sequence[Rows], block: Block) -> Tensor:
         model, outputs = self.model, []
-        noise = [partial(F.dropout, p=model.input_dropout)] if model.training and model.input_dropout else []
+        noise = [Dense(dropout=model.input_dropout)] if model.training and model.input_dropout else []
         for branch, x in zip(model.branches, z, strict=True):
             steps = fuse([*noise, *unrolled(branch)])
             outputs.append(run(steps, _taken_by(steps, x, block)))

@@ -57,8 +57,11 @@ def fuse(steps: Sequence[Step | None]) -> list[Step]:
                 fused.append(Dense(relu=True))
             else:
                 fused[-1] = replace(last, relu=True)
-        elif type(step) is nn.Dropout and step.p < 1 and last is not None and last.relu and not last.dropout:
-            fused[-1] = replace(last, dropout=step.p)
+        elif type(step) is nn.Dropout and step.p < 1:
+            if last is None or last.dropout:
+                fused.append(Dense(dropout=step.p))
+            else:
+                fused[-1] = replace(last, dropout=step.p)
         else:
             fused.append(step)
     return fused

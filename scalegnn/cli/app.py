@@ -1,8 +1,7 @@
 """The `scalegnn` command."""
 
 import sys
-import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,11 +10,13 @@ from scalegnn.cli.cost import cost
 from scalegnn.cli.flags import with_flags
 from scalegnn.cli.graphs import import_, info
 from scalegnn.cli.hardware import hardware
+from scalegnn.cli.output import plain_warnings
 from scalegnn.cli.plan import plan
 from scalegnn.cli.predict import predict
 from scalegnn.cli.recipes import recipes
 from scalegnn.cli.train import train
-from scalegnn.errors import ScaleGNNError
+from scalegnn.errors import RankError, ScaleGNNError
+from scalegnn.ranks import rank
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (train, import_, info, predict, plan, cost, recipes, hardware):
@@ -37,14 +38,10 @@ def _root(
     """Train PyTorch Geometric models on graphs that are too big for them."""
 
 
-def _plain_warning(message: Warning | str, *where: Any, **more: Any) -> str:
-    return f"Warning: {message}\n"
-
-
 def main() -> None:
-    warnings.formatwarning = _plain_warning
+    plain_warnings()
     try:
         app(prog_name="scalegnn")
     except ScaleGNNError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        print(f"Error{f' on rank {rank()}' if rank() else ''}: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, RankError) else 2)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -11,9 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from scalegnn.errors import StorageError
+from scalegnn.ranks import rank
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result at the destination.")]
+Processes = Annotated[int | None, typer.Option("--nprocs", help="Train in this many processes on this host.")]
 Source = Annotated[
     str,
     typer.Argument(
@@ -31,7 +34,16 @@ def quiet_stdout() -> Iterator[None]:
         yield
 
 
+def plain_warnings() -> None:
+    def plain(message: Warning | str, *where: Any, **more: Any) -> str:
+        return f"Warning: {message}\n"
+
+    warnings.formatwarning = plain
+
+
 def report(document: Mapping[str, Any], lines: Mapping[str, object], *, as_json: bool) -> None:
+    if rank():
+        return
     if as_json:
         print(json.dumps(document, allow_nan=False))
         return

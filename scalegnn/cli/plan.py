@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from scalegnn.cli.assembly import build_network, check_together, trainer_options
-from scalegnn.cli.output import Json, quiet_stdout
+from scalegnn.cli.output import Json, Processes, quiet_stdout
 from scalegnn.cli.recipes import RecipeName
 from scalegnn.options import (
     CountOptions,
@@ -31,6 +31,7 @@ def plan(
             "--hardware", help="T4, L4, A10, A100, A100-80GB or H100, or several as in 4xA100 (default: this machine)."
         ),
     ] = None,
+    nprocs: Processes = None,
     recipe: RecipeName = None,
     as_json: Json = False,
     counts: CountOptions,
@@ -50,5 +51,5 @@ def plan(
         graph, imagined = graph_or_counts(source, counts, **vars(loading))
         options = TrainerOptions(**trainer_options(training, smoothing))
         work = Workload(build_network(network, graph, training.seed), graph, sampling, options, imagined)
-        found = make_plan(work, hardware, evaluates=fitting.eval, flags=changed(fitting))
+        found = make_plan(work, hardware, nprocs, evaluates=fitting.eval, flags=changed(fitting))
     print(json.dumps(found.to_dict()) if as_json else found)

@@ -35,6 +35,10 @@ _HARMLESS = (
     "prefetch",
     "tensorboard",
     "quiet",
+    "checkpoint",
+    "checkpoint_seconds",
+    "checkpoint_steps",
+    "resume",
 )
 
 

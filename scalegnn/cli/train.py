@@ -1,14 +1,18 @@
 """`scalegnn train`."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from scalegnn import ranks
 from scalegnn.cli.assembly import build_network, check_together, trainer_options
-from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
+from scalegnn.cli.destination import prepare_destination
+from scalegnn.cli.output import Json, Overwrite, Processes, Source, plain_warnings, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName, look_up
-from scalegnn.errors import OptionError, ScaleGNNError
+from scalegnn.errors import ScaleGNNError
 from scalegnn.options import (
     FitOptions,
     ModelOptions,
@@ -19,12 +23,19 @@ from scalegnn.options import (
     flag,
 )
 
+if TYPE_CHECKING:
+    from scalegnn.training.result import Result
+    from scalegnn.training.trainer import Trainer
+
 
 def train(
     source: Source,
     *,
     recipe: RecipeName = None,
-    out: Annotated[Path | None, typer.Option("--out", help="Save configuration, history and weights here.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", help="Save configuration, history, weights and checkpoints here.")
+    ] = None,
+    nprocs: Processes = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     loading: SourceOptions,
@@ -35,41 +46,55 @@ def train(
     fitting: FitOptions,
 ) -> None:
     """Train a model, and score its best-validation weights on the test nodes."""
+    if out is not None and not training.checkpoint and network.model != "label-propagation":
+        training = replace(training, checkpoint=str(out / "checkpoints"))
+    job = partial(_run, source, recipe, out, overwrite, loading, network, sampling, training, smoothing, fitting)
+    if nprocs is None or nprocs == 1:
+        document = job()
+    else:
+        from scalegnn.distributed import launch
+
+        document = launch(job, nprocs)
+    report(document, _lines(document) | ({"saved in": out} if out else {}), as_json=as_json)
+
+
+def _run(
+    source: str,
+    recipe: str | None,
+    out: Path | None,
+    overwrite: bool,
+    loading: SourceOptions,
+    network: ModelOptions,
+    sampling: SamplerOptions,
+    training: TrainerOptions,
+    smoothing: SmoothingOptions,
+    fitting: FitOptions,
+) -> dict[str, Any]:
+    """What each rank does."""
     from scalegnn.datasets.sources import load
+    from scalegnn.distributed.world import current_world
     from scalegnn.hardware.devices import peak_device_bytes
     from scalegnn.hardware.memory import PeakMemory
-    from scalegnn.progress import say
     from scalegnn.training.result import jsonable
-    from scalegnn.training.runs import check_destination
     from scalegnn.training.trainer import Trainer
 
+    plain_warnings()
     check_together(network, sampling, training, smoothing)
-    if out is not None:
-        check_free(out, overwrite=overwrite)
-        check_destination(out)
-        if training.tensorboard and Path(training.tensorboard).resolve().is_relative_to(out.resolve()):
-            raise OptionError(f"{out} is written whole, at the end. Give --tensorboard a folder outside it.")
     with quiet_stdout(), PeakMemory() as peak:
-        graph = load(source, **vars(loading))
-        model = build_network(network, graph, training.seed)
+        world = current_world()
+        with world.together("load", steady=False):
+            restarted = any(world.sum([ranks.restarts()]))
+            world.on_first(partial(prepare_destination, out, training, overwrite=overwrite, restarted=restarted))
+            graph = load(source, **vars(loading))
+            model = build_network(network, graph, training.seed)
+            world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
         trainer = Trainer(model, graph, sampler=sampling, **trainer_options(training, smoothing))
-        try:
-            result = trainer.fit(**vars(fitting))
-        except (KeyboardInterrupt, ScaleGNNError):
-            # After an error only validated weights are worth keeping, and never in place of an earlier run.
-            ended = trainer.result
-            interrupted = ended is not None and ended.stopped_by == "interruption" and ended.steps
-            if out is not None and ended is not None and (interrupted or (ended.best_epoch and not overwrite)):
-                trainer.save(out)
-                say(f"Saved the {'best' if ended.best_epoch else 'last'} weights so far in {out}.")
-            raise
-        if out is not None:
-            trainer.save(out)  # now, so that a failure in testing cannot lose the weights
+        result = _fit(trainer, fitting, out, overwrite)
         scores = trainer.evaluate("test") if fitting.eval and trainer._task.has("test") else None
     document = result.to_dict() | {
         "test": jsonable(scores[result.metric]) if scores else None,
         "test_metrics": jsonable(scores),
-        "peak_private_bytes": max(peak.private, result.peak_private_bytes),
+        "peak_private_bytes": max(round(world.sum([peak.private])[0]), result.peak_private_bytes),
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
         "peak_device_bytes": peak_device_bytes(trainer.device),
     }
@@ -77,7 +102,25 @@ def train(
         document["recipe"] = look_up(recipe).outcome(loading, network, sampling, training, smoothing, fitting)
     if out is not None:
         trainer._save(out, document)
-    report(document, _lines(document) | ({"saved in": out} if out else {}), as_json=as_json)
+    return document
+
+
+def _fit(trainer: "Trainer", fitting: FitOptions, out: Path | None, overwrite: bool) -> "Result":
+    from scalegnn.progress import say
+
+    try:
+        result = trainer.fit(**vars(fitting))
+    except (KeyboardInterrupt, SystemExit, ScaleGNNError):
+        # After an error only validated weights are worth keeping, and never in place of an earlier run.
+        ended = trainer.result
+        interrupted = ended is not None and ended.stopped_by == "interruption" and ended.steps
+        if out is not None and ended is not None and (interrupted or (ended.best_epoch and not overwrite)):
+            trainer.save(out)
+            say(f"Saved the {'best' if ended.best_epoch else 'last'} weights so far in {out}.")
+        raise
+    if out is not None:
+        trainer.save(out)  # now, so that a failure in testing cannot lose the weights
+    return result
 
 
 def _lines(run: dict[str, Any]) -> dict[str, object]:

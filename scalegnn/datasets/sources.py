@@ -25,6 +25,7 @@ from scalegnn.graph.splits import KEYS, Split, find_splits, random_split
 from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, open_stored
 from scalegnn.options import SourceOptions, documented, from_keywords
 from scalegnn.progress import say
+from scalegnn.ranks import local_size
 
 _Annotations = tuple[Labels | None, list[Split]]
 # PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
@@ -179,7 +180,16 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
     from scalegnn.datasets import npz, ogb
 
     if path.is_file() and path.suffix.lower() == ".npz":
-        return npz.read_npz(path, directed=options.directed, task=options.task, own_split=_keeps_split(options))
+        settings = {"directed": options.directed, "task": options.task, "own_split": _keeps_split(options)}
+        read = partial(npz.read_npz, path, **settings)  # type: ignore[arg-type]
+        if local_size() == 1:
+            return read()
+
+        def write(writer: GraphWriter) -> _Annotations:  # so that the ranks of a host map one copy
+            (graph := read())._write(writer)
+            return graph._labels, graph._splits
+
+        return _Import(path.name, (_stamps([path]), settings), write)
     if path.is_file() and path.suffix.lower() == ".zip":
         files: Iterable[Path] = [path]
     elif path.is_dir() and (folder := ogb.find_folder(path)):

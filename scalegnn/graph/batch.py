@@ -180,3 +180,4 @@ class Batch:
     _mass: float = field(repr=False)  # what its loss is a mean over
     _inputs: Inputs | None = field(repr=False)  # if they were fetched ahead
     _maker: object = field(repr=False)  # its ids are checked against that one's graph only
+    _share: float = field(default=1.0, repr=False)  # its mass over the mean of all ranks'

@@ -1,6 +1,5 @@
 """The graph that everything else takes."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,12 +14,16 @@ from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.splits import PARTS, Split
-from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer
+from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer, open_stored
 from scalegnn.graph.topology import Topology
 
 if TYPE_CHECKING:
     import torch
     from torch_geometric.data import Data
+
+
+def _reopened(path: Path) -> "Graph":
+    return Graph._mapped(open_stored(path))
 
 
 class Graph:
@@ -53,9 +56,21 @@ class Graph:
         return graph
 
     def _with(self, labels: Labels | None, splits: Sequence[Split]) -> "Graph":
-        graph = copy.copy(self)
+        graph = object.__new__(type(self))
+        vars(graph).update(vars(self))
         graph._labels, graph._splits = labels, list(splits)
         return graph
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A stored graph goes to another process as its path, and is mapped there."""
+        if (stored := self._stored) is None:
+            return super().__reduce_ex__(protocol)
+        state = {"_splits": self._splits, "_origin": self._origin}
+        return (
+            _reopened,
+            (stored.path.resolve(),),
+            state | ({} if self._labels is stored.labels else {"_labels": self._labels}),
+        )
 
     def _verify(self) -> None:
         """Call before a kernel sees the graph. Opening a stored one reads nothing, so this is its check."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,8 +17,11 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 
 def choose_device(asked: str, model: nn.Module | None = None, local_rank: int = 0) -> torch.device:
     """By default the device that the model is on, if that is no CPU; else the fastest kind here."""
-    held = next((p.device for p in model.parameters() if p.device.type != "cpu"), None) if model is not None else None
+    held: Any = (
+        next((p.device for p in model.parameters() if p.device.type != "cpu"), None) if model is not None else None
+    )
     if asked == "auto":
+        held = "cuda" if held and held.type == "cuda" and local_rank else held  # model.cuda() means cuda:0 on all
         asked = str(held or ("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"))
     device = torch.device(asked)
     if device.type == "mps" and not torch.mps.is_available():
@@ -37,6 +41,18 @@ def choose_device(asked: str, model: nn.Module | None = None, local_rank: int = 
     if index >= count:
         raise OptionError(f"There is no cuda:{index}: torch sees {count} GPUs. Each process needs one of its own.")
     return torch.device("cuda", index)
+
+
+def claim_device(device: torch.device, local_rank: int, local_size: int) -> None:
+    """Make it this rank's own, as NCCL expects."""
+    if device.type == "mps":
+        raise OptionError("torch cannot reduce gradients on MPS. Use one process, or device='cpu'.")
+    if device.type == "cuda":
+        if torch.cuda.device_count() >= local_size > 1 and device.index == 0 < local_rank:
+            raise OptionError(
+                f"Local rank {local_rank} is on cuda:0, as the first is. Leave `device` out, or use 'cuda'."
+            )
+        torch.cuda.set_device(device)
 
 
 def used_device_bytes(device: torch.device) -> int:

@@ -35,6 +35,10 @@ def allowed_cores() -> int:
     return cores
 
 
+def threads_each(processes: int) -> int:
+    return max(1, min(allowed_cores(), psutil.cpu_count(logical=False) or allowed_cores()) // processes)
+
+
 def limit_threads() -> None:
     """torch counts the host's cores, and not a container's. A count that the user has set stays."""
     import torch

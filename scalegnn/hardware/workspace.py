@@ -9,6 +9,7 @@ from scalegnn.files import spill_folder, writing
 from scalegnn.graph.arrays import map_for_writing
 from scalegnn.hardware.memory import available_bytes, release_idle, resident_bytes
 from scalegnn.progress import format_bytes
+from scalegnn.ranks import local_size
 
 # Chunks larger than this are no faster.
 _MOST_CHUNK_BYTES = 64 << 20
@@ -48,7 +49,7 @@ class Workspace:
                 f"A memory budget of {format_bytes(budget)} is too small: the process already holds "
                 f"{format_bytes(used)}, and inference needs {format_bytes(least)} in all. Raise `memory`."
             )
-        limits = Limits(1 if frugal else budget, num_nodes, used, available_bytes())
+        limits = Limits(1 if frugal else budget, num_nodes, used, available_bytes() // local_size())
         self.chunk_bytes, self._ceiling = limits.chunk_bytes, limits.ceiling
         self.spilled_bytes, self.is_bounded, self.is_frugal = 0, frugal or budget is not None, frugal
 

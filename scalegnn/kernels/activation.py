@@ -48,6 +48,20 @@ def relu_dropout(x: np.ndarray, bias: np.ndarray, dropout: float, key: int, out:
 
 
 @kernel
+def _drop(start: int, stop: int, x: np.ndarray, least: np.uint32, gain: np.float32, key: int, out: np.ndarray) -> None:
+    for i in range(start, stop):
+        row_key = np.uint32(draw(key, i))
+        for c in range(out.shape[1]):
+            value = x[i, c] * gain
+            out[i, c] = np.float32(0) if draw32(row_key, c) < least else value
+
+
+def drop(x: np.ndarray, dropout: float, key: int, out: np.ndarray) -> None:
+    """Dropout alone. The same key gives the same mask, so this is its own backward pass."""
+    run_parallel(_drop, len(x), x, *dropout_constants(dropout), key, out, work=x.size)
+
+
+@kernel
 def _backward(
     start: int,
     stop: int,

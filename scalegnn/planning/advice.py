@@ -20,7 +20,7 @@ def advice(work: Workload, machine: Machine, asked: Candidate, best: Candidate) 
             f"Remote storage: the graph takes {format_bytes(files)}, and the disk has "
             f"{format_bytes(machine.disk_bytes)} free. It must be read from a store elsewhere, or from a larger disk."
         )
-    if files + machine.processes * best.least_private_bytes > machine.cache_bytes and best.fits:
+    if files + best.least_private_bytes > machine.cache_bytes and best.fits:
         yield (
             f"More memory: training reads {format_bytes(files)} of files, and not all stay in memory. A graph stored "
             "by partition (`scalegnn import --parts`) with the cluster sampler reads them in long runs."
@@ -30,7 +30,7 @@ def advice(work: Workload, machine: Machine, asked: Candidate, best: Candidate) 
     elif seconds > _SLOW_EPOCH and best.bottleneck == OVERHEAD:
         yield "Larger batches: the GPU waits for Python, so more GPUs would not help until batch_size grows."
     elif seconds > _SLOW_EPOCH and best.bottleneck != DISK:
-        yield f"More GPUs: they divide the work that is the limit here, so {2 * machine.processes} would nearly halve the epoch."
+        yield f"More GPUs: they divide the work, so {2 * machine.processes} would nearly halve the epoch."
     if asked.config["sampler"] == "full" and not asked.is_sound:
         yield "Coarsening: to train on a whole graph here, it must first be made smaller."
     elif seconds > _VERY_SLOW_EPOCH:

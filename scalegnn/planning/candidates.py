@@ -17,7 +17,7 @@ from scalegnn.sampling.named import name_of
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """One configuration's figures, for each process. An epoch's time leaves out validation."""
+    """One configuration's figures. Private memory is that of all processes, and an epoch leaves out validation."""
 
     name: str
     fits: bool
@@ -64,9 +64,9 @@ def judge(option: Option, machine: Machine, held: int, *, evaluates: bool) -> Ca
         name=option.name,
         fits=fitted.problem is None,
         config=config | {"preaggregate": work.options.preaggregate} | option.changes,
-        peak_private_bytes=private,
+        peak_private_bytes=machine.processes * private,
         peak_device_bytes=memory.training_bytes(work, machine, setup)[1],
-        least_private_bytes=fitted.least_host_bytes,
+        least_private_bytes=machine.processes * fitted.least_host_bytes,
         epoch_seconds=seconds,
         steps=work.batches(setup.accumulate * machine.processes).steps if work.executor.trains else 0,
         bottleneck="memory" if fitted.problem else bottleneck,

@@ -59,14 +59,17 @@ def _surely_fits(work: Workload, free: int) -> bool:
 def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
     """The fewest micro-batches, and then the best placement, that stay within memory."""
     options = work.options
-    setup = Setup(accumulate=options.accumulate or 1, precision=options.precision or "fp32")
+    setup = Setup(accumulate=options.accumulate or work.least_parts, precision=options.precision or "fp32")
     check_precision(setup.precision, machine.precisions, f"The {machine.kind.upper()} device of {machine.name}")
     if options.placement == "host" and machine.kind != "cpu":
         raise OptionError("A GPU computes on rows that lie on it. Use placement='cached', or device='cpu'.")
     if options.device_memory and (options.placement or machine.kind) in ("host", "cpu"):
         raise OptionError("`device_memory` is for a GPU, and this run is on the CPU. Use `memory`.")
     held = memory.held_bytes(machine) if held is None else held
-    limit, room = min(options.memory or machine.host_bytes, machine.host_bytes), device_limit(work, machine)
+    limit, room = (
+        min(memory.budget(work, machine) or machine.host_bytes, machine.host_bytes),
+        device_limit(work, machine),
+    )
     if options.placement != "cached" and not options.memory and _surely_fits(work, min(limit - held, room)):
         on_device = work.executor.trains and (options.placement == "device" or machine.kind != "cpu")
         return Fitted(
@@ -93,7 +96,10 @@ def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
 def _problem(work: Workload, machine: Machine, host: int, device: int, limit: int) -> str:
     options, on_host = work.options, host > limit
     name, budget = ("memory", options.memory) if on_host else ("device_memory", options.device_memory)
-    needed, has = (host, limit) if on_host else (device, device_limit(work, machine))
+    needed, has = (
+        (host * machine.neighbours, limit * machine.neighbours) if on_host else (device, device_limit(work, machine))
+    )
+    budget = has if budget and 0 <= budget - has < machine.neighbours else None  # if that is what binds
     where = "private memory" if on_host else "device memory"
     # A little more than is needed now, so that the figure still holds for the next process.
     least = f"{math.ceil(1.02 * needed / 2**24) * 16}MiB"

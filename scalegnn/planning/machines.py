@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -57,26 +57,48 @@ class Machine:
     device_bytes: int
     disk_bytes: int | None
     processes: int = 1
+    neighbours: int = 1  # those of them on one host, which share its memory and the budget
     is_here: bool
     host_rates: Callable[[], HostRates]
     device_rates: Callable[[], DeviceRates]
 
 
-def this_machine(device: torch.device, processes: int = 1) -> Machine:
+def this_machine(device: torch.device, processes: int = 1, neighbours: int = 1) -> Machine:
     free, held = available_bytes(), resident_bytes()[0]
     return Machine(
         name="this machine",
         kind=device.type,
         precisions=precisions_on(device),
         threads=torch.get_num_threads(),
-        host_bytes=free // processes + held,
-        cache_bytes=free + processes * held,
+        host_bytes=free // neighbours + held,
+        cache_bytes=free + neighbours * held,
         device_bytes=free_device_bytes(device),
         disk_bytes=free_disk()[1],
         processes=processes,
+        neighbours=neighbours,
         is_here=True,
         host_rates=cache(host_rates),
         device_rates=cache(partial(device_rates, device)),
+    )
+
+
+def shared(machine: Machine, processes: int) -> Machine:
+    """This machine, as each of so many processes would see it. On the CPU they share its cores."""
+    if processes == 1:
+        return machine
+
+    def slower() -> HostRates:
+        rates = machine.host_rates()
+        parts = {name: getattr(rates, name) / processes for name in ("matmul", "gather", "copy", "fresh")}
+        return replace(rates, library={name: rate / processes for name, rate in rates.library.items()}, **parts)
+
+    return replace(
+        machine,
+        threads=max(1, machine.threads // processes),
+        host_bytes=machine.host_bytes // processes,
+        processes=processes,
+        neighbours=processes,
+        host_rates=slower,
     )
 
 
@@ -92,13 +114,13 @@ def named_machine(text: str) -> Machine:
         gather=1e9 * _OF_PEAK_BANDWIDTH * card.bandwidth,
         upload=1e9 * _OF_PEAK_BANDWIDTH * card.link,
     )
-    shared = card.cores**0.7  # cores share the memory bus
+    on_bus = card.cores**0.7  # cores share the memory bus
     host = HostRates(
         matmul=_CORE.matmul * card.cores,
         library={"fp32": _CORE.library["fp32"] * card.cores},
-        gather=_CORE.gather * shared,
-        copy=_CORE.copy * shared,
-        fresh=_CORE.fresh * shared,
+        gather=_CORE.gather * on_bus,
+        copy=_CORE.copy * on_bus,
+        fresh=_CORE.fresh * on_bus,
         calls=_CORE.calls,
     )
     return Machine(
@@ -111,6 +133,7 @@ def named_machine(text: str) -> Machine:
         device_bytes=card.gigabytes * 10**9 - _UNUSABLE_BYTES,
         disk_bytes=None,
         processes=count,
+        neighbours=count,
         is_here=False,
         host_rates=lambda: host,
         device_rates=lambda: rates,

@@ -18,11 +18,13 @@ from scalegnn.planning.setup import Setup
 from scalegnn.planning.workload import Workload
 
 MIB = 2**20
+# glibc maps a larger block anew each time.
+REUSED_BYTES = 32 * MIB
 # These five were fitted on the configurations that benchmarks/planner.py marks so.
-_NOT_YET_LOADED = 25 * MIB  # compiled kernels, and threads' heaps
-_MALLOC_SLACK = 1.5  # over the peak of what torch and NumPy allocate
-_SAMPLE_EDGE_BYTES, _SCANNED_BYTES = 16, 3
-_CHUNK_COPIES = 2.5
+_NOT_YET_LOADED = 15 * MIB  # compiled kernels, and threads' heaps
+_MALLOC_SLACK = 1.0  # what glibc keeps of the blocks that it reuses, over their peak
+_SAMPLE_EDGE_BYTES, _SCANNED_BYTES = 16, 1
+_CHUNK_COPIES = 1.35
 # These two are assumed: they have not been measured on a GPU.
 _CUDA_HOST_BYTES = 1200 * MIB  # the driver and cuBLAS
 _CUDA_SLACK = 1.4  # rounding in torch's allocator, and blocks that wait for another stream
@@ -34,14 +36,19 @@ def held_bytes(machine: Machine) -> int:
     return resident_bytes()[0] + _NOT_YET_LOADED + driver
 
 
+def budget(work: Workload, machine: Machine) -> int | None:
+    return work.options.memory and max(1, work.options.memory // machine.neighbours)
+
+
 def table_row_bytes(work: Workload) -> int:
     """One node's rows of all that the input layer reads, on a device."""
     return sum(4 * work.graph.num_features if hop else work.counts.row_bytes for hop in work.table_hops)
 
 
 def _on_host(ledger: Ledger) -> float:
-    fresh = max(accumulate(change.size for change in ledger.changes if not change.pooled), default=0)
-    return buffers.footprint([change for change in ledger.changes if change.pooled]) + _MALLOC_SLACK * fresh
+    sizes = [change.size for change in ledger.changes if not change.pooled]
+    fresh, reused = (max(accumulate(part), default=0) for part in (sizes, [s for s in sizes if abs(s) <= REUSED_BYTES]))
+    return buffers.footprint([change for change in ledger.changes if change.pooled]) + fresh + _MALLOC_SLACK * reused
 
 
 def _samples(work: Workload, parts: int) -> float:
@@ -116,13 +123,16 @@ def _matrices(work: Workload, part: str) -> list[list[int]]:
     return [*stages, [last * executor.has_head, out], *smoothing]
 
 
-def evaluation_bytes(work: Workload, machine: Machine, part: str, held: int) -> int:
-    """The host's peak while a split is scored, in a process that holds so much. What does not fit spills."""
+def evaluation_bytes(work: Workload, machine: Machine, part: str, held: int, idle: int = 0) -> int:
+    """The host's peak while a split is scored, in a process that holds so much. What does not fit spills.
+
+    Chunks mostly reuse the `idle` bytes of that.
+    """
     counts, executor = work.counts, work.executor
     if not counts.splits.get(part, 1):
         return held
     part = "all" if work.options.correct_and_smooth else part
-    limits = Limits(work.options.memory, counts.nodes, held, max(0, machine.host_bytes - held))
+    limits = Limits(budget(work, machine), counts.nodes, held, max(0, machine.host_bytes - held))
     peak = 0
     for stage in _matrices(work, part):
         private = 0
@@ -134,10 +144,11 @@ def evaluation_bytes(work: Workload, machine: Machine, part: str, held: int) -> 
         fits = held + executor.peak_bytes(counts.nodes, counts.edges) <= limits.ceiling
         ledger = work.ledger(whole if fits else work.batches(1).size, train=False)
         return round(held + peak + (_on_host(ledger) + 24 * counts.edges * fits) * (machine.kind != "cuda"))
-    rows = max(size[1] for size in work.inference(part)) if executor.trains else counts.nodes
+    sizes = work.inference(part) if executor.trains else [(counts.nodes, counts.nodes, counts.edges)]
+    rows, edges = (max(size[k] for size in sizes) for k in (1, 2))
     width = max([work.graph.num_features, *(max(p.shape, default=1) for p in work.model.parameters())])
-    chunk = min(limits.chunk_bytes, 16 * rows * width + 32 * counts.edges * (executor.blocks != 0))
-    return round(held + peak + _CHUNK_COPIES * chunk / 2 + limits.ids * rows / counts.nodes)
+    chunk = min(limits.chunk_bytes, 8 * rows * width + 12 * edges) * _CHUNK_COPIES
+    return round(held + peak + max(chunk - idle / 2, chunk / 2) + limits.ids * rows / counts.nodes)
 
 
 def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:
@@ -146,7 +157,11 @@ def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *
         return training
     # Without a budget, the step's idle buffers stay through validation.
     idle = held if work.options.memory else training
-    return max(training, evaluation_bytes(work, machine, "valid", idle), evaluation_bytes(work, machine, "test", held))
+    return max(
+        training,
+        evaluation_bytes(work, machine, "valid", idle, idle - held),
+        evaluation_bytes(work, machine, "test", held),
+    )
 
 
 def least_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int) -> int:

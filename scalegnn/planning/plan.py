@@ -24,13 +24,14 @@ from scalegnn.options import (
     documented,
     fields,
     from_keywords,
+    whole_number,
 )
 from scalegnn.planning import memory
 from scalegnn.planning.advice import advice, smallest_hardware
 from scalegnn.planning.candidates import Candidate, Option, alternatives, judge, lower_precision, narrower_features
 from scalegnn.planning.choices import automatic
 from scalegnn.planning.counts import Counts, imagined
-from scalegnn.planning.machines import Machine, named_machine, this_machine
+from scalegnn.planning.machines import Machine, named_machine, shared, this_machine
 from scalegnn.planning.workload import Workload, check_trainable
 from scalegnn.progress import format_bytes
 from scalegnn.sampling.named import flags_of
@@ -94,6 +95,7 @@ def plan(
     *,
     sampler: Any = None,
     hardware: str | None = None,
+    nprocs: int | None = None,
     eval: bool = True,
     **options: Any,
 ) -> Plan:
@@ -104,6 +106,7 @@ def plan(
         model: by default, the command line's GraphSAGE.
         sampler: as for the Trainer, whose options this takes too.
         hardware: T4, L4, A10, A100, A100-80GB or H100, or several as in "4xA100". By default, this machine.
+        nprocs: processes on this machine.
         eval: whether the peak of memory includes validation and testing.
 
     Counts:"""
@@ -116,7 +119,7 @@ def plan(
     if model is None:
         check_trainable(found, needs_features=True)
         model = build_model(ModelOptions(), found.num_features, found.num_classes)
-    return make_plan(Workload(model, found, sampler, chosen, counts), hardware, evaluates=eval)
+    return make_plan(Workload(model, found, sampler, chosen, counts), hardware, nprocs, evaluates=eval)
 
 
 plan.__doc__ = (plan.__doc__ or "") + documented(CountOptions)
@@ -135,15 +138,18 @@ def graph_or_counts(source: Any, given: CountOptions, **loading: Any) -> tuple[G
     return graph, counts
 
 
-def make_plan(work: Workload, hardware: str | None, *, evaluates: bool, flags: dict[str, Any] | None = None) -> Plan:
+def make_plan(
+    work: Workload, hardware: str | None, nprocs: int | None, *, evaluates: bool, flags: dict[str, Any] | None = None
+) -> Plan:
     """`flags` are passed on to the recommended command."""
     limit_threads()
     if hardware is None:
         machine = this_machine(choose_device(work.options.device, work.model))
-    elif work.options.device == "auto":
+        machine = shared(machine, 1 if nprocs is None else whole_number("nprocs", nprocs, 1))
+    elif work.options.device == "auto" and nprocs is None:
         machine = named_machine(hardware)
     else:
-        raise OptionError("`device` chooses within this machine, and `hardware` names another. Give one of them.")
+        raise OptionError("`device` and `nprocs` are for this machine, and `hardware` names another, as in 4xA100.")
     work = automatic(work, machine) if work.options.auto else work
     if work.executor.trains:
         work.batches(1)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from scalegnn.algorithms.tracing import flops
 from scalegnn.planning.machines import Machine
-from scalegnn.planning.memory import table_row_bytes
+from scalegnn.planning.memory import REUSED_BYTES, table_row_bytes
 from scalegnn.planning.setup import Setup
 from scalegnn.planning.workload import Workload
 from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes
@@ -29,8 +29,6 @@ _HOST = {
     "operations": (OVERHEAD, 10.0),
     "weights": (OVERHEAD, 10.0),
 }
-# glibc maps a larger block anew each time.
-_REUSED_BYTES = 32 << 20
 # Assumed, and not measured: the time of a launch, those that sampling and building matrices add to each layer,
 # the bytes moved for an edge that a GPU samples, and an NVMe disk's random reads a second.
 _LAUNCH_SECONDS, _LAUNCHES_A_LAYER, _SAMPLED_BYTES, _DISK_READS = 1e-5, 60, 400, 2e5
@@ -42,7 +40,7 @@ def host_work(work: Workload, machine: Machine, setup: Setup) -> dict[str, float
     batches, halves = work.batches(parts), machine.kind == "cpu" and setup.precision == "bf16"
     ledger = work.ledger(batches.size, halves=halves)
     counts = Counter({kind: setup.accumulate * count for kind, count in ledger.counts.items()})
-    large = setup.accumulate * sum(c.size for c in ledger.changes if c.size > _REUSED_BYTES and not c.pooled)
+    large = setup.accumulate * sum(c.size for c in ledger.changes if c.size > REUSED_BYTES and not c.pooled)
     return {
         "dense": 2 * counts["dense"] / rates.matmul,
         "library": 2 * counts["library"] / rates.library["bf16" if halves else "fp32"],

@@ -49,6 +49,7 @@ class Workload:
         check_trainable(graph, needs_features=not isinstance(model, LabelPropagation))
         graph._verify()
         self.model, self.graph, self.options = model, graph, options
+        self.least_parts = 1  # of a step
         self.is_real = self._draws = counts is None
         if counts is not None:
             self.counts = counts

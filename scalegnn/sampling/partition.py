@@ -1,13 +1,13 @@
 """Cutting a graph into parts with few edges between them, and caching the result."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from scalegnn.errors import BudgetError, OptionError, StorageError
-from scalegnn.files import atomic_file, cache_folder
+from scalegnn.files import atomic_file, cache_folder, locked
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.topology import Topology
@@ -92,6 +92,15 @@ def cached_partition(
         raise OptionError(f"Cannot cut {topology.num_nodes} nodes into {parts} parts. Use fewer parts.")
     identity = _REVISION, str(parts), method, recursive, checksums(topology.indptr), checksums(topology.indices)
     path = (folder or cache_folder() / "partitions") / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.parts"
+    with ExitStack() as stack:
+        with suppress(StorageError):  # a folder that cannot be written holds no lock, and will hold no result
+            stack.enter_context(locked(path))
+        return _read_or_make(path, topology, parts, method, recursive, quiet, memory)
+
+
+def _read_or_make(
+    path: Path, topology: Topology, parts: int, method: str, recursive: bool, quiet: bool, memory: int | None
+) -> np.ndarray:
     with suppress(OSError):
         content = path.read_bytes()  # a checksum, then the int32 values
         if len(content) == 8 + 4 * topology.num_nodes and content[:8] == xxhash.xxh3_64_digest(content[8:]):

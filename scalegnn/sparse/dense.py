@@ -16,7 +16,7 @@ from scalegnn.sparse.tensors import empty, to_array
 def dense(
     x: Tensor | Matrix, weight: Tensor | None, bias: Tensor | None = None, *, relu: bool = False, dropout: float = 0.0
 ) -> Tensor:
-    """dropout(relu(x @ weight.T + bias)), each part optional. Dropout (below 1) needs `relu`.
+    """dropout(relu(x @ weight.T + bias)), each part optional. Dropout is below 1.
 
     x is [rows, inputs] and weight [outputs, inputs]. The mask is seeded from torch's generator.
     """
@@ -27,13 +27,30 @@ def dense(
         raise ValueError(f"Rows of shape {list(x.shape)} do not fit a weight of shape {list(weight.shape)}.")
     if not x.is_cpu:
         x = F.linear(x, weight, bias) if weight is not None else x if bias is None else x + bias
-        return F.dropout(x.relu(), dropout) if relu else x
+        return F.dropout(x.relu() if relu else x, dropout, training=dropout > 0)
     if weight is not None and torch.is_autocast_enabled("cpu"):
         x, weight = F.linear(x, weight).float(), None
+    key = int(torch.randint(1 << 62, ())) if dropout else 0
+    if dropout and not relu:
+        return _Dropout.apply(dense(x, weight, bias), dropout, key)
     if weight is None and not relu:
         return x if bias is None else x + bias
-    key = int(torch.randint(1 << 62, ())) if dropout else 0
     return _Dense.apply(x.float(), weight, bias, relu, dropout, key)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dropout: float, key: int) -> Tensor:
+        ctx.mask = dropout, key
+        activation.drop(to_array(x), dropout, key, (out := empty(*x.shape)).numpy())
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        dropout, key = ctx.mask
+        activation.drop(to_array(grad), dropout, key, (out := empty(*grad.shape)).numpy())
+        return out, None, None
 
 
 class _Dense(torch.autograd.Function):

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+_STATE = ("score", "epoch", "seconds", "last_gain", "_rank", "_weights")
+
 
 class Best:
     def __init__(self, model: nn.Module, metric: str, *, minimize: bool) -> None:
@@ -30,6 +32,12 @@ class Best:
                 self.last_gain = epoch
             self._rank, self.score, self.epoch, self.seconds = rank, score, epoch, seconds
             self._weights = copy.deepcopy(self._model.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STATE}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in _STATE})
 
     def restore(self) -> None:
         if self._weights is not None:

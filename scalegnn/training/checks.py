@@ -13,6 +13,7 @@ from scalegnn.planning.workload import Workload
 from scalegnn.progress import warn
 from scalegnn.sampling import Neighbor
 
+_WITH_CHECKPOINTS = {"resume", "checkpoint_steps", "checkpoint_seconds"}
 _WITHOUT_TRAINING = {
     "correct_and_smooth",
     "class_weights",
@@ -27,6 +28,8 @@ _WITHOUT_TRAINING = {
 
 
 def check_options(work: Workload) -> None:
+    if not work.options.checkpoint and (unused := sorted(changed(work.options).keys() & _WITH_CHECKPOINTS)):
+        raise OptionError(f"`{unused[0]}` needs a folder for checkpoints: `checkpoint`, or --out on the command line.")
     if not work.executor.trains:
         unused = sorted(changed(work.options).keys() - _WITHOUT_TRAINING) + ["sampler"] * (
             work.sampler != Neighbor([15])

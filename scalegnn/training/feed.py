@@ -4,10 +4,11 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import torch
 
 from scalegnn.algorithms.executors import Executor, sources_of
-from scalegnn.graph.batch import Batch, Inputs, Sample
+from scalegnn.graph.batch import Batch, Inputs, Sample, bare
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.either import is_tensor, to_host
@@ -72,6 +73,10 @@ class Feed:
                     yield self._cut(batches[0]._sample, parts)
                 else:
                     yield (batch for batch in batches if len(batch.seeds))
+
+    def empty_batch(self) -> Batch:
+        """For a rank that has no seed in a step."""
+        return self.batch(Sample(blocks=(bare(np.empty(0, np.int64)),)))
 
     def _cut(self, sample: Sample, parts: int) -> Iterator[Batch]:
         parts = min(parts, len(sample.seeds))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from scalegnn.algorithms.layers import widest
@@ -17,6 +18,7 @@ from scalegnn.algorithms.norms import Moments, needs_moments, with_moments
 from scalegnn.algorithms.reach import layer_nodes, layer_sizes
 from scalegnn.algorithms.stage import Stage
 from scalegnn.algorithms.steps import Step, run
+from scalegnn.distributed.world import ALONE, World
 from scalegnn.graph.batch import bare, incoming
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.graph import Graph
@@ -38,12 +40,17 @@ _Rows = Iterator[tuple[slice | np.ndarray, Sequence[Tensor]]]
 _ROW_COPIES = 4
 # The rows of a smaller graph stay in cache in any order.
 _LEAST_NODES_TO_ORDER = 100_000
+# Fewer rows are computed sooner than they are sent.
+_LEAST_ROWS_A_RANK = 16
 
 
 class ExactInference:
     """The plan to compute `nodes` (sorted and distinct). Make and run it in evaluation mode."""
 
-    def __init__(self, executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray, placement: Placement) -> None:
+    def __init__(
+        self, executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray, placement: Placement, world: World = ALONE
+    ) -> None:
+        self._world = world
         self._executor, self._graph, self._wanted, self._placement = executor, graph, nodes, placement
         self._nodes = layer_nodes(executor, graph, nodes)
         self.sizes = layer_sizes(executor, graph, self._nodes)
@@ -53,8 +60,15 @@ class ExactInference:
 
     @property
     def rows(self) -> int:
-        """The rows computed, over all layers."""
-        return sum(size[1] for size in self.sizes)
+        """The rows that this rank computes, over all layers."""
+        return sum(self._own(size[1]).stop - self._own(size[1]).start for size in self.sizes)
+
+    def _sharing(self, count: int) -> World:
+        """Those who divide so many rows among them."""
+        return self._world if count >= _LEAST_ROWS_A_RANK * self._world.size else ALONE
+
+    def _own(self, count: int) -> slice:
+        return self._sharing(count).run_of(count)
 
     def run(self, space: Workspace, advance: Callable[[int], None]) -> np.ndarray:
         executor, wanted, self._space = self._executor, self._wanted, space
@@ -74,12 +88,16 @@ class ExactInference:
             z.clear()  # so that the rows go as soon as `chunks` is used up
             chunks = self._stepped(chunks, steps, len(targets))
             if number == executor.depth - 1:
-                outputs += self._collect(_selected(chunks, targets, wanted), len(wanted), last=not executor.has_head)
+                outputs += self._collect(
+                    _selected(chunks, targets, wanted), len(wanted), among=len(targets), last=not executor.has_head
+                )
                 break
             if executor.jumps:
                 (kept,) = self._collect(((rows, [x]) for rows, x in chunks), len(targets))
                 chunks = self._stored(kept)
-                outputs += self._collect(_selected(self._stored(kept), targets, wanted), len(wanted))
+                outputs += self._collect(
+                    _selected(self._stored(kept), targets, wanted), len(wanted), among=len(targets)
+                )
                 del kept
             z, sources = self._collect(_projected(chunks, stages[number + 1][0]), len(targets)), targets
         if executor.has_head:
@@ -87,14 +105,23 @@ class ExactInference:
             outputs = self._collect(heads, len(wanted), last=True)
         return outputs[-1].numpy()
 
-    def _collect(self, chunks: _Rows, count: int, *, last: bool = False) -> list[Any]:
-        """Matrices of `count` rows, filled from `chunks`. The `last` stays on the host."""
+    def _collect(self, chunks: _Rows, count: int, *, among: int | None = None, last: bool = False) -> list[Any]:
+        """Matrices of `count` rows, filled from every rank's `chunks`. The `last` stays on the host.
+
+        If the rows were picked from `among` more, a rank's lie anywhere, and zeros stand in for the others'.
+        """
+        world = self._sharing(among or count)
         placement = Placement(self._graph._topology) if last else self._placement
         whole: list[Any] = []
         for rows, parts in chunks:
-            whole = whole or placement.matrices(self._space, count, *(x.shape[1] for x in parts))
+            if not whole:
+                whole = placement.matrices(self._space, count, *(x.shape[1] for x in parts))
+                for matrix in whole if among and world.size > 1 else ():
+                    _tensor_of(matrix).zero_()
             for matrix, x in zip(whole, parts, strict=True):
                 placement.store(x, rows, matrix)
+        for matrix in whole if world.size > 1 else ():
+            (world.add_up if among else world.gather_runs)(_tensor_of(matrix), self._placement.device)
         return whole
 
     def _input(self, stage: Stage, features: FeatureSource, nodes: np.ndarray) -> tuple[list[Any], np.ndarray | None]:
@@ -125,12 +152,12 @@ class ExactInference:
         everything = topology.num_nodes
         return [order if len(n) == everything else order[np.isin(order, n, kind="table")] for n in self._nodes]
 
-    def _slices(self, count: int) -> Iterator[slice]:
-        step = max(1, self._chunk_bytes // self._row_bytes)
-        return (slice(start, min(start + step, count)) for start in range(0, count, step))
+    def _slices(self, count: int, *, own: bool = True) -> Iterator[slice]:
+        step, run = max(1, self._chunk_bytes // self._row_bytes), self._own(count) if own else slice(0, count)
+        return (slice(start, min(start + step, run.stop)) for start in range(run.start, run.stop, step))
 
-    def _stored(self, x: Any) -> Iterator[Chunk]:
-        return ((rows, _run_of(x, rows)) for rows in self._slices(len(x)))
+    def _stored(self, x: Any, *, own: bool = True) -> Iterator[Chunk]:
+        return ((rows, _run_of(x, rows)) for rows in self._slices(len(x), own=own))
 
     def _propagated(
         self,
@@ -150,10 +177,10 @@ class ExactInference:
         per_row, per_edge = self._executor.representation.chunk_bytes(len(z[0]) * stage.edge_width, self._width)
         per_edge += 4 * stage.edge_width + 16 + 64 * is_tensor(topology.indptr) + 4 * sent * sum(x.shape[1] for x in z)
         ends = np.cumsum(self._graph._topology.degrees(targets) * per_edge + self._row_bytes + per_row)
-        start = 0
-        while start < len(targets):
+        start, stop = self._own(len(targets)).indices(len(targets))[:2]
+        while start < stop:
             limit = (ends[start - 1] if start else 0) + self._chunk_bytes
-            rows = slice(start, max(start + 1, int(np.searchsorted(ends, limit, "right"))))
+            rows = slice(start, min(stop, max(start + 1, int(np.searchsorted(ends, limit, "right")))))
             block = incoming(topology, like(targets[rows], topology.indptr))
             if sent:
                 block, read = block.local()
@@ -171,9 +198,13 @@ class ExactInference:
         if cut is None:
             return ((rows, run(steps, x)) for rows, x in chunks)
         (kept,) = self._collect(((rows, [run(steps[:cut], x)]) for rows, x in chunks), count)
-        first, *others = (Moments.of(x) for _, x in self._stored(kept))
+        first, *others = (Moments.of(x) for _, x in self._stored(kept, own=False))
         rest = [with_moments(steps[cut], sum(others, first)), *steps[cut + 1 :]]
         return self._stepped(self._stored(kept), rest, count)
+
+
+def _tensor_of(matrix: Any) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else torch.from_numpy(matrix.source.array)
 
 
 def _run_of(x: Any, rows: slice) -> Tensor:

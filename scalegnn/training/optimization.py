@@ -92,6 +92,23 @@ class Optimization:
     def _on_plateau(self) -> bool:
         return isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
 
+    def state_dict(self) -> dict[str, Any]:
+        """A scheduler's functions are code, and not state."""
+        scheduler = self.scheduler and {
+            key: value for key, value in self.scheduler.state_dict().items() if not callable(value)
+        }
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # How the step is computed belongs to this device, and not to the one that wrote the state.
+        for saved, own in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=False):
+            saved.update({key: own[key] for key in ("fused", "foreach", "capturable") if key in own})
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
     def backward(self, loss: torch.Tensor) -> None:
         self.scaler.scale(loss).backward()
 

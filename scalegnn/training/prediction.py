@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.probes import evaluating
 from scalegnn.algorithms.reach import layer_nodes, layer_sizes
 from scalegnn.algorithms.subgraph import SubgraphExecutor
+from scalegnn.distributed.world import ALONE, World
+from scalegnn.graph.arrays import checksums
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import DevicePlacement, Placement
@@ -46,10 +49,11 @@ class Predictor:
         memory: int | None,
         seed: int,
         smoothing: Mapping[str, Any] | None = None,
+        world: World = ALONE,
     ) -> None:
         self._executor, self._graph, self._outputs = executor, graph, outputs
         self._fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
-        self._placement, self._warned = placement, False
+        self._placement, self._world, self._warned = placement, world, False
         self._smoothing = SmoothingOptions(**smoothing) if smoothing else None
         self._spreading = LabelSpreading(graph) if smoothing or not executor.trains else None
         self._spread: tuple[object, np.ndarray] | None = None  # all nodes' scores, and what they depend on
@@ -70,7 +74,7 @@ class Predictor:
         if self._spreading is None:
             return self.unsmoothed(nodes, fanout, show=show)
         key = fanout, _state_of(self._executor.model)
-        if self._spread is None or self._spread[0] != key:
+        if any(self._world.sum([self._spread is None or self._spread[0] != key])) or self._spread is None:
             self._spread = None
             self._spread = key, self._spread_labels(self._spreading, fanout, show)
         (out,) = Workspace(self._memory, self._graph.num_nodes).matrices(len(nodes), self._outputs)
@@ -92,10 +96,17 @@ class Predictor:
     def unsmoothed(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """The model's own outputs."""
         fanout = fanout if self._executor.blocks != 0 else None  # it has nothing to sample
-        for frugal in (False, True):
+        # Ranks divide the work only if they ask the same of the same weights. Then none can start again alone.
+        asked = self._world.size > 1 and (
+            checksums(np.ascontiguousarray(nodes)),
+            fanout,
+            _state_of(self._executor.model),
+        )
+        world = self._world if self._world.agree(asked) else ALONE
+        for frugal in (False, True)[: 1 + (world.size == 1)]:
             try:
                 return self._outputs_of(
-                    nodes, fanout, Workspace(self._memory, self._graph.num_nodes, frugal=frugal), show
+                    nodes, fanout, Workspace(self._memory, self._graph.num_nodes, frugal=frugal), world, show
                 )
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -107,7 +118,9 @@ class Predictor:
             self._placement.device, "Inference, even in its smallest chunks,", reason, "Set `eval_fanout`."
         )
 
-    def _outputs_of(self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, show: bool) -> np.ndarray:
+    def _outputs_of(
+        self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
+    ) -> np.ndarray:
         order = None
         if (nodes[1:] <= nodes[:-1]).any():
             nodes, order = np.unique(nodes, return_inverse=True)
@@ -115,11 +128,13 @@ class Predictor:
             return np.empty((0, self._outputs), np.float32)
         with evaluating(self._executor):
             if fanout is None and isinstance(self._executor, LayerwiseExecutor):
-                plan = ExactInference(self._executor, self._graph, nodes, self._placement)
+                plan = ExactInference(self._executor, self._graph, nodes, self._placement, world)
                 with Progress("Inference", plan.rows, unit="row", show=show) as progress:
                     out = plan.run(space, progress.advance)
             else:
-                out = self._by_batches(self.schedule(nodes, fanout, space), len(nodes), space, show)
+                if fanout is None and any(world.sum([not self._whole_graph_fits(space)])):
+                    fanout = self._fallback.fanout
+                out = self._by_batches(nodes, fanout, space, world if fanout else ALONE, show)
         if order is not None:
             distinct, (out,) = out, space.matrices(len(order), self._outputs)
             products.gather(distinct, order, out)
@@ -132,12 +147,12 @@ class Predictor:
             return self._executor.work(
                 layer_sizes(self._executor, self._graph, layer_nodes(self._executor, self._graph, nodes))
             )
-        return epoch_work(self._executor, self.schedule(nodes, fanout, None))
+        return epoch_work(self._executor, self.schedule(nodes, fanout))
 
-    def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace | None = None) -> Schedule:
+    def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> Schedule:
         sampler: Sampler = Full()
-        if fanout is not None or (space is not None and not self._whole_graph_fits(space)):
-            sampler = Neighbor(fanout or self._fallback.fanout, batch_size=self._fallback.batch_size, shuffle=False)
+        if fanout is not None:
+            sampler = Neighbor(fanout, batch_size=self._fallback.batch_size, shuffle=False)
         return sampler._schedule(request_for(self._executor, self._graph, nodes, self._seed))
 
     def _whole_graph_fits(self, space: Workspace) -> bool:
@@ -153,14 +168,20 @@ class Predictor:
             )
         return False
 
-    def _by_batches(self, schedule: Schedule, count: int, space: Workspace, show: bool) -> np.ndarray:
-        (out,), done = space.matrices(count, self._outputs), 0
-        with Progress("Inference", count, unit="node", show=show) as progress:
-            for (sample,) in schedule.epoch(0):
+    def _by_batches(
+        self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
+    ) -> np.ndarray:
+        """Each rank takes a run of whole batches, so that they are those of one process."""
+        schedule, (out,) = self.schedule(nodes, fanout), space.matrices(len(nodes), self._outputs)
+        steps = world.run_of(len(schedule))
+        done, out[:] = steps.start * self._fallback.batch_size, 0
+        with Progress("Inference", steps.stop - steps.start, unit="step", show=show) as progress:
+            for (sample,) in islice(schedule.epoch(0, start=steps.start), steps.stop - steps.start):
                 rows = self._executor(fetch(self._executor, self._graph, self._placement, sample), Stopwatch())
                 out[done : done + len(rows)] = rows.cpu().numpy()
                 done += len(rows)
-                progress.advance(len(rows))
+                progress.advance()
+        world.add_up(torch.from_numpy(out), self._placement.device)
         return out
 
 

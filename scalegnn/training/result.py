@@ -54,6 +54,10 @@ class Result:
     world_size: int = 1
     config: dict[str, Any] = field(repr=False)
 
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> "Result":
+        return dataclasses.replace(cls(**state), epochs=[Epoch(**one) for one in state["epochs"]])
+
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON values."""
         return jsonable(dataclasses.asdict(self))

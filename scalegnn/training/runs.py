@@ -1,6 +1,7 @@
 """A saved run: configuration, history and weights. docs/formats.md specifies it."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,26 @@ from torch import nn
 
 from scalegnn.algorithms.models import build_model
 from scalegnn.errors import DataError, ScaleGNNError
-from scalegnn.files import atomic_folder, check_replaceable, read_document
+from scalegnn.files import atomic_file, atomic_folder, check_replaceable, read_document
 from scalegnn.options import ModelOptions
+from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.result import jsonable
 
 FORMAT, VERSION = "scalegnn-run", 1
 CONFIG, HISTORY, WEIGHTS = "config.json", "history.json", "model.safetensors"
+CHECKPOINTS = "checkpoints"
 
 
 def _own_files(folder: Path) -> set[str]:
+    unfinished = (folder / CHECKPOINTS).is_dir() and not (folder / CONFIG).exists()
     try:
-        read_document(folder / CONFIG, kind=FORMAT, version=VERSION)
+        if not unfinished:
+            read_document(folder / CONFIG, kind=FORMAT, version=VERSION)
     except ScaleGNNError:
         return set()
-    return {CONFIG, HISTORY, WEIGHTS}
+    if unfinished and not checkpoints_in(folder / CHECKPOINTS):
+        return {CHECKPOINTS}
+    return {CONFIG, HISTORY, WEIGHTS, CHECKPOINTS, *(path.name for path in folder.glob(".*.partial-*"))}
 
 
 def check_destination(path: Path) -> None:
@@ -34,13 +41,21 @@ def check_destination(path: Path) -> None:
 def save_run(path: Path, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
     weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
-    with atomic_folder(path, owned=_own_files) as folder:
-        (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
-        for name, document in (
-            (HISTORY, history),
-            (CONFIG, {"format": FORMAT, "version": VERSION, **config}),
-        ):
-            (folder / name).write_text(json.dumps(jsonable(document), indent=1) + "\n", encoding="utf-8")
+    documents = {HISTORY: history, CONFIG: {"format": FORMAT, "version": VERSION, **config}}
+    files = {WEIGHTS: safetensors.torch.save(weights)}
+    files |= {name: json.dumps(jsonable(document), indent=1).encode() + b"\n" for name, document in documents.items()}
+    if not (path / CHECKPOINTS).is_dir():
+        with atomic_folder(path, owned=_own_files) as folder:
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+        return
+    # The checkpoints must never be away, so each file is replaced by itself, once all are written.
+    check_destination(path)
+    with ExitStack() as staged:
+        for name in (CONFIG, HISTORY, WEIGHTS):
+            staged.enter_context(atomic_file(path / name)).write_bytes(files[name])
+        if checkpoints_in(path / CHECKPOINTS):
+            (path / CONFIG).unlink(missing_ok=True)  # it comes back last, so it never describes other weights
 
 
 @dataclass(frozen=True)

@@ -41,30 +41,35 @@ class Stepper:
     def __init__(self, trainer: "Trainer", parts: int) -> None:
         self._trainer, self.parts = trainer, parts
         # A step's usual mass keeps the gradient at the size of a mean's, as fp16 needs.
-        self._usual = max(1.0, len(trainer._task.training_seeds) / len(trainer._schedule))
+        self._usual = max(1.0, len(trainer._task.training_seeds) / len(trainer._schedule) / trainer._world.size)
 
     def epoch(self, number: int, start: int, done: int, watch: Stopwatch) -> Generator[Step, None, None]:
         """Take the steps from `start` on, after `done` earlier ones. Each is taken when it is asked for."""
-        trainer, index = self._trainer, start
+        trainer, index, rank = self._trainer, start, self._trainer._world.rank
         while True:
             try:
-                with closing(trainer._feed.steps(number, start=index, parts=self.parts)) as steps:
+                with closing(
+                    trainer._feed.steps(number, start=index, share=trainer._world.share, parts=self.parts)
+                ) as steps:
                     while index < len(trainer._schedule):
                         with watch.section("sample"):
                             batches = next(steps)
-                        key = derive_key(trainer._options.seed, "dropout", number, index)
+                        key = derive_key(trainer._options.seed, "dropout", number, index, *[rank] * bool(rank))
                         for generator in (torch.default_generator, generator_of(trainer.device)):
                             generator.manual_seed(key)
                         step = self._gradients(batches, watch)
                         index += 1
-                        self._apply(step, done + index - start)
-                        yield step
+                        yield self._apply(step, done + index - start)
                 return
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 reason = str(error)
             self._split(reason)  # out here, where the failed step's tensors are no longer held by its traceback
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.parts == self._trainer._world.size == 1
 
     def _gradients(self, batches: Iterator[Batch], watch: Stopwatch) -> Step:
         trainer = self._trainer
@@ -73,22 +78,36 @@ class Stepper:
         with trainer._precision.step():
             for batch in batches:
                 loss = trainer._task.loss(trainer._forward(batch, watch), batch.y, batch.weight, batch._mass)
-                trainer._optimization.backward(loss if self.parts == 1 else loss * (batch._mass / self._usual))
+                trainer._optimization.backward(loss if self._is_whole else loss * (batch._mass / self._usual))
                 total = total.add(loss.detach().reshape(()), alpha=batch._mass)
                 mass, seeds = mass + batch._mass, seeds + len(batch.seeds)
         return Step(total, mass, seeds)
 
-    def _apply(self, step: Step, number: int) -> None:
+    def _over_all_ranks(self, step: Step) -> Step:
+        world = self._trainer._world
+        if world.size == 1:
+            return step
+        if not step.total.is_cpu:
+            world.add_up(step.total, step.total.device)
+        mass, seeds, total = world.sum([step.mass, step.seeds, float(step.total) if step.total.is_cpu else 0])
+        return Step(torch.tensor(total) if step.total.is_cpu else step.total, mass, round(seeds))
+
+    def _apply(self, step: Step, number: int) -> Step:
+        """Each rank's gradient is a sum over its seeds, so their mean over the mass of all is the whole batch's."""
         trainer = self._trainer
-        if step.total.is_cpu:
-            check_finite(float(step.total), number)
         try:
-            trainer._optimization.step(1 if self.parts == 1 else step.mass / self._usual or 1)
+            step = self._over_all_ranks(step)
+            if step.total.is_cpu:
+                check_finite(float(step.total), number)
+            if trainer._replica is not None and step.seeds:
+                trainer._replica.average_gradients()
+            trainer._optimization.step(1 if self._is_whole else step.mass / self._usual / trainer._world.size or 1)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             # Some weights may have changed, so the step cannot be taken again.
             raise out_of_memory(trainer.device, "The optimiser", str(error), "Use a smaller model.") from error
+        return step
 
     def _split(self, reason: str) -> None:
         trainer = self._trainer
@@ -102,4 +121,4 @@ class Stepper:
             what = "A step" if self.parts == 1 else f"A step, even in {self.parts} micro-batches,"
             raise out_of_memory(trainer.device, what, reason, changes)
         self.parts *= 2
-        warn(f"A step ran out of memory. From now on each is taken in {self.parts} micro-batches.")
+        warn(f"A step ran out of memory. From now on each is taken in {self.parts} micro-batches.", any_rank=True)

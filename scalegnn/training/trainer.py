@@ -1,6 +1,7 @@
 """The Trainer: a model, a graph and the techniques that make them fit."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from scalegnn import ranks
 from scalegnn.algorithms.cost import Cost, count_cost
 from scalegnn.algorithms.label_spreading import LabelSpreading
-from scalegnn.algorithms.models import describe_model
 from scalegnn.datasets.sources import load
+from scalegnn.distributed.replica import Replica
+from scalegnn.distributed.world import current_world
 from scalegnn.errors import OptionError
 from scalegnn.files import PathLike
 from scalegnn.graph.batch import Batch
 from scalegnn.graph.ids import select_nodes
-from scalegnn.hardware.devices import choose_device
+from scalegnn.hardware.devices import choose_device, claim_device
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.memory import release_idle
 from scalegnn.hardware.placement import DevicePlacement, Placement
 from scalegnn.hardware.precision import Precision
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.hardware.workspace import Workspace
 from scalegnn.options import (
     FitOptions,
     TrainerOptions,
@@ -34,18 +36,20 @@ from scalegnn.options import (
     unknown,
 )
 from scalegnn.planning.choices import automatic, checked, fit_to
-from scalegnn.planning.machines import this_machine
-from scalegnn.planning.memory import table_row_bytes
+from scalegnn.planning.machines import Machine, this_machine
 from scalegnn.planning.workload import Workload
-from scalegnn.progress import format_bytes, say
+from scalegnn.progress import say
 from scalegnn.sampling import Labor, Neighbor
 from scalegnn.training.callbacks import Callback, TensorBoard
+from scalegnn.training.checkpoints import Checkpoints
 from scalegnn.training.checks import check_options, check_representation, warn_of_direction, warn_of_sampled_sums
+from scalegnn.training.description import announcement, configuration
 from scalegnn.training.feed import Feed
 from scalegnn.training.fit import Fit
+from scalegnn.training.identity import check_same, choices_of, identity_of, with_choices
 from scalegnn.training.optimization import Optimization
 from scalegnn.training.prediction import Predictor
-from scalegnn.training.result import Result, jsonable
+from scalegnn.training.result import Result
 from scalegnn.training.runs import save_run
 from scalegnn.training.steps import Stepper
 from scalegnn.training.tasks import LOWER_IS_BETTER, Loss, Metric, NodeTask
@@ -79,15 +83,34 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         **options: Any,
     ) -> None:
-        chosen = from_keywords(TrainerOptions, options)
-        self.model, self.graph = model, load(graph)
+        chosen = self._options = from_keywords(TrainerOptions, options)
+        self.model, self._world = model, current_world()
         self.result: Result | None = None  # of the latest `fit`, even an interrupted one
-        self._preprocessing = Stopwatch()
+        self._results: list[Result] = []
+        self._preprocessing, self._epochs_begun, self._stop_requested = Stopwatch(), 0, False
         limit_threads()
-        work = Workload(model, self.graph, sampler, chosen)
-        check_options(work)
-        self.device = choose_device(chosen.device, model) if work.executor.trains else torch.device("cpu")
-        self._executor, self._outputs = work.executor, work.outputs
+        with self._world.together("Trainer", steady=False):
+            self.graph = load(graph)
+            work = Workload(model, self.graph, sampler, chosen)
+            check_options(work)
+            self._executor, self._outputs = work.executor, work.outputs
+            self.device = choose_device(chosen.device if work.executor.trains else "cpu", model, ranks.local_rank())
+            self._set_up_task(loss, metrics, callbacks)
+            with self._preprocessing.section("all"):
+                self._work = self._settled(work)
+                self._sampler, self._schedule = self._work.sampler, self._work.schedule
+            if loss is not None and self._schedule.weighs_loss:
+                raise OptionError(
+                    "GraphSAINT weighs each seed's loss, and a custom `loss` gives only their mean. Set coverage=0, "
+                    "or use `batch.weight` in a loop of your own."
+                )
+            self._set_up_training(self._work)
+            self._set_up_prediction(self._work)
+
+    def _set_up_task(
+        self, loss: Loss | None, metrics: Mapping[str, Metric] | None, callbacks: Sequence[Callback]
+    ) -> None:
+        chosen = self._options
         self._task = NodeTask(
             self.graph,
             self._outputs,
@@ -102,30 +125,45 @@ class Trainer:
         self._minimize = self._metric in LOWER_IS_BETTER if chosen.minimize is None else chosen.minimize
         if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
             raise OptionError("`callbacks` is a list of objects whose class derives from scalegnn.Callback.")
-        self._callbacks = [*callbacks, *([TensorBoard(chosen.tensorboard)] if chosen.tensorboard else [])]
-        self._epochs_begun = 0
-        self._stop_requested = False
-        self._set_up(work)
-        if loss is not None and self._schedule.weighs_loss:
-            raise OptionError(
-                "GraphSAINT weighs each seed's loss, and a custom `loss` gives only their mean. Set coverage=0, "
-                "or use `batch.weight` in a loop of your own."
-            )
+        logs = chosen.tensorboard and self._world.rank == 0
+        self._callbacks = [*callbacks, *([TensorBoard(chosen.tensorboard)] if logs else [])]
 
-    def _set_up(self, work: Workload) -> None:
+    def _machine(self) -> Machine:
+        return this_machine(self.device, self._world.size, ranks.local_size())
+
+    def _settled(self, work: Workload) -> Workload:
+        """With the choices of the checkpoint, or with rank 0's; and the same as both in all else."""
+        world, chosen = self._world, work.options
+        self._checkpoints = Checkpoints(chosen, world) if chosen.checkpoint else None
+        saved = self._checkpoints and self._checkpoints.saved
+        if saved:
+            work = with_choices(work, saved["choices"], self.device, world.size)
+        elif chosen.auto:
+            picked = automatic(work, self._machine()) if world.rank == 0 else work
+            choices = world.first(choices_of(picked, self.device, "", 1, 0))
+            work = picked if world.rank == 0 else with_choices(work, choices, self.device, world.size)
+        if self._checkpoints or world.size > 1:
+            self._identity = identity_of(work)
+            for other in world.every(self._identity):
+                check_same(self._identity, other, "Another rank", "Give every rank the same.")
+        if saved:
+            advice = "Resume with what it was started with, or use another folder."
+            check_same(self._identity, saved["identity"], f"The checkpoint in {chosen.checkpoint}", advice)
+        return work
+
+    def _set_up_training(self, work: Workload) -> None:
         """Take from the plan what the user left open, and build the run on it."""
-        executor, graph = self._executor, self.graph
-        self._options = work.options  # as they were given
-        with self._preprocessing.section("all"):
-            work = automatic(work, this_machine(self.device)) if work.options.auto else work
-            self._sampler, self._schedule, chosen = work.sampler, work.schedule, work.options
+        executor, graph, chosen = self._executor, self.graph, work.options
         self._precision = Precision(chosen.precision or "fp32", self.device)
+        self._memory = chosen.memory and chosen.memory // ranks.local_size()
         check_representation(work, self.device)
+        if self._world.size > 1:
+            claim_device(self.device, ranks.local_rank(), ranks.local_size())
         self.model.to(self.device)
         if executor.trains:
             self._optimization = Optimization(self.model, chosen, self._precision)
-        setup = self._setup = checked(fit_to(work, this_machine(self.device)))
-        self._described = setup.describe(graph.num_nodes, table_row_bytes(work))
+        self._replica = Replica(executor) if self._world.size > 1 and executor.trains else None
+        setup = self._setup = checked(fit_to(work, self._machine()))
         self._placement = Placement(graph._topology)
         if setup.placement != "host":
             self._placement = DevicePlacement(
@@ -133,6 +171,9 @@ class Trainer:
             )
         self._feed = Feed(executor, graph, self._placement, self._task, self._schedule, chosen.prefetch)
         self._stepper = Stepper(self, setup.accumulate)
+
+    def _set_up_prediction(self, work: Workload) -> None:
+        executor, graph, chosen = self._executor, self.graph, work.options
         nearest = Neighbor(default_fanout(max(1, executor.depth)))
         if isinstance(self._sampler, Neighbor | Labor):
             nearest = Neighbor(self._sampler.fanout, batch_size=self._sampler.batch_size)
@@ -142,7 +183,8 @@ class Trainer:
             self._outputs,
             self._placement,
             fallback=nearest,
-            memory=chosen.memory,
+            memory=self._memory,
+            world=self._world,
             seed=chosen.seed,
             smoothing=chosen.correct_and_smooth,
         )
@@ -166,19 +208,6 @@ class Trainer:
             with self._preprocessing.section("all"):
                 self._feed.prepare()
 
-    def _announce(self) -> None:
-        if self._executor.trains:
-            batches = self._sampler if self._executor.blocks != 0 else f"{len(self._schedule):,} steps an epoch"
-            self._say(f"{type(self.model).__name__} runs on {self._executor.path}, with {batches}.")
-            threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
-            chunk = format_bytes(self._placement.chunk_bytes(Workspace(self._options.memory, self.graph.num_nodes)))
-            self._say(f"On {self.device}{threads}, in {self._described}; inference in chunks of {chunk}.")
-        if "edges_kept" in (facts := self._schedule.facts):
-            self._say(
-                f"{facts['parts']:,} parts hold {facts['edges_inside_parts']:.1%} of the edges, and an epoch's "
-                f"batches {facts['edges_kept']:.1%}."
-            )
-
     def fit(self, epochs: int | None = None, **options: Any) -> Result:
         """Train, and leave the model in evaluation mode with its best-validation weights.
 
@@ -187,11 +216,21 @@ class Trainer:
         Options:"""
         chosen = from_keywords(FitOptions, {"epochs": epochs, **options})
         self._stop_requested = False
-        self._announce()
-        try:
-            return Fit(self, chosen).run()
-        finally:
-            release_idle()
+        saved = self._checkpoints and self._checkpoints.saved
+        if saved and len(self._results) < len(saved["earlier_fits"]):  # a later call wrote the checkpoint
+            self.result = Result._from_state(saved["earlier_fits"][len(self._results)])
+        else:
+            for line in announcement(self):
+                self._say(line)
+            try:
+                with self._world.together("fit"):
+                    self.result = Fit(self, chosen, saved or None).run()
+            finally:
+                release_idle()
+                if self._checkpoints and self.result and self.result.steps:
+                    self._checkpoints.saved = None
+        self._results.append(self.result)
+        return self.result
 
     fit.__doc__ = (fit.__doc__ or "") + documented(FitOptions)
 
@@ -205,7 +244,8 @@ class Trainer:
         It is exact, unless `fanout` or the Trainer's `eval_fanout` asks for sampling.
         """
         hops = self._options.eval_fanout if fanout is None else parse_fanout(fanout)
-        return self._score(split, partial(self._predictor.predict, fanout=hops, show=not self._options.quiet))
+        with self._world.together("evaluate"):
+            return self._score(split, partial(self._predictor.predict, fanout=hops, show=not self._options.quiet))
 
     def predict(self, nodes: Any = None, *, fanout: Sequence[int] | None = None) -> Tensor:
         """Exact logits, float32 [nodes, outputs] on the CPU, for ids or a mask, in the order asked; by default all.
@@ -215,18 +255,39 @@ class Trainer:
         """
         ids = None if nodes is None else select_nodes(nodes, self.graph.num_nodes, "predict")
         hops = None if fanout is None else parse_fanout(fanout)
-        return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
+        with self._world.together("predict"):
+            return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
 
     def batches(self) -> Iterator[Batch]:
-        """One epoch of training batches, for a loop of your own. Each call gives the next epoch."""
-        return (batch for step in self._feed.steps(self._next_epoch()) for batch in step)
+        """One epoch of training batches, for a loop of your own. Each call gives the next epoch.
+
+        With several ranks each gets its share of every step, which may be empty: take the step all the same.
+        """
+        return self._shares(self._feed.steps(self._next_epoch(), share=self._world.share))
+
+    def _shares(self, steps: Iterator[Iterator[Batch]]) -> Iterator[Batch]:
+        for step in steps:
+            batch = next(step, None) or self._feed.empty_batch()
+            with self._world.together("batches"):
+                mass, seeds = self._world.sum([batch._mass, len(batch.seeds)])
+            if seeds:
+                yield replace(batch, _share=self._world.size * batch._mass / (mass or 1))
 
     def forward(self, batch: Batch) -> Tensor:
-        """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode."""
+        """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.
+
+        With several ranks, the backward pass of their mean loss gives the gradient of the whole step.
+        """
         if not isinstance(batch, Batch) or batch._maker is not self._schedule:
             raise OptionError("`forward` takes a batch from this trainer's `batches()`.")
-        with self._precision.step():
-            return self._forward(batch, Stopwatch())
+
+        def compute() -> Tensor:
+            if not len(batch.seeds):
+                return torch.zeros(0, self._outputs, device=self.device)
+            with self._precision.step():
+                return self._forward(batch, Stopwatch())
+
+        return self._replica.forward(compute, batch._share) if self._replica and torch.is_grad_enabled() else compute()
 
     def _forward(self, batch: Batch, watch: Stopwatch) -> Tensor:
         with watch.section("fetch"):
@@ -235,37 +296,20 @@ class Trainer:
             return self._executor(inputs, watch).float()
 
     def save(self, path: PathLike) -> None:
-        """Write configuration, history and weights to the folder `path`. Only another run is replaced."""
+        """Write configuration, history and weights to the folder `path`. Only another run is replaced.
+
+        With several ranks, only rank 0 writes.
+        """
         self._save(Path(path).expanduser(), self.result.to_dict() if self.result else None)
 
     def _save(self, path: Path, history: dict[str, Any] | None) -> None:
-        config = self.result.config if self.result else self._config(None)
+        if self._world.rank:
+            return
+        config = self.result.config if self.result else configuration(self, None)
         graph = config["graph"] | {"fingerprint": self.graph._fingerprint()}
         if self._predictor.spreads_labels:
             graph["training_labels"] = LabelSpreading(self.graph).fingerprint()
         save_run(path, self.model, config | {"graph": graph}, history)
-
-    def _config(self, fit: FitOptions | None) -> dict[str, Any]:
-        rebuilt = describe_model(self.model, self.graph.num_features)
-        model = {
-            "class": type(self.model).__name__,
-            "outputs": self._outputs,
-            "options": rebuilt and vars(rebuilt),
-        }
-        return jsonable(
-            {
-                "graph": self.graph._summary() | {"origin": self.graph._origin},
-                "model": model,
-                "sampler": {
-                    "class": type(self._sampler).__name__,
-                    **vars(self._sampler),
-                    "facts": dict(self._schedule.facts),
-                },
-                "trainer": vars(self._options),
-                "setup": {"device": str(self.device)} | vars(self._setup) | {"accumulate": self._stepper.parts},
-                "fit": fit and vars(fit),
-            }
-        )
 
     def _next_epoch(self) -> int:
         self._epochs_begun += 1

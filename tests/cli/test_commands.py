@@ -158,7 +158,7 @@ def test_a_terminal_gets_a_bar(tmp_path):
     os.close(ours)
     os.close(theirs)
     assert "\rTraining" in shown
-    assert [line.rpartition("\r")[2][:7] for line in shown.split("\n")[1:4]] == ["epoch 1", "epoch 2", "epoch 3"]
+    assert [line.rpartition("\r")[2][:7] for line in shown.split("\n")[2:5]] == ["epoch 1", "epoch 2", "epoch 3"]
 
 
 def test_inference_stays_within_its_budget_by_spilling(tmp_path):

@@ -108,3 +108,12 @@ def test_gather_and_row_sums(seed, rows, width):
     assert np.array_equal(out, x[matrix.indices])
     expected = scipy.sparse.csr_array((matrix.values, matrix.indices, matrix.indptr), (rows, rows)).sum(1)
     np.testing.assert_allclose(csr.row_sums(matrix.indptr, matrix.indices, matrix.values, None)[0], expected, atol=1e-5)
+
+
+def test_dropout_alone_keeps_signs_and_its_mask_in_the_gradient():
+    x = torch.randn(300, 70, requires_grad=True)
+    out = dense(x, None, dropout=0.25)
+    out.sum().backward()
+    assert (out == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+    torch.testing.assert_close(x.grad, (out != 0) / 0.75)
+    torch.testing.assert_close(out, x * x.grad)

@@ -1,0 +1,148 @@
+"""The processes of a run, and what they tell each other. With one process, everything here is free."""
+
+import atexit
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from scalegnn import ranks
+from scalegnn.distributed.joining import TIMEOUT, join, share_threads
+from scalegnn.distributed.watchdog import Watchdog
+from scalegnn.errors import OptionError, RankError, ScaleGNNError
+
+_Value = TypeVar("_Value")
+_PIECE_ELEMENTS = 1 << 22
+_NETWORK_WORDS = ("gloo", "nccl", "connection", "socket")
+
+
+class World:
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self._calls, self._depth = 0, 0
+        self._watchdog: Watchdog | None = None
+        if size > 1:
+            # Numbers that steer the run go through the host, so that none waits for a GPU.
+            self._control = dist.new_group(backend="gloo", timeout=TIMEOUT)
+            if "MASTER_PORT" in os.environ:
+                self._watchdog = Watchdog(f"scalegnn/{self.first(uuid.uuid4().hex)}", rank, size)
+                atexit.register(self._watchdog.close)
+                self.sum([0])
+
+    @property
+    def share(self) -> tuple[int, int]:
+        return self.rank, self.size
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        dist.all_reduce(total := torch.tensor(values, dtype=torch.float64), group=self._control)
+        return total.tolist()
+
+    def first(self, value: _Value) -> _Value:
+        """Rank 0's value."""
+        if self.size > 1:
+            dist.broadcast_object_list(box := [value], 0, self._control)
+            return box[0]
+        return value
+
+    def every(self, value: _Value) -> list[_Value]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._control)
+        return values
+
+    def on_first(self, job: Callable[[], _Value]) -> _Value:
+        """Run `job` on rank 0. All get its result, or raise the user's mistake that it met."""
+        outcome: Any = None
+        try:
+            outcome = job() if self.rank == 0 else None
+        except ScaleGNNError as error:
+            outcome = error
+        if isinstance(outcome := self.first(outcome), ScaleGNNError):
+            raise outcome
+        return outcome
+
+    def agree(self, value: object) -> bool:
+        """Whether all ranks have the same, by its repr."""
+        if self.size == 1:
+            return True
+        digest = xxhash.xxh3_64_intdigest(repr(value).encode()) >> 1
+        dist.all_reduce(bounds := torch.tensor([digest, -digest]), dist.ReduceOp.MAX, self._control)
+        return int(bounds.sum()) == 0
+
+    def run_of(self, count: int, rank: int | None = None) -> slice:
+        """A rank's share of so many rows."""
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.size, count * (rank + 1) // self.size)
+
+    def _in_pieces(self, matrix: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Any]]:
+        """Each piece where it travels best, and its group. What happens to it there is copied back."""
+        for piece in matrix.view(-1).split(_PIECE_ELEMENTS):
+            moved = piece.to(device) if device.type == "cuda" else piece.cpu()
+            yield moved, None if moved.is_cuda else self._control
+            if moved is not piece:
+                piece.copy_(moved)
+
+    def gather_runs(self, matrix: Tensor, device: torch.device) -> None:
+        """Each rank has filled its `run_of` the rows. Fill the rest."""
+        for rank in range(self.size):
+            for piece, group in self._in_pieces(matrix[self.run_of(len(matrix), rank)], device):
+                dist.broadcast(piece, rank, group)
+
+    def add_up(self, matrix: Tensor, device: torch.device) -> None:
+        for piece, group in self._in_pieces(matrix, device) if self.size > 1 else ():
+            dist.all_reduce(piece, group=group)
+
+    @contextmanager
+    def together(self, name: str, *, steady: bool = True) -> Iterator[None]:
+        """Around a call that every rank makes. If one fails, the others end with a message that names it.
+
+        A rank that is not `steady` may fall silent for long, as in METIS, which holds Python's lock.
+        """
+        if self.size == 1 or self._depth:
+            yield
+            return
+        watchdog, self._depth, self._calls = self._watchdog, 1, self._calls + 1
+        if watchdog:
+            watchdog.call, watchdog.is_steady = self._calls, steady
+        try:
+            if not self.agree(name):
+                raise OptionError(f"Rank {self.rank} called `{name}`, and another did not. Call it on every rank.")
+            yield
+        except BaseException as error:
+            broken = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _NETWORK_WORDS)
+            if watchdog and broken and not isinstance(error, ScaleGNNError) and (message := watchdog.diagnose()):
+                raise RankError(f"{message} Rank {self.rank} cannot finish `{name}` without it.") from None
+            if watchdog and isinstance(error, Exception):
+                watchdog.report_own(error)
+            raise
+        finally:
+            self._depth = 0
+            if watchdog:
+                watchdog.call, watchdog.is_steady = None, False
+
+
+ALONE = World()
+
+
+@cache
+def _world_of(group: object) -> World:
+    share_threads()
+    return World(dist.get_rank(), dist.get_world_size())
+
+
+def current_world() -> World:
+    """The first call under torchrun joins the others. A process group of the user's own is used as it is."""
+    if ranks.world_size() == 1:
+        return ALONE
+    if not dist.is_initialized():
+        join()
+    return _world_of(dist.group.WORLD)

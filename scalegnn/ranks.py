@@ -1,0 +1,49 @@
+"""This process's place among those of one run. Asking joins nothing and imports nothing."""
+
+import os
+import sys
+from typing import Any
+
+
+def _group() -> Any:
+    distributed: Any = sys.modules.get("torch.distributed")
+    return distributed if hasattr(distributed, "is_initialized") and distributed.is_initialized() else None
+
+
+def _number(name: str, default: int) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() and "RANK" in os.environ and "MASTER_ADDR" in os.environ else default
+
+
+def world_size() -> int:
+    """The processes of this run, on all hosts; 1 without torchrun or `launch`."""
+    return group.get_world_size() if (group := _group()) else _number("WORLD_SIZE", 1)
+
+
+def rank() -> int:
+    """This process's number, from 0. Only rank 0 prints and writes."""
+    return group.get_rank() if (group := _group()) else _number("RANK", 0)
+
+
+def local_size() -> int:
+    """The processes that share this host."""
+    return _number("LOCAL_WORLD_SIZE", 1)
+
+
+def local_rank() -> int:
+    return _number("LOCAL_RANK", 0)
+
+
+def may_restart() -> bool:
+    """Whether torchrun starts the run again after a failure."""
+    return _number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
+
+
+def restarts() -> int:
+    return _number("TORCHELASTIC_RESTART_COUNT", 0)
+
+
+def launch_id() -> str | None:
+    """The same over all restarts of one torchrun, if it was given or made one."""
+    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return None if name == "none" else name

@@ -1,0 +1,59 @@
+"""How long a `fit` goes on, and how often it validates."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from scalegnn.errors import OptionError
+from scalegnn.options import MAX_EPOCHS, PATIENCE_EPOCHS, PATIENCE_STEPS, FitOptions
+from scalegnn.training.prediction import epoch_work
+
+if TYPE_CHECKING:
+    from scalegnn.training.trainer import Trainer
+
+# A step costs its forward pass, and up to twice that again going back.
+_STEP_OVER_FORWARD = 2.5
+# Validation that costs less than this many multiply-adds, about a second, runs every epoch regardless.
+_CHEAP_VALIDATION = 4e10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    steps_per_epoch: int
+    steps: int  # at most
+    open_ended: bool  # only patience, or the cap, ends it
+    patience: int | None
+    usual_patience: int  # for a scheduler, where there is none
+    eval_every: int | None  # None: no validation
+
+
+def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
+    per_epoch = len(trainer._schedule)
+    validates = options.eval and trainer._task.has("valid")
+    open_ended = options.epochs is None and options.max_steps is None
+    if not validates and (open_ended or options.patience or options.eval_every):
+        why = "the graph has no labelled validation nodes" if options.eval else "evaluation is off"
+        raise OptionError(
+            f"Early stopping needs validation, and {why}. Give `epochs` or `max_steps`, and no `patience` "
+            "or `eval_every`."
+        )
+    epochs = options.epochs or (math.ceil(options.max_steps / per_epoch) if options.max_steps else MAX_EPOCHS)
+    eval_every = (options.eval_every or _affordable_interval(trainer)) if validates else None
+    usual = options.patience or max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS / per_epoch), 3 * (eval_every or 1))
+    return Limits(
+        steps_per_epoch=per_epoch,
+        steps=min(epochs * per_epoch, options.max_steps or epochs * per_epoch),
+        open_ended=open_ended,
+        patience=usual if open_ended or options.patience else None,
+        usual_patience=usual,
+        eval_every=eval_every,
+    )
+
+
+def _affordable_interval(trainer: "Trainer") -> int:
+    """Epochs between validations, such that training outweighs them. Counted, never timed, so it repeats."""
+    validation = trainer._predictor.work(trainer._task.seeds("valid"), trainer._options.eval_fanout)
+    if validation < _CHEAP_VALIDATION:
+        return 1
+    training = _STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)
+    return math.ceil(validation / (training or validation))
