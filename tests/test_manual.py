@@ -13,7 +13,9 @@ def samples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["training.md", "sampling.md", "representation.md", "algorithms.md"])
+@pytest.mark.parametrize(
+    "page", ["training.md", "sampling.md", "representation.md", "algorithms.md", "hardware.md", "distributed.md"]
+)
 def test_the_python_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -31,9 +31,21 @@ def step(folder: str, sampler: str = "Neighbor") -> dict[str, Any]:
             marks.append(time.perf_counter())
 
     trainer = _trainer(folder, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), callbacks=[Clock()])
-    trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
+    private = trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False).peak_private_bytes
     inputs = [len(batch._sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]
-    return {"seconds": np.diff(marks)[w.WARM_UP_STEPS - 1 :].tolist(), "inputs": np.mean(inputs), "versions": VERSIONS}
+    return {
+        "seconds": np.diff(marks)[w.WARM_UP_STEPS - 1 :].tolist(),
+        "inputs": np.mean(inputs),
+        "private": private,
+        "versions": VERSIONS,
+    }
+
+
+def rank_step(folder: str) -> dict[str, Any]:
+    found = step(folder)
+    if sg.distributed.rank():
+        raise SystemExit
+    return found
 
 
 def inference(folder: str, memory: str | None = None) -> dict[str, Any]:
@@ -88,4 +100,4 @@ def score(folder: str, name: str, seeds: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    w.serve(step, inference, loader, partition, cluster_epoch, score)
+    w.serve(step, rank_step, inference, loader, partition, cluster_epoch, score)

@@ -15,19 +15,19 @@ COPIES, DISK = "copies to the device", "reading from disk"
 # Each kind of work on the host: what it is part of, and how many times the calibrated time it takes.
 # The factors were fitted on the configurations that benchmarks/planner.py marks so.
 _HOST = {
-    "dense": (MATMUL, 1.0),
-    "library": (MATMUL, 1.0),
-    "near": (MEMORY, 0.3),
-    "far": (MEMORY, 1.0),
-    "scattered": (MEMORY, 1.0),
-    "pooled": (MEMORY, 1.0),
-    "reused": (MEMORY, 1.0),
-    "fresh": (MEMORY, 1.0),
-    "entries": (MEMORY, 0.005),
-    "sampled": (SAMPLING, 0.01),
-    "scanned": (SAMPLING, 0.001),
-    "operations": (OVERHEAD, 10.0),
-    "weights": (OVERHEAD, 10.0),
+    "dense": (MATMUL, 0.54),
+    "library": (MATMUL, 1.7),
+    "near": (MEMORY, 0.62),
+    "far": (MEMORY, 0.76),
+    "scattered": (MEMORY, 12.0),
+    "pooled": (MEMORY, 2.5),
+    "reused": (MEMORY, 2.2),
+    "fresh": (MEMORY, 1.3),
+    "entries": (MEMORY, 0.0031),
+    "sampled": (SAMPLING, 0.018),
+    "scanned": (SAMPLING, 0.00076),
+    "operations": (OVERHEAD, 27.0),
+    "weights": (OVERHEAD, 34.0),
 }
 # Assumed, and not measured: the time of a launch, those that sampling and building matrices add to each layer,
 # the bytes moved for an edge that a GPU samples, and an NVMe disk's random reads a second.
