@@ -290,6 +290,7 @@ class TrainerOptions(_Checked):
     checkpoint_seconds: float = option(300.0, float, "Seconds between checkpoints.", least=0)
     checkpoint_steps: int | None = option(None, int, "Also write one every so many steps.", least=1)
     resume: bool = option(False, bool, "Go on from the newest checkpoint, if there is one.")
+    overwrite: bool = option(False, bool, "Start afresh, and replace the folder's checkpoints.", flag=False)
     tensorboard: Any = option(None, str, "Write TensorBoard logs to this folder.")
     quiet: bool = option(False, bool, "Print no progress.")
 
@@ -305,3 +306,7 @@ class FitOptions(_Checked):
         None, int, "Epochs between validations (default: 1, or more if it would outweigh training).", least=1
     )
     eval: bool = option(True, bool, "Validate or test.")
+
+    @property
+    def open_ended(self) -> bool:
+        return self.epochs is None and self.max_steps is None

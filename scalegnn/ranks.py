@@ -37,13 +37,3 @@ def local_rank() -> int:
 def may_restart() -> bool:
     """Whether torchrun starts the run again after a failure."""
     return _number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
-
-
-def restarts() -> int:
-    return _number("TORCHELASTIC_RESTART_COUNT", 0)
-
-
-def launch_id() -> str | None:
-    """The same over all restarts of one torchrun, if it was given or made one."""
-    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    return None if name == "none" else name

@@ -36,7 +36,7 @@ def main() -> int:
         print(f"- {sum(met)} of {len(met)} checks against the CPU passed", flush=True)
     if arguments.only != "checks":
         ours, theirs = epochs.compare(sg.load(f"synthetic:products:{arguments.scale:g}"), device)
-        print(f"- times as fast as PyG, in fp32: {theirs / ours:.3g}")
+        print(f"- in fp32, times as fast as the fastest PyG: {theirs / ours:.3g}")
         if "H100" in name:
             met.append(target("seconds for the reference epoch", ours, most=0.5))
     return 0 if all(met) else 1

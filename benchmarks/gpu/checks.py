@@ -14,6 +14,7 @@ import torch
 from torch_geometric.nn import GAT, GCN, GIN, GraphSAGE
 
 import scalegnn as sg
+from scalegnn.hardware.devices import release_all
 from scalegnn.hardware.precision import precisions_on
 from scalegnn.kernels import products, tensor_products
 from scalegnn.kernels.priority import repeated_entries, sample_by_id
@@ -87,13 +88,36 @@ def _training(device: torch.device, name: str, placement: str, feature_format: s
     _close(ours.predict(), host.predict(), tolerance)
 
 
+def _short_of_memory(device: torch.device) -> None:
+    """A real failure of the allocator, in a step and in inference."""
+    graph = sg.load("synthetic:products:0.01")
+    model, options = GraphSAGE(graph.num_features, 2048, 3, graph.num_classes), {"optimizer": "sgd", "quiet": True}
+    host = sg.Trainer(copy.deepcopy(model), graph, device="cpu", **options)
+    ours = sg.Trainer(model, graph, device=str(device), sampler="neighbor", **options)
+    release_all(device)
+    limit = torch.cuda.memory_reserved(device) + (450 << 20)
+    torch.cuda.set_per_process_memory_fraction(
+        limit / torch.cuda.get_device_properties(device).total_memory, device.index
+    )
+    try:
+        result = ours.fit(max_steps=1, eval=False)
+        logits = ours.predict()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device.index)
+    assert result.config["setup"]["accumulate"] > 1, "the step did not run out of memory"
+    _close(torch.tensor(result.loss), host.fit(max_steps=1, eval=False).loss, 1e-3)
+    _close(logits, host.predict(), 1e-3)
+
+
 def every_check(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
     for triton in (False, True)[: 1 + (device.type == "cuda")]:
         yield f"kernels, Triton {triton}", partial(_kernels, device, triton)
+    if device.type == "cuda":
+        yield "running out of memory", partial(_short_of_memory, device)
     for placement in ("device", "cached"):
         cases = [(name, {}) for name in _MODELS] + [("gcn", {"sampler": sampler}) for sampler in SAMPLERS[1:]]
         cases += [("sage", {"feature_format": name}) for name in ("fp16", "bf16", "int8", "sparse")]
         cases += [("sage", one) for one in ({"preaggregate": True}, {"accumulate": 3}, {"representation": "coo"})]
-        cases += [(name, {"precision": one}) for name in ("sage", "gat") for one in precisions_on(device)[1:]]
+        cases += [(name, {"precision": one}) for name in _MODELS for one in precisions_on(device)[1:]]
         for name, options in cases:
             yield f"{name}, {placement}, {options}", partial(_training, device, name, placement, **options)

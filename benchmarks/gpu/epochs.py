@@ -15,7 +15,7 @@ from torch_geometric.nn import GraphSAGE
 import scalegnn as sg
 from benchmarks.workers import workload as w
 from scalegnn.hardware.devices import release_all, synchronize
-from scalegnn.hardware.precision import precisions_on
+from scalegnn.hardware.precision import Precision, precisions_on
 
 # PyG's epoch is worked out from this many steps, which keeps the command short.
 _PEER_STEPS = 60
@@ -35,9 +35,9 @@ def _ours(graph: sg.Graph, device: torch.device, sampler: str = "neighbor", **op
     return seconds
 
 
-def _pyg(graph: sg.Graph, device: torch.device) -> float:
+def _pyg(graph: sg.Graph, whole: Data, device: torch.device, precision: Precision) -> float:
     """Features on the device, layers trimmed, and sampling in workers. Without an extension PyG cannot sample."""
-    whole, model = graph.to_pyg(), _model(graph).to(device)
+    model = _model(graph).to(device)
     x, y, data = whole.x.to(device), whole.y.to(device), Data(edge_index=whole.edge_index, num_nodes=whole.num_nodes)
     own = torch_geometric.typing.WITH_PYG_LIB
     kind = torch_geometric.loader.NeighborLoader if own else sg.sampling.NeighborLoader
@@ -51,18 +51,21 @@ def _pyg(graph: sg.Graph, device: torch.device) -> float:
             "num_sampled_edges_per_hop": batch.num_sampled_edges,
         }
         optimizer.zero_grad()
-        F.cross_entropy(model(x[nodes], edges, **hops)[: batch.batch_size], y[nodes[: batch.batch_size]]).backward()
+        with precision.step():
+            with precision.forward():
+                out = model(x[nodes], edges, **hops)[: batch.batch_size]
+            F.cross_entropy(out.float(), y[nodes[: batch.batch_size]]).backward()
         optimizer.step()
         if len(marks) + 1 in (_PEER_STEPS // 3, _PEER_STEPS):
             synchronize(device)
         marks.append(time.perf_counter())
     seconds = (marks[-1] - marks[_PEER_STEPS // 3 - 1]) / (_PEER_STEPS - _PEER_STEPS // 3) * len(loader)
-    print(f"| PyG's model, {'pyg-lib' if own else 'our NeighborLoader, for want of pyg-lib'} | {seconds:.3g} s | |")
+    print(f"| PyG in {precision.name}, {'pyg-lib' if own else 'our loader, for want of pyg-lib'} | {seconds:.3g} s | |")
     return seconds
 
 
 def compare(graph: sg.Graph, device: torch.device) -> tuple[float, float]:
-    """Our seconds in fp32, and PyG's."""
+    """Our seconds in fp32, and PyG's at its fastest."""
     print("\n| Reference epoch | Time | Device memory |\n|---|---|---|")
     ours, best = _ours(graph, device, placement="device"), precisions_on(device)[-1]
     for precision in precisions_on(device)[1:]:
@@ -70,4 +73,5 @@ def compare(graph: sg.Graph, device: torch.device) -> tuple[float, float]:
     _ours(graph, device, "labor", placement="device", precision=best)
     _ours(graph, device, placement="cached", precision=best, device_memory="2500MiB")
     release_all(device)
-    return ours, _pyg(graph, device)
+    whole = graph.to_pyg()
+    return ours, min(_pyg(graph, whole, device, Precision(name, device)) for name in dict.fromkeys(("fp32", best)))

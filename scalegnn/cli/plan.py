@@ -45,11 +45,13 @@ def plan(
     """Say whether `train` would fit with these flags, how long an epoch would take, and what would be better."""
     from scalegnn.planning.plan import graph_or_counts, make_plan
     from scalegnn.planning.workload import Workload
+    from scalegnn.training.checks import check_planned
 
     check_together(network, sampling, training, smoothing)
     with quiet_stdout():
         graph, imagined = graph_or_counts(source, counts, **vars(loading))
         options = TrainerOptions(**trainer_options(training, smoothing))
         work = Workload(build_network(network, graph, training.seed), graph, sampling, options, imagined)
+        check_planned(work, fitting)
         found = make_plan(work, hardware, nprocs, evaluates=fitting.eval, flags=changed(fitting))
     print(json.dumps(found.to_dict()) if as_json else found)

@@ -39,6 +39,7 @@ _HARMLESS = (
     "checkpoint_seconds",
     "checkpoint_steps",
     "resume",
+    "overwrite",
 )
 
 

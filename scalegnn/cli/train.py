@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from scalegnn import ranks
 from scalegnn.cli.assembly import build_network, check_together, trainer_options
-from scalegnn.cli.destination import prepare_destination
+from scalegnn.cli.destination import check_out
 from scalegnn.cli.output import Json, Overwrite, Processes, Source, plain_warnings, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName, look_up
 from scalegnn.errors import ScaleGNNError
@@ -46,8 +45,10 @@ def train(
     fitting: FitOptions,
 ) -> None:
     """Train a model, and score its best-validation weights on the test nodes."""
+    out = out and out.expanduser()
     if out is not None and not training.checkpoint and network.model != "label-propagation":
         training = replace(training, checkpoint=str(out / "checkpoints"))
+    training = replace(training, overwrite=overwrite and bool(training.checkpoint))
     job = partial(_run, source, recipe, out, overwrite, loading, network, sampling, training, smoothing, fitting)
     if nprocs is None or nprocs == 1:
         document = job()
@@ -83,8 +84,8 @@ def _run(
     with quiet_stdout(), PeakMemory() as peak:
         world = current_world()
         with world.together("load", steady=False):
-            restarted = any(world.sum([ranks.restarts()]))
-            world.on_first(partial(prepare_destination, out, training, overwrite=overwrite, restarted=restarted))
+            if out is not None:
+                world.on_first(partial(check_out, out, training, overwrite=overwrite))
             graph = load(source, **vars(loading))
             model = build_network(network, graph, training.seed)
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it

@@ -2,13 +2,16 @@
 
 import atexit
 import os
+import socket
 import time
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
 import torch
 import torch.distributed as dist
+import xxhash
 
 from scalegnn import ranks
 from scalegnn.hardware.limits import threads_each
@@ -53,14 +56,21 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def _agent() -> psutil.Process | None:
+    """The torchrun that started this process."""
+    with suppress(psutil.Error, StopIteration):
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return next(one for one in psutil.Process().parents() if "TORCHELASTIC_RUN_ID" not in one.environ())
+    return None
+
+
+def agent_id() -> str | None:
+    """The same over all restarts by one torchrun, counted or not, and never the same for two."""
+    agent = _agent()
+    return agent and xxhash.xxh3_64_hexdigest(f"{socket.gethostname()} {agent.pid} {agent.create_time():.0f}".encode())
+
+
 def share_threads() -> None:
     """torchrun sets OMP_NUM_THREADS=1 unless the user has set it, which only its own environment tells."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or torch.get_num_threads() != 1:
-        return
-    try:
-        agent = next(one for one in psutil.Process().parents() if "TORCHELASTIC_RUN_ID" not in one.environ())
-        if "OMP_NUM_THREADS" in agent.environ():
-            return
-    except (psutil.Error, StopIteration):
-        return
-    torch.set_num_threads(threads_each(ranks.local_size()))
+    if torch.get_num_threads() == 1 and (agent := _agent()) and "OMP_NUM_THREADS" not in agent.environ():
+        torch.set_num_threads(threads_each(ranks.local_size()))

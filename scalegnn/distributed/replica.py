@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from scalegnn.distributed.world import World
+
 
 class _Anchored(nn.Module):
     def __init__(self, executor: nn.Module) -> None:
@@ -21,18 +23,39 @@ class _Anchored(nn.Module):
 class Replica:
     """Making one gives every rank the weights of rank 0. So does each reduction, for buffers such as batch norm's."""
 
-    def __init__(self, executor: nn.Module) -> None:
-        self._wrapped = DistributedDataParallel(_Anchored(executor))
+    def __init__(self, executor: nn.Module, world: World) -> None:
+        self._executor, self._world = executor, world
+        self._trained: list[bool] = []
+        self._current()
 
-    def average_gradients(self) -> None:
+    def _current(self) -> DistributedDataParallel:
+        """DDP fixes the parameters that it reduces, and users freeze and thaw some between fits."""
+        if (trained := [one.requires_grad for one in self._executor.parameters()]) != self._trained:
+            self._trained, self._wrapped = trained, DistributedDataParallel(_Anchored(self._executor))
+        return self._wrapped
+
+    def unused(self) -> set[int]:
+        """The parameters that have no gradient on this rank."""
+        return {k for k, one in enumerate(self._executor.parameters()) if one.requires_grad and one.grad is None}
+
+    def share_buffers(self) -> None:
+        if buffers := list(self._executor.buffers()):
+            for own, first in zip(buffers, self._world.first([one.cpu() for one in buffers]), strict=True):
+                own.data.copy_(first)
+
+    def average_gradients(self, *, some_unused: bool) -> None:
         """A pass of its own, after a rank's micro-batches: it may have had none, or have had to take them again.
 
         A GNN's weights fit in one of DDP's buckets, so reducing during the backward pass would overlap nothing.
         """
-        self._wrapped(None).backward()
+        unused = set.intersection(*self._world.every(self.unused())) if some_unused else set()
+        self._current()(None).backward()
+        for k, parameter in enumerate(self._executor.parameters()):
+            if k in unused:  # as on one process, where weight decay passes them by
+                parameter.grad = None
 
     def forward(self, compute: Callable[[], Tensor], share: float) -> Tensor:
         """For a loop of the user's own. The backward pass averages gradients, this rank's multiplied by `share`."""
-        out = self._wrapped(compute)
+        out = self._current()(compute)
         out.register_hook(lambda grad: grad * share)
         return out

@@ -4,6 +4,7 @@ Each rank writes a heartbeat to the run's store. A collective fails at once if a
 but says nothing of which; and it waits for ever on a host that has vanished, or on a rank that has raised.
 """
 
+import itertools
 import os
 import socket
 import sys
@@ -31,7 +32,7 @@ class Watchdog:
         self._store.set(f"name/{rank}", f"Rank {rank} (process {os.getpid()} on {socket.gethostname()})")
         self._store.set(f"beat/{rank}", "")
         self.call: int | None = None
-        self.is_steady = False  # it runs nothing that could keep the heartbeat's thread from running
+        self._is_steady, self._beats = False, itertools.count()
         self._heard, self._failure, self._stop = time.monotonic(), (-1, "", 0.0), threading.Event()
         self._threads = [
             threading.Thread(target=job, name="scalegnn-watchdog", daemon=True) for job in (self._beat, self._enforce)
@@ -44,16 +45,26 @@ class Watchdog:
         for thread in self._threads:
             thread.join(2 * _BEAT_SECONDS)
 
+    def set_steady(self, steady: bool) -> None:
+        """Only a steady rank is judged by its silence: it runs nothing that keeps the heartbeat from running."""
+        if steady != self._is_steady:
+            self._is_steady = steady
+            with suppress(RuntimeError):
+                self._pulse()
+
+    def _pulse(self) -> None:
+        self._store.set(f"beat/{self._rank}", f"{next(self._beats)}{' steady' * self._is_steady}")
+
     def _name(self, rank: int) -> str:
         return self._store.get(f"name/{rank}").decode()
 
     def _beat(self) -> None:
         """Each rank watches the next, so the store's work grows only linearly."""
-        watched, last, since, count = (self._rank + 1) % self._size, b"", time.monotonic(), 0
+        watched, last, since = (self._rank + 1) % self._size, b"", time.monotonic()
         with suppress(RuntimeError):  # the store is gone, which `_enforce` will notice
             while not self._stop.wait(_BEAT_SECONDS):
-                count, call = count + 1, self.call
-                self._store.set(f"beat/{self._rank}", f"{count}{' steady' * self.is_steady}")
+                call = self.call
+                self._pulse()
                 if (beat := self._store.get(f"beat/{watched}")) != last:
                     last, since = beat, time.monotonic()
                 self._heard = time.monotonic()

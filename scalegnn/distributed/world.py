@@ -19,7 +19,7 @@ from scalegnn.distributed.watchdog import Watchdog
 from scalegnn.errors import OptionError, RankError, ScaleGNNError
 
 _Value = TypeVar("_Value")
-_PIECE_ELEMENTS = 1 << 22
+_PIECE_ELEMENTS, _MOST_SUMMED = 1 << 22, 4
 _NETWORK_WORDS = ("gloo", "nccl", "connection", "socket")
 
 
@@ -40,11 +40,20 @@ class World:
     def share(self) -> tuple[int, int]:
         return self.rank, self.size
 
-    def sum(self, values: Sequence[float]) -> list[float]:
+    def sum(self, values: Sequence[float], call: str = "") -> list[float]:
+        """Of a few numbers. All sums have one shape and carry the name of their `call`, so a stray one is noticed."""
         if self.size == 1:
             return list(values)
-        dist.all_reduce(total := torch.tensor(values, dtype=torch.float64), group=self._control)
-        return total.tolist()
+        tag = xxhash.xxh3_64_intdigest(call.encode()) >> 48
+        total = torch.tensor([tag, tag**2, *values, *[0] * (_MOST_SUMMED - len(values))], dtype=torch.float64)
+        dist.all_reduce(total, group=self._control)
+        tags, squares, *sums = total.tolist()
+        if int(tags) ** 2 != self.size * int(squares):
+            what = (
+                f"Rank {self.rank} called `{call}`, and another did not" if call else "Another rank made a call alone"
+            )
+            raise OptionError(f"{what}. Call `fit`, `evaluate` and `predict` on every rank, in callbacks too.")
+        return sums[: len(values)]
 
     def first(self, value: _Value) -> _Value:
         """Rank 0's value."""
@@ -108,14 +117,15 @@ class World:
         A rank that is not `steady` may fall silent for long, as in METIS, which holds Python's lock.
         """
         if self.size == 1 or self._depth:
+            self.sum([], name)
             yield
             return
         watchdog, self._depth, self._calls = self._watchdog, 1, self._calls + 1
         if watchdog:
-            watchdog.call, watchdog.is_steady = self._calls, steady
+            watchdog.call = self._calls
+            watchdog.set_steady(steady)
         try:
-            if not self.agree(name):
-                raise OptionError(f"Rank {self.rank} called `{name}`, and another did not. Call it on every rank.")
+            self.sum([], name)
             yield
         except BaseException as error:
             broken = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _NETWORK_WORDS)
@@ -127,7 +137,8 @@ class World:
         finally:
             self._depth = 0
             if watchdog:
-                watchdog.call, watchdog.is_steady = None, False
+                watchdog.set_steady(False)
+                watchdog.call = None
 
 
 ALONE = World()

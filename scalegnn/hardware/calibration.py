@@ -15,6 +15,7 @@ from scalegnn.errors import ScaleGNNError
 from scalegnn.files import atomic_file, cache_folder
 from scalegnn.hardware.detect import cpu_name
 from scalegnn.hardware.devices import release_all, synchronize
+from scalegnn.hardware.memory import release_idle
 from scalegnn.hardware.precision import Precision, precisions_on
 from scalegnn.kernels import matmul, products
 
@@ -126,7 +127,7 @@ def _cached(kind: type, identity: object, measure: Callable[[], object], again: 
 def host_rates(*, again: bool = False) -> HostRates:
     rates = _cached(HostRates, (cpu_name(), torch.get_num_threads()), _measure_host, again)
     assert isinstance(rates, HostRates)
-    release_all(torch.device("cpu"))
+    release_idle()
     return rates
 
 

@@ -1,5 +1,6 @@
 """Choosing a device, asking what it has, and telling when it has run out."""
 
+import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -100,7 +101,8 @@ def out_of_memory(device: torch.device, what: str, reason: str, advice: str) -> 
     asked = re.search(r"allocate ([\d.]+ ?(?:bytes|[KMGT]i?B))", reason)
     size = asked[1] if asked else "more"
     size = format_bytes(int(size.split()[0])) if size.endswith(" bytes") else size
-    on_host = device.type == "cpu" or "CPU" in reason or "Unable to allocate" in reason
+    # The last is the driver's, when it cannot pin a buffer.
+    on_host = device.type == "cpu" or any(words in reason for words in ("CPU", "Unable to allocate", "CUDA error"))
     where, free = ("the host", available_bytes()) if on_host else (device, free_device_bytes(device))
     return BudgetError(
         f"{what} does not fit in memory: on top of what it held it needed {size}, and {where} has "
@@ -109,6 +111,7 @@ def out_of_memory(device: torch.device, what: str, reason: str, advice: str) -> 
 
 
 def release_all(device: torch.device) -> None:
+    gc.collect()
     release_idle()
     with suppress(AttributeError):  # the CPU has no such cache
         getattr(torch, device.type).empty_cache()

@@ -50,7 +50,8 @@ class Link:
         if isinstance(thing, np.ndarray):
             return self.upload(thing)
         if isinstance(thing, tuple):
-            return tuple(map(self.move, thing))
+            once = {key: self.move(part) for key, part in {id(part): part for part in thing}.items()}
+            return tuple(once[id(part)] for part in thing)  # a whole graph is the same block at every layer
         if isinstance(thing, Tensor) or hasattr(thing, "sparse_sizes"):
             return thing.to(self.device)
         if not (parts := _parts(thing)):

@@ -1,6 +1,7 @@
 """Measuring memory. Private memory is what no file backs: what gets a process killed."""
 
 import ctypes
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -36,8 +37,11 @@ def total_bytes() -> int:
 
 
 def release_idle() -> None:
-    """Give the system back what is allocated and unused: our buffers, and glibc's free lists."""
+    """Give the system back what is allocated and unused: our buffers, pinned ones, and glibc's free lists."""
     buffers.release()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        with suppress(AttributeError):
+            torch._C._host_emptyCache()
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -26,6 +26,7 @@ class Placement:
 
     name = "host"
     device = torch.device("cpu")
+    cached_rows = 0
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -34,6 +35,10 @@ class Placement:
     def topology(self) -> Topology:
         """The edges to sample from."""
         return self._topology
+
+    def shrink(self) -> bool:
+        """Drop what is on the device, and hold less there from now on. False if there is no less."""
+        return False
 
     def source(self, features: FeatureSource) -> Any:
         return features
@@ -79,7 +84,7 @@ class DevicePlacement(Placement):
     ) -> None:
         super().__init__(topology)
         self.name, self.device, self.link = name, device, Link(device)
-        self._cached_rows, self._budget = topology.num_nodes if name == "device" else cached_rows, budget
+        self.cached_rows, self._budget = topology.num_nodes if name == "device" else cached_rows, budget
         self._sources: dict[FeatureSource, DeviceFeatures | CachedFeatures] = {}
 
     @cached_property
@@ -91,14 +96,21 @@ class DevicePlacement(Placement):
     @cached_property
     def _hottest(self) -> np.ndarray:
         """A node is sampled about as often as it is the source of an edge."""
-        if not self._cached_rows:
+        if not self.cached_rows:
             return np.empty(0, np.int64)
         counts = count_ids(self._topology.indices, self._topology.num_nodes)
-        return np.sort(np.argpartition(-counts, self._cached_rows - 1)[: self._cached_rows])
+        return np.sort(np.argpartition(-counts, self.cached_rows - 1)[: self.cached_rows])
+
+    def shrink(self) -> bool:
+        before, self.name, self.cached_rows = self.cached_rows, "cached", self.cached_rows // 4
+        self._sources.clear()
+        for made in ("topology", "_hottest"):
+            vars(self).pop(made, None)
+        return before > 0
 
     def source(self, features: FeatureSource) -> DeviceFeatures | CachedFeatures:
         if features not in self._sources:
-            if self._cached_rows >= features.shape[0]:
+            if self.cached_rows >= features.shape[0]:
                 self._sources[features] = DeviceFeatures(features, np.arange(features.shape[0]), self.link)
             else:
                 self._sources[features] = CachedFeatures(features, self._hottest, self.link)

@@ -51,15 +51,16 @@ class Precision:
         if self.name == "fp32" or "tf32" not in precisions_on(self.device):
             yield
             return
-        # torch refuses to mix its two interfaces for this, and from 2.9 on the newer is always readable.
+        # The older of torch's two switches keeps both readable. It raises once the newer has turned TF32 on.
         matmul = torch.backends.cuda.matmul
-        name, value = ("fp32_precision", "tf32") if torch.__version__ >= "2.9" else ("allow_tf32", True)
-        before = getattr(matmul, name)
-        setattr(matmul, name, value)
+        if getattr(matmul, "fp32_precision", None) == "tf32" or matmul.allow_tf32:
+            yield
+            return
+        matmul.allow_tf32 = True
         try:
             yield
         finally:
-            setattr(matmul, name, before)
+            matmul.allow_tf32 = False
 
     def scaler(self) -> torch.amp.GradScaler:
         """fp16 needs its loss scaled, or small gradients vanish. For the others it does nothing."""

@@ -10,15 +10,17 @@ from scalegnn.planning.timing import DISK, OVERHEAD, mapped_bytes
 from scalegnn.planning.workload import Workload
 from scalegnn.progress import format_bytes
 
+_USUAL_DISK = 1 << 40
 _SLOW_EPOCH, _VERY_SLOW_EPOCH = 30, 600
 
 
 def advice(work: Workload, machine: Machine, asked: Candidate, best: Candidate) -> Iterator[str]:
-    files, seconds = mapped_bytes(work), best.epoch_seconds
-    if machine.disk_bytes is not None and not work.is_real and files > machine.disk_bytes:
+    files, seconds = mapped_bytes(work), best.epoch_seconds if best.fits and work.executor.trains else 0
+    unwritten = files - (work.counts.edge_bytes + work.counts.feature_bytes) * work.is_real
+    if unwritten > (disk := _USUAL_DISK if machine.disk_bytes is None else machine.disk_bytes):
         yield (
-            f"Remote storage: the graph takes {format_bytes(files)}, and the disk has "
-            f"{format_bytes(machine.disk_bytes)} free. It must be read from a store elsewhere, or from a larger disk."
+            f"Remote storage: training reads {format_bytes(files)} of files, and a disk has {format_bytes(disk)} "
+            "free. They must come from a store elsewhere, or from a larger disk."
         )
     if files + best.least_private_bytes > machine.cache_bytes and best.fits:
         yield (

@@ -65,7 +65,7 @@ def judge(option: Option, machine: Machine, held: int, *, evaluates: bool) -> Ca
         fits=fitted.problem is None,
         config=config | {"preaggregate": work.options.preaggregate} | option.changes,
         peak_private_bytes=machine.processes * private,
-        peak_device_bytes=memory.training_bytes(work, machine, setup)[1],
+        peak_device_bytes=memory.peak_device_bytes(work, machine, setup, evaluates=evaluates),
         least_private_bytes=machine.processes * fitted.least_host_bytes,
         epoch_seconds=seconds,
         steps=work.batches(setup.accumulate * machine.processes).steps if work.executor.trains else 0,

@@ -9,6 +9,7 @@ from scalegnn.hardware.precision import check_precision
 from scalegnn.hardware.workspace import least_room
 from scalegnn.planning import memory
 from scalegnn.planning.machines import Machine
+from scalegnn.planning.memory import device_limit
 from scalegnn.planning.setup import Setup
 from scalegnn.planning.timing import epoch_seconds
 from scalegnn.planning.workload import Workload
@@ -27,10 +28,6 @@ class Fitted:
     setup: Setup
     problem: str | None = None  # why it does not fit
     least_host_bytes: int = 0
-
-
-def device_limit(work: Workload, machine: Machine) -> int:
-    return min(machine.device_bytes, work.options.device_memory or machine.device_bytes)
 
 
 def _placed(work: Workload, machine: Machine, setup: Setup) -> tuple[Setup, int]:
@@ -59,7 +56,10 @@ def _surely_fits(work: Workload, free: int) -> bool:
 def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
     """The fewest micro-batches, and then the best placement, that stay within memory."""
     options = work.options
-    setup = Setup(accumulate=options.accumulate or work.least_parts, precision=options.precision or "fp32")
+    setup = Setup(
+        accumulate=min(options.accumulate or work.least_parts, work.counts.splits["train"]),
+        precision=options.precision or "fp32",
+    )
     check_precision(setup.precision, machine.precisions, f"The {machine.kind.upper()} device of {machine.name}")
     if options.placement == "host" and machine.kind != "cpu":
         raise OptionError("A GPU computes on rows that lie on it. Use placement='cached', or device='cpu'.")
@@ -90,10 +90,11 @@ def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
             break
         setup = replace(setup, accumulate=2 * setup.accumulate)
     host, device, placed = min(tried, key=lambda one: one[0] + one[1])
-    return Fitted(placed, _problem(work, machine, host, device, limit), host)
+    is_the_step = device > room or 1.05 * held + 1.15 * least_room(work.counts.nodes) < limit
+    return Fitted(placed, _problem(work, machine, host, device, limit, is_the_step), host)
 
 
-def _problem(work: Workload, machine: Machine, host: int, device: int, limit: int) -> str:
+def _problem(work: Workload, machine: Machine, host: int, device: int, limit: int, is_the_step: bool) -> str:
     options, on_host = work.options, host > limit
     name, budget = ("memory", options.memory) if on_host else ("device_memory", options.device_memory)
     needed, has = (
@@ -102,12 +103,20 @@ def _problem(work: Workload, machine: Machine, host: int, device: int, limit: in
     budget = has if budget and 0 <= budget - has < machine.neighbours else None  # if that is what binds
     where = "private memory" if on_host else "device memory"
     # A little more than is needed now, so that the figure still holds for the next process.
-    least = f"{math.ceil(1.02 * needed / 2**24) * 16}MiB"
+    least = (
+        f"{math.ceil(1.02 * needed / 2**24) * 16}MiB" if needed < 2**34 else f"{math.ceil(1.02 * needed / 2**30)}GiB"
+    )
     found = f"the budget of {format_bytes(has)} is too small" if budget == has else f"{format_bytes(has)} is free"
     changes = [f"raise `{name}`"] * (budget == has) + ["leave out `accumulate`"] * bool(options.accumulate)
     changes += ["leave out `placement`"] * (options.placement == "device")
     changes += ["use the csr representation"] * (options.representation not in (None, "csr"))
-    changes += ["use neighbour sampling" if isinstance(work.sampler, Full) else "make the batches or the model smaller"]
+    if is_the_step:
+        changes += [
+            "use neighbour sampling" if isinstance(work.sampler, Full) else "make the batches or the model smaller"
+        ]
+    changes += ["use fewer processes"] * (on_host and machine.neighbours > 1) + ["use a larger machine"] * (
+        budget != has
+    )
     return f"This run needs at least {least} of {where}, and {found}. To go on, {', or '.join(changes)}."
 
 

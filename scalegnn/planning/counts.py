@@ -62,6 +62,8 @@ def imagined(given: CountOptions, feature_format: str | None) -> tuple[Graph, Co
     if (feature_format or "fp32") not in _VALUE_BYTES:
         raise OptionError("Counts do not tell how sparse the features are. Give the graph, or a dense format.")
     train = given.train_nodes or max(1, round(0.6 * nodes))
+    if edges > nodes**2:
+        raise OptionError(f"{nodes} nodes cannot have {edges} distinct edges. Check both counts.")
     if train > nodes:
         raise OptionError(f"There cannot be {train} training nodes among {nodes}.")
     degrees = np.exp([_SPREAD * NormalDist().inv_cdf((k + 0.5) / _BINS) for k in range(_BINS)])

@@ -7,12 +7,12 @@ from functools import cache, partial
 
 import torch
 
+from scalegnn.errors import OptionError
 from scalegnn.hardware.calibration import DeviceRates, HostRates, device_rates, host_rates
 from scalegnn.hardware.detect import free_disk
 from scalegnn.hardware.devices import free_device_bytes
 from scalegnn.hardware.memory import available_bytes, resident_bytes
 from scalegnn.hardware.precision import precisions_of, precisions_on
-from scalegnn.options import unknown
 
 GIB = 2**30
 # Data sheets give peaks. Tall, narrow products and random rows are assumed to reach these shares of them.
@@ -86,6 +86,8 @@ def shared(machine: Machine, processes: int) -> Machine:
     """This machine, as each of so many processes would see it. On the CPU they share its cores."""
     if processes == 1:
         return machine
+    if machine.kind != "cpu" and processes > (gpus := max(1, torch.cuda.device_count())):
+        raise OptionError(f"{processes} processes need a GPU each, and this machine has {gpus}.")
 
     def slower() -> HostRates:
         rates = machine.host_rates()
@@ -106,7 +108,7 @@ def named_machine(text: str) -> Machine:
     """A name such as A100, 4xA100 or A100x4."""
     match = re.fullmatch(r"(?:([1-9]\d*) ?[X*] ?)?(.+?)(?: ?[X*] ?([1-9]\d*))?", str(text).strip().upper())
     if not match or match[2] not in CARDS or (match[1] and match[3]):
-        raise unknown("hardware", text, CARDS)
+        raise OptionError(f"Unknown hardware {text!r}. Choose from {', '.join(CARDS)}, or several as in 4xA100.")
     card, count = CARDS[match[2]], int(match[1] or match[3] or 1)
     flops = [1e12 * _OF_PEAK_FLOPS * peak for peak in card.teraflops]
     rates = DeviceRates(

@@ -26,13 +26,13 @@ _MALLOC_SLACK = 1.0  # what glibc keeps of the blocks that it reuses, over their
 _SAMPLE_EDGE_BYTES, _SCANNED_BYTES = 16, 1
 _CHUNK_COPIES = 1.35
 # These two are assumed: they have not been measured on a GPU.
-_CUDA_HOST_BYTES = 1200 * MIB  # the driver and cuBLAS
+_CUDA_HOST_BYTES = 1200 * MIB  # half for the driver, and half for cuBLAS and Triton, which load later
 _CUDA_SLACK = 1.4  # rounding in torch's allocator, and blocks that wait for another stream
 
 
 def held_bytes(machine: Machine) -> int:
     """The process before its first step: this one, on any machine."""
-    driver = _CUDA_HOST_BYTES if machine.kind == "cuda" and not torch.cuda.is_initialized() else 0
+    driver = _CUDA_HOST_BYTES // (1 + torch.cuda.is_initialized()) if machine.kind == "cuda" else 0
     return resident_bytes()[0] + _NOT_YET_LOADED + driver
 
 
@@ -83,6 +83,7 @@ def training_bytes(work: Workload, machine: Machine, setup: Setup) -> tuple[int,
     else:
         fetched = _fetched(work, parts)
         widened = 4 * work.graph.num_features * len(work.table_hops) / max(1, table_row_bytes(work))
+        step += work.counts.edge_bytes * (work.options.prefetch + 1) * work.batches(parts).size.is_whole
         host = samples + 2 * fetched + 4 * work.counts.nodes  # pinned buffers come in powers of two
         device = step + _CUDA_SLACK * fetched * (1 + widened) + setup.cached_rows * table_row_bytes(work)
     return round(host + device * (machine.kind != "cuda")), round(device)
@@ -123,10 +124,12 @@ def _matrices(work: Workload, part: str) -> list[list[int]]:
     return [*stages, [last * executor.has_head, out], *smoothing]
 
 
-def evaluation_bytes(work: Workload, machine: Machine, part: str, held: int, idle: int = 0) -> int:
+def evaluation_bytes(
+    work: Workload, machine: Machine, part: str, held: int, idle: int = 0, device_room: int = -1
+) -> int:
     """The host's peak while a split is scored, in a process that holds so much. What does not fit spills.
 
-    Chunks mostly reuse the `idle` bytes of that.
+    Chunks mostly reuse the `idle` bytes of that. Activations stay on a GPU that has the room.
     """
     counts, executor = work.counts, work.executor
     if not counts.splits.get(part, 1):
@@ -135,6 +138,8 @@ def evaluation_bytes(work: Workload, machine: Machine, part: str, held: int, idl
     limits = Limits(budget(work, machine), counts.nodes, held, max(0, machine.host_bytes - held))
     peak = 0
     for stage in _matrices(work, part):
+        if executor.trains and sum(stage) <= device_room:
+            stage = [4 * counts.splits.get(part, counts.nodes) * work.outputs * (3 if part == "all" else 1)]
         private = 0
         for size in stage:
             private += size if held + private + size <= limits.ceiling else 0
@@ -156,12 +161,36 @@ def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *
     if not evaluates:
         return training
     # Without a budget, the step's idle buffers stay through validation.
+    room = _device_room(work, machine, setup)
     idle = held if work.options.memory else training
     return max(
         training,
-        evaluation_bytes(work, machine, "valid", idle, idle - held),
-        evaluation_bytes(work, machine, "test", held),
+        evaluation_bytes(work, machine, "valid", idle, idle - held, room),
+        evaluation_bytes(work, machine, "test", held, 0, room),
     )
+
+
+def _device_room(work: Workload, machine: Machine, setup: Setup) -> int:
+    """What a GPU has left for inference's activations."""
+    if machine.kind != "cuda":
+        return -1
+    return (device_limit(work, machine) - _resident(work, setup)) // 2
+
+
+def _resident(work: Workload, setup: Setup) -> int:
+    rows = work.counts.nodes if setup.placement == "device" else setup.cached_rows
+    return rows * table_row_bytes(work) + work.counts.edge_bytes * (setup.placement == "device")
+
+
+def device_limit(work: Workload, machine: Machine) -> int:
+    return min(machine.device_bytes, work.options.device_memory or machine.device_bytes)
+
+
+def peak_device_bytes(work: Workload, machine: Machine, setup: Setup, *, evaluates: bool = True) -> int:
+    training, room = training_bytes(work, machine, setup)[1], _device_room(work, machine, setup)
+    parts = [part for part in ("valid", "test") if evaluates and training and work.counts.splits[part]]
+    kept = [sum(stage) for part in parts for stage in _matrices(work, part) if sum(stage) <= room]
+    return max(training, _resident(work, setup) + max(kept, default=0))
 
 
 def least_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int) -> int:

@@ -1,19 +1,26 @@
 """What the Trainer refuses or warns of when it is made, and not after an epoch."""
 
+import warnings
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from scalegnn.algorithms.executors import sums_neighbours
+from scalegnn.algorithms.executors import request_for, sums_neighbours
 from scalegnn.algorithms.label_spreading import LabelExecutor
 from scalegnn.algorithms.subgraph import takes_no_edges
 from scalegnn.errors import OptionError
 from scalegnn.hardware.devices import free_device_bytes
-from scalegnn.options import changed
+from scalegnn.hardware.precision import Precision
+from scalegnn.options import FitOptions, changed, unknown
 from scalegnn.planning.workload import Workload
 from scalegnn.progress import warn
 from scalegnn.sampling import Neighbor
+from scalegnn.training.limits import check_ending
+from scalegnn.training.optimization import Optimization
+from scalegnn.training.tasks import NodeTask
 
-_WITH_CHECKPOINTS = {"resume", "checkpoint_steps", "checkpoint_seconds"}
+_WITH_CHECKPOINTS = {"resume", "overwrite", "checkpoint_steps", "checkpoint_seconds"}
 _WITHOUT_TRAINING = {
     "correct_and_smooth",
     "class_weights",
@@ -30,6 +37,8 @@ _WITHOUT_TRAINING = {
 def check_options(work: Workload) -> None:
     if not work.options.checkpoint and (unused := sorted(changed(work.options).keys() & _WITH_CHECKPOINTS)):
         raise OptionError(f"`{unused[0]}` needs a folder for checkpoints: `checkpoint`, or --out on the command line.")
+    if work.options.resume and work.options.overwrite:
+        raise OptionError("`resume` goes on with the earlier run, and `overwrite` replaces it. Give one of them.")
     if not work.executor.trains:
         unused = sorted(changed(work.options).keys() - _WITHOUT_TRAINING) + ["sampler"] * (
             work.sampler != Neighbor([15])
@@ -38,6 +47,26 @@ def check_options(work: Workload) -> None:
             raise OptionError(f"Label propagation has nothing to train, so `{unused[0]}` does not apply.")
     if work.options.eval_fanout and work.executor.blocks == 0:
         raise OptionError("This model samples no neighbours, so `eval_fanout` does not apply.")
+
+
+def check_planned(work: Workload, fitting: FitOptions) -> None:
+    """Refuse what `train` would, without building its run. A length that is left open is no mistake in a plan."""
+    options, cpu = work.options, torch.device("cpu")
+    check_options(work.variant(checkpoint=options.checkpoint or "somewhere") if work.executor.trains else work)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        task = NodeTask(
+            work.graph, work.outputs, class_weights=options.class_weights, loss=None, extra_metrics=None, device=cpu
+        )
+    if options.monitor not in (None, *task.metric_names):
+        raise unknown("metric", options.monitor, task.metric_names)
+    if work.executor.trains:
+        validates = fitting.eval and task.has("valid")
+        check_ending(replace(fitting, epochs=fitting.epochs or 1), validates=validates)
+        optimization = Optimization(work.model, options, Precision("fp32", cpu))
+        optimization.begin(None if fitting.open_ended else 1, 1, minimize=False, validates=validates)
+    if options.eval_fanout and work.executor.hops is not None:
+        Neighbor(options.eval_fanout)._schedule(request_for(work.executor, work.graph, task.training_seeds, 0))
 
 
 def check_representation(work: Workload, device: torch.device) -> None:

@@ -10,8 +10,10 @@ import torch
 from scalegnn.algorithms.executors import Executor, sources_of
 from scalegnn.graph.batch import Batch, Inputs, Sample, bare
 from scalegnn.graph.graph import Graph
+from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.either import is_tensor, to_host
+from scalegnn.progress import warn
 from scalegnn.sampling.prefetch import prefetched
 from scalegnn.sampling.protocol import WHOLE, Schedule, Share
 from scalegnn.training.tasks import NodeTask
@@ -35,14 +37,29 @@ class Feed:
         self.schedule, self._prefetch = schedule, prefetch if schedule.threadsafe else 0
         self._is_ready = False
 
-    def prepare(self) -> None:
+    def prepare(self, *, may_shrink: bool = False) -> None:
         """Propagate and upload, once. Both streams may use the result."""
-        if not self._is_ready:
-            placed_sources(self._executor, self._graph, self._placement)
-            if self._executor.blocks and is_tensor(self._placement.topology.indptr):
-                self.schedule.move_to(self._placement.topology)
-            self._placement.drain()
-            self._is_ready = True
+        placement = self._placement
+        while not self._is_ready:
+            try:
+                placed_sources(self._executor, self._graph, placement)
+                if self._executor.blocks and is_tensor(placement.topology.indptr):
+                    self.schedule.move_to(placement.topology)
+                placement.drain()
+                self._is_ready = True
+                return
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                reason = str(error)
+            self.schedule.move_to(self._graph._topology)
+            shrunk = may_shrink and placement.shrink()
+            release_all(placement.device)
+            if not shrunk:
+                raise out_of_memory(
+                    placement.device, "The graph", reason, "Set placement='cached', and lower `device_memory`."
+                )
+            warn("The device has less room than was planned for, so fewer features are cached on it.", any_rank=True)
 
     def inputs(self, batch: Batch) -> Inputs:
         return batch._inputs or fetch(self._executor, self._graph, self._placement, batch._sample)

@@ -1,5 +1,6 @@
 """What makes two runs the same one: all ranks must agree on it, and so must a checkpoint."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,12 +15,14 @@ from scalegnn.graph.arrays import checksums
 from scalegnn.options import SamplerOptions
 from scalegnn.planning.workload import Workload
 from scalegnn.sampling.named import build_sampler, name_of
+from scalegnn.training.optimization import Optimization
 from scalegnn.training.result import jsonable
 
 _DECISIVE = (
     *("seed", "lr", "weight_decay", "optimizer", "scheduler", "scheduler_interval", "clip", "class_weights"),
     *("monitor", "minimize", "eval_fanout", "preaggregate"),
 )
+_INCIDENTAL = ("optimizer", "last_epoch", "fused", "foreach", "capturable")
 _HASHED = ("edges or features", "labels", "training or validation nodes", "layers and their settings")
 
 
@@ -53,6 +56,19 @@ def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
             "training": {name: getattr(work.options, name) for name in _DECISIVE},
         }
     )
+
+
+def identity_of_objects(optimization: Optimization, metric: str, loss: object) -> dict[str, Any]:
+    """What the options do not show, where they are functions that build something."""
+    found: dict[str, Any] = {"metric": metric, "loss": loss}
+    for name, part in (("optimizer", optimization.optimizer), ("scheduler", optimization.scheduler)):
+        if part is not None:
+            settings, arguments = getattr(part, "defaults", vars(part)), inspect.signature(type(part)).parameters
+            found[f"{name}'s class"] = type(part)
+            found |= {
+                f"{name}'s {key}": settings[key] for key in arguments if key in settings and key not in _INCIDENTAL
+            }
+    return jsonable(found)
 
 
 def check_same(ours: Mapping[str, Any], theirs: Mapping[str, Any], whose: str, advice: str) -> None:

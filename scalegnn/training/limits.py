@@ -27,16 +27,18 @@ class Limits:
     eval_every: int | None  # None: no validation
 
 
-def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
-    per_epoch = len(trainer._schedule)
-    validates = options.eval and trainer._task.has("valid")
-    open_ended = options.epochs is None and options.max_steps is None
-    if not validates and (open_ended or options.patience or options.eval_every):
+def check_ending(options: FitOptions, *, validates: bool) -> None:
+    if not validates and (options.open_ended or options.patience or options.eval_every):
         why = "the graph has no labelled validation nodes" if options.eval else "evaluation is off"
         raise OptionError(
             f"Early stopping needs validation, and {why}. Give `epochs` or `max_steps`, and no `patience` "
             "or `eval_every`."
         )
+
+
+def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
+    per_epoch, open_ended = len(trainer._schedule), options.open_ended
+    check_ending(options, validates=(validates := options.eval and trainer._task.has("valid")))
     epochs = options.epochs or (math.ceil(options.max_steps / per_epoch) if options.max_steps else MAX_EPOCHS)
     eval_every = (options.eval_every or _affordable_interval(trainer)) if validates else None
     usual = options.patience or max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS / per_epoch), 3 * (eval_every or 1))

@@ -49,8 +49,12 @@ def _make_optimizer(model: nn.Module, options: TrainerOptions, fused: bool) -> O
 class Optimization:
     def __init__(self, model: nn.Module, options: TrainerOptions, precision: Precision) -> None:
         self._options, self.scaler = options, precision.scaler()
-        # A fused step is one launch, and skips an overflow of fp16 without asking the host.
-        self.optimizer = _make_optimizer(model, options, fused=precision.device.type == "cuda")
+        # A fused step is one launch, and skips an overflow of fp16 without asking the host. But SGD's leaves its
+        # momentum uninitialised if it skips the first.
+        fused = precision.device.type == "cuda" and not (
+            precision.name == "fp16" and str(options.optimizer).lower() == "sgd"
+        )
+        self.optimizer = _make_optimizer(model, options, fused=fused)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise OptionError("LBFGS repeats each step's forward pass, which `fit` does not. Use another optimiser.")
         self.scheduler: Any = None
@@ -106,6 +110,9 @@ class Optimization:
         self.optimizer.load_state_dict(state["optimizer"])
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])
+        if self._options.scheduler == "cosine":  # the run may have been made longer
+            for group, curve in zip(self.optimizer.param_groups, self.scheduler.lr_lambdas, strict=True):
+                group["lr"] = group["initial_lr"] * curve(self.scheduler.last_epoch)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 

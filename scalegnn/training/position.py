@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from scalegnn import ranks
 from scalegnn.training.best import Best
 from scalegnn.training.identity import choices_of
 from scalegnn.training.result import Epoch
@@ -44,7 +43,7 @@ def capture(trainer: "Trainer", position: Position, best: Best) -> dict[str, Any
         "choices": choices_of(
             trainer._work, trainer.device, trainer._setup.placement, trainer._stepper.parts, trainer._world.size
         ),
-        "launch": ranks.launch_id(),
+        "earlier_weights": trainer._earlier_weights,
         "earlier_fits": [dataclasses.asdict(result) for result in trainer._results],
         "epochs_begun": trainer._epochs_begun,
         "position": dataclasses.asdict(position),

@@ -1,6 +1,5 @@
 """A model's outputs for any nodes: exactly where that can be done, else by sampling."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import islice
@@ -112,7 +111,6 @@ class Predictor:
                 if not is_out_of_memory(error):
                     raise
                 reason = str(error)
-            gc.collect()
             release_all(self._placement.device)
         raise out_of_memory(
             self._placement.device, "Inference, even in its smallest chunks,", reason, "Set `eval_fanout`."

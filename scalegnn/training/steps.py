@@ -1,7 +1,7 @@
 """Optimiser steps. One that runs out of memory is taken again in micro-batches."""
 
-import gc
 import math
+import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from scalegnn.distributed.replica import Replica
 from scalegnn.errors import TrainingError
 from scalegnn.graph.batch import Batch
 from scalegnn.hardware.devices import generator_of, is_out_of_memory, out_of_memory, release_all
@@ -33,13 +34,13 @@ def check_finite(loss: float, step: int) -> None:
     if not math.isfinite(loss):
         raise TrainingError(
             f"The loss became {loss} at step {step}. Lower the learning rate, clip the gradient, or scale the "
-            "features and targets down."
+            "features and targets down. In fp16, sums over many neighbours can overflow too: use bf16 or fp32."
         )
 
 
 class Stepper:
     def __init__(self, trainer: "Trainer", parts: int) -> None:
-        self._trainer, self.parts = trainer, parts
+        self._trainer, self.parts = weakref.proxy(trainer), parts  # so that a dropped Trainer frees its device at once
         # A step's usual mass keeps the gradient at the size of a mean's, as fp16 needs.
         self._usual = max(1.0, len(trainer._task.training_seeds) / len(trainer._schedule) / trainer._world.size)
 
@@ -83,24 +84,24 @@ class Stepper:
                 mass, seeds = mass + batch._mass, seeds + len(batch.seeds)
         return Step(total, mass, seeds)
 
-    def _over_all_ranks(self, step: Step) -> Step:
+    def _over_all_ranks(self, step: Step, replica: Replica) -> Step:
+        """Add up the counts, and average the gradients."""
         world = self._trainer._world
-        if world.size == 1:
-            return step
         if not step.total.is_cpu:
             world.add_up(step.total, step.total.device)
-        mass, seeds, total = world.sum([step.mass, step.seeds, float(step.total) if step.total.is_cpu else 0])
+        own = [step.mass, step.seeds, float(step.total) if step.total.is_cpu else 0, bool(replica.unused())]
+        mass, seeds, total, lacking = world.sum(own)
+        if seeds:
+            replica.average_gradients(some_unused=lacking == world.size)
         return Step(torch.tensor(total) if step.total.is_cpu else step.total, mass, round(seeds))
 
     def _apply(self, step: Step, number: int) -> Step:
         """Each rank's gradient is a sum over its seeds, so their mean over the mass of all is the whole batch's."""
         trainer = self._trainer
         try:
-            step = self._over_all_ranks(step)
+            step = self._over_all_ranks(step, trainer._replica) if trainer._replica else step
             if step.total.is_cpu:
                 check_finite(float(step.total), number)
-            if trainer._replica is not None and step.seeds:
-                trainer._replica.average_gradients()
             trainer._optimization.step(1 if self._is_whole else step.mass / self._usual / trainer._world.size or 1)
         except Exception as error:
             if not is_out_of_memory(error):
@@ -112,7 +113,6 @@ class Stepper:
     def _split(self, reason: str) -> None:
         trainer = self._trainer
         trainer.optimizer.zero_grad()
-        gc.collect()
         release_all(trainer.device)
         cuts = trainer._schedule.divisible or trainer._executor.blocks is not None
         if not cuts or self.parts >= min(MOST_PARTS, self._usual):

@@ -1,6 +1,9 @@
 """The Trainer: a model, a graph and the techniques that make them fit."""
 
+import copy
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -46,7 +49,7 @@ from scalegnn.training.checks import check_options, check_representation, warn_o
 from scalegnn.training.description import announcement, configuration
 from scalegnn.training.feed import Feed
 from scalegnn.training.fit import Fit
-from scalegnn.training.identity import check_same, choices_of, identity_of, with_choices
+from scalegnn.training.identity import check_same, choices_of, identity_of, identity_of_objects, with_choices
 from scalegnn.training.optimization import Optimization
 from scalegnn.training.prediction import Predictor
 from scalegnn.training.result import Result
@@ -86,7 +89,8 @@ class Trainer:
         chosen = self._options = from_keywords(TrainerOptions, options)
         self.model, self._world = model, current_world()
         self.result: Result | None = None  # of the latest `fit`, even an interrupted one
-        self._results: list[Result] = []
+        self._results: list[Result] = []  # of the fits that ended, and for checkpoints the weights that each left
+        self._earlier_weights: list[dict[str, Any]] = []
         self._preprocessing, self._epochs_begun, self._stop_requested = Stopwatch(), 0, False
         limit_threads()
         with self._world.together("Trainer", steady=False):
@@ -106,6 +110,15 @@ class Trainer:
                 )
             self._set_up_training(self._work)
             self._set_up_prediction(self._work)
+            if self._checkpoints:
+                self._identity["training"] |= identity_of_objects(self._optimization, self._metric, loss)
+            if self._checkpoints and (saved := self._checkpoints.saved):
+                self._check_resumable(saved)
+                self.model.load_state_dict(saved["best"]["_weights"] or saved["model"])  # for `evaluate` without `fit`
+
+    def _check_resumable(self, saved: dict[str, Any]) -> None:
+        advice = "Resume with what it was started with, or use another folder."
+        check_same(self._identity, saved["identity"], f"The checkpoint in {self._options.checkpoint}", advice)
 
     def _set_up_task(
         self, loss: Loss | None, metrics: Mapping[str, Metric] | None, callbacks: Sequence[Callback]
@@ -147,8 +160,7 @@ class Trainer:
             for other in world.every(self._identity):
                 check_same(self._identity, other, "Another rank", "Give every rank the same.")
         if saved:
-            advice = "Resume with what it was started with, or use another folder."
-            check_same(self._identity, saved["identity"], f"The checkpoint in {chosen.checkpoint}", advice)
+            self._check_resumable(saved)
         return work
 
     def _set_up_training(self, work: Workload) -> None:
@@ -159,10 +171,12 @@ class Trainer:
         check_representation(work, self.device)
         if self._world.size > 1:
             claim_device(self.device, ranks.local_rank(), ranks.local_size())
+        if self.device.type != "cpu":
+            gc.collect()  # an earlier Trainer may still hold the device
         self.model.to(self.device)
         if executor.trains:
             self._optimization = Optimization(self.model, chosen, self._precision)
-        self._replica = Replica(executor) if self._world.size > 1 and executor.trains else None
+        self._replica = Replica(executor, self._world) if self._world.size > 1 and executor.trains else None
         setup = self._setup = checked(fit_to(work, self._machine()))
         self._placement = Placement(graph._topology)
         if setup.placement != "host":
@@ -206,7 +220,9 @@ class Trainer:
     def _prepare(self) -> None:
         if self._executor.trains:
             with self._preprocessing.section("all"):
-                self._feed.prepare()
+                self._feed.prepare(may_shrink=self._options.placement != "device")
+            if self._placement.name == "cached":
+                self._setup = replace(self._setup, placement="cached", cached_rows=self._placement.cached_rows)
 
     def fit(self, epochs: int | None = None, **options: Any) -> Result:
         """Train, and leave the model in evaluation mode with its best-validation weights.
@@ -216,27 +232,42 @@ class Trainer:
         Options:"""
         chosen = from_keywords(FitOptions, {"epochs": epochs, **options})
         self._stop_requested = False
-        saved = self._checkpoints and self._checkpoints.saved
-        if saved and len(self._results) < len(saved["earlier_fits"]):  # a later call wrote the checkpoint
-            self.result = Result._from_state(saved["earlier_fits"][len(self._results)])
+        checkpoints, number = self._checkpoints, len(self._results)
+        saved = checkpoints.saved if checkpoints else None
+        if saved and number < len(saved["earlier_fits"]):  # a later call wrote the checkpoint
+            self.result = Result._from_state(saved["earlier_fits"][number])
+            self.model.eval().load_state_dict(saved["earlier_weights"][number])
         else:
-            for line in announcement(self):
-                self._say(line)
-            try:
-                with self._world.together("fit"):
-                    self.result = Fit(self, chosen, saved or None).run()
-            finally:
-                release_idle()
-                if self._checkpoints and self.result and self.result.steps:
-                    self._checkpoints.saved = None
+            self.result = self._fit(chosen, saved)
         self._results.append(self.result)
+        if checkpoints:
+            self._earlier_weights.append(copy.deepcopy(self.model.state_dict()))
         return self.result
 
     fit.__doc__ = (fit.__doc__ or "") + documented(FitOptions)
 
+    def _fit(self, options: FitOptions, saved: dict[str, Any] | None) -> Result:
+        for line in announcement(self):
+            self._say(line)
+        result = None
+        try:
+            with self._world.together("fit"):
+                return (result := Fit(self, options, saved).run())
+        finally:
+            release_idle()
+            if self._checkpoints:
+                self._checkpoints.end_fit(finished=result is not None)
+
     def stop(self) -> None:
         """From a callback: end `fit` after this step, with a last validation."""
         self._stop_requested = True
+
+    @contextmanager
+    def _inference(self, name: str) -> Iterator[None]:
+        with self._world.together(name):
+            if self._replica:  # a loop of the user's own leaves each rank's batch norm one update apart
+                self._replica.share_buffers()
+            yield
 
     def evaluate(self, split: str = "valid", *, fanout: Sequence[int] | None = None) -> dict[str, float]:
         """The metrics and loss on the labelled nodes of "train", "valid" or "test".
@@ -244,7 +275,7 @@ class Trainer:
         It is exact, unless `fanout` or the Trainer's `eval_fanout` asks for sampling.
         """
         hops = self._options.eval_fanout if fanout is None else parse_fanout(fanout)
-        with self._world.together("evaluate"):
+        with self._inference("evaluate"):
             return self._score(split, partial(self._predictor.predict, fanout=hops, show=not self._options.quiet))
 
     def predict(self, nodes: Any = None, *, fanout: Sequence[int] | None = None) -> Tensor:
@@ -255,7 +286,7 @@ class Trainer:
         """
         ids = None if nodes is None else select_nodes(nodes, self.graph.num_nodes, "predict")
         hops = None if fanout is None else parse_fanout(fanout)
-        with self._world.together("predict"):
+        with self._inference("predict"):
             return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
 
     def batches(self) -> Iterator[Batch]:
@@ -263,12 +294,13 @@ class Trainer:
 
         With several ranks each gets its share of every step, which may be empty: take the step all the same.
         """
+        self._prepare()
         return self._shares(self._feed.steps(self._next_epoch(), share=self._world.share))
 
     def _shares(self, steps: Iterator[Iterator[Batch]]) -> Iterator[Batch]:
         for step in steps:
             batch = next(step, None) or self._feed.empty_batch()
-            with self._world.together("batches"):
+            with self._world.together("batches", steady=False):
                 mass, seeds = self._world.sum([batch._mass, len(batch.seeds)])
             if seeds:
                 yield replace(batch, _share=self._world.size * batch._mass / (mass or 1))

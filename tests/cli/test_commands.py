@@ -262,6 +262,25 @@ def test_another_graphs_split_is_never_spread_unasked(cli):
     assert read_csv("a.csv") == read_csv("b.csv")
 
 
+@pytest.mark.parametrize(
+    "flags", ["--scheduler cosine", "--eval-fanout 1", "--optimizer foo", "--monitor foo", "--patience 3 --no-eval"]
+)
+def test_plan_refuses_what_train_would(cli, flags):
+    assert cli("plan", "graph.npz", *flags.split(), status=2) in cli("train", "graph.npz", *flags.split(), status=2)
+
+
+def test_checkpoints_never_cost_another_run_its_files(cli):
+    cli("train", "graph.npz", *SMALL, "--out", "run")
+    cli("train", "graph.npz", *SMALL, "--checkpoint", "elsewhere")
+    assert "exists" in cli(
+        "train", "graph.npz", *SMALL, "--checkpoint", "elsewhere", "--resume", "--out", "run", status=2
+    )
+    assert "outside it" in cli("train", "graph.npz", "--out", "new", "--checkpoint", "new/mine", status=2)
+    cli("train", "typo.npz", "--out", "run", "--overwrite", status=2)
+    assert cli("train", "graph.npz", *SMALL, "--out", "run", "--resume")["steps"] == 3
+    assert cli("train", "graph.npz", "--max-steps", 1, "--out", "run", "--overwrite")["steps"] == 1
+
+
 def test_cost(cli):
     cost = cli("cost", "graph.npz", "--model", "gcn", "--sampler", "full", "--layers", 2)
     assert cost["layers"] == [[400, 400, cli("info", "graph.npz")["edges"]]] * 2

@@ -67,6 +67,17 @@ def agreement(folder):
         sage, data, 4, sampler=NeighborLoader(data, [3, 3], data.train_mask, batch_size=50, shuffle=True)
     )[1]
 
+    def partly_frozen():
+        model = Own(8, 16, 2, 4)
+        model.spare = torch.nn.Linear(2, 2)
+        model.convs[0].requires_grad_(False)
+        return model
+
+    trainer = losses(partly_frozen, data, 2, sampler="full", weight_decay=0.01)[0]
+    trainer.model.requires_grad_(True)
+    trainer.fit(2, eval=False)
+    found["thawed and unused"] = torch.cat([one.flatten() for one in trainer.model.parameters()]).tolist()
+
     nine = sg.load(data, split={"train": list(range(0, 360, 40)), "valid": [5, 105, 205]})
     trainer, found["nine seeds"] = losses(sage, nine, 6, sampler=Neighbor([4, 4], batch_size=4))
     found["their scores"] = list(trainer.evaluate("valid").values())
@@ -135,6 +146,7 @@ def faulty(folder, kind="none"):
         dropout=0.5,
         checkpoint=folder / "checkpoints",
         checkpoint_steps=2,
+        overwrite=True,
         callbacks=callbacks,
         device="cpu",
         quiet=False,

@@ -77,6 +77,16 @@ def test_a_failure_comes_back_with_its_rank(fault, error, message):
         sg.distributed.launch(train, 2)
 
 
+def test_a_callback_that_evaluates_on_one_rank_is_an_error_and_no_deadlock():
+    class Log(sg.Callback):
+        def on_epoch_end(self, trainer, epoch):
+            if sg.distributed.rank() == 0:
+                trainer.evaluate("test")
+
+    with pytest.raises(sg.ScaleGNNError, match="on every rank, in callbacks too"):
+        sg.distributed.launch(lambda: sage_trainer(learnable(), callbacks=[Log()], device="cpu").fit(2), 2)
+
+
 def test_what_cannot_be_launched_is_refused():
     lock = threading.Lock()
     with pytest.raises(sg.ScaleGNNError, match="cannot be copied"):

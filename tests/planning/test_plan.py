@@ -86,7 +86,7 @@ def test_other_techniques_are_named_when_they_are_the_answer():
     [
         ({"nodes": 5}, "all of its nodes, edges and features"),
         ({"graph": "synthetic:products:0.001", "nodes": 5}, "not both"),
-        ({**PRODUCTS, "hardware": "A1000"}, "Did you mean 'A100'"),
+        ({**PRODUCTS, "hardware": "A1000"}, "Choose from T4"),
         ({**PRODUCTS, "hardware": "T4", "precision": "bf16"}, "T4 has no bf16"),
         ({**PRODUCTS, "train_nodes": 10**9}, "cannot be 1000000000 training nodes"),
         ({"graph": GCN(2, 2, 2)}, "takes the graph first"),

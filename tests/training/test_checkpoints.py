@@ -198,6 +198,8 @@ def test_another_run_is_refused_by_name(tmp_path):
         ({"dropout": 0.1}, "another model: its dropout is 0.5, and here 0.1"),
         ({"batch_size": 8}, "another sampler: its batch_size is 64"),
         ({"lr": 0.1}, "its lr is 0.003"),
+        ({"metrics": {"mine": torch.dist}}, "its metric is 'accuracy'"),
+        ({"loss": torch.nn.functional.nll_loss}, "its loss is None"),
         ({"resume": False}, "holds checkpoints"),
         ({"checkpoint": None}, "needs a folder for checkpoints"),
     ]:
@@ -205,6 +207,34 @@ def test_another_run_is_refused_by_name(tmp_path):
             trainer_in(tmp_path, **options)
     with pytest.raises(sg.ScaleGNNError, match="another model: its class is 'GraphSAGE', and here 'GCN'"):
         sg.Trainer(GCN(8, 16, 2, 4), learnable(), checkpoint=tmp_path, resume=True)
+
+
+def test_an_optimiser_that_a_function_builds_is_compared_too(tmp_path):
+    trainer_in(tmp_path, optimizer=lambda weights: torch.optim.Adam(weights, 0.1)).fit(1)
+    with pytest.raises(sg.ScaleGNNError, match=r"its optimizer's lr is 0\.1, and here 0\.2"):
+        trainer_in(tmp_path, optimizer=lambda weights: torch.optim.Adam(weights, 0.2))
+
+
+def test_fit_goes_on_after_ctrl_c_and_a_new_trainer_has_the_best_weights(tmp_path):
+    unbroken, interrupt = trainer_in(tmp_path / "whole"), At(6, lambda: signal.raise_signal(signal.SIGINT))
+    unbroken.fit(3)
+    trainer = trainer_in(tmp_path / "broken", resume=False, callbacks=[interrupt])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(3)
+    trainer.fit(3)
+    assert_same_run(trainer, unbroken)
+    assert torch.equal(trainer_in(tmp_path / "broken").predict(), unbroken.predict())
+
+
+def test_checkpoints_are_replaced_only_by_new_ones_and_only_when_asked(tmp_path):
+    first, second = trainer_in(tmp_path), trainer_in(tmp_path)
+    first.fit(1)
+    with pytest.raises(sg.ScaleGNNError, match="Another run has written"):
+        second.fit(1)
+    old, fresh = set(tmp_path.iterdir()), trainer_in(tmp_path, resume=False, overwrite=True, lr=0.1)
+    assert set(tmp_path.iterdir()) == old
+    assert fresh.fit(max_steps=1).steps == 1
+    assert not old & set(tmp_path.iterdir())
 
 
 def test_a_finished_run_can_be_given_more_epochs(tmp_path):
@@ -217,7 +247,7 @@ def test_a_finished_run_can_be_given_more_epochs(tmp_path):
 
 def test_a_script_with_two_fits_resumes_in_the_second(tmp_path):
     unbroken = trainer_in(tmp_path / "whole")
-    first = unbroken.fit(1)
+    first, between = unbroken.fit(1), unbroken.predict()
     unbroken.fit(2)
     broken = trainer_in(tmp_path / "broken", callbacks=[At(6, crash)])
     broken.fit(1)
@@ -225,6 +255,7 @@ def test_a_script_with_two_fits_resumes_in_the_second(tmp_path):
         broken.fit(2)
     resumed = trainer_in(tmp_path / "broken")
     assert resumed.fit(1).loss == first.loss
+    assert torch.equal(resumed.predict(), between)
     resumed.fit(2)
     assert_same_run(resumed, unbroken)
 

@@ -8,6 +8,7 @@ from torch_geometric.nn import GAT, GCN, GraphSAGE
 import scalegnn as sg
 from scalegnn.algorithms import SIGN
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.hardware import features
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.options import SAMPLERS
 from scalegnn.sampling import Neighbor, neighbor
@@ -112,3 +113,15 @@ def test_inference_tries_again_on_disk(monkeypatch):
     monkeypatch.setattr(Workspace, "matrices", in_torch)
     with pytest.raises(sg.ScaleGNNError, match="Inference, even in its smallest chunks"):
         trainer.predict()
+
+
+def test_a_graph_that_finds_no_room_on_the_device_is_cached_unless_the_user_said_otherwise(monkeypatch):
+    fetch = features._fetch
+    monkeypatch.setattr(
+        features, "_fetch", lambda source, ids, link: on_gpu() if len(ids) == 400 else fetch(source, ids, link)
+    )
+    with pytest.raises(sg.ScaleGNNError, match=r"The graph does not fit.*placement='cached'"):
+        sage_trainer(learnable(), device="cpu", placement="device").fit(1)
+    with pytest.warns(sg.ScaleGNNWarning, match="fewer features are cached"):
+        result = sage_trainer(learnable(), device="cpu", placement="cached", batch_size=4).fit(max_steps=2, eval=False)
+    assert result.config["setup"]["cached_rows"] == 100
