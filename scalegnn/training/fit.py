@@ -106,7 +106,11 @@ class Fit:
                 trainer._optimization.end_epoch(epoch.valid)
                 for callback in trainer._callbacks:
                     callback.on_epoch_end(trainer, epoch)
-                number, _ = self._confer()
+                try:
+                    number, _ = self._confer()
+                except RuntimeError:  # another rank has left, as when a signal reaches it in validation
+                    self._checkpoint()
+                    raise
                 at.ended = "callback" if trainer._stop_requested else self._reason_to_end()
                 if at.ended or number:
                     self._checkpoint(number)
@@ -115,7 +119,7 @@ class Fit:
     def _resume(self, saved: dict[str, Any]) -> None:
         at = self._at = restore(self._trainer, saved, self._best)
         self._start -= at.seconds
-        if at.options != vars(self._options):  # a run that has ended may be given more to do
+        if at.ended is None or at.options != vars(self._options):  # a run that has ended may be given more to do
             at.options, at.ended = vars(self._options), None if at.open else self._reason_to_end()
         state = "had ended after" if at.ended else "goes on from"
         self._trainer._say(f"The checkpointed run {state} step {at.steps:,}.")

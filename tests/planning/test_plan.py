@@ -52,7 +52,9 @@ def test_batches_estimated_from_degrees_are_near_those_drawn(graph, name):
 def test_counts_give_a_reference_batch_and_a_place_on_a_small_card():
     plan = sg.plan(**PRODUCTS, hardware="T4")
     assert (plan.fits, plan.estimated, plan.steps, plan.config["placement"]) == (True, True, 193, "device")
-    assert 1.4 * GIB < plan.peak_device_bytes < 3 * GIB  # the graph and features are 1.39 GiB
+    training = sg.plan(**PRODUCTS, hardware="T4", eval=False).peak_device_bytes
+    assert 1.4 * GIB < training < 3 * GIB  # the graph and features are 1.39 GiB
+    assert plan.peak_device_bytes > (1.39 + 2.3) * GIB  # and a layer of all nodes is 2.3
     assert not next(one for one in plan.candidates if one.name == "full").is_sound  # OGB needs about 33 GB for it
     assert "bf16" not in plan.recommended.command
     assert "one T4 holds the graph" in plan.smallest_hardware

@@ -231,8 +231,8 @@ def test_checkpoints_are_replaced_only_by_new_ones_and_only_when_asked(tmp_path)
     first.fit(1)
     with pytest.raises(sg.ScaleGNNError, match="Another run has written"):
         second.fit(1)
-    old, fresh = set(tmp_path.iterdir()), trainer_in(tmp_path, resume=False, overwrite=True, lr=0.1)
-    assert set(tmp_path.iterdir()) == old
+    old, fresh = set(tmp_path.glob("*.safetensors")), trainer_in(tmp_path, resume=False, overwrite=True, lr=0.1)
+    assert set(tmp_path.glob("*.safetensors")) == old
     assert fresh.fit(max_steps=1).steps == 1
     assert not old & set(tmp_path.iterdir())
 

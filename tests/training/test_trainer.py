@@ -13,7 +13,7 @@ from torch_geometric.nn import GAT, GIN, GraphSAGE
 
 import scalegnn as sg
 from scalegnn.hardware.memory import resident_bytes
-from scalegnn.training import fit
+from scalegnn.training import limits
 from scalegnn.training.inference import ExactInference
 from scalegnn.training.runs import open_run
 from tests.graphs import awkward, learnable, sage_trainer
@@ -75,7 +75,7 @@ def test_early_stopping_leaves_the_best_weights():
 
 def test_without_an_epoch_count_patience_covers_enough_steps():
     result = sage_trainer(awkward(), batch_size=8, lr=0).fit()
-    assert (result.stopped_by, len(result.epochs)) == ("patience", 1 + -(-fit.PATIENCE_STEPS // 9))
+    assert (result.stopped_by, len(result.epochs)) == ("patience", 1 + -(-limits.PATIENCE_STEPS // 9))
 
 
 def test_max_steps_and_measurements():
@@ -89,7 +89,7 @@ def test_max_steps_and_measurements():
 
 
 def test_validation_that_would_dominate_runs_less_often(monkeypatch):
-    monkeypatch.setattr(fit, "_CHEAP_VALIDATION", 0)
+    monkeypatch.setattr(limits, "_CHEAP_VALIDATION", 0)
     graph = sg.load(learnable(), split={"train": [0, 100, 200, 300], "valid": range(1, 100)})
     validated = [epoch.epoch for epoch in sage_trainer(graph).fit(21).epochs if epoch.valid is not None]
     assert validated[0] > 1
