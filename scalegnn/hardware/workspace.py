@@ -16,8 +16,8 @@ _MOST_CHUNK_BYTES = 64 << 20
 _LEAST_CHUNK_BYTES = 4 << 20
 # A chunk's temporaries, and the idle buffers of the chunk before, come to a few times its estimate.
 _CHUNKS_IN_RESERVE = 4
-# Ids, masks and positions that inference holds for each node.
-_BYTES_PER_NODE = 48
+# Ids, masks, positions and labels that evaluation holds for each node, at its peak: 88 were measured.
+_BYTES_PER_NODE = 96
 # Smaller arrays are not worth a file.
 _LEAST_SPILL_BYTES = 1 << 20
 

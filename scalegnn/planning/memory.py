@@ -20,11 +20,11 @@ from scalegnn.planning.workload import Workload
 MIB = 2**20
 # glibc maps a larger block anew each time.
 REUSED_BYTES = 32 * MIB
-# These five were fitted on the configurations that benchmarks/planner.py marks so.
+# These were fitted on the configurations that benchmarks/planner.py marks so.
 _NOT_YET_LOADED = 15 * MIB  # compiled kernels, and threads' heaps
 _MALLOC_SLACK = 1.0  # what glibc keeps of the blocks that it reuses, over their peak
 _SAMPLE_EDGE_BYTES, _SCANNED_BYTES = 16, 1
-_CHUNK_COPIES = 1.35
+_CHUNK_COPIES, _ROW_ID_BYTES = 1.35, 48
 # These two are assumed: they have not been measured on a GPU.
 _CUDA_HOST_BYTES = 1200 * MIB  # half for the driver, and half for cuBLAS and Triton, which load later
 _CUDA_SLACK = 1.4  # rounding in torch's allocator, and blocks that wait for another stream
@@ -153,7 +153,7 @@ def evaluation_bytes(
     rows, edges = (max(size[k] for size in sizes) for k in (1, 2))
     width = max([work.graph.num_features, *(max(p.shape, default=1) for p in work.model.parameters())])
     chunk = min(limits.chunk_bytes, 8 * rows * width + 12 * edges) * _CHUNK_COPIES
-    return round(held + peak + max(chunk - idle / 2, chunk / 2) + limits.ids * rows / counts.nodes)
+    return round(held + peak + max(chunk - idle / 2, chunk / 2) + _ROW_ID_BYTES * rows)
 
 
 def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:

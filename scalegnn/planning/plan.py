@@ -32,6 +32,7 @@ from scalegnn.planning.candidates import Candidate, Option, alternatives, judge,
 from scalegnn.planning.choices import automatic
 from scalegnn.planning.counts import Counts, imagined
 from scalegnn.planning.machines import Machine, named_machine, shared, this_machine
+from scalegnn.planning.rehearsal import rehearsed_epoch
 from scalegnn.planning.workload import Workload, check_trainable
 from scalegnn.progress import format_bytes
 from scalegnn.sampling.named import flags_of
@@ -99,7 +100,7 @@ def plan(
     eval: bool = True,
     **options: Any,
 ) -> Plan:
-    """Will it fit, how long will an epoch take, and what would be better? Nothing is trained.
+    """Will it fit, how long will an epoch take, and what would be better? The model does not change.
 
     Args:
         graph: anything that `scalegnn.load` takes. Without one, give its counts.
@@ -164,6 +165,11 @@ def make_plan(
             options.append(option)
             found.append(judge(option, machine, held, evaluates=evaluates))
         best = _best(options, found)
+    is_checked = machine.is_here and machine.kind == "cpu" and work.is_real
+    if is_checked and machine.processes == 1 and (seconds := rehearsed_epoch(work, found[0])):
+        gain = seconds / found[0].epoch_seconds
+        found = [dataclasses.replace(one, epoch_seconds=gain * one.epoch_seconds) for one in found]
+        release_idle()
     recommended = None
     if best is not None:
         reasons = options[best].reasons or ("It fits, and no other choice with the same steps is clearly faster.",)
@@ -174,7 +180,7 @@ def make_plan(
     return Plan(
         **vars(found[0]),
         hardware=machine.name,
-        estimated=not (machine.is_here and machine.kind == "cpu" and work.is_real),
+        estimated=not is_checked,
         candidates=tuple(found),
         recommended=recommended,
         advice=tuple(advice(work, machine, found[0], found[best or 0])),

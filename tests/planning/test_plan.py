@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import shlex
@@ -10,7 +11,7 @@ import scalegnn as sg
 from scalegnn.hardware import calibration
 from scalegnn.hardware.memory import release_idle, resident_bytes
 from scalegnn.options import SamplerOptions, TrainerOptions
-from scalegnn.planning import machines
+from scalegnn.planning import machines, rehearsal
 from scalegnn.planning.batches import estimated
 from scalegnn.planning.workload import Workload
 from scalegnn.sampling import Labor, Neighbor
@@ -26,6 +27,7 @@ GIB = 2**30
 def _fixed_rates(monkeypatch):
     rates = calibration.HostRates(2e11, {"fp32": 1e11, "bf16": 1e11}, 2e10, 1e10, 3e9, 1e6)
     monkeypatch.setattr(machines, "host_rates", lambda: rates)
+    monkeypatch.setattr(rehearsal, "_SECONDS", 0.05)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +106,9 @@ def test_every_kind_of_model_has_a_plan():
         pass
 
     for model in (Own(8, 8, 2, 4), sg.algorithms.SIGN(8, 8, 4), LabelPropagation(3, 0.9), GCN(8, 8, 2, 4, jk="cat")):
+        before = copy.deepcopy(model.state_dict())
         plan = sg.plan(learnable(), model)
+        torch.testing.assert_close(model.state_dict(), before)
         assert plan.fits
         assert plan.epoch_seconds > 0
         assert (plan.recommended.command is None) == isinstance(model, Own)
