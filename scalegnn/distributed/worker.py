@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,15 @@ def _end_with_parent() -> None:
 
 
 def _serve_store() -> Any:
+    """On a socket of our own, since torch's would listen on every interface."""
     listener = socket.create_server((host := os.environ["MASTER_ADDR"], port := int(os.environ["MASTER_PORT"])))
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    serve = partial(
+        dist.TCPStore, host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    try:
+        return serve()
+    except NotImplementedError:  # in torch 2.7, only the older server takes a socket
+        return serve(use_libuv=False)
 
 
 def _portable(error: BaseException) -> BaseException:
@@ -51,6 +59,6 @@ def main() -> None:
     except BaseException as error:
         stopped = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "code", 1)
         outcome, status = cloudpickle.dumps(_portable(error)), stopped if stopped in (130, 143) else 1
-    (partial := folder / f"partial-{rank}").write_bytes(outcome)
-    partial.rename(folder / str(rank))
+    (staged := folder / f"partial-{rank}").write_bytes(outcome)
+    staged.rename(folder / str(rank))
     sys.exit(status)

@@ -94,7 +94,7 @@ def cached_partition(
     path = (folder or cache_folder() / "partitions") / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.parts"
     with ExitStack() as stack:
         with suppress(StorageError):  # a folder that cannot be written holds no lock, and will hold no result
-            stack.enter_context(locked(path))
+            stack.enter_context(locked(cache_folder() / "partitions" / path.name))
         return _read_or_make(path, topology, parts, method, recursive, quiet, memory)
 
 
