@@ -17,7 +17,8 @@ from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 from scalegnn.kernels.csr import count_ids
 
-# Inference leaves this many chunks of the device's memory free. Larger chunks than the second are no faster.
+# Inference leaves this many chunks of the device's memory free, and none is larger than the second.
+# Both are assumed: they have not been measured on a GPU.
 _CHUNKS_IN_RESERVE, _MOST_CHUNK_BYTES = 8, 512 << 20
 
 

@@ -20,7 +20,7 @@ MOST_PARTS = 256
 # The share of the device that training leaves free, for inference's chunks and for error.
 _DEVICE_RESERVE = 0.15
 # Another choice must promise this share of the time or less, since times are not exact.
-_WORTH_IT = 0.9
+WORTH_IT = 0.9
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
             break
         setup = replace(setup, accumulate=2 * setup.accumulate)
     host, device, placed = min(tried, key=lambda one: one[0] + one[1])
-    is_the_step = device > room or 1.05 * held + 1.15 * least_room(work.counts.nodes) < limit
+    is_the_step = device > room or memory.with_margin(held, least_room(work.counts.nodes)) < limit
     return Fitted(placed, _problem(work, machine, host, device, limit, is_the_step), host)
 
 
@@ -132,9 +132,9 @@ def _seconds(work: Workload, machine: Machine) -> float:
 
 
 def fastest_precision(work: Workload, machine: Machine) -> Workload:
-    """A GPU's best is never slower. A CPU's bf16 must beat our own fp32 kernels."""
+    """A GPU's best is assumed to be no slower. A CPU's bf16 must beat our own fp32 kernels."""
     other = work.variant(precision=machine.precisions[-1])
-    if machine.kind == "cpu" and _seconds(other, machine) > _WORTH_IT * _seconds(work, machine):
+    if machine.kind == "cpu" and _seconds(other, machine) > WORTH_IT * _seconds(work, machine):
         return work
     return other
 
@@ -147,5 +147,5 @@ def automatic(work: Workload, machine: Machine) -> Workload:
         others = [work.variant(Labor(sampler.fanout, batch_size=sampler.batch_size))]
         others += [work.variant(Full())] * (work.counts.splits["train"] <= sampler.batch_size)
         best = min(others, key=lambda one: _seconds(one, machine))
-        work = best if _seconds(best, machine) < _WORTH_IT * _seconds(work, machine) else work
+        work = best if _seconds(best, machine) < WORTH_IT * _seconds(work, machine) else work
     return work if work.options.precision else fastest_precision(work, machine)

@@ -193,7 +193,11 @@ def peak_device_bytes(work: Workload, machine: Machine, setup: Setup, *, evaluat
     return max(training, _resident(work, setup) + max(kept, default=0))
 
 
+def with_margin(held: int, estimated: int) -> float:
+    return 1.05 * held + 1.15 * estimated
+
+
 def least_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int) -> int:
     """The smallest budget to allow, with a margin for the estimate's error."""
     evaluation = least_room(work.counts.nodes) + 4 * work.parameter_bytes
-    return math.ceil(1.05 * held + 1.15 * max(training_bytes(work, machine, setup)[0], evaluation))
+    return math.ceil(with_margin(held, max(training_bytes(work, machine, setup)[0], evaluation)))

@@ -29,16 +29,13 @@ from scalegnn.options import (
 from scalegnn.planning import memory
 from scalegnn.planning.advice import advice, smallest_hardware
 from scalegnn.planning.candidates import Candidate, Option, alternatives, judge, lower_precision, narrower_features
-from scalegnn.planning.choices import automatic
+from scalegnn.planning.choices import WORTH_IT, automatic
 from scalegnn.planning.counts import Counts, imagined
 from scalegnn.planning.machines import Machine, named_machine, shared, this_machine
 from scalegnn.planning.rehearsal import rehearsed_epoch
 from scalegnn.planning.workload import Workload, check_trainable
 from scalegnn.progress import format_bytes
 from scalegnn.sampling.named import flags_of
-
-# A change is recommended only if it promises this share of the time or less.
-_WORTH_IT = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +190,7 @@ def _best(options: list[Option], found: list[Candidate]) -> int | None:
     fitting = [k for k, one in enumerate(found) if one.is_sound] or [k for k, one in enumerate(found) if one.fits]
     from_seeds = [k for k in fitting if found[k].config["sampler"] == "neighbor"]
     pool = [k for k in fitting if options[k].same_steps] or from_seeds or fitting
-    return min(pool, key=lambda k: found[k].epoch_seconds / _WORTH_IT ** len(options[k].changes), default=None)
+    return min(pool, key=lambda k: found[k].epoch_seconds / WORTH_IT ** len(options[k].changes), default=None)
 
 
 def _command(option: Option, machine: Machine, flags: dict[str, Any]) -> str | None:

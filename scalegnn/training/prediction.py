@@ -141,7 +141,7 @@ class Predictor:
 
     def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
         """The cost of predicting the sorted `nodes`, in the executor's unit."""
-        if (fanout is None or self._executor.blocks == 0) and isinstance(self._executor, LayerwiseExecutor):
+        if fanout is None and isinstance(self._executor, LayerwiseExecutor):
             return self._executor.work(
                 layer_sizes(self._executor, self._graph, layer_nodes(self._executor, self._graph, nodes))
             )
