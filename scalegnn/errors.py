@@ -17,6 +17,10 @@ class StorageError(ScaleGNNError):
     """A read, write or download failed."""
 
 
+class OutageError(StorageError):
+    """A remote store does not answer."""
+
+
 class BudgetError(ScaleGNNError):
     """The work does not fit in the memory allowed."""
 

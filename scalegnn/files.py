@@ -120,10 +120,16 @@ def locked(path: Path) -> Iterator[None]:
 def read_document(path: Path, *, kind: str, version: int) -> dict[str, Any]:
     """Read a JSON file that declares `"format": kind` and a version no newer than `version`."""
     try:
-        document = json.loads(path.read_text(encoding="utf-8"))
+        content = path.read_bytes()
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
+    return parse_document(content, str(path), kind=kind, version=version)
+
+
+def parse_document(content: bytes, path: str, *, kind: str, version: int) -> dict[str, Any]:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not valid JSON ({error}). Write it again.") from error
     if not isinstance(document, dict) or document.get("format") != kind:
         raise DataError(f"{path} is not a {kind} file.")

@@ -189,6 +189,11 @@ class SourceOptions(_Checked):
     feature_format: str | None = option(
         None, str, "How features are held (default: fp32, or sparse if the source's are).", choices=FEATURE_FORMATS
     )
+    cache_dir: Any = option(None, str, "The folder that caches a remote graph.")
+    cache_size: int | None = option(
+        None, str, "The most to hold of the graph, on disk and in memory together, such as 50GiB.", parse=parse_bytes
+    )
+    retry_seconds: float = option(120.0, float, "How long to wait for a remote store that stops answering.", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,7 +291,9 @@ class TrainerOptions(_Checked):
     device_memory: int | None = option(
         None, str, "GPU memory to plan for (default: all that is free).", parse=parse_bytes
     )
-    checkpoint: Any = option(None, str, "Write checkpoints to this folder (for `train`, by default, inside --out).")
+    checkpoint: Any = option(
+        None, str, "Write checkpoints to this folder or URL (for `train`, by default, inside --out)."
+    )
     checkpoint_seconds: float = option(300.0, float, "Seconds between checkpoints.", least=0)
     checkpoint_steps: int | None = option(None, int, "Also write one every so many steps.", least=1)
     resume: bool = option(False, bool, "Go on from the newest checkpoint, if there is one.")

@@ -1,4 +1,6 @@
 import os
+import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from scalegnn.graph import derived
 from scalegnn.hardware import workspace
 from scalegnn.sparse import propagation
 from scalegnn.training import inference
+from tests import servers
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -33,6 +36,38 @@ def _tiny_chunks_on_disk(monkeypatch):
     monkeypatch.setattr(workspace, "_MOST_CHUNK_BYTES", 40_000)
     monkeypatch.setattr(workspace, "_LEAST_SPILL_BYTES", 1)
     monkeypatch.setattr(workspace.Workspace, "fits", lambda self, size: False)
+
+
+def _serving(kind, program, factory):
+    if not shutil.which(program):
+        assert not os.environ.get("SCALEGNN_TEST_SERVERS"), f"{program} is not on PATH"
+        pytest.skip(f"needs {program} on PATH (see docs/architecture.md)")
+    return kind(factory.mktemp(program))
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with _serving(servers.S3, "weed", tmp_path_factory) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with _serving(servers.Redis, "redis-server", tmp_path_factory) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A proxy in front of the server, with the environment pointing at it, and a fresh `url`."""
+    with servers.proxy(s3_server.port) as proxy:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in s3_server.environment(proxy.port).items():
+            monkeypatch.setenv(name, value)
+        proxy.prefix, proxy.bucket = uuid.uuid4().hex, s3_server.bucket
+        proxy.url = f"s3://graphs/{proxy.prefix}"
+        yield proxy
 
 
 @pytest.fixture

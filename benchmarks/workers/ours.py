@@ -15,7 +15,7 @@ from scalegnn.sampling.partition import compute_partition, edges_inside
 VERSIONS = f"scalegnn {sg.__version__}, torch {torch.__version__}"
 
 
-def _trainer(folder: str, sampler: Any = None, lr: float = w.LR, **options: Any) -> sg.Trainer:
+def _trainer(folder: Any, sampler: Any = None, lr: float = w.LR, **options: Any) -> sg.Trainer:
     graph = sg.load(folder)
     torch.manual_seed(0)
     model = GraphSAGE(graph.num_features, w.HIDDEN, w.LAYERS, graph.num_classes, dropout=w.DROPOUT)
@@ -23,20 +23,22 @@ def _trainer(folder: str, sampler: Any = None, lr: float = w.LR, **options: Any)
     return sg.Trainer(model, graph, sampler=sampler, lr=lr, quiet=True, **options)
 
 
-def step(folder: str, sampler: str = "Neighbor") -> dict[str, Any]:
-    marks = []
+def step(folder: str, sampler: str = "Neighbor", cache_size: str | None = None) -> dict[str, Any]:
+    marks, graph = [], sg.load(folder, cache_size=cache_size)
 
     class Clock(sg.Callback):
         def on_step_end(self, trainer: sg.Trainer, step: int, loss: float) -> None:
             marks.append(time.perf_counter())
 
-    trainer = _trainer(folder, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), callbacks=[Clock()])
-    private = trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False).peak_private_bytes
+    trainer = _trainer(graph, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), callbacks=[Clock()])
+    result = trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
     inputs = [len(batch._sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]
     return {
         "seconds": np.diff(marks)[w.WARM_UP_STEPS - 1 :].tolist(),
         "inputs": np.mean(inputs),
-        "private": private,
+        "private": result.peak_private_bytes,
+        "loss": result.loss,
+        "storage": result.epochs[0].storage,
         "versions": VERSIONS,
     }
 

@@ -66,6 +66,8 @@ def make_executor(model: nn.Module, graph: Graph, execution: Execution) -> tuple
         )
     if executor is None:
         executor, outputs = _by_subgraphs(model, graph, Representation(representation or "coo"))
+    if executor.tables is not None and max(executor.tables.hops):
+        graph._verify("Propagating features once")
     edgeless = executor.hops is None and executor.blocks == 0
     if edgeless and representation not in (None, "csr"):
         raise OptionError(f"{type(model).__name__} has no edges in its steps, so `representation` does not apply.")

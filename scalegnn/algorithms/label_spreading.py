@@ -58,6 +58,7 @@ class LabelSpreading:
                 "Label propagation and Correct and Smooth spread the training nodes' classes, and "
                 f"{graph.name} has {f'a {graph.task} task' if graph._splits and labels else 'none'}. Use a model alone."
             )
+        graph._verify("Spreading labels")
         self._graph = graph
         self._known = np.sort(labels.labelled(graph._splits[0]["train"]))
         self._classes = labels.read(self._known)

@@ -11,7 +11,7 @@ from scalegnn.algorithms.stage import GATHER_COST, Layer, Size, Stage
 from scalegnn.algorithms.steps import Step, fuse, run
 from scalegnn.algorithms.tables import Tables
 from scalegnn.graph.batch import Inputs, Sample, bare
-from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.features import ArrayFeatures, FeatureSource, RemoteFeatures
 from scalegnn.hardware.features import DeviceFeatures
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.either import arange
@@ -112,6 +112,10 @@ class LayerwiseExecutor(nn.Module):
     def reads_in_place(self, features: FeatureSource) -> bool:
         return isinstance(features, ArrayFeatures | DeviceFeatures) and self.representation.fused
 
+    def _sends_stored_rows(self, features: FeatureSource) -> bool:
+        """Then kernels read what has arrived as they would a local array, with the same result."""
+        return isinstance(features, RemoteFeatures) and self.representation.fused
+
     def fetch(self, sample: Sample, sources: Sequence[FeatureSource]) -> Inputs:
         """The input layer's rows of the features, or of each table. They are gathered only where that saves work."""
         (block, *rest), features = sample.blocks, sources[0]
@@ -126,6 +130,9 @@ class LayerwiseExecutor(nn.Module):
         size = self.input_size((min(nodes, targets + edges), targets, edges), features)
         if block.sources is None and self.reads_in_place(features) and not self._projects(size):
             return Inputs(blocks=sample.blocks, x=(features,), size=size, rows=sample.rows)
+        if block.sources is None and self._sends_stored_rows(features) and not self._projects(size):
+            block = block.local()[0]
+            return Inputs(blocks=(block, *rest), x=(features.rows(block.sources),), size=size, rows=sample.rows)  # type: ignore[attr-defined]
         if block.sources is None and not nearly_all:
             block = block.local()[0]
             size = self.input_size(block.size, features)

@@ -77,6 +77,7 @@ def checked_probe(model: nn.Module, graph: Graph, representation: str = "coo", *
 
 def probe_matrix(model: nn.Module, graph: Graph, representation: str) -> Tensor:
     """The output of a user's module that is given a matrix, which must not change its result on such a graph."""
+    graph._verify(f"The {representation} representation for a module of your own")
     indptr, indices = graph._topology.indptr, graph._topology.indices
     quirks = {
         "repeats": bool(repeated_entries(indptr, indices).any()),

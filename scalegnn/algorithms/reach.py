@@ -7,7 +7,6 @@ from scalegnn.algorithms.norms import needs_moments
 from scalegnn.algorithms.probes import evaluating
 from scalegnn.algorithms.stage import Size
 from scalegnn.graph.graph import Graph
-from scalegnn.kernels.sample import reach
 
 
 def layer_nodes(executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray) -> list[np.ndarray]:
@@ -18,7 +17,7 @@ def layer_nodes(executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray) ->
             if any(map(needs_moments, executor.stage(number, (1, 1, 1))[1])):
                 found[0] = np.arange(graph.num_nodes)
         same = len(found[0]) == graph.num_nodes or (number == 0 and executor.tables is not None)
-        found.insert(0, found[0] if same else reach(topology.indptr, topology.indices, found[0]))
+        found.insert(0, found[0] if same else topology.reach(found[0]))
     return found
 
 

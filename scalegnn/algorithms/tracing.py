@@ -92,6 +92,7 @@ def _block(sources: int, targets: int, edges: int, *, weighted: bool, global_row
 
 def _features_like(features: FeatureSource, rows: int) -> FeatureSource:
     width, random = features.shape[1], np.random.default_rng(0)
+    features = getattr(features, "stored", features)  # what streamed features will be, once they have arrived
     if isinstance(features, SparseFeatures):
         each = max(1, round(features.density * width))
         indices = random.integers(width, size=rows * each, dtype=np.int32)

@@ -8,6 +8,7 @@ import typer
 from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
 from scalegnn.errors import OptionError
 from scalegnn.options import SourceOptions
+from scalegnn.urls import is_url, shown
 
 
 def _lines(summary: dict[str, Any]) -> dict[str, object]:
@@ -33,7 +34,7 @@ def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> No
 def import_(
     source: Source,
     *,
-    to: Annotated[Path, typer.Option("--to", help="The folder to write.")],
+    to: Annotated[str, typer.Option("--to", help="The folder to write, or a URL: s3://, gs://, az:// or redis://.")],
     parts: Annotated[int | None, typer.Option("--parts", help="Store the nodes in this many parts; ids stay.")] = None,
     partitioner: Annotated[str, typer.Option("--partitioner", help="With --parts: fast or metis.")] = "fast",
     loading: SourceOptions,
@@ -46,10 +47,19 @@ def import_(
 
     if parts is None and partitioner != "fast":
         raise OptionError("--partitioner goes with --parts.")
-    check_free(to, overwrite=overwrite)
+    if not is_url(to):
+        check_free(Path(to).expanduser(), overwrite=overwrite)
     with quiet_stdout(), PeakMemory() as peak:
-        if parts is None:
-            summary = import_graph(source, to, loading)._summary()
+        if is_url(to):
+            from scalegnn.storage.stores import open_store
+            from scalegnn.storage.upload import check_destination, upload
+
+            check_destination(open_store(to, loading.retry_seconds), overwrite=overwrite)
+            graph, settings = load(source, **vars(loading)), {"partitioner": partitioner, "parts": parts}
+            upload(graph, to, overwrite=overwrite, retry_seconds=loading.retry_seconds, **settings)  # type: ignore[arg-type]
+            summary, to = graph._summary(), shown(to)
+        elif parts is None:
+            summary = import_graph(source, Path(to).expanduser(), loading)._summary()
         else:
             from scalegnn.sampling import reorder
 

@@ -22,7 +22,7 @@ Source = Annotated[
     typer.Argument(
         metavar="SOURCE",
         help="A name (ogbn-products, cora, synthetic:products:0.1), a stored graph, an OGB folder or zip, "
-        "a .npz file, or the URL of one.",
+        "a .npz file, or the URL of one: s3://, gs://, az://, https:// or redis://.",
     ),
 ]
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from scalegnn.training.runs import Run
 
 
-def _graph_for(saved: "Run", run: Path, source: str | None, split: str | None) -> "Graph":
+def _graph_for(saved: "Run", run: str, source: str | None, split: str | None) -> "Graph":
     from scalegnn.algorithms.label_spreading import LabelSpreading
     from scalegnn.datasets.sources import load
 
@@ -30,7 +30,7 @@ def _graph_for(saved: "Run", run: Path, source: str | None, split: str | None) -
     else:
         kept = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
         graph = load(source, split=split, **kept)
-    graph._verify()
+    graph._verify(None)
     same = graph._fingerprint() == saved.fingerprint
     if saved.labels and same and split is None and saved.labels != LabelSpreading(graph).fingerprint():
         raise DataError(
@@ -41,7 +41,7 @@ def _graph_for(saved: "Run", run: Path, source: str | None, split: str | None) -
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that `train --out` wrote.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A folder or URL that `train --out` wrote.")],
     *,
     out: Annotated[Path, typer.Option("--out", help="The CSV file to write.")],
     source: Annotated[

@@ -27,6 +27,8 @@ _GO_WITH = {
 _HARMLESS = (
     "split",
     "root",
+    "cache_dir",
+    "retry_seconds",
     "seed",
     "device",
     "placement",

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -32,7 +31,8 @@ def train(
     *,
     recipe: RecipeName = None,
     out: Annotated[
-        Path | None, typer.Option("--out", help="Save configuration, history, weights and checkpoints here.")
+        str | None,
+        typer.Option("--out", help="Save configuration, history, weights and checkpoints in this folder or URL."),
     ] = None,
     nprocs: Processes = None,
     overwrite: Overwrite = False,
@@ -45,9 +45,9 @@ def train(
     fitting: FitOptions,
 ) -> None:
     """Train a model, and score its best-validation weights on the test nodes."""
-    out = out and out.expanduser()
+    out = out and (out.rstrip("/") or out)
     if out is not None and not training.checkpoint and network.model != "label-propagation":
-        training = replace(training, checkpoint=str(out / "checkpoints"))
+        training = replace(training, checkpoint=f"{out}/checkpoints")
     training = replace(training, overwrite=overwrite and bool(training.checkpoint))
     job = partial(_run, source, recipe, out, overwrite, loading, network, sampling, training, smoothing, fitting)
     if nprocs is None or nprocs == 1:
@@ -62,7 +62,7 @@ def train(
 def _run(
     source: str,
     recipe: str | None,
-    out: Path | None,
+    out: str | None,
     overwrite: bool,
     loading: SourceOptions,
     network: ModelOptions,
@@ -98,6 +98,8 @@ def _run(
         "peak_private_bytes": max(round(world.sum([peak.private])[0]), result.peak_private_bytes),
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
         "peak_device_bytes": peak_device_bytes(trainer.device),
+        "storage": trainer._over_ranks(graph._traffic.counts() if graph._traffic else None),
+        "sampled_evaluation": bool(training.eval_fanout or trainer._predictor.has_sampled),
     }
     if recipe is not None:
         document["recipe"] = look_up(recipe).outcome(loading, network, sampling, training, smoothing, fitting)
@@ -106,7 +108,7 @@ def _run(
     return document
 
 
-def _fit(trainer: "Trainer", fitting: FitOptions, out: Path | None, overwrite: bool) -> "Result":
+def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bool) -> "Result":
     from scalegnn.progress import say
 
     try:
@@ -132,7 +134,7 @@ def _lines(run: dict[str, Any]) -> dict[str, object]:
         epoch = f"epoch {run['best_epoch']}, " if run["epochs"] else ""
         lines[f"valid {run['metric']}"] = f"{run['valid']:.4f} ({epoch}after {run['seconds_to_best']:.1f} s)"
     if run["test"] is not None:
-        lines[f"test {run['metric']}"] = f"{run['test']:.4f}"
+        lines[f"test {run['metric']}"] = f"{run['test']:.4f}" + " (sampled)" * run["sampled_evaluation"]
     if recipe := run.get("recipe"):
         changes = f"; this run changed {', '.join(map(flag, recipe['changed']))}" if recipe["changed"] else ""
         lines["published test"] = f"{recipe['published']:.4f} ({recipe['method']} on {recipe['graph']}{changes})"
@@ -145,6 +147,12 @@ def _lines(run: dict[str, Any]) -> dict[str, object]:
         )
         lines["trained"] = f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}"
         lines["an epoch"] = f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} nodes/s"
+    if traffic := run["storage"]:
+        lines["storage"] = (
+            f"{format_bytes(traffic['fetched_bytes'])} fetched in {traffic['requests']:,} requests; hits: memory "
+            f"{traffic['memory_hit_rate']:.0%}, disk {traffic['disk_hit_rate']:.0%}; "
+            f"waited {traffic['waiting_seconds']:.1f} s"
+        )
     return lines | {
         "peak memory": f"{format_bytes(run['peak_private_bytes'])} private, "
         f"{format_bytes(run['peak_mapped_bytes'])} mapped"

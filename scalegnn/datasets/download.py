@@ -10,22 +10,16 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from urllib.parse import urlsplit
 
 from scalegnn.errors import DataError, StorageError
 from scalegnn.files import locked, writing
 from scalegnn.progress import Progress, format_bytes, say
+from scalegnn.urls import shown
 
 # Attempts in a row that bring no new bytes.
 _ATTEMPTS = 3
 _TIMEOUT_SECONDS = 60
 _BLOCK_BYTES = 1 << 20
-
-
-def shown(url: str) -> str:
-    """`url` without the parts that can hold credentials."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def download(url: str, path: Path) -> None:

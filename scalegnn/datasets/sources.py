@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -14,10 +15,9 @@ import numpy as np
 import xxhash
 
 from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
-from scalegnn.datasets.download import download, shown
+from scalegnn.datasets.download import download
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import cache_folder, locked
-from scalegnn.graph.arrays import checksums
 from scalegnn.graph.encoding import converted
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.labels import Labels, make_labels
@@ -26,6 +26,7 @@ from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, 
 from scalegnn.options import SourceOptions, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.ranks import local_size
+from scalegnn.urls import is_url, shown
 
 _Annotations = tuple[Labels | None, list[Split]]
 # PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
@@ -47,14 +48,16 @@ def load(source: Any, **options: Any) -> Graph:
 
     Args:
         source: a data set's name ("ogbn-products", "cora", "synthetic:products:0.1"); the path or URL of a
-            .npz file or OGB zip; an OGB folder; a stored graph; or a PyG Data or dataset, taken as it is.
+            .npz file or OGB zip; an OGB folder; a stored graph, on a disk, in an object store or in Redis; a PyG
+            Data or dataset, taken as it is; or PyG's (FeatureStore, GraphStore).
 
     Options (`split` may also be a dict of ids or masks under "train", "valid" and "test"):"""
     chosen = from_keywords(SourceOptions, options)
     found = _resolve(source, chosen)
     graph = found if isinstance(found, Graph) else _cached(found)
+    graph = _within_cache(graph, chosen)
     if chosen.task not in (None, graph.task):
-        graph._verify()
+        graph._verify(None)
     labels, splits = _annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen)
     if not _keeps_split(chosen):
         splits = [{part: graph._to_rows(ids) for part, ids in split.items()} for split in splits]
@@ -70,6 +73,18 @@ def load(source: Any, **options: Any) -> Graph:
 
 
 load.__doc__ = (load.__doc__ or "") + documented(SourceOptions)
+
+
+def _within_cache(graph: Graph, options: SourceOptions) -> Graph:
+    """A local graph that is larger than `cache_size` is streamed like a remote one, from a copy by partition."""
+    if graph._traffic is not None or graph._bytes <= (options.cache_size or graph._bytes):
+        return graph
+    from scalegnn.storage.remote import load_remote
+    from scalegnn.storage.upload import parts_for_streaming, stored_copy
+
+    if graph._stored and graph._layout and graph._contents() == Graph._mapped(graph._stored)._contents():
+        return load_remote(str(Path(graph._stored.path).resolve()), options)
+    return load_remote(str(stored_copy(graph, None if graph._layout else parts_for_streaming(graph))), options)
 
 
 def import_graph(source: str, destination: Path, options: SourceOptions) -> Graph:
@@ -110,7 +125,7 @@ def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
         return dataclasses.replace(found, feature_format=format)
     if format in (None, found._features.format):
         return found
-    found._verify()
+    found._verify("Another `feature_format`")
     graph = found._with(found._labels, found._splits)
     if found._stored is None:
         graph._features = converted(found._features, format, found.name)
@@ -120,11 +135,7 @@ def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
         graph._write(writer)
         return graph._labels, graph._splits
 
-    labels, layout = graph._labels, graph._layout
-    arrays = [rows for split in graph._splits for rows in split.values()]
-    arrays += ([labels.values] if labels else []) + ([layout.ids, layout.starts] if layout else [])
-    described = labels and (labels.task, labels.width, labels.class_names)
-    return _Import(graph.name, (graph._fingerprint(), described, list(map(checksums, arrays))), write, format)
+    return _Import(graph.name, graph._contents(), write, format)
 
 
 def _find(source: Any, options: SourceOptions) -> Graph | _Import:
@@ -132,7 +143,12 @@ def _find(source: Any, options: SourceOptions) -> Graph | _Import:
         return source
     if not isinstance(source, str | os.PathLike):
         from scalegnn.datasets.pyg import from_pyg
+        from scalegnn.storage.pyg_stores import from_stores, is_pair
 
+        if is_pair(source):
+            return from_stores(
+                source, task=options.task, own_split=_keeps_split(options), cache_size=options.cache_size
+            )
         return from_pyg(source, task=options.task, own_split=_keeps_split(options))
     text = os.fspath(source)
     if text.startswith("synthetic:"):
@@ -140,8 +156,12 @@ def _find(source: Any, options: SourceOptions) -> Graph | _Import:
         if options.directed:
             raise OptionError(f"{text} is undirected. Leave out `directed`.")
         return _Import(text, scale, partial(synthetic.write_products, scale=scale))
-    if "://" in text:
+    if _is_download(text):
         return _from_path(_fetch(text), options)
+    if is_url(text):
+        from scalegnn.storage.remote import load_remote
+
+        return load_remote(text.removesuffix(f"/{MANIFEST}"), options)
     if _is_path(source):
         return _from_path(Path(text).expanduser(), options)
     if name := pyg_catalogue.canonical(text):
@@ -158,11 +178,15 @@ def _is_path(source: str | os.PathLike[str]) -> bool:
     return isinstance(source, os.PathLike) or (source != "" and os.path.exists(os.path.expanduser(source)))
 
 
+def _is_download(text: str) -> bool:
+    return is_url(text) and shown(text).lower().endswith((".npz", ".zip"))
+
+
 def _fetch(url: str) -> Path:
     parts = urlsplit(url)
     name = PurePosixPath(parts.path).name
-    if parts.scheme not in ("http", "https") or parts.username or not name.lower().endswith((".npz", ".zip")):
-        raise DataError(f"Cannot load {shown(url)}: expected the http(s) URL of a .npz or .zip file, with no login.")
+    if parts.scheme not in ("http", "https") or parts.username:
+        raise DataError(f"Cannot load {shown(url)}: a .npz or .zip file needs an http(s) URL with no login.")
     path = cache_folder() / "downloads" / _digest(url) / name
     download(url, path)
     return path
@@ -174,6 +198,11 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
     if (path / MANIFEST).exists():
         if options.directed:
             say(f"{path} keeps its edges as they were stored; `directed` applies when a graph is imported.")
+        with suppress(OSError):
+            if b'"piece_chunks"' in (path / MANIFEST).read_bytes():  # copied down from an object store
+                from scalegnn.storage.remote import load_remote
+
+                return load_remote(str(path.resolve()), options)
         return Graph._mapped(open_stored(path))
 
     # The readers need SciPy and Arrow, which a stored graph should not wait for.
@@ -297,9 +326,9 @@ def _origin(source: Any, options: SourceOptions) -> dict[str, Any] | None:
     def absolute(path: Any) -> str | None:
         return str(Path(path).expanduser().resolve()) if isinstance(path, str | os.PathLike) else None
 
-    text = os.fspath(source)
-    if "://" in text:  # a URL's query may be a credential
-        text = text if text == shown(text) else str(_fetch(text))
+    text, caches = os.fspath(source), options.cache_dir or options.cache_size
+    if is_url(text) and text != shown(text):  # a login or a query may be a credential
+        text = str(_fetch(text)) if _is_download(text) else shown(text)
     return {
         "source": absolute(text) if _is_path(text) else text,
         "split": int(options.split) if _is_index(options.split) else absolute(options.split),
@@ -307,4 +336,4 @@ def _origin(source: Any, options: SourceOptions) -> dict[str, Any] | None:
         "task": options.task,
         "root": absolute(options.root),
         "feature_format": options.feature_format,
-    }
+    } | ({"cache_dir": absolute(options.cache_dir), "cache_size": options.cache_size} if caches else {})

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from scalegnn.errors import OptionError
+from scalegnn.graph.arrays import scratch_array
 from scalegnn.graph.edges import EdgeSorter
 from scalegnn.graph.labels import Labels, make_labels
 from scalegnn.graph.splits import PARTS, Split
@@ -59,7 +60,10 @@ class _Stubs:
 
     def __init__(self, counts: np.ndarray, groups: np.ndarray) -> None:
         order = np.argsort(groups, kind="stable")
-        self.nodes = np.repeat(order.astype(index_dtype(len(order))), counts[order])
+        self.nodes, filled = scratch_array(int(counts.sum()), index_dtype(len(order))), 0
+        for some in np.array_split(order, 1 + len(order) // _CHUNK_STUBS):
+            repeated = np.repeat(some, counts[some])
+            self.nodes[filled : (filled := filled + len(repeated))] = repeated
         self.starts = offsets_of(np.bincount(groups, counts).astype(np.int64))
         self._groups = groups
 
@@ -92,6 +96,7 @@ def write_products(writer: GraphWriter, scale: float) -> tuple[Labels, list[Spli
 
     degrees = np.exp(_DEGREE_SPREAD * popularity)
     stubs = np.maximum(1, np.rint(degrees * (2 * _EDGES / _NODES / _DEGREE_PER_STUB) / degrees.mean())).astype(int)
+    del strays, popularity, rank, parts, degrees
     with (
         Progress("Generating", 2 * num_edges + _FEATURES * num_nodes, unit="value") as progress,
         writer.edges(num_nodes, "mirror") as sorter,

@@ -3,6 +3,8 @@
 import math
 import mmap
 import os
+import re
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,11 @@ import numpy as np
 import xxhash
 
 from scalegnn.errors import DataError, StorageError
+from scalegnn.files import spill_folder, writing
 
-# Object stores reach their full rate from about 1 MiB a request.
-_CHUNK_BYTES = 4 << 20
+# Object stores reach their full rate from about this much a request, and a read wastes up to one at each end.
+_CHUNK_BYTES = 1 << 20
+_LEAST_SCRATCH_BYTES = 256 << 20
 
 
 def _chunk_rows(dtype: np.dtype, row_shape: tuple[int, ...]) -> int:
@@ -65,15 +69,23 @@ def describe_array(file: str, array: np.ndarray) -> dict[str, Any]:
     return _entry(file, array.dtype, array.shape, checksums(array))
 
 
-def map_for_writing(file: IO[bytes], shape: tuple[int, int]) -> np.ndarray:
-    """An empty file as a float32 matrix. The mapping outlives the file object."""
-    size = 4 * shape[0] * shape[1]
+def map_for_writing(file: IO[bytes], shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """An empty file as an array. The mapping outlives the file object."""
+    size = np.dtype(dtype).itemsize * math.prod(shape)
     if hasattr(os, "posix_fallocate"):  # else a full disk would show only as SIGBUS, in mid-write
         os.posix_fallocate(file.fileno(), 0, size)
     file.truncate(size)
     data = mmap.mmap(file.fileno(), size)
     advise_huge_pages(data)
-    return np.frombuffer(data, np.float32).reshape(shape)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def scratch_array(count: int, dtype: Any) -> np.ndarray:
+    """Uninitialised. A large one lies in an unnamed file, and so takes no private memory."""
+    if count * np.dtype(dtype).itemsize < _LEAST_SCRATCH_BYTES:
+        return np.empty(count, dtype)
+    with writing(folder := spill_folder()), tempfile.TemporaryFile(dir=folder) as file:
+        return map_for_writing(file, (count,), dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,20 +105,25 @@ class MappedArray:
                 )
 
 
-def map_array(folder: Path, entry: dict[str, Any], dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> MappedArray:
-    """Map the array that a manifest entry describes, read-only, without reading it.
-
-    A malformed entry raises KeyError, TypeError or ValueError, for the manifest's reader to report.
-    """
-    path, shape, chunk_rows = folder / entry["file"], tuple(entry["shape"]), entry["chunk_rows"]
+def check_entry(entry: dict[str, Any], dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+    """A malformed entry raises KeyError, TypeError or ValueError, for the manifest's reader to report."""
+    shape, chunk_rows = tuple(entry["shape"]), entry["chunk_rows"]
     if (
-        path.name != entry["file"]
+        not re.fullmatch(r"\w[\w.-]*", entry["file"])
         or entry["dtype"] not in dtypes
         or len(shape) not in ranks
-        or not all(type(size) is int and size >= 0 for size in (*shape, chunk_rows - 1))
+        or not all(
+            type(size) is int and size >= 0 for size in (*shape, chunk_rows - 1, entry.get("piece_chunks", 1) - 1)
+        )
         or len(entry["xxh3_64"]) != -(-shape[0] // chunk_rows)
     ):
         raise ValueError(f"the entry for {entry['file']!r} is invalid")
+
+
+def map_array(folder: Path, entry: dict[str, Any], dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> MappedArray:
+    """Map the array that a manifest entry describes, read-only, without reading it."""
+    check_entry(entry, dtypes, ranks)
+    path, shape, chunk_rows = folder / entry["file"], tuple(entry["shape"]), entry["chunk_rows"]
     dtype = np.dtype(entry["dtype"]).newbyteorder("<")
     size = math.prod(shape) * dtype.itemsize
     try:

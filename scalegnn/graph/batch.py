@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.either import Array, arange, cast, full, lengths, rows_of
 from scalegnn.kernels.sample import relabel, sample_rows, take
@@ -87,14 +88,15 @@ def chosen_block(
 ) -> Block:
     """The global block of the edges at `positions`, which a kernel chose from the `degrees` of each target."""
     complete = len(positions) == int(degrees.sum())
+    indices, weights = topology.at(positions)
     return Block(
         indptr=indptr,
-        indices=take(topology.indices, positions),
+        indices=indices,
         targets=targets,
         sources=None,
         num_sources=topology.num_nodes,
         own=targets,
-        weights=None if topology.weights is None else take(topology.weights, positions),
+        weights=weights,
         scale=None if complete else cast(degrees / lengths(indptr).clip(min=1), np.float32),
         chances=chances,
     )
@@ -117,6 +119,38 @@ def whole(topology: Topology) -> Block:
     return Block(**vars(topology), targets=nodes, sources=None, num_sources=len(nodes), own=nodes)
 
 
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Some of a graph's nodes and the edges among them. Its node i is the graph's row `rows[i]`."""
+
+    topology: Topology
+    features: FeatureSource
+    rows: np.ndarray
+    first: int  # the nodes before this one are there only as neighbours
+    whole_indptr: np.ndarray
+
+    def _lost(self, nodes: np.ndarray) -> np.ndarray:
+        """Each node's edges in the graph over its edges here."""
+        whole = self.whole_indptr[self.rows[nodes] + 1] - self.whole_indptr[self.rows[nodes]]
+        return (whole.clip(min=1) / self.topology.degrees(nodes).clip(min=1)).astype(np.float32)
+
+    def share_of_edges(self) -> float:
+        rows, indptr = self.rows[self.first :], self.topology.indptr
+        whole = int((self.whole_indptr[rows + 1] - self.whole_indptr[rows]).sum())
+        return int(indptr[-1] - indptr[self.first]) / whole if whole else 1.0
+
+    def in_graph(self, block: Block) -> Block:
+        """A block that was sampled here, with the graph's rows for its nodes. Its input rows stay as they are."""
+        lost = self._lost(block.targets)
+        return replace(
+            block,
+            targets=self.rows[block.targets],
+            sources=self.rows if block.sources is None else self.rows[block.sources],
+            scale=lost if block.scale is None else lost * block.scale,
+            chances=None if block.chances is None else block.chances / np.repeat(lost, lengths(block.indptr)),
+        )
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample:
     """A sampler's result: indices only. The input layer's block comes first.
@@ -128,11 +162,13 @@ class Sample:
     rows: Array | None = None  # the seeds among the last block's targets; None: all of them
     loss_weights: np.ndarray | None = None  # float32, for each seed
     is_subgraph: bool = False
+    window: Window | None = None  # if the blocks hold its nodes, and not the graph's
 
     @property
     def seeds(self) -> np.ndarray:
         targets = self.blocks[-1].targets
-        return targets if self.rows is None else take(targets, self.rows)
+        seeds = targets if self.rows is None else take(targets, self.rows)
+        return seeds if self.window is None else self.window.rows[seeds]
 
     def part(self, number: int, parts: int) -> "Sample":
         """One of `parts` runs of the seeds, with just the rows that they need, so that their outputs are the same.
@@ -151,7 +187,7 @@ class Sample:
             blocks.insert(0, block.narrowed(rows))
             if len(blocks) < len(self.blocks) or block.sources is not None:
                 blocks[0], rows = blocks[0].local()
-        return Sample(blocks=tuple(blocks), loss_weights=weights)
+        return Sample(blocks=tuple(blocks), loss_weights=weights, window=self.window)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from scalegnn.errors import DataError
-from scalegnn.graph.features import ArrayFeatures, FeatureSource, SparseFeatures
+from scalegnn.graph.features import ArrayFeatures, FeatureSource, RemoteFeatures, SparseFeatures
 from scalegnn.kernels.narrow import NO_AFFINE, to_bfloat16
 from scalegnn.kernels.sample import offsets_of, sample_rows, take
 from scalegnn.progress import warn
@@ -23,7 +23,7 @@ def row_chunks(features: FeatureSource, order: np.ndarray | None = None) -> Iter
     if isinstance(features, SparseFeatures):
         width = min(width, 1 + round(64 * width * features.density))
     step = max(1, _CHUNK_ELEMENTS // max(1, width))
-    for start in range(0, max(1, nodes), step):
+    for start in range(0, max(1, nodes if order is None else len(order)), step):
         yield np.arange(start, min(start + step, nodes)) if order is None else order[start : start + step]
 
 
@@ -35,6 +35,8 @@ def dense_chunks(features: FeatureSource) -> Iterator[np.ndarray]:
 
 def stored_rows(features: FeatureSource, ids: np.ndarray) -> Encoded:
     """Rows in the source's own format, bit for bit."""
+    if isinstance(features, RemoteFeatures):
+        features, ids = features.rows(ids), np.arange(len(ids))
     if isinstance(features, SparseFeatures):
         offsets, places, _ = sample_rows(features.indptr, ids, -1, 0)
         return _sparse(np.diff(offsets), take(features.indices, places), take(features.values, places))

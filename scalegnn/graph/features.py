@@ -1,7 +1,7 @@
 """The read interface for node features, and the two ways to hold them locally."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -29,6 +29,14 @@ class FeatureSource(Protocol):
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The float32 rows of `ids`, which the caller has checked."""
+
+
+@runtime_checkable
+class RemoteFeatures(FeatureSource, Protocol):
+    """Features that are not at hand. Their `arrays` tell only shapes and types."""
+
+    def rows(self, ids: np.ndarray) -> "ArrayFeatures | SparseFeatures":
+        """The rows of `ids`, in the format that they are stored in."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,18 +98,21 @@ class SparseFeatures:
         narrow.expand(self.indptr, self.indices, self.values, ids, out)
         return out
 
-    def check(self, where: str) -> None:
-        """Make sure that no kernel can be led out of bounds, and that every value is finite."""
+    def check_offsets(self, where: str) -> None:
         offsets = self.indptr
         if offsets[0] != 0 or offsets[-1] != len(self.indices) or (offsets[1:] < offsets[:-1]).any():
             raise DataError(f"{where}: the features' offsets do not rise from 0 to {len(self.indices)}.")
+
+    def check(self, where: str) -> None:
+        """Make sure that no kernel can be led out of bounds, and that every value is finite."""
+        self.check_offsets(where)
         try:
             check_ids(self.indices, self.width, where)
         except DataError as error:
             raise DataError(f"{where}: a feature's column is not among the {self.width} that there are.") from error
         for start in range(0, len(self.values), _CHECK_ELEMENTS):
             if len(wrong := start + np.flatnonzero(~np.isfinite(self.values[start : start + _CHECK_ELEMENTS]))):
-                node = int(np.searchsorted(offsets, wrong[0], "right")) - 1
+                node = int(np.searchsorted(self.indptr, wrong[0], "right")) - 1
                 raise _not_finite(where, node, self.indices[wrong[0]], self.values[wrong[0]])
 
 

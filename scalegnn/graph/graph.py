@@ -1,29 +1,31 @@
 """The graph that everything else takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
-from scalegnn.errors import DataError
+from scalegnn.errors import BudgetError, DataError
 from scalegnn.files import PathLike
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.splits import PARTS, Split
-from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer, open_stored
+from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer
 from scalegnn.graph.topology import Topology
+from scalegnn.graph.traffic import Traffic
+from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
     import torch
     from torch_geometric.data import Data
 
 
-def _reopened(path: Path) -> "Graph":
-    return Graph._mapped(open_stored(path))
+def _reopened(reopen: Callable[..., StoredGraph], arguments: tuple[Any, ...]) -> "Graph":
+    return Graph._mapped(reopen(*arguments))
 
 
 class Graph:
@@ -48,11 +50,13 @@ class Graph:
         self._splits = list(splits)  # the first is the one in use
         self._origin: dict[str, Any] | None = None  # the arguments of `load` that give this graph again
         self._stored: StoredGraph | None = None
+        self._traffic: Traffic | None = None
+        self._feature_sums: dict[str, list[str]] = {}  # checksums of arrays that are neither at hand nor stored
 
     @classmethod
     def _mapped(cls, stored: StoredGraph) -> "Graph":
         graph = cls(stored.topology, stored.features, stored.labels, stored.splits, name=stored.name)
-        graph._stored = stored
+        graph._stored, graph._traffic = stored, stored.traffic
         return graph
 
     def _with(self, labels: Labels | None, splits: Sequence[Split]) -> "Graph":
@@ -68,12 +72,22 @@ class Graph:
         state = {"_splits": self._splits, "_origin": self._origin}
         return (
             _reopened,
-            (stored.path.resolve(),),
+            stored.reopening(),
             state | ({} if self._labels is stored.labels else {"_labels": self._labels}),
         )
 
-    def _verify(self) -> None:
-        """Call before a kernel sees the graph. Opening a stored one reads nothing, so this is its check."""
+    @property
+    def _shortfall(self) -> str | None:
+        """Why the edges are streamed, if they are."""
+        return self._stored.shortfall if self._stored else None
+
+    def _verify(self, needed_by: str | None = "This") -> None:
+        """Call before a kernel sees the graph. Opening a stored one reads nothing, so this is its check.
+
+        A caller that can do with streamed edges passes None.
+        """
+        if needed_by and self._shortfall:
+            raise BudgetError(f"{needed_by} needs the whole graph at hand. {self._shortfall}. Raise `cache_size`.")
         if self._stored is not None:
             self._stored.verify()
 
@@ -81,7 +95,7 @@ class Graph:
     def _layout(self) -> Layout | None:
         if self._stored is None or self._stored.layout is None:
             return None
-        self._verify()
+        self._stored.check_layout()
         return self._stored.layout
 
     def _to_ids(self, rows: np.ndarray) -> np.ndarray:
@@ -93,13 +107,30 @@ class Graph:
 
     def _fingerprint(self) -> str:
         """A hash of the edges and features, the same in memory and stored."""
-        arrays = vars(self._topology) | self._features.arrays
         sums = [
-            self._stored.files[name].checksums if self._stored else checksums(array)
-            for name, array in arrays.items()
-            if array is not None
+            self._stored.files[name].checksums if self._stored else self._feature_sums.get(name) or checksums(array)
+            for name, array in self._arrays.items()
         ]
         return xxhash.xxh3_128_hexdigest(repr((self._features.shape, sums)).encode())
+
+    def _contents(self) -> object:
+        """Equal for graphs that would be stored alike."""
+        labels, layout = self._labels, self._layout
+        arrays = [rows for split in self._splits for rows in split.values()]
+        arrays += ([labels.values] if labels else []) + ([layout.ids, layout.starts] if layout else [])
+        return (
+            self._fingerprint(),
+            labels and (labels.task, labels.width, labels.class_names),
+            list(map(checksums, arrays)),
+        )
+
+    @property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return self._topology.arrays | self._features.arrays
+
+    @property
+    def _bytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays.values())
 
     @property
     def num_nodes(self) -> int:
@@ -136,8 +167,13 @@ class Graph:
         return {part: torch.tensor(self._to_ids(rows)) for split in self._splits[:1] for part, rows in split.items()}
 
     def save(self, path: PathLike) -> None:
-        """Write the stored format to the folder `path`, atomically. Only another stored graph is replaced."""
-        self._verify()
+        """Write the stored format to a folder or a store's URL, atomically. Only another stored graph is replaced."""
+        if is_url(path):
+            from scalegnn.storage.upload import upload
+
+            upload(self, str(path), overwrite=True)
+            return
+        self._verify("Saving")
         with graph_writer(Path(path).expanduser(), self.name) as writer:
             self._write(writer)
             writer.finish(self._labels, self._splits)
@@ -153,7 +189,7 @@ class Graph:
         import torch
         from torch_geometric.data import Data
 
-        self._verify()
+        self._verify("A PyG Data")
         rows = self._to_rows(np.arange(self.num_nodes))
         data = Data(
             x=torch.from_numpy(self._features.read(rows)),
@@ -166,6 +202,13 @@ class Graph:
         for key, ids in zip(("train_mask", "val_mask", "test_mask"), self.splits.values(), strict=False):
             data[key] = torch.zeros(self.num_nodes, dtype=torch.bool).index_fill_(0, ids, True)
         return data
+
+    def to_pyg_stores(self) -> tuple[Any, Any]:
+        """A read-only (FeatureStore, GraphStore) pair for PyG's loaders. The edges are copied, at 8 bytes each."""
+        from scalegnn.storage.pyg_stores import GraphEdgeStore, GraphFeatureStore
+
+        self._verify("PyG's GraphStore")
+        return GraphFeatureStore(self), GraphEdgeStore(self)
 
     def _summary(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,7 @@
 """The stored format: a folder of plain arrays and a manifest. docs/formats.md specifies it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,22 +11,26 @@ import numpy as np
 
 from scalegnn.errors import DataError, ScaleGNNError
 from scalegnn.files import atomic_folder, read_document
-from scalegnn.graph.arrays import ArrayWriter, MappedArray, map_array
+from scalegnn.graph.arrays import ArrayWriter, map_array
 from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.encoding import dense_chunks, row_chunks, stored_rows
 from scalegnn.graph.features import FeatureSource, SparseFeatures
+from scalegnn.graph.hot import Hot, hot_rows_and_edges
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored_features import map_features, write_encoded, write_rows
 from scalegnn.graph.topology import Topology
+from scalegnn.graph.traffic import Traffic
 from scalegnn.kernels.narrow import NO_AFFINE
 from scalegnn.options import TASKS
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "scalegnn-graph", 1
 _IDS = ("int32", "int64")
+# (name, entry, dtypes, ranks) -> an item of `StoredGraph.files`
+_Opener = Callable[[str, dict[str, Any], tuple[str, ...], tuple[int, ...]], Any]
 
 
 class GraphWriter:
@@ -107,7 +111,16 @@ class GraphWriter:
             "node_sets": {"nodes": self._nodes},
             "edge_sets": {"edges": self._edges},
         }
+        if "layout" in self._nodes:
+            self._nodes["layout"]["hot"] = self._hot(assemble(str(self.folder), manifest, _mapper(self.folder)))
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+
+    def _hot(self, graph: "StoredGraph") -> dict[str, Any]:
+        (rows, edges), features = hot_rows_and_edges(graph.topology), graph.features
+        arrays = {"rows": rows} | vars(edges)
+        entry = {name: None if array is None else self._write(f"hot_{name}", array) for name, array in arrays.items()}
+        chunks = (stored_rows(features, ids) for ids in row_chunks(features, rows))
+        return entry | {"features": write_encoded(self.folder, chunks, features.shape[1], prefix="hot_")}
 
 
 @contextmanager
@@ -129,15 +142,24 @@ def _own_files(folder: Path) -> set[str]:
 class StoredGraph:
     """A mapped graph whose files have the right sizes. Nothing else has been read, or may be trusted."""
 
-    path: Path
+    path: str
     name: str
     topology: Topology
     features: FeatureSource
     labels: Labels | None
     splits: list[Split]
     layout: Layout | None
-    files: dict[str, MappedArray]
+    hot: Hot | None
+    files: dict[str, Any]  # each has `array`, `checksums` and `verify()`
     verified: bool = False
+    layout_is_checked: bool = False
+    traffic: Traffic | None = None  # of one that lies elsewhere
+    shortfall: str | None = None  # why its edges are not at hand
+    disk_bytes: int | None = None  # what inference may spill, if that is bounded
+
+    def reopening(self) -> tuple[Callable[..., "StoredGraph"], tuple[Any, ...]]:
+        """How another process gets this graph."""
+        return open_stored, (Path(self.path).resolve(),)
 
     def verify(self) -> None:
         """Read everything once: checksums, then the ids, which a faulty writer could have got wrong."""
@@ -148,42 +170,61 @@ class StoredGraph:
         self.topology.check(str(self.path))
         if isinstance(self.features, SparseFeatures):
             self.features.check(str(self.path))
-        if self.layout is not None:
-            self.layout.check(str(self.path))
+        self.check_layout()
         for split in self.splits:
             for ids in split.values():
                 check_ids(ids, self.topology.num_nodes, str(self.path))
         self.verified = True
 
+    def check_layout(self) -> None:
+        """Enough to translate ids, without reading the edges and features."""
+        if self.layout is not None and not self.layout_is_checked:
+            for name in ("ids", "starts", *(f"{part}-{k}" for k in range(len(self.splits)) for part in PARTS)):
+                self.files[name].verify()
+            self.layout.check(self.path)
+            for ids in (ids for split in self.splits for ids in split.values()):
+                check_ids(ids, self.topology.num_nodes, self.path)
+            self.layout_is_checked = True
+
 
 def open_stored(path: Path) -> StoredGraph:
-    manifest = read_document(path / MANIFEST, kind=FORMAT, version=VERSION)
+    return assemble(str(path), read_document(path / MANIFEST, kind=FORMAT, version=VERSION), _mapper(path))
+
+
+def _mapper(folder: Path) -> _Opener:
+    return lambda name, *described: map_array(folder, *described)
+
+
+def assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> StoredGraph:
     try:
-        return _map(path, manifest)
+        return _assemble(path, manifest, open_array)
     except ScaleGNNError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise DataError(f"{path / MANIFEST} is damaged ({error!r}). Import or copy the graph again.") from error
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise DataError(f"{path}/{MANIFEST} is damaged ({error!r}). Import or copy the graph again.") from error
 
 
-def _map(path: Path, manifest: dict[str, Any]) -> StoredGraph:
+def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> StoredGraph:
     nodes, edges = manifest["node_sets"]["nodes"], manifest["edge_sets"]["edges"]
-    files: dict[str, MappedArray] = {}
+    files: dict[str, Any] = {}
 
     def array(
         name: str, entry: Any, dtypes: tuple[str, ...], ranks: tuple[int, ...] = (1,), rows: int | None = None
     ) -> np.ndarray:
-        files[name] = map_array(path, entry, dtypes, ranks)
+        files[name] = open_array(name, entry, dtypes, ranks)
         if rows not in (None, len(files[name].array)):
             raise ValueError(f"{name} has {len(files[name].array)} rows, not {rows}")
         return files[name].array
 
+    def edge_arrays(prefix: str, entry: Any, count: int) -> Topology:
+        indptr = array(f"{prefix}indptr", entry["indptr"], ("int64",), rows=count + 1)
+        indices = array(f"{prefix}indices", entry["indices"], _IDS)
+        weights = entry["weights"] and array(f"{prefix}weights", entry["weights"], ("float32",), rows=len(indices))
+        return Topology(indptr, indices, weights if entry["weights"] else None)
+
     features = map_features(nodes["features"], array)
     count = features.shape[0]
-    indptr = array("indptr", edges["indptr"], ("int64",), rows=count + 1)
-    indices = array("indices", edges["indices"], _IDS)
-    weights = array("weights", edges["weights"], ("float32",), rows=len(indices)) if edges["weights"] else None
-    labels = None
+    topology, labels = edge_arrays("", edges, count), None
     if entry := nodes["labels"]:
         if entry["task"] not in TASKS:
             raise ValueError(f"unknown task {entry['task']!r}")
@@ -194,10 +235,18 @@ def _map(path: Path, manifest: dict[str, Any]) -> StoredGraph:
         {part: array(f"{part}-{k}", split[part], ("int64",)) for part in PARTS}
         for k, split in enumerate(nodes["splits"])
     ]
-    layout = None
+    layout = hot = None
     if entry := nodes.get("layout"):
         layout = Layout(
             array("ids", entry["ids"], ("int64",), rows=count), array("starts", entry["starts"], ("int64",))
         )
-    topology = Topology(indptr, indices, weights)
-    return StoredGraph(path, str(manifest["name"]), topology, features, labels, splits, layout, files)
+    if entry := entry and entry.get("hot"):
+        rows, affine = array("hot_rows", entry["rows"], ("int64",)), getattr(features, "affine", None)
+        copied = map_features(entry["features"], lambda name, *rest: array(f"hot_{name}", *rest), affine)
+        hot = Hot(rows, edge_arrays("hot_", entry, len(rows)), copied)
+        kinds = [
+            (one.format, one.shape[1], two.weights is None) for one, two in ((copied, hot.edges), (features, topology))
+        ]
+        if kinds[0] != kinds[1] or copied.shape[0] != len(rows):
+            raise ValueError("the hottest nodes are not held as the others are")
+    return StoredGraph(path, str(manifest["name"]), topology, features, labels, splits, layout, hot, files)

@@ -15,14 +15,14 @@ from scalegnn.kernels.narrow import NO_AFFINE
 
 
 def write_encoded(
-    folder: Path, chunks: Iterator[Encoded], width: int, affine: np.ndarray = NO_AFFINE
+    folder: Path, chunks: Iterator[Encoded], width: int, affine: np.ndarray = NO_AFFINE, prefix: str = ""
 ) -> dict[str, Any]:
     """Write one chunk or more, and return the manifest's entry."""
     writers: dict[str, ArrayWriter] = {}
     for chunk in chain(chunks, [{"feature_affine": affine}] if len(affine) else []):
         for name, rows in chunk.items():
             if name not in writers:
-                writers[name] = ArrayWriter(folder / f"{name}.bin", rows.dtype, rows.shape[1:])
+                writers[name] = ArrayWriter(folder / f"{prefix}{name}.bin", rows.dtype, rows.shape[1:])
                 if name == "feature_indptr":
                     writers[name].append(np.zeros(1))
             if name == "feature_indptr":
@@ -54,7 +54,7 @@ def write_rows(
         return write_encoded(folder, encode(dense_chunks(kept), format, affine, name_of), width, affine)
 
 
-def map_features(entry: dict[str, Any], array: Callable[..., np.ndarray]) -> FeatureSource:
+def map_features(entry: dict[str, Any], array: Callable[..., np.ndarray], affine: Any = None) -> FeatureSource:
     """`array(name, entry, dtypes, ranks, rows)` maps one array. A malformed entry raises as `map_array` does."""
     nodes, width = entry["shape"]
     if "indptr" in entry:
@@ -67,6 +67,8 @@ def map_features(entry: dict[str, Any], array: Callable[..., np.ndarray]) -> Fea
     codes = array("features", entry, tuple(DTYPES.values()), (2,), None)
     if codes.dtype != np.int8:
         return ArrayFeatures(codes)
+    if affine is not None:  # a copy of some rows shares it
+        return ArrayFeatures(codes, affine)
     if entry["affine"]["shape"] != [2, width]:
         raise ValueError(f"the features' steps and origins have the shape {entry['affine']['shape']}")
     return ArrayFeatures(codes, np.array(array("feature_affine", entry["affine"], ("float32",), (2,), 2)))

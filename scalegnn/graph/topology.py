@@ -6,7 +6,8 @@ import numpy as np
 
 from scalegnn.errors import DataError
 from scalegnn.graph.ids import check_ids
-from scalegnn.kernels.csr import row_of_entries
+from scalegnn.kernels.csr import NO_VALUES, row_of_entries, row_sums
+from scalegnn.kernels.sample import reach, take
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +29,37 @@ class Topology:
     def num_edges(self) -> int:
         return len(self.indices)
 
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"indptr": self.indptr, "indices": self.indices} | (
+            {} if self.weights is None else {"weights": self.weights}
+        )
+
     def degrees(self, nodes: np.ndarray) -> np.ndarray:
         """The number of incoming edges of each of `nodes`."""
         return self.indptr[nodes + 1] - self.indptr[nodes]
+
+    def at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The sources and weights of the edges at `positions`."""
+        return take(self.indices, positions), None if self.weights is None else take(self.weights, positions)
+
+    def reach(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` and all that send to them, sorted and distinct."""
+        return reach(self.indptr, self.indices, rows)
+
+    def row_sums(self, fill: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each node's summed weights and its self-loop's, as `kernels.csr.row_sums` defines them."""
+        return row_sums(self.indptr, self.indices, NO_VALUES if self.weights is None else self.weights, fill)
 
     def edge_index(self) -> np.ndarray:
         return np.stack([self.indices, row_of_entries(self.indptr)])
 
     def check(self, where: str) -> None:
         """Make sure that no kernel can be led out of bounds."""
+        self._check_offsets(where)
+        check_ids(self.indices, self.num_nodes, where)
+
+    def _check_offsets(self, where: str) -> None:
         offsets = self.indptr
         if offsets[0] != 0 or offsets[-1] != self.num_edges or (offsets[1:] < offsets[:-1]).any():
             raise DataError(f"{where}: the edge offsets do not rise from 0 to {self.num_edges}.")
-        check_ids(self.indices, self.num_nodes, where)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.hot import hottest
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.devices import free_device_bytes
 from scalegnn.hardware.features import CachedFeatures, DeviceFeatures
 from scalegnn.hardware.link import Link
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
-from scalegnn.kernels.csr import count_ids
 
 # Inference leaves this many chunks of the device's memory free, and none is larger than the second.
 # Both are assumed: they have not been measured on a GPU.
@@ -42,6 +42,10 @@ class Placement:
         return False
 
     def source(self, features: FeatureSource) -> Any:
+        return features
+
+    def passing(self, features: FeatureSource) -> Any:
+        """Like `source`, for features that will not be read for long."""
         return features
 
     def move(self, thing: Any) -> Any:
@@ -96,11 +100,7 @@ class DevicePlacement(Placement):
 
     @cached_property
     def _hottest(self) -> np.ndarray:
-        """A node is sampled about as often as it is the source of an edge."""
-        if not self.cached_rows:
-            return np.empty(0, np.int64)
-        counts = count_ids(self._topology.indices, self._topology.num_nodes)
-        return np.sort(np.argpartition(-counts, self.cached_rows - 1)[: self.cached_rows])
+        return np.sort(hottest(self._topology, self.cached_rows)) if self.cached_rows else np.empty(0, np.int64)
 
     def shrink(self) -> bool:
         before, self.name, self.cached_rows = self.cached_rows, "cached", self.cached_rows // 4
@@ -116,6 +116,9 @@ class DevicePlacement(Placement):
             else:
                 self._sources[features] = CachedFeatures(features, self._hottest, self.link)
         return self._sources[features]
+
+    def passing(self, features: FeatureSource) -> CachedFeatures:
+        return CachedFeatures(features, np.empty(0, np.int64), self.link)
 
     def move(self, thing: Any) -> Any:
         return self.link.move(thing)

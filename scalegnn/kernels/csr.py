@@ -79,6 +79,27 @@ def merge_duplicates(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray
 
 
 @kernel
+def _keep_known(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, names: np.ndarray) -> None:
+    count = first = 0
+    for i in range(len(indptr) - 1):
+        for e in range(first, indptr[i + 1]):
+            prefetch(names, indices[min(e + 32, len(indices) - 1)] * names.itemsize)
+            indices[count] = name = names[indices[e]]
+            if len(values):
+                values[count] = values[e]
+            count += name >= 0
+        first, indptr[i + 1] = indptr[i + 1], count
+
+
+def keep_known(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray | None, names: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """In place, replace each id by `names[id]`, and drop the entries where that is -1."""
+    _keep_known(indptr, indices, NO_VALUES if values is None else values, names)
+    return indptr, indices[: indptr[-1]], None if values is None else values[: indptr[-1]]
+
+
+@kernel
 def _append(
     start: int,
     stop: int,

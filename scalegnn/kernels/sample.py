@@ -81,18 +81,18 @@ def row_extents(indptr: np.ndarray, rows: np.ndarray, fanout: int) -> tuple[np.n
 
 @or_on_device
 def sample_rows(
-    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool = False
+    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, names: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Choose up to `fanout` (-1: all) entries of each of `rows`, uniformly and without replacement.
 
     Returns the offsets of each row's choices, their positions in the matrix, and the rows' full lengths.
-    A row's choice depends only on `key` and the row's number; or, if `independent`, its place in `rows`.
+    A row's choice depends only on `key` and the row's number, or what `names` has in its place.
     """
     rows = rows.astype(np.int64, copy=False)
     firsts, degrees, offsets = row_extents(indptr, rows, fanout)
     positions = np.empty(offsets[-1], np.int64)
     record("sampled", len(positions) + len(rows))
-    names = np.arange(len(rows)) if independent else rows
+    names = rows if names is None else names.astype(np.int64, copy=False)
     run_parallel(_sample, len(rows), firsts, degrees, names, key, offsets, positions, work=4 * len(positions))
     return offsets, positions, degrees
 

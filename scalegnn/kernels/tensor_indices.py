@@ -67,16 +67,19 @@ def _choose(degrees: Tensor, keys: Tensor, fanout: int) -> Tensor:
     return out[:, :fanout]
 
 
-def sample_rows(indptr: Tensor, rows: Tensor, fanout: int, key: int) -> tuple[Tensor, Tensor, Tensor]:
+def sample_rows(
+    indptr: Tensor, rows: Tensor, fanout: int, key: int, names: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     rows = rows.long()
+    names = rows if names is None else names
     firsts, degrees, offsets = _extents(indptr, rows, fanout)
     total, kernels = int(offsets[-1]), triton_kernels("sample", indptr)
     if kernels and total and 0 < fanout <= _MOST_TRITON_FANOUT:
-        return offsets, kernels.sample(firsts, degrees, rows, offsets, fanout, key, total), degrees
+        return offsets, kernels.sample(firsts, degrees, names, offsets, fanout, key, total), degrees
     positions = _leading(firsts, offsets, total)
     if fanout > 0 and len(long := (degrees > fanout).nonzero()[:, 0]):
         slots = offsets[long, None] + torch.arange(fanout, device=rows.device)
-        positions[slots] = firsts[long, None] + _choose(degrees[long], _draw(key, rows[long]), fanout)
+        positions[slots] = firsts[long, None] + _choose(degrees[long], _draw(key, names[long]), fanout)
     return offsets, positions, degrees
 
 

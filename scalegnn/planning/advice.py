@@ -20,12 +20,12 @@ def advice(work: Workload, machine: Machine, asked: Candidate, best: Candidate) 
     if unwritten > (disk := _USUAL_DISK if machine.disk_bytes is None else machine.disk_bytes):
         yield (
             f"Remote storage: training reads {format_bytes(files)} of files, and a disk has {format_bytes(disk)} "
-            "free. They must come from a store elsewhere, or from a larger disk."
+            "free. Put the graph in an object store (`scalegnn import --to s3://...`), and train from there."
         )
-    if files + best.least_private_bytes > machine.cache_bytes and best.fits:
+    if files + best.least_private_bytes > machine.cache_bytes and best.fits and not work.buffer_bytes:
         yield (
-            f"More memory: training reads {format_bytes(files)} of files, and not all stay in memory. A graph stored "
-            "by partition (`scalegnn import --parts`) with the cluster sampler reads them in long runs."
+            f"More memory: training reads {format_bytes(files)} of files, and not all stay in memory. With "
+            "--cache-size below that, it reads them once an epoch, in long runs."
         )
     if seconds > _SLOW_EPOCH and machine.kind == "cpu":
         yield "A GPU: an epoch here is long. Plan for one with --hardware T4."

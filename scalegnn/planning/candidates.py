@@ -90,7 +90,7 @@ def _samplers(asked: Option) -> Iterator[Option]:
         "The whole graph fits, so nothing needs sampling.": Full(),
     }
     for reason, other in list(others.items())[from_seeds:]:
-        if type(other) is not type(sampler):
+        if type(other) is not type(sampler) and (isinstance(other, Neighbor) or not work.buffer_bytes):
             variant = work.variant(other, draws=isinstance(other, Neighbor | Full))  # type: ignore[arg-type]
             yield replace(asked.then(variant, reason, sampler=name_of(other)), same_steps=False)
 
@@ -99,7 +99,7 @@ def alternatives(asked: Option) -> Iterator[Option]:
     """Other samplers; and each that keeps the steps, with the input layer aggregated once where that is exact."""
     options = [asked, *_samplers(asked)]
     yield from options[1:]
-    if asked.work.executor.blocks and asked.work.executor.tables is None:
+    if asked.work.executor.blocks and asked.work.executor.tables is None and not asked.work.buffer_bytes:
         reason = "Aggregating the input layer once is exact, and takes a hop out of every batch."
         with suppress(OptionError):
             for option in options:
@@ -119,6 +119,7 @@ def narrower_features(option: Option, machine: Machine, found: Candidate) -> Ite
     cramped = found.config["placement"] == "cached" or mapped_bytes(work) > machine.cache_bytes
     if (
         cramped
+        and not work.buffer_bytes
         and work.counts.feature_bytes == 4 * work.counts.nodes * work.graph.num_features
         and 0 in work.table_hops
     ):

@@ -36,11 +36,11 @@ def _placed(work: Workload, machine: Machine, setup: Setup) -> tuple[Setup, int]
     if asked == "host" or not work.executor.trains:
         return setup, 0
     room = (1 - _DEVICE_RESERVE) * device_limit(work, machine)
-    for placement in [asked] if asked else ["device", "cached"]:
+    for placement in [asked] if asked else ["cached"] if work.buffer_bytes else ["device", "cached"]:
         setup = replace(setup, placement=placement)
         if (needed := memory.training_bytes(work, machine, setup)[1]) <= room:
             break
-    if setup.placement == "cached":
+    if setup.placement == "cached" and not work.buffer_bytes:
         rows = int(max(0, room - needed) // max(1, memory.table_row_bytes(work)))
         setup = replace(setup, cached_rows=min(work.counts.nodes, rows))
     return setup, math.ceil(needed / (1 - _DEVICE_RESERVE))
@@ -50,7 +50,11 @@ def _surely_fits(work: Workload, free: int) -> bool:
     """Whether a few messages for every edge, at every layer, are small beside what is free."""
     graph, width = work.graph, max(widest(work.model), work.graph.num_features)
     most = 64 * (graph.num_nodes + graph.num_edges) * width * max(1, work.executor.depth)
-    return work.is_real and 4 * (most + graph.num_nodes**2 * 16 * (work.options.representation == "dense")) < free
+    return (
+        work.is_real
+        and not work.buffer_bytes
+        and 4 * (most + graph.num_nodes**2 * 16 * (work.options.representation == "dense")) < free
+    )
 
 
 def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
@@ -65,6 +69,10 @@ def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
         raise OptionError("A GPU computes on rows that lie on it. Use placement='cached', or device='cpu'.")
     if options.device_memory and (options.placement or machine.kind) in ("host", "cpu"):
         raise OptionError("`device_memory` is for a GPU, and this run is on the CPU. Use `memory`.")
+    if options.placement == "device":
+        work.graph._verify("placement='device'")
+    if work.buffer_bytes:
+        len(work.schedule)  # it loads the first window
     held = memory.held_bytes(machine) if held is None else held
     limit, room = (
         min(memory.budget(work, machine) or machine.host_bytes, machine.host_bytes),
@@ -145,7 +153,7 @@ def automatic(work: Workload, machine: Machine) -> Workload:
         return work
     if work.sampler_is_free and isinstance(sampler := work.sampler, Neighbor) and work.executor.blocks != 0:
         others = [work.variant(Labor(sampler.fanout, batch_size=sampler.batch_size))]
-        others += [work.variant(Full())] * (work.counts.splits["train"] <= sampler.batch_size)
+        others += [work.variant(Full())] * (work.counts.splits["train"] <= sampler.batch_size and not work.buffer_bytes)
         best = min(others, key=lambda one: _seconds(one, machine))
         work = best if _seconds(best, machine) < WORTH_IT * _seconds(work, machine) else work
     return work if work.options.precision else fastest_precision(work, machine)

@@ -37,7 +37,7 @@ class Counts:
             nodes=graph.num_nodes,
             edges=graph.num_edges,
             splits={part: len(ids) for part, ids in split.items()},
-            edge_bytes=sum(array.nbytes for array in vars(topology).values() if array is not None),
+            edge_bytes=sum(array.nbytes for array in topology.arrays.values()),
             feature_bytes=sum(array.nbytes for array in graph._features.arrays.values()),
             row_bytes=row_bytes(graph._features),
             degrees=_binned(topology.degrees(np.arange(0, graph.num_nodes, 1 + graph.num_nodes // _MOST_SORTED))),

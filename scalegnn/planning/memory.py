@@ -72,9 +72,9 @@ def training_bytes(work: Workload, machine: Machine, setup: Setup) -> tuple[int,
     """What a step adds on the host, and what the run holds on the device. Weights come with Adam's and the best."""
     if not work.executor.trains:
         return 0, 0
-    parts = setup.accumulate * machine.processes
+    parts = setup.accumulate * machine.processes  # one of a buffer's two windows is held already
     ledger = work.ledger(work.batches(parts).size, halves=machine.kind == "cpu" and setup.precision == "bf16")
-    samples = _samples(work, parts) / machine.processes
+    samples = _samples(work, parts) / machine.processes + work.buffer_bytes * (machine.neighbours == 1) / 2
     if setup.placement == "host":
         return round(4 * work.parameter_bytes + samples + _on_host(ledger)), 0
     step = 5 * work.parameter_bytes + _CUDA_SLACK * (samples + ledger.peak_bytes)

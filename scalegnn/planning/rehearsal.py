@@ -44,7 +44,7 @@ def _steps(work: Workload, parts: int, precision: Precision) -> Generator[tuple[
 
 def rehearsed_epoch(work: Workload, found: Candidate) -> float | None:
     """An epoch's seconds on this CPU. None if a step does not fit, takes long, or cannot be stood in for."""
-    if not (found.fits and found.steps and found.config["placement"] == "host"):
+    if not (found.fits and found.steps and found.config["placement"] == "host") or work.graph._traffic:
         return None
     if found.epoch_seconds > _LONGEST_STEP * found.steps:
         return None

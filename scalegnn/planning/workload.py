@@ -26,6 +26,7 @@ from scalegnn.planning.counts import Counts
 from scalegnn.sampling.adapters import Loader, is_loader
 from scalegnn.sampling.named import build_sampler
 from scalegnn.sampling.protocol import Sampler, Schedule
+from scalegnn.storage.rotation import buffer_of, schedule_for
 
 
 def check_trainable(graph: Graph, *, needs_features: bool) -> None:
@@ -47,7 +48,7 @@ class Workload:
         self, model: nn.Module, graph: Graph, sampler: Any, options: TrainerOptions, counts: Counts | None = None
     ) -> None:
         check_trainable(graph, needs_features=not isinstance(model, LabelPropagation))
-        graph._verify()
+        graph._verify(None)
         self.model, self.graph, self.options = model, graph, options
         self.least_parts = 1  # of a step
         self.is_real = self._draws = counts is None
@@ -103,11 +104,16 @@ class Workload:
         if not len(seeds := self.seeds("train")):
             raise DataError(f"The train split of {self.graph.name} has no node with a label.")
         request = request_for(self.executor, self.graph, seeds, self.options.seed)
-        return self.sampler._schedule(replace(request, memory=self.options.memory))
+        return schedule_for(self.sampler, replace(request, memory=self.options.memory))
 
     @cached_property
     def parameter_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.model.state_dict().values() if isinstance(tensor, torch.Tensor))
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        """What a streamed graph's windows take."""
+        return buffer.divide(self.options.memory).total_bytes if (buffer := buffer_of(self.graph)) else 0
 
     @property
     def table_hops(self) -> tuple[int, ...]:

@@ -191,7 +191,9 @@ class NeighborLoader(_ThreadedLoader):
         if len(self._input_ids) != len(self._seeds):
             raise OptionError(f"input_id has {len(self._input_ids)} entries, for {len(self._seeds)} input nodes.")
         self.weight_attr = weight_attr
-        self._choose: Callable[..., Any] = partial(_with_replacement if replace else sample_rows, self._topology.indptr)
+        self._choose: Callable[..., Any] = partial(
+            _with_replacement if replace else _without_replacement, self._topology.indptr
+        )
         if weight_attr is not None:
             self._choose = partial(sample_by_weight, self._topology.indptr, self._weights(weight_attr))
         super().__init__(len(self._seeds), self._batch, kwargs)
@@ -221,6 +223,12 @@ class NeighborLoader(_ThreadedLoader):
             batch.num_sampled_nodes, batch.num_sampled_edges = growth.nodes_per_hop, growth.edges_per_hop
         batch.input_id, batch.batch_size = _long(self._input_ids[positions]), len(positions)
         return batch
+
+
+def _without_replacement(
+    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool
+) -> tuple[np.ndarray, ...]:
+    return sample_rows(indptr, rows, fanout, key, np.arange(len(rows)))
 
 
 def _with_replacement(

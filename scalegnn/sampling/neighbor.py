@@ -8,12 +8,13 @@ import numpy as np
 
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample, bare, chosen_block
+from scalegnn.graph.graph import Graph
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.either import like
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
-from scalegnn.kernels.sample import sample_rows
+from scalegnn.kernels.sample import sample_rows, take
 from scalegnn.options import DEFAULT_BATCH_SIZE, DEFAULT_FANOUT, parse_fanout, whole_number
 from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
@@ -23,8 +24,12 @@ from scalegnn.sampling.subgraphs import Subgraph
 _Method = Callable[[Topology], Chooser]
 
 
-def _uniformly(topology: Topology) -> Chooser:
-    return partial(sample_rows, topology.indptr)
+def _uniformly(graph: Graph, topology: Topology) -> Chooser:
+    """Draws go by the user's ids, so that storing a graph by partition does not change its batches."""
+    if graph._layout is None:
+        return partial(sample_rows, topology.indptr)
+    ids = like(graph._layout.ids, topology.indptr)
+    return lambda rows, fanout, key: sample_rows(topology.indptr, rows, fanout, key, take(ids, rows))
 
 
 def _by_weight(topology: Topology) -> Chooser:
@@ -65,7 +70,7 @@ class Neighbor(_FromSeeds):
     def _schedule(self, request: Request) -> UnitSchedule:
         topology = request.graph._topology
         if not self.weighted:
-            return _Hops(self, request, _uniformly)
+            return _Hops(self, request, partial(_uniformly, request.graph))
         if topology.weights is None or topology.weights.min(initial=0) < 0:
             problem = "has none" if topology.weights is None else f"has the weight {topology.weights.min():g}"
             raise OptionError(f"Weighted sampling needs edge weights of 0 or more, and {request.graph.name} {problem}.")
@@ -105,7 +110,7 @@ class Shadow(_FromSeeds):
     _complexity = "n = b k^h for h hops, whatever L; m <= n d"
 
     def _schedule(self, request: Request) -> UnitSchedule:
-        return _Scopes(self, request, _uniformly)
+        return _Scopes(self, request, partial(_uniformly, request.graph))
 
 
 class _SeedBatches(UnitSchedule):
@@ -117,8 +122,10 @@ class _SeedBatches(UnitSchedule):
 
     def steps(self, epoch: int) -> list[np.ndarray]:
         seeds = self._request.seeds
-        order = self._request.random("shuffle", epoch).permutation(seeds) if self._sampler.shuffle else seeds
-        return in_batches(order, self._sampler.batch_size)
+        if self._sampler.shuffle:
+            graph = self._request.graph
+            seeds = graph._to_rows(self._request.random("shuffle", epoch).permutation(np.sort(graph._to_ids(seeds))))
+        return in_batches(seeds, self._sampler.batch_size)
 
     def _chooser(self, epoch: int, step: int) -> Chooser:
         key = partial(derive_key, self._request.seed, epoch, step)

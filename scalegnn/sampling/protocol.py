@@ -90,11 +90,13 @@ class UnitSchedule(ABC):
         self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
     ) -> Generator[list[Sample], None, None]:
         for step, units in enumerate(self.steps(number)[start:], start):
-            if self.divisible:
-                pieces = np.array_split(np.array_split(units, share[1])[share[0]], min(parts, len(units)))
-                yield [self.sample(piece, number, step) for piece in pieces if len(piece)]
-            else:
-                yield [self.sample(units, number, step).part(*share)]
+            yield self.samples(units, number, step, share, parts)
+
+    def samples(self, units: np.ndarray, epoch: int, step: int, share: Share, parts: int) -> list[Sample]:
+        if not self.divisible:
+            return [self.sample(units, epoch, step).part(*share)]
+        pieces = np.array_split(np.array_split(units, share[1])[share[0]], min(parts, len(units)))
+        return [self.sample(piece, epoch, step) for piece in pieces if len(piece)]
 
     def move_to(self, topology: Topology) -> bool:
         return False

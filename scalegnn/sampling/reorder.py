@@ -27,7 +27,7 @@ def reorder(graph: Graph, path: PathLike, *, parts: int, partitioner: str = "fas
     """
     if not isinstance(graph, Graph):
         raise OptionError(f"`reorder` takes a Graph, not a {type(graph).__name__}. Get one from scalegnn.load.")
-    graph._verify()
+    graph._verify("Partitioning")
     topology, labels, path = graph._topology, graph._labels, Path(path).expanduser()
     starts, order = group(cached_partition(topology, parts, partitioner), parts)
     order = order.astype(np.int64)

@@ -124,9 +124,7 @@ class Normalisation:
     @classmethod
     def of(cls, graph: Graph, fill: float | None) -> "Normalisation":
         """As in PyG, a node's own last self-loop, if it has any, takes the place of the added one."""
-        topology = graph._topology
-        weights = csr.NO_VALUES if topology.weights is None else topology.weights
-        degree, loop = csr.row_sums(topology.indptr, topology.indices, weights, fill)
+        degree, loop = graph._topology.row_sums(fill)
         if (degree < 0).any():
             (node,) = graph._to_ids(degree.argmin(0, keepdims=True))
             raise DataError(

@@ -1,41 +1,40 @@
 """A folder of checkpoints. Only rank 0 touches it, so hosts need share no disk. docs/formats.md specifies it."""
 
+import fnmatch
+import os
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from scalegnn import ranks
 from scalegnn.distributed.joining import agent_id
-from scalegnn.distributed.world import World
+from scalegnn.distributed.world import ALONE, World
 from scalegnn.errors import DataError, OptionError, StorageError
-from scalegnn.files import atomic_file, writing
+from scalegnn.files import cache_folder
 from scalegnn.options import TrainerOptions
 from scalegnn.progress import warn
+from scalegnn.training.shelves import Bucket, Folder, shelf_at
 from scalegnn.training.state import from_bytes, to_bytes
 
 _NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
+def checkpoints_in(folder: Folder | Bucket) -> list[str]:
     """The newest first."""
-    found = {int(match[1]): path for path in folder.glob("*") if (match := _NAME.fullmatch(path.name))}
+    found = {int(match[1]): name for name in folder.names() if (match := _NAME.fullmatch(name))}
     return [found[number] for number in sorted(found, reverse=True)]
 
 
-def newest(folder: Path) -> tuple[Path, bytes] | None:
+def newest(folder: Folder | Bucket) -> tuple[str, bytes] | None:
     """The newest checkpoint that is whole. None only if there is none at all."""
-    for path in (paths := checkpoints_in(folder)):
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
-        if from_bytes(content, path) is not None:
-            return path, content
-        warn(f"{path} is damaged, and is passed over.")
-    if paths:
+    for name in (names := checkpoints_in(folder)):
+        if from_bytes(content := folder.read(name), f"{folder}/{name}") is not None:
+            return name, content
+        warn(f"{folder}/{name} is damaged, and is passed over.")
+    if names:
         raise DataError(f"Every checkpoint in {folder} is damaged. To start again, delete them.")
     return None
 
@@ -44,18 +43,23 @@ class Checkpoints:
     """`saved` is the state to go on from, if there is one."""
 
     def __init__(self, options: TrainerOptions, world: World) -> None:
-        self.folder, self._options, self._world = Path(options.checkpoint).expanduser(), options, world
-        self._kept: Path | None = None
+        self.folder, self._options, self._world = shelf_at(options.checkpoint), options, world
+        self._kept: str | None = None
         self._written = time.monotonic()
         self._agents = sorted({agent for agent in world.every(agent_id()) if agent})
         found = world.on_first(self._open)
         self.saved = None if found is None else from_bytes(found, self.folder)
         self._latest: bytes | None = None
 
+    @classmethod
+    def for_rescue(cls, options: TrainerOptions) -> "Checkpoints":
+        """For a run that was to keep none."""
+        folder = cache_folder() / "rescued" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        return cls(replace(options, checkpoint=folder, overwrite=True), ALONE)
+
     def _open(self) -> bytes | None:
         options = self._options
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.create()
         self._known = checkpoints_in(self.folder)[:1]
         if options.overwrite:  # the old ones go with the first write. But a restart must not start afresh again
             with suppress(DataError):
@@ -96,12 +100,10 @@ class Checkpoints:
         if self._world.rank == 0:
             self._check_still_ours()
             earlier = checkpoints_in(self.folder)
-            number = 1 + int(earlier[0].stem.rpartition("-")[2]) if earlier else 1
-            with atomic_file(path := self.folder / f"checkpoint-{number:06}.safetensors") as partial:
-                partial.write_bytes(content)
-            self._known = [path]
-            with writing(self.folder):
-                for old in {*earlier, *self.folder.glob(".checkpoint-*.partial-*")} - {self._kept}:
-                    old.unlink(missing_ok=True)
-            self._kept = path
+            number = 1 + int(re.sub(r"\D", "", earlier[0])) if earlier else 1
+            self.folder.write(name := f"checkpoint-{number:06}.safetensors", content)
+            self._known = [name]
+            for old in {*earlier, *fnmatch.filter(self.folder.names(), ".checkpoint-*.partial-*")} - {self._kept}:
+                self.folder.delete(old)
+            self._kept = name
         self._written, self._latest = time.monotonic(), content

@@ -16,10 +16,13 @@ from scalegnn.options import FitOptions, changed, unknown
 from scalegnn.planning.workload import Workload
 from scalegnn.progress import warn
 from scalegnn.sampling import Neighbor
+from scalegnn.storage.rotation import schedule_for
 from scalegnn.training.limits import check_ending
 from scalegnn.training.optimization import Optimization
 from scalegnn.training.tasks import NodeTask
 
+# ClusterGCN's recipe for ogbn-products mixes as many.
+_LEAST_PARTS_MIXED = 32
 _WITH_CHECKPOINTS = {"resume", "overwrite", "checkpoint_steps", "checkpoint_seconds"}
 _WITHOUT_TRAINING = {
     "correct_and_smooth",
@@ -66,7 +69,7 @@ def check_planned(work: Workload, fitting: FitOptions) -> None:
         optimization = Optimization(work.model, options, Precision("fp32", cpu))
         optimization.begin(None if fitting.open_ended else 1, 1, minimize=False, validates=validates)
     if options.eval_fanout and work.executor.hops is not None:
-        Neighbor(options.eval_fanout)._schedule(request_for(work.executor, work.graph, task.training_seeds, 0))
+        schedule_for(Neighbor(options.eval_fanout), request_for(work.executor, work.graph, task.training_seeds, 0))
 
 
 def check_representation(work: Workload, device: torch.device) -> None:
@@ -83,6 +86,24 @@ def warn_of_sampled_sums(work: Workload) -> bool:
             "Sampled validation is reported too; if it is much better, set `eval_fanout`."
         )
     return found
+
+
+def warn_of_lost_edges(work: Workload) -> None:
+    if (kept := work.schedule.facts.get("edges_in_window", 1)) < 0.5 and work.executor.blocks != 0:
+        advice = (
+            "Raise `cache_size`."
+            if work.graph._layout
+            else "`scalegnn import --to URL` stores it by partition, which keeps more."
+        )
+        warn(f"{work.graph._shortfall}, and the nodes at hand keep only {kept:.0%} of their edges. {advice}")
+    elif (
+        work.graph._layout
+        and (parts := work.schedule.facts.get("parts_in_window", _LEAST_PARTS_MIXED)) < _LEAST_PARTS_MIXED
+    ):
+        warn(
+            f"{work.graph._shortfall}, so a batch draws on only {max(1, parts)} parts, and may lack most classes. That "
+            "slows learning. Raise `cache_size`."
+        )
 
 
 def warn_of_direction(work: Workload) -> None:

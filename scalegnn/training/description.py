@@ -26,7 +26,13 @@ def announcement(trainer: "Trainer") -> Iterator[str]:
         setup = trainer._setup.describe(graph.num_nodes, table_row_bytes(trainer._work))
         chunk = format_bytes(trainer._placement.chunk_bytes(Workspace(trainer._memory, graph.num_nodes)))
         yield f"{where}{threads}, in {setup}; inference in chunks of {chunk}."
-    if "edges_kept" in (facts := trainer._schedule.facts):
+    if "windows" in (facts := trainer._schedule.facts):
+        yield (
+            f"{graph._shortfall}: an epoch goes through {facts['windows']:,} windows of parts, with "
+            f"{facts['resident_nodes']:,} hot nodes in each, and keeps about "
+            f"{facts['edges_in_window']:.0%} of the edges."
+        )
+    if "edges_kept" in facts:
         yield (
             f"{facts['parts']:,} parts hold {facts['edges_inside_parts']:.1%} of the edges, and an epoch's "
             f"batches {facts['edges_kept']:.1%}."

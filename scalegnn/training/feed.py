@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from scalegnn.algorithms.executors import Executor, sources_of
 from scalegnn.graph.batch import Batch, Inputs, Sample, bare
+from scalegnn.graph.features import RemoteFeatures
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import Placement
@@ -24,6 +26,9 @@ def placed_sources(executor: Executor, graph: Graph, placement: Placement) -> li
 
 
 def fetch(executor: Executor, graph: Graph, placement: Placement, sample: Sample) -> Inputs:
+    if (window := sample.window) is not None:
+        inputs = executor.fetch(sample, [placement.passing(window.features)])
+        return placement.move(replace(inputs, blocks=tuple(map(window.in_graph, inputs.blocks))))
     # Features that are not all on the device are looked up by ids on the host.
     sample = placement.move(sample) if placement.name == "device" and executor.blocks else sample
     return placement.move(executor.fetch(sample, placed_sources(executor, graph, placement)))
@@ -101,10 +106,11 @@ class Feed:
 
     def _staged(self, steps: Iterator[list[Sample]], parts: int) -> Iterator[tuple[list[Batch], Any]]:
         placement = self._placement
+        ahead = placement.name != "host" or isinstance(self._graph._features, RemoteFeatures)
         while True:
             with placement.aside():
                 if (samples := next(steps, None)) is None:
                     return
-                batches = [self.batch(one, fetched=parts == 1 and placement.name != "host") for one in samples]
+                batches = [self.batch(one, fetched=parts == 1 and ahead) for one in samples]
                 mark = placement.mark()
             yield batches, mark

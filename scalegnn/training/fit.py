@@ -2,20 +2,21 @@
 
 import signal
 import time
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from scalegnn.errors import OptionError
+from scalegnn.errors import DataError, OptionError, StorageError
 from scalegnn.hardware.devices import forked_generators, peak_device_bytes, reset_peak
 from scalegnn.hardware.memory import PeakMemory
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import MAX_EPOCHS, FitOptions, changed
 from scalegnn.progress import Progress, warn
 from scalegnn.training.best import Best
+from scalegnn.training.checkpoints import Checkpoints
 from scalegnn.training.description import configuration
 from scalegnn.training.limits import choose_limits
 from scalegnn.training.position import OpenEpoch, Position, capture, restore
@@ -39,6 +40,7 @@ class Fit:
         self._best = Best(trainer.model, trainer._metric, minimize=trainer._minimize)
         self._signals = Signals()
         self._smoothed: float | None = None
+        self._all_traffic: dict[str, float] | None = None
 
     def run(self) -> Result:
         trainer, trains = self._trainer, self._trainer._executor.trains
@@ -56,6 +58,7 @@ class Fit:
                 ended = self._train() if trains else "done"
                 self._spread_labels()
             peak.private = round(trainer._world.sum([peak.private])[0])
+            self._all_traffic = trainer._over_ranks(self._traffic())
             stopped_by = ended
         except (KeyboardInterrupt, SystemExit):
             stopped_by = "interruption"
@@ -100,7 +103,8 @@ class Fit:
             progress.advance(at.steps)
             while at.ended is None:
                 at.open = at.open or OpenEpoch(draw=trainer._next_epoch(), lr=trainer._optimization.lr)
-                self._take_steps(at.open, progress)
+                with self._surviving_outage():
+                    self._take_steps(at.open, progress)
                 epoch = self._close(at.open)
                 progress.report(str(epoch))
                 trainer._optimization.end_epoch(epoch.valid)
@@ -115,6 +119,27 @@ class Fit:
                 if at.ended or number:
                     self._checkpoint(number)
         return at.ended
+
+    @contextmanager
+    def _surviving_outage(self) -> Iterator[None]:
+        """A store that fails ends a step before any weight changes, so the run can go on from there."""
+        trainer = self._trainer
+        try:
+            yield
+        except (StorageError, DataError, RuntimeError) as error:
+            if trainer.graph._traffic is None or (isinstance(error, RuntimeError) and trainer._world.size == 1):
+                raise
+            if trainer._world.rank or not self._at.steps:
+                raise
+            checkpoints = trainer._checkpoints or Checkpoints.for_rescue(trainer._options)
+            self._at.seconds = time.perf_counter() - self._start
+            checkpoints.write(capture(trainer, self._at, self._best))
+            if isinstance(error, RuntimeError):  # another rank has met the failure, and left
+                raise
+            how = "`resume`" if trainer._checkpoints else "that as `checkpoint`, and `resume`,"
+            raise type(error)(
+                f"{error} Step {self._at.steps:,} has a checkpoint in {checkpoints.folder}. Set {how} to go on from it."
+            ) from None
 
     def _resume(self, saved: dict[str, Any]) -> None:
         at = self._at = restore(self._trainer, saved, self._best)
@@ -137,7 +162,9 @@ class Fit:
         trainer.model.train()
         eager = trainer.device.type == "cpu" or any(callback._needs_each_step for callback in trainer._callbacks)
         pending: list[Step] = []
-        with closing(trainer._stepper.epoch(epoch.draw, epoch.steps, at.steps, watch)) as steps:
+        before = self._traffic()
+        with closing(trainer._stepper.epoch(epoch.draw, epoch.steps, at.steps, watch)) as steps, ExitStack() as ending:
+            ending.callback(self._count, pending, epoch, watch)
             while epoch.steps < self._limits.steps_per_epoch and at.steps < self._limits.steps:
                 with watch.section("step"):
                     pending.append(next(steps))
@@ -151,19 +178,24 @@ class Fit:
                 if number or due:
                     self._count(pending, epoch, watch)
                     self._checkpoint(number)
-        self._count(pending, epoch, watch)
+        if before and (after := self._traffic()):
+            epoch.traffic = {name: after[name] - before[name] for name in after}
+
+    def _traffic(self) -> dict[str, float] | None:
+        traffic = self._trainer.graph._traffic
+        return traffic.counts() if traffic else None
 
     def _count(self, pending: list[Step], epoch: OpenEpoch, watch: Stopwatch) -> None:
         """Read the losses of the latest steps. This waits for the device."""
         with watch.section("step"):
             totals = torch.stack([step.total for step in pending]).tolist() if pending else []
         epoch.seconds = dict(watch.seconds)
-        for number, (step, total) in enumerate(zip(pending, totals, strict=True), self._at.steps - len(pending) + 1):
+        steps, pending[:] = list(pending), []
+        for number, (step, total) in enumerate(zip(steps, totals, strict=True), self._at.steps - len(steps) + 1):
             check_finite(total, number)
             epoch.total, epoch.mass, epoch.seeds = epoch.total + total, epoch.mass + step.mass, epoch.seeds + step.seeds
             for callback in self._trainer._callbacks:
                 callback.on_step_end(self._trainer, number, total / (step.mass or 1))
-        pending.clear()
 
     def _confer(self) -> tuple[int, bool]:
         """A signal that any rank has had, and whether a checkpoint is due. One rank's `stop` holds for all."""
@@ -191,11 +223,12 @@ class Fit:
             warn(
                 "No batch of an epoch held a labelled training node. Check the sampler's seeds, or enlarge its batches."
             )
+        traffic = trainer._over_ranks(open.traffic)
         number, scores, sampled = len(at.epochs) + 1, None, None
         last = at.steps >= limits.steps or trainer._stop_requested
         if limits.eval_every and (number % limits.eval_every == 0 or last):
             try:
-                with watch.section("valid"), self._signals.prompt():
+                with self._surviving_outage(), watch.section("valid"), self._signals.prompt():
                     scores = self._validate(trainer._options.eval_fanout)
                     if trainer._sampled_validation:
                         sampled = self._validate(trainer._sampled_validation)[trainer._metric]
@@ -218,6 +251,7 @@ class Fit:
             nodes_per_second=open.seeds / step,
             steps=open.steps,
             lr=open.lr,
+            storage=traffic,
         )
         at.epochs.append(epoch)
         at.open = None
@@ -255,5 +289,6 @@ class Fit:
             peak_mapped_bytes=peak.mapped,
             peak_device_bytes=peak_device_bytes(trainer.device),
             world_size=trainer._world.size,
+            storage=self._all_traffic,
             config=configuration(trainer, self._options),
         )

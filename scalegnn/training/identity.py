@@ -52,7 +52,7 @@ def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
         {
             "graph": {"nodes": graph.num_nodes, "edges": graph.num_edges, "task": graph.task, **dict(digests[:3])},
             "model": {"class": type(model).__name__, **(vars(built) if built else {}), **dict(digests[3:])},
-            "sampler": {"kind": name_of(sampler), **vars(sampler)},
+            "sampler": {"kind": name_of(sampler), **vars(sampler), "buffer of parts, in bytes": work.buffer_bytes},
             "training": {name: getattr(work.options, name) for name in _DECISIVE},
         }
     )

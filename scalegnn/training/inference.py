@@ -6,6 +6,7 @@ one's projection of the rows, when that is narrower: for the usual last layer, c
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,22 @@ class ExactInference:
     def rows(self) -> int:
         """The rows that this rank computes, over all layers."""
         return sum(self._own(size[1]).stop - self._own(size[1]).start for size in self.sizes)
+
+    @property
+    def peak_bytes(self) -> int:
+        """A bound on the activations that exist together, for a graph whose features are not at hand."""
+        executor = self._executor
+        if executor.tables is not None:
+            return 0
+        widths = [self._graph.num_features, *[executor.model.hidden_channels] * (executor.depth - 1), 0]
+        kept = [4 * len(nodes) * width for nodes, width in zip(self._nodes, widths, strict=True)]
+        jumped = (
+            4
+            * len(self._wanted)
+            * executor.model.hidden_channels
+            * (executor.has_head + executor.depth * executor.jumps)
+        )
+        return jumped + max(map(sum, pairwise(kept)))
 
     def _sharing(self, count: int) -> World:
         """Those who divide so many rows among them."""
@@ -145,7 +162,7 @@ class ExactInference:
     def _in_cache_order(self) -> list[np.ndarray]:
         """Each layer's nodes with neighbours together, where that pays. It halves the time of aggregation."""
         topology = self._graph._topology
-        small = topology.num_nodes < _LEAST_NODES_TO_ORDER
+        small = topology.num_nodes < _LEAST_NODES_TO_ORDER or self._graph._shortfall  # or read in its own order
         if small or self._placement.name == "device" or sum(size[2] for size in self.sizes) < topology.num_edges:
             return self._nodes
         order = neighbourly_order(topology.indptr, topology.indices)

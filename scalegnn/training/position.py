@@ -25,6 +25,7 @@ class OpenEpoch:
     mass: float = 0.0
     seeds: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
+    traffic: dict[str, float] | None = None
 
 
 @dataclass(kw_only=True)

@@ -1,7 +1,9 @@
 """A model's outputs for any nodes: exactly where that can be done, else by sampling."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,6 +13,7 @@ import xxhash
 from torch import nn
 from torch_geometric.nn import LabelPropagation
 
+from scalegnn import ranks
 from scalegnn.algorithms.executors import Execution, Executor, make_executor, request_for
 from scalegnn.algorithms.label_spreading import LabelExecutor, LabelSpreading
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
@@ -18,6 +21,7 @@ from scalegnn.algorithms.probes import evaluating
 from scalegnn.algorithms.reach import layer_nodes, layer_sizes
 from scalegnn.algorithms.subgraph import SubgraphExecutor
 from scalegnn.distributed.world import ALONE, World
+from scalegnn.files import spill_folder
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
@@ -26,10 +30,11 @@ from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 from scalegnn.kernels.random import derive_key
-from scalegnn.options import SmoothingOptions, TrainerOptions
+from scalegnn.options import SmoothingOptions, TrainerOptions, default_fanout
 from scalegnn.progress import Progress, format_bytes, warn
 from scalegnn.sampling import Full, Neighbor
 from scalegnn.sampling.protocol import Sampler, Schedule
+from scalegnn.storage.rotation import schedule_for
 from scalegnn.training.feed import fetch
 from scalegnn.training.inference import ExactInference
 
@@ -52,7 +57,8 @@ class Predictor:
     ) -> None:
         self._executor, self._graph, self._outputs = executor, graph, outputs
         self._fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
-        self._placement, self._world, self._warned = placement, world, False
+        self._placement, self._world, self.has_sampled = placement, world, False
+        self._whole_memory = memory and memory * ranks.local_size()
         self._smoothing = SmoothingOptions(**smoothing) if smoothing else None
         self._spreading = LabelSpreading(graph) if smoothing or not executor.trains else None
         self._spread: tuple[object, np.ndarray] | None = None  # all nodes' scores, and what they depend on
@@ -125,8 +131,12 @@ class Predictor:
         if not len(nodes):
             return np.empty((0, self._outputs), np.float32)
         with evaluating(self._executor):
+            plan = None
             if fanout is None and isinstance(self._executor, LayerwiseExecutor):
                 plan = ExactInference(self._executor, self._graph, nodes, self._placement, world)
+                if any(world.sum([not self._activations_fit(plan, space)])):
+                    plan, fanout = None, self._fallback.fanout
+            if plan is not None:
                 with Progress("Inference", plan.rows, unit="row", show=show) as progress:
                     out = plan.run(space, progress.advance)
             else:
@@ -141,6 +151,8 @@ class Predictor:
 
     def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
         """The cost of predicting the sorted `nodes`, in the executor's unit."""
+        if fanout is None and self._graph._shortfall and not isinstance(self._executor, LayerwiseExecutor):
+            fanout = self._fallback.fanout
         if fanout is None and isinstance(self._executor, LayerwiseExecutor):
             return self._executor.work(
                 layer_sizes(self._executor, self._graph, layer_nodes(self._executor, self._graph, nodes))
@@ -151,19 +163,34 @@ class Predictor:
         sampler: Sampler = Full()
         if fanout is not None:
             sampler = Neighbor(fanout, batch_size=self._fallback.batch_size, shuffle=False)
-        return sampler._schedule(request_for(self._executor, self._graph, nodes, self._seed))
+        request = request_for(self._executor, self._graph, nodes, self._seed)
+        return schedule_for(sampler, replace(request, memory=self._whole_memory))
+
+    def _activations_fit(self, plan: ExactInference, space: Workspace) -> bool:
+        """A streamed graph is one that the disk has no room for, so its activations may have none either."""
+        stored = self._graph._stored
+        if stored is None or not stored.shortfall or space.fits(plan.peak_bytes):
+            return True
+        room = shutil.disk_usage(spill_folder()).free // 2 if stored.disk_bytes is None else stored.disk_bytes
+        if plan.peak_bytes > room:
+            self._say_sampled(
+                f"Exact inference would hold {format_bytes(plan.peak_bytes)}, more than memory and cache allow"
+            )
+        return plan.peak_bytes <= room
+
+    def _say_sampled(self, why: str) -> None:
+        if not self.has_sampled:
+            self.has_sampled = True
+            warn(f"{why}, so predictions are sampled, with fan-outs {list(self._fallback.fanout)}, and not exact.")
 
     def _whole_graph_fits(self, space: Workspace) -> bool:
         assert isinstance(self._executor, SubgraphExecutor)
         needed = self._executor.peak_bytes(self._graph.num_nodes, self._graph.num_edges)
-        if self._placement.has_room(space, needed):
+        if not self._graph._shortfall and self._placement.has_room(space, needed):
             return True
-        if not self._warned:
-            self._warned = True
-            warn(
-                f"This model would need about {format_bytes(needed)} for the whole graph, so its predictions "
-                f"are sampled, with fan-outs {list(self._fallback.fanout)}, and not exact."
-            )
+        self._say_sampled(
+            self._graph._shortfall or f"This model would need about {format_bytes(needed)} for the whole graph"
+        )
         return False
 
     def _by_batches(
@@ -172,12 +199,12 @@ class Predictor:
         """Each rank takes a run of whole batches, so that they are those of one process."""
         schedule, (out,) = self.schedule(nodes, fanout), space.matrices(len(nodes), self._outputs)
         steps = world.run_of(len(schedule))
-        done, out[:] = steps.start * self._fallback.batch_size, 0
+        out[:] = 0
         with Progress("Inference", steps.stop - steps.start, unit="step", show=show) as progress:
             for (sample,) in islice(schedule.epoch(0, start=steps.start), steps.stop - steps.start):
-                rows = self._executor(fetch(self._executor, self._graph, self._placement, sample), Stopwatch())
-                out[done : done + len(rows)] = rows.cpu().numpy()
-                done += len(rows)
+                if len(sample.seeds):
+                    rows = self._executor(fetch(self._executor, self._graph, self._placement, sample), Stopwatch())
+                    out[np.searchsorted(nodes, sample.seeds)] = rows.cpu().numpy()
                 progress.advance()
         world.add_up(torch.from_numpy(out), self._placement.device)
         return out
@@ -196,7 +223,7 @@ def predictor_for(model: nn.Module, graph: Graph, options: TrainerOptions) -> Pr
         graph,
         outputs,
         placement,
-        fallback=Neighbor(),
+        fallback=Neighbor(default_fanout(max(1, executor.depth))),
         memory=options.memory,
         seed=0,
         smoothing=options.correct_and_smooth,

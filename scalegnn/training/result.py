@@ -23,6 +23,7 @@ class Epoch:
     nodes_per_second: float  # seeds
     steps: int
     lr: float
+    storage: dict[str, float] | None = None  # for a remote graph: the traffic of its steps
 
     def __str__(self) -> str:
         valid = "" if self.valid is None else f"  valid {self.valid:.4f}"
@@ -52,6 +53,7 @@ class Result:
     peak_mapped_bytes: int
     peak_device_bytes: int = 0
     world_size: int = 1
+    storage: dict[str, float] | None = None  # for a remote graph: all its traffic since it was loaded
     config: dict[str, Any] = field(repr=False)
 
     @classmethod

@@ -11,11 +11,13 @@ import safetensors.torch
 from torch import nn
 
 from scalegnn.algorithms.models import build_model
-from scalegnn.errors import DataError, ScaleGNNError
-from scalegnn.files import atomic_file, atomic_folder, check_replaceable, read_document
+from scalegnn.errors import DataError, ScaleGNNError, StorageError
+from scalegnn.files import PathLike, atomic_file, atomic_folder, check_replaceable, parse_document, read_document
 from scalegnn.options import ModelOptions
 from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.result import jsonable
+from scalegnn.training.shelves import Bucket, Folder, shelf_at
+from scalegnn.urls import is_url
 
 FORMAT, VERSION = "scalegnn-run", 1
 CONFIG, HISTORY, WEIGHTS = "config.json", "history.json", "model.safetensors"
@@ -29,22 +31,35 @@ def _own_files(folder: Path) -> set[str]:
             read_document(folder / CONFIG, kind=FORMAT, version=VERSION)
     except ScaleGNNError:
         return set()
-    if unfinished and not checkpoints_in(folder / CHECKPOINTS):
+    if unfinished and not checkpoints_in(Folder(folder / CHECKPOINTS)):
         return {CHECKPOINTS}
     return {CONFIG, HISTORY, WEIGHTS, CHECKPOINTS, *(path.name for path in folder.glob(".*.partial-*"))}
 
 
-def check_destination(path: Path) -> None:
-    check_replaceable(path, _own_files)
+def check_destination(place: PathLike) -> None:
+    if not is_url(place):
+        check_replaceable(Path(place).expanduser(), _own_files)
+        return
+    names = (bucket := Bucket(str(place))).names()
+    if CONFIG in names:
+        parse_document(bucket.read(CONFIG), f"{bucket}/{CONFIG}", kind=FORMAT, version=VERSION)
+    if others := sorted(name for name in names - {CONFIG, HISTORY, WEIGHTS} if not name.startswith(f"{CHECKPOINTS}/")):
+        raise StorageError(f"{bucket} holds {others[0]!r}, which is no part of a run. Choose a new name.")
 
 
-def save_run(path: Path, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None) -> None:
+def save_run(place: PathLike, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
     weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
     documents = {HISTORY: history, CONFIG: {"format": FORMAT, "version": VERSION, **config}}
     files = {WEIGHTS: safetensors.torch.save(weights)}
     files |= {name: json.dumps(jsonable(document), indent=1).encode() + b"\n" for name, document in documents.items()}
-    if not (path / CHECKPOINTS).is_dir():
+    if is_url(place):
+        check_destination(place)
+        (bucket := Bucket(str(place))).delete(CONFIG)
+        for name in (WEIGHTS, HISTORY, CONFIG):
+            bucket.write(name, files[name])
+        return
+    if not ((path := Path(place).expanduser()) / CHECKPOINTS).is_dir():
         with atomic_folder(path, owned=_own_files) as folder:
             for name, content in files.items():
                 (folder / name).write_bytes(content)
@@ -54,7 +69,7 @@ def save_run(path: Path, model: nn.Module, config: dict[str, Any], history: dict
     with ExitStack() as staged:
         for name in (CONFIG, HISTORY, WEIGHTS):
             staged.enter_context(atomic_file(path / name)).write_bytes(files[name])
-        if checkpoints_in(path / CHECKPOINTS):
+        if checkpoints_in(Folder(path / CHECKPOINTS)):
             (path / CONFIG).unlink(missing_ok=True)  # it comes back last, so it never describes other weights
 
 
@@ -69,25 +84,25 @@ class Run:
     labels: str | None  # a hash of the training labels, if predictions are made from them
 
 
-def open_run(path: Path) -> Run:
-    if not (path / CONFIG).is_file():
+def open_run(place: PathLike) -> Run:
+    if CONFIG not in (path := shelf_at(place)).names():
         raise DataError(f"{path} is not a saved run: it has no {CONFIG}. `scalegnn train --out` makes one.")
-    config = read_document(path / CONFIG, kind=FORMAT, version=VERSION)
+    config = parse_document(path.read(CONFIG), f"{path}/{CONFIG}", kind=FORMAT, version=VERSION)
     try:
         graph, described = config["graph"], config["model"]
         if described["options"] is None:
             raise DataError(
                 f"{path} holds a {described['class']} that the command line cannot build. Build it in Python, and "
-                f"call model.load_state_dict(safetensors.torch.load_file({str(path / WEIGHTS)!r}))."
+                f"call model.load_state_dict(safetensors.torch.load_file({f'{path}/{WEIGHTS}'!r}))."
             )
         model = build_model(ModelOptions(**described["options"]), graph["features"], described["outputs"])
         smoothing = config["trainer"].get("correct_and_smooth") or None
         known = graph["origin"], graph["fingerprint"], smoothing, graph.get("training_labels")
         run = Run(model, graph["task"], graph["features"], *known)
     except (KeyError, TypeError) as error:
-        raise DataError(f"{path / CONFIG} is damaged ({error!r}).") from error
+        raise DataError(f"{path}/{CONFIG} is damaged ({error!r}).") from error
     try:
-        model.load_state_dict(safetensors.torch.load_file(path / WEIGHTS))
+        model.load_state_dict(safetensors.torch.load(path.read(WEIGHTS)))
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        raise DataError(f"Cannot load the weights in {path / WEIGHTS}: {error}") from error
+        raise DataError(f"Cannot load the weights in {path}/{WEIGHTS}: {error}") from error
     return run

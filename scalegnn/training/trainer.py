@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from scalegnn.errors import OptionError
 from scalegnn.files import PathLike
 from scalegnn.graph.batch import Batch
 from scalegnn.graph.ids import select_nodes
+from scalegnn.graph.traffic import with_rates
 from scalegnn.hardware.devices import choose_device, claim_device
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.memory import release_idle
@@ -45,7 +45,13 @@ from scalegnn.progress import say
 from scalegnn.sampling import Labor, Neighbor
 from scalegnn.training.callbacks import Callback, TensorBoard
 from scalegnn.training.checkpoints import Checkpoints
-from scalegnn.training.checks import check_options, check_representation, warn_of_direction, warn_of_sampled_sums
+from scalegnn.training.checks import (
+    check_options,
+    check_representation,
+    warn_of_direction,
+    warn_of_lost_edges,
+    warn_of_sampled_sums,
+)
 from scalegnn.training.description import announcement, configuration
 from scalegnn.training.feed import Feed
 from scalegnn.training.fit import Fit
@@ -110,7 +116,7 @@ class Trainer:
                 )
             self._set_up_training(self._work)
             self._set_up_prediction(self._work)
-            if self._checkpoints:
+            if (self._checkpoints or self.graph._traffic) and self._executor.trains:
                 self._identity["training"] |= identity_of_objects(self._optimization, self._metric, loss)
             if self._checkpoints and (saved := self._checkpoints.saved):
                 self._check_resumable(saved)
@@ -155,7 +161,7 @@ class Trainer:
             picked = automatic(work, self._machine()) if world.rank == 0 else work
             choices = world.first(choices_of(picked, self.device, "", 1, 0))
             work = picked if world.rank == 0 else with_choices(work, choices, self.device, world.size)
-        if self._checkpoints or world.size > 1:
+        if self._checkpoints or world.size > 1 or self.graph._traffic:
             self._identity = identity_of(work)
             for other in world.every(self._identity):
                 check_same(self._identity, other, "Another rank", "Give every rank the same.")
@@ -206,6 +212,7 @@ class Trainer:
             self._predictor.schedule(self._task.training_seeds, chosen.eval_fanout)
         self._sampled_validation = nearest.fanout if warn_of_sampled_sums(work) else None
         warn_of_direction(work)
+        warn_of_lost_edges(work)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -328,13 +335,13 @@ class Trainer:
             return self._executor(inputs, watch).float()
 
     def save(self, path: PathLike) -> None:
-        """Write configuration, history and weights to the folder `path`. Only another run is replaced.
+        """Write configuration, history and weights to a folder or an object store. Only another run is replaced.
 
         With several ranks, only rank 0 writes.
         """
-        self._save(Path(path).expanduser(), self.result.to_dict() if self.result else None)
+        self._save(path, self.result.to_dict() if self.result else None)
 
-    def _save(self, path: Path, history: dict[str, Any] | None) -> None:
+    def _save(self, path: PathLike, history: dict[str, Any] | None) -> None:
         if self._world.rank:
             return
         config = self.result.config if self.result else configuration(self, None)
@@ -342,6 +349,14 @@ class Trainer:
         if self._predictor.spreads_labels:
             graph["training_labels"] = LabelSpreading(self.graph).fingerprint()
         save_run(path, self.model, config | {"graph": graph}, history)
+
+    def _over_ranks(self, traffic: dict[str, float] | None) -> dict[str, float] | None:
+        """The sum of every rank's counts, and the mean of their waiting."""
+        if traffic is None:
+            return None
+        every = self._world.every(traffic)
+        total = {name: sum(one[name] for one in every) for name in traffic}
+        return with_rates(total | {"waiting_seconds": total["waiting_seconds"] / len(every)})
 
     def _next_epoch(self) -> int:
         self._epochs_begun += 1

@@ -1,0 +1,76 @@
+"""Features from a store that hands out single rows, behind a cache of the hottest."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from scalegnn.graph.features import ArrayFeatures
+from scalegnn.graph.hot import hottest
+from scalegnn.graph.topology import Topology
+from scalegnn.graph.traffic import Traffic
+from scalegnn.kernels import products
+from scalegnn.kernels.sample import take
+from scalegnn.progress import Progress
+
+_ROWS_AT_ONCE = 1 << 16
+# Makes room for so many rows, calls the function with it unless it already holds them, and returns it.
+Keeper = Callable[[int, Callable[[np.ndarray], None]], np.ndarray]
+
+
+class HotRows:
+    """`stored` tells the shape and format, and `fetch` gets rows in that format. The cache fills on first use."""
+
+    def __init__(
+        self,
+        stored: ArrayFeatures,
+        fetch: Callable[[np.ndarray], np.ndarray],
+        topology: Topology,
+        size: int,
+        traffic: Traffic,
+        keep: Keeper | None = None,
+    ) -> None:
+        self.shape, self.format, self.arrays = stored.shape, stored.format, stored.arrays
+        self._stored, self._fetch, self._topology, self._traffic, self._keep = stored, fetch, topology, traffic, keep
+        self._row_bytes = self.shape[1] * stored.array.dtype.itemsize
+        self._count = min(self.shape[0], size // max(1, self._row_bytes))
+        self._cache: Any = None
+        self._lock = threading.Lock()
+
+    def _fetched(self, ids: np.ndarray) -> np.ndarray:
+        self._traffic.add(fetched_bytes=len(ids) * self._row_bytes)
+        with self._traffic.waiting():
+            return self._fetch(ids)
+
+    def _fill(self) -> None:
+        hot = np.sort(hottest(self._topology, self._count))
+        self._slot_of = np.full(self.shape[0], -1, np.int32 if len(hot) < 2**31 else np.int64)
+        self._slot_of[hot] = np.arange(len(hot))
+
+        def fill(out: np.ndarray) -> None:
+            with Progress("Fetching the hottest rows", len(hot), unit="row") as progress:
+                for start in range(0, len(hot), _ROWS_AT_ONCE):
+                    out[start : start + _ROWS_AT_ONCE] = self._fetched(some := hot[start : start + _ROWS_AT_ONCE])
+                    progress.advance(len(some))
+
+        if self._keep and len(hot):
+            self._cache = self._keep(len(hot), fill)
+        else:
+            fill(cache := np.empty((len(hot), self.shape[1]), self._stored.array.dtype))
+            self._cache = cache
+
+    def rows(self, ids: np.ndarray) -> ArrayFeatures:
+        with self._lock:
+            if self._cache is None:
+                self._fill()
+        slots, out = take(self._slot_of, ids), np.empty((len(ids), self.shape[1]), self._cache.dtype)
+        if len(self._cache):
+            products.copy_rows(self._cache, slots.clip(min=0), out)
+        if len(missed := np.flatnonzero(slots < 0)):
+            out[missed] = self._fetched(ids[missed].astype(np.int64))
+        self._traffic.add(memory_hit_bytes=(len(ids) - len(missed)) * self._row_bytes)
+        return ArrayFeatures(out, self._stored.affine)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return self.rows(ids).read(np.arange(len(ids)))

@@ -1,0 +1,187 @@
+"""S3, Google Cloud Storage, Azure and plain HTTP, through obstore."""
+
+import configparser
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scalegnn.errors import OptionError, StorageError
+from scalegnn.graph.stored import MANIFEST
+from scalegnn.storage.stores import Entry, WritableStore, chunk_bytes, place_of, span_bytes, total_bytes
+from scalegnn.urls import shown, without_secrets
+
+_SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl", "http", "https")
+_ENDPOINTS = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(ENDPOINT|BASE_URL)\w*")
+# An upload that is cut off loses at most one piece of this size.
+_PIECE_BYTES = 256 << 20
+_PART_BYTES = 16 << 20
+_ARRAY = re.compile(r"[\w-]+-[0-9a-f]{16}\.bin(\.\d+)?")
+_LASTING = re.compile(r"status code: (?!408|429)[34]\d\d|redirect|certificate|builder error", re.IGNORECASE)
+_NO_RANGES = "Range request not supported"
+# obstore's threads do not survive a fork, and a request there would hang.
+_first_user: list[int] = []
+
+
+def _profile() -> dict[str, str]:
+    """The keys in AWS's shared credentials file, which obstore does not read."""
+    if any(name in os.environ for name in ("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE", "AWS_WEB_IDENTITY_TOKEN_FILE")):
+        return {}
+    parser = configparser.RawConfigParser()
+    with suppress(configparser.Error, UnicodeError):
+        parser.read(Path(os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser())
+    section = os.environ.get("AWS_PROFILE", "default")
+    keys = ("access_key_id", "secret_access_key", "session_token")
+    found = {key: parser.get(section, f"aws_{key}", fallback="") for key in keys}
+    if "AWS_PROFILE" in os.environ and not found["access_key_id"]:
+        raise OptionError(
+            f"AWS's credentials file has no keys for the profile {section!r}. Export them, as "
+            "`aws configure export-credentials --format env` does."
+        )
+    return {key: value for key, value in found.items() if value}
+
+
+class ObjectStore(WritableStore):
+    def __init__(self, url: str, retry_seconds: float) -> None:
+        super().__init__(url, retry_seconds)
+        scheme = url.partition(":")[0]
+        if scheme not in _SCHEMES:
+            raise OptionError(f"Cannot reach {self.url}. A URL starts with s3, gs, az, http, https or redis.")
+        if shown(url) != url:
+            raise OptionError(f"Give {self.url} no login or query. Credentials go in environment variables.")
+        try:
+            import obstore
+            import obstore.exceptions
+            import obstore.store
+        except ImportError as error:
+            raise OptionError("Object stores need their package: pip install obstore.") from error
+        self._library, self._errors = obstore, obstore.exceptions
+        self._keys: dict[str, Any] = _profile() if scheme.startswith("s3") else {}
+        self._bodies: dict[str, tuple[Iterator[Any], int, bytes]] | None = None
+        self._one_body = threading.Lock()
+        endpoints = [url, *(value for name, value in os.environ.items() if _ENDPOINTS.fullmatch(name))]
+        plain = any(one.startswith("http://") for one in endpoints) or "AZURE_STORAGE_USE_EMULATOR" in os.environ
+        silence = timedelta(seconds=min(60, max(5, retry_seconds / 2)))
+        client: Any = {"timeout": timedelta(hours=1), "read_timeout": silence} | ({"allow_http": True} if plain else {})
+        try:
+            self._store: Any = obstore.store.from_url(
+                self.url, client_options=client, retry_config={"max_retries": 0}, **self._keys
+            )
+        except (ValueError, self._errors.BaseError) as error:
+            raise OptionError(f"Cannot reach {self.url}: {self._text(error)}.") from None
+
+    def _text(self, error: Exception) -> str:
+        """The first line, without the server's answer, which can repeat a request's signature."""
+        line = re.sub(r"<\?xml.*|<Error>.*", "", str(error).partition("\n")[0])
+        code = re.search(r"<Code>(\w+)</Code>", str(error))
+        line = without_secrets(line, *self._keys.values()).rstrip(" :.")[-300:]
+        return f"{line} ({code[1]})" if code else line
+
+    def _passing(self, error: Exception) -> str | None:
+        passes = isinstance(error, self._errors.GenericError) and not _LASTING.search(str(error).partition("\n")[0])
+        return self._text(error) if passes and _NO_RANGES not in str(error) else None
+
+    def _refusal(self, error: Exception) -> str | None:
+        if isinstance(error, FileNotFoundError | self._errors.NotFoundError):
+            return "there is no such object or bucket. If the graph was replaced, load it again."
+        if isinstance(error, self._errors.PermissionDeniedError | self._errors.UnauthenticatedError):
+            return f"access is denied ({self._text(error)}). Check the credentials in the environment."
+        return f"{self._text(error)}." if isinstance(error, self._errors.BaseError | OSError | ValueError) else None
+
+    def _call(self, verb: str, name: str, send: Callable[[], Any]) -> Any:
+        _first_user[:] = _first_user or [os.getpid()]
+        if _first_user != [os.getpid()]:
+            raise StorageError(f"A forked process cannot {verb} {self.url}. Start it by spawning, or use no workers.")
+        return self._request(f"{verb} {self.url}/{name}", send)
+
+    def get(self, name: str) -> bytes | None:
+        def send() -> bytes | None:
+            with suppress(FileNotFoundError, self._errors.NotFoundError):
+                return bytes(self._library.get(self._store, name).bytes())
+            return None
+
+        return self._call("read", name, send)
+
+    def read(self, entry: Entry, chunks: range) -> Any:
+        (name, start), size = place_of(entry, chunks.start), span_bytes(entry, chunks)
+
+        def send() -> Any:
+            try:
+                if self._bodies is None:
+                    return self._library.get_range(self._store, name, start=start, length=size)
+            except self._errors.BaseError as error:
+                if _NO_RANGES not in str(error):
+                    raise
+                self._bodies, self.parallel = {}, 1
+            with self._one_body:
+                return self._from_whole_body(name, start, size)
+
+        return self._call("read", name, send)
+
+    def _from_whole_body(self, name: str, start: int, size: int) -> bytes:
+        """For a server that sends no ranges. Reads in rising order share one request."""
+        assert self._bodies is not None
+        body, at, held = self._bodies.pop(name, (iter(()), start + 1, b""))
+        if at > start:
+            body, at, held = iter(self._library.get(self._store, name).stream(1 << 20)), 0, b""
+        while at + len(held) < start + size and (more := next(body, None)) is not None:
+            at, held = (at + len(held), bytes(more)) if at + len(held) <= start else (at, held + bytes(more))
+        self._bodies[name] = body, start + size, held[start + size - at :]
+        return held[start - at : start + size - at]
+
+    def put(self, name: str, content: bytes) -> None:
+        self._call("write", name, lambda: self._library.put(self._store, name, content, chunk_size=_PART_BYTES))
+
+    def delete(self, name: str) -> None:
+        def send() -> None:
+            with suppress(FileNotFoundError, self._errors.NotFoundError):
+                self._library.delete(self._store, name)
+
+        self._call("delete", name, send)
+
+    def sizes(self) -> dict[str, int]:
+        """Of every object here, and below."""
+        if "HTTP" in type(self._store).__name__:
+            raise OptionError(f"{self.url} can only be read. Write to a folder, and have the server offer that.")
+        found = self._call("list", "", lambda: self._library.list(self._store).collect())
+        return {one["path"]: one["size"] for one in found}
+
+    def others(self) -> list[str]:
+        return sorted(name for name in self.sizes() if name != MANIFEST and not _ARRAY.fullmatch(name))
+
+    def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
+        pieces = {"piece_chunks": max(1, _PIECE_BYTES // max(1, chunk_bytes(entry)))}
+        name = {"file": f"{entry['file'].removesuffix('.bin')}-{digest}.bin"}
+        return entry | name | (pieces if total_bytes(entry) > _PIECE_BYTES else {})
+
+    def send(self, entry: Entry, array: np.ndarray, advance: Callable[[int], None], *, again: bool) -> None:
+        there, data = {} if again else self.sizes(), array.reshape(-1).view(np.uint8)
+        for name, chunks in _files(entry).items():
+            piece = data[chunks.start * chunk_bytes(entry) : chunks.stop * chunk_bytes(entry)]
+
+            def send(name: str = name, piece: np.ndarray = piece) -> None:
+                parts = (piece[at : at + _PART_BYTES].tobytes() for at in range(0, len(piece), _PART_BYTES))
+                content = parts if len(piece) > _PART_BYTES else piece.tobytes()
+                self._library.put(self._store, name, content, chunk_size=_PART_BYTES, max_concurrency=4)
+
+            if there.get(name) != len(piece):
+                self._call("write", name, send)
+            advance(len(piece))
+
+    def keep_only(self, entries: Iterable[Entry], replaced: set[str]) -> None:
+        kept = {name for entry in entries for name in _files(entry)}
+        for name in self.sizes():
+            if (_ARRAY.fullmatch(name) or name in replaced) and name not in kept:
+                self.delete(name)
+
+
+def _files(entry: Entry) -> dict[str, range]:
+    count = max(1, len(entry["xxh3_64"]))
+    each = entry.get("piece_chunks", count)
+    return {place_of(entry, first)[0]: range(first, min(first + each, count)) for first in range(0, count, each)}

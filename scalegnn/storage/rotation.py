@@ -1,0 +1,132 @@
+"""Sampling from a streamed graph: each epoch deals its runs into windows, and trains on one after another.
+
+The idea is that of MariusGNN's partition buffer (Waleffe et al. 2023).
+"""
+
+from collections.abc import Generator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from scalegnn.errors import OptionError
+from scalegnn.graph.batch import Sample, Window, bare
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.topology import Topology
+from scalegnn.kernels.random import derive_key
+from scalegnn.sampling import Cluster, Labor, Neighbor, Shadow
+from scalegnn.sampling.cluster import PartSchedule
+from scalegnn.sampling.protocol import WHOLE, Request, Sampler, Schedule, Share, UnitSchedule
+from scalegnn.storage.buffer import Buffer
+
+# The steps that were sampled ahead keep the last window alive, so the next but one waits for them.
+_STEPS_BEFORE_LOADING = 4
+
+
+def buffer_of(graph: Graph) -> Buffer | None:
+    return getattr(graph._stored, "buffer", None)
+
+
+def schedule_for(sampler: Sampler, request: Request) -> Schedule:
+    buffer = buffer_of(request.graph)
+    return sampler._schedule(request) if buffer is None else Rotation(sampler, request, buffer)
+
+
+def _shares(total: int, weights: np.ndarray) -> np.ndarray:
+    """Whole numbers of at least 1 that add up to `total`, as nearly in proportion to `weights` as that allows."""
+    beyond = (weights * total / weights.sum() - 1).clip(min=0)
+    marks = np.rint(np.cumsum(beyond) / (beyond.sum() or 1) * (total - len(weights))).astype(np.int64)
+    return 1 + np.diff(marks, prepend=0)
+
+
+class Rotation:
+    """A window's units (seeds or parts) get a share of the epoch's steps, so that batches are nearly equal."""
+
+    exact = weighs_loss = False
+    threadsafe = True
+
+    def __init__(self, sampler: Sampler, request: Request, buffer: Buffer) -> None:
+        graph, layout = request.graph, request.graph._layout
+        self._sampler: Any = sampler
+        self._request, self._buffer, self._division = request, buffer, buffer.divide(request.memory)
+        cuts = self._division.cuts
+        if isinstance(sampler, Cluster) and layout and sampler.parts in (None, layout.num_parts):
+            self._pieces = np.union1d(layout.starts, cuts)
+            units = self._pieces[np.unique(np.searchsorted(self._pieces, request.seeds, "right") - 1)]
+            each, self.divisible = sampler.parts_per_batch, request.layers is None
+        elif isinstance(sampler, Neighbor | Labor | Shadow):
+            units, each, self.divisible = request.seeds, sampler.batch_size, True
+        else:
+            raise OptionError(
+                f"{graph._shortfall}, so batches come from a few parts at a time. That works with the neighbor, labor "
+                f"and shadow samplers, and with cluster on the parts that the graph is stored in; not with {sampler}. "
+                "Use one of those, or raise `cache_size`."
+            )
+        self._units = np.diff(np.searchsorted(units, cuts))
+        self._useful = np.flatnonzero(self._units)
+        size = self._division.run_bytes[self._useful].sum()
+        self._windows = min(len(self._useful), -(-size // self._division.window_bytes))
+        self._steps = int(max(self._windows, -(-len(units) // each)))
+        window = buffer.window(self._plan(0)[0][0], self._division.hot_bytes)
+        self.facts: Mapping[str, float] = {
+            "windows": int(self._windows),
+            "buffer_bytes": self._division.total_bytes,
+            "parts_in_window": int(layout.num_parts * self._division.window_bytes / self._division.run_bytes.sum())
+            if layout
+            else 0,
+            "resident_nodes": window.first,
+            "edges_in_window": window.share_of_edges(),
+        }
+        self._inner(window, self._plan(0)[0][0], 0, 0)  # so that the sampler's own refusals come now
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def move_to(self, topology: Topology) -> bool:
+        return False
+
+    def _plan(self, epoch: int) -> list[tuple[np.ndarray, int]]:
+        """Each window's runs, [runs, 2], and its number of steps."""
+        division, order = self._division, self._useful
+        if getattr(self._sampler, "shuffle", True):
+            order = self._request.random("runs", epoch).permutation(order)
+        middles = np.cumsum(division.run_bytes[order]) - division.run_bytes[order] / 2
+        window_of = (middles * self._windows / division.run_bytes[order].sum()).astype(np.int64)
+        groups = [np.sort(order[window_of == number]) for number in np.unique(window_of)]
+        steps = _shares(self._steps, np.array([self._units[group].sum() for group in groups]))
+        spans = [np.stack([division.cuts[group], division.cuts[group + 1]], axis=1) for group in groups]
+        return list(zip(spans, steps.tolist(), strict=True))
+
+    def _inner(self, window: Window, runs: np.ndarray, epoch: int, number: int) -> tuple[UnitSchedule, np.ndarray]:
+        """The sampler at work on a window, and its units in this epoch's order."""
+        request, rows = self._request, window.rows[window.first :]
+        seeds = np.concatenate([request.seeds[start:stop] for start, stop in np.searchsorted(request.seeds, runs)])
+        small = replace(
+            request,
+            graph=Graph(window.topology, window.features, None, [], name=request.graph.name),
+            seeds=window.first + np.searchsorted(rows, seeds),
+            seed=derive_key(request.seed, "window", number),
+        )
+        if not isinstance(self._sampler, Cluster):
+            inner = self._sampler._schedule(small)
+            return inner, np.concatenate(inner.steps(epoch))
+        part_of = np.r_[np.zeros(window.first, np.int64), np.searchsorted(self._pieces, rows, "right")].astype(np.int32)
+        parts = small.random("parts", epoch).permutation(np.unique(part_of[small.seeds]))
+        return PartSchedule(small, part_of, len(self._pieces), lambda _: [parts]), parts
+
+    def epoch(
+        self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
+    ) -> Generator[list[Sample], None, None]:
+        plan, hot, step = self._plan(number), self._division.hot_bytes, 0
+        for k, (runs, steps) in enumerate(plan):
+            if step + steps > start:
+                window = self._buffer.window(runs, hot)
+                inner, units = self._inner(window, runs, number, k)
+                for done, batch in enumerate(np.array_split(units, steps)):
+                    if done >= min(_STEPS_BEFORE_LOADING, steps // 2) and k + 1 < len(plan):
+                        self._buffer.start(plan[k + 1][0], hot)
+                    if step + done >= start:
+                        samples = inner.samples(batch, number, step + done, share, parts) if len(batch) else []
+                        yield [replace(one, window=window) for one in samples] or [Sample(blocks=(bare(batch),))]
+                del window, inner
+            step += steps

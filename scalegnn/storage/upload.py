@@ -1,0 +1,103 @@
+"""Putting a graph in a store, so that it appears whole, and an upload that was cut off goes on where it stopped."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from scalegnn.errors import StorageError
+from scalegnn.files import locked, spill_folder
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.stored import MANIFEST, open_stored
+from scalegnn.options import SourceOptions
+from scalegnn.progress import Progress
+from scalegnn.storage.remote import read_manifest
+from scalegnn.storage.stores import FolderStore, WritableStore, open_store, total_bytes
+
+# Larger parts keep more edges, but a part is mostly of one class, and a window must mix dozens to train well.
+_PART_BYTES, _LEAST_PARTS, _LEAST_PART_NODES = 3 << 19, 256, 100
+# A smaller graph fits any cache.
+_LEAST_BYTES_TO_ORDER = 16 << 20
+
+
+def parts_for_streaming(graph: Graph) -> int:
+    return min(-(-graph.num_nodes // _LEAST_PART_NODES), max(_LEAST_PARTS, graph._bytes // _PART_BYTES))
+
+
+def stored_copy(graph: Graph, parts: int | None, partitioner: str = "fast") -> Path:
+    """A stored copy on this machine, made once; with `parts`, by partition."""
+    graph._verify()
+    key = xxhash.xxh3_128_hexdigest(repr((graph.name, graph._contents(), parts, partitioner)).encode())
+    with locked(path := spill_folder() / "ordered" / key):
+        if not path.exists() and parts:
+            from scalegnn.sampling.reorder import reorder
+
+            reorder(graph, path, parts=parts, partitioner=partitioner)
+        elif not path.exists():
+            graph.save(path)
+    return path
+
+
+def check_destination(store: WritableStore, *, overwrite: bool) -> set[str]:
+    """The arrays of the graph that will be replaced."""
+    taken, others = store.get(MANIFEST) is not None, store.others()
+    if taken and not overwrite:
+        raise StorageError(f"{store.url} already exists. Choose another name, or pass --overwrite.")
+    files = {entry["file"] for entry in read_manifest(store)[1].values()} if taken else set()
+    if others := [name for name in others if name not in files]:
+        raise StorageError(f"{store.url} holds {others[0]!r}, which is no part of a graph. Choose a new name.")
+    return files
+
+
+@contextmanager
+def _on_disk(graph: Graph, parts: int | None, partitioner: str) -> Iterator[Path]:
+    """A copy outlives a failure, so that the next try need not make it again."""
+    stored = graph._stored
+    is_as_stored = stored and not stored.traffic and graph._contents() == Graph._mapped(stored)._contents()
+    if stored and is_as_stored and not parts:
+        graph._verify()
+        yield Path(stored.path)
+        return
+    path = stored_copy(graph, parts, partitioner)
+    open_stored(path).verify()
+    yield path
+    shutil.rmtree(path)
+
+
+def upload(
+    graph: Graph,
+    url: str,
+    *,
+    overwrite: bool,
+    parts: int | None = None,
+    partitioner: str = "fast",
+    retry_seconds: float = SourceOptions.retry_seconds,
+) -> None:
+    """An object store gets all but a small graph by partition, so that a cache of any size can serve it.
+
+    Arrays are named by their content. So one that is there need not be sent, and an earlier graph stays whole until
+    the manifest is replaced.
+    """
+    store = open_store(url, retry_seconds)
+    replaced = check_destination(store, overwrite=overwrite)
+    graph._verify()
+    if parts is None and graph._layout is None and graph._bytes > _LEAST_BYTES_TO_ORDER and not hasattr(store, "rows"):
+        parts = parts_for_streaming(graph)
+    with _on_disk(graph, parts if parts != 1 else None, partitioner) as path:
+        (manifest, entries, _), files = read_manifest(FolderStore(path)), open_stored(path).files
+        for name, entry in entries.items():  # in place, and so in the manifest
+            entry.update(store.named(entry, _digest(name, entry), is_features=name == "features"))
+        store.expect(entries.values())
+        with Progress("Uploading", sum(map(total_bytes, entries.values())), unit="B") as progress:
+            for name, entry in entries.items():  # an array of the earlier graph may be why it is being replaced
+                store.send(entry, files[name].array, progress.advance, again=entry["file"] in replaced)
+        store.put(MANIFEST, json.dumps(manifest, separators=(",", ":")).encode())
+        store.keep_only(entries.values(), replaced)
+
+
+def _digest(name: str, entry: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(repr((name, entry)).encode())
