@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from scalegnn.errors import ScaleGNNError, ScaleGNNWarning
 
 if TYPE_CHECKING:
-    from scalegnn import algorithms, distributed, sampling, sparse
+    from scalegnn import algorithms, coarsening, datasets, distributed, sampling, sparse
     from scalegnn.datasets.sources import load
     from scalegnn.graph.graph import Graph
     from scalegnn.planning.plan import plan
@@ -23,6 +23,8 @@ __all__ = [
     "ScaleGNNWarning",
     "Trainer",
     "algorithms",
+    "coarsening",
+    "datasets",
     "distributed",
     "load",
     "plan",

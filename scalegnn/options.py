@@ -24,6 +24,7 @@ MODELS = (*MESSAGE_PASSING, "mlp", "sgc", "sign", "label-propagation")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 PLACEMENTS = ("host", "device", "cached")
 SAINT_MODES = ("walk", "edge", "node")
+COARSENINGS = ("features", "matching", "partition", "random")
 DEFAULT_FANOUT = (15, 10, 5)
 DEFAULT_BATCH_SIZE = 1024
 MAX_EPOCHS = 1000
@@ -110,6 +111,28 @@ def _parse_smoothing(value: Any) -> Any:
     return vars(from_keywords(SmoothingOptions, {} if value is True else value))
 
 
+def _parse_ratio(value: Any) -> float:
+    try:
+        ratio = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        ratio = math.nan
+    if not 0 < ratio <= 1:
+        raise OptionError(
+            f"The ratio is the share of the nodes to keep, above 0 and at most 1, such as 0.1. Got {value!r}."
+        )
+    return ratio
+
+
+def parse_coarsening(value: Any) -> Any:
+    """METHOD:RATIO, or a coarse graph as it is."""
+    if hasattr(value, "coarsening"):
+        return value
+    method, _, ratio = value.rpartition(":") if isinstance(value, str) else ("", "", value)
+    if method and method not in COARSENINGS:
+        raise unknown("coarsening method", method, COARSENINGS)
+    return f"{method or COARSENINGS[0]}:{_parse_ratio(ratio)}"
+
+
 def _parse_device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
         raise OptionError(f"Cannot train on device {str(value)!r}. Use auto, cpu, cuda, cuda:N or mps.")
@@ -166,7 +189,7 @@ def flag(name: str) -> str:
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
     """Options as the words of a command. Those that are None or off are left out."""
-    words = ["--no-eval"] * (values.get("eval") is False)
+    words = [flag(f"no_{name}") for name in ("eval", "jitter") if values.get(name) is False]
     for name, value in values.items():
         if value is True:
             words.append(flag(name))
@@ -182,7 +205,7 @@ def documented(cls: type) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions(_Checked):
-    split: Any = option(None, str, "A split file, or the index of one of the data set's own (default 0).")
+    split: Any = option(None, str, "A split file or column, or the index of one of the data set's own (default 0).")
     directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
     task: str | None = option(None, str, "What the labels mean; inferred if not given.", choices=TASKS)
     root: Any = option(None, str, "The folder that holds, or will hold, a named data set's raw files.")
@@ -194,6 +217,31 @@ class SourceOptions(_Checked):
         None, str, "The most to hold of the graph, on disk and in memory together, such as 50GiB.", parse=parse_bytes
     )
     retry_seconds: float = option(120.0, float, "How long to wait for a remote store that stops answering.", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(_Checked):
+    src: Any = option(None, str, "The edges' column of sources, by name or from 1 (default: the first).")
+    dst: Any = option(None, str, "Their column of targets (default: the second).")
+    weight: Any = option(None, str, "Their column of weights.")
+    id: Any = option(None, str, "The nodes' column of ids (default: the one called id, or the first).")
+    label: Any = option(None, str, "The column to predict, or several.")
+    features: Any = option(None, str, "The columns to make features of, as A,B, or a .npy file (default: all usable).")
+    like: Any = option(None, str, "A run or stored graph whose features' encoding to reuse.")
+    unknown: str = option(
+        "add", str, "What to do with an endpoint that the nodes lack.", choices=("add", "drop", "error")
+    )
+    missing: Any = option(
+        None, str, "What stands for a gap, beside an empty cell (default: NA, NaN, NULL and the like)."
+    )
+    header: str | None = option(
+        None, str, "Which files have a header (default: found out).", choices=("both", "edges", "nodes", "none")
+    )
+    separator: str | None = option(None, str, "A character, tab or space (default: found out).")
+    decimal: str | None = option(None, str, "The decimal mark (default: found out).", choices=(".", ","))
+    encoding: str | None = option(None, str, "The files' encoding (default: Unicode, or else Windows-1252).")
+    seed: int = option(0, int, "Seed of the random split.", least=0)
+    quiet: bool = option(False, bool, "Print no progress.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,6 +303,13 @@ class SamplerOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CoarseningOptions(_Checked):
+    ratio: float | None = option(None, float, "The share of the nodes to keep.", parse=_parse_ratio)
+    method: str = option(COARSENINGS[0], str, "Which nodes to merge.", choices=COARSENINGS)
+    seed: int = option(0, int, "Seed of the method's random choices.", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainerOptions(_Checked):
     lr: float = option(0.003, float, "Learning rate.", least=0)
     weight_decay: float = option(0.0, float, "The optimiser's weight decay.", least=0)
@@ -280,6 +335,10 @@ class TrainerOptions(_Checked):
     correct_and_smooth: Any = option(
         False, bool, "Correct and smooth the predictions with the training labels.", parse=_parse_smoothing
     )
+    coarsen: Any = option(
+        None, str, "Train on a coarsened copy: [METHOD:]RATIO, such as 0.1 or matching:0.1.", parse=parse_coarsening
+    )
+    jitter: bool = option(True, bool, "Add noise to a coarse graph's features in training, for what pooling took away.")
     seed: int = option(0, int, "Seed of shuffling, sampling and dropout.", least=0)
     device: str = option("auto", str, "Where to compute: cpu, cuda, cuda:N or mps.", parse=_parse_device)
     precision: str | None = option(None, str, "The arithmetic of training (default: fp32).", choices=PRECISIONS)
@@ -312,6 +371,8 @@ class FitOptions(_Checked):
     eval_every: int | None = option(
         None, int, "Epochs between validations (default: 1, or more if it would outweigh training).", least=1
     )
+    finetune_epochs: int | None = option(None, int, "After a coarse graph, go on for so many on the original.", least=1)
+    finetune_steps: int | None = option(None, int, "Or for so many optimiser steps.", least=1)
     eval: bool = option(True, bool, "Validate or test.")
 
     @property

@@ -5,10 +5,8 @@ import re
 from urllib.parse import unquote
 
 _SECRET_NAME = re.compile(r"(AWS|AZURE|GOOGLE|GCS|REDIS|SERVICE_ACCOUNT).*(KEY|SECRET|TOKEN|PASSWORD|AUTH|SAS)")
-# A password may hold any character, so a login runs to the last @.
-_LOGIN = re.compile(r"(?<=://).*@", re.DOTALL)
 # Azure's file systems are written container@account.
-_NO_LOGIN = re.compile(r"abfss?://[a-z0-9-]+@[^@]*|(s3a?|gs|az|azure|https?)://[\w.\[\]-]+(:\d+)?/.*")
+_NO_LOGIN = re.compile(r"abfss?://[a-z0-9-]+@[^@]*|(s3a?|gs|az|azure|https?)://[\w.-]+/.*")
 
 
 def is_url(place: object) -> bool:
@@ -17,7 +15,17 @@ def is_url(place: object) -> bool:
 
 def shown(url: str) -> str:
     """`url` without the parts that can hold credentials."""
-    return re.split(r"[?#]", url if _NO_LOGIN.fullmatch(url) else _LOGIN.sub("", url))[0]
+    if "@" in url and not _NO_LOGIN.fullmatch(url):
+        login = url.rpartition("@")[
+            0
+        ]  # a password may hold any character; so may a query, and then neither end is safe
+        url = url.partition(":")[0] + "://" + ("..." if "?" in login and "=" in login else url.rpartition("@")[2])
+    return re.split(r"[?#]", url)[0]
+
+
+def named(source: str) -> str:
+    """For an error about something that may be a mistyped URL."""
+    return shown(source) if re.search(r":.*[@?]", source) else source
 
 
 def without_secrets(text: str, *more: str | None) -> str:

@@ -1,5 +1,6 @@
 """PyG's GraphSAGE, GCN, GAT and GIN, and our ResidualGNN, run layer by layer on blocks with their own parameters."""
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from scalegnn.algorithms.stage import GATHER_COST, Layer, Size, Stage
 from scalegnn.algorithms.steps import Step, fuse, run
 from scalegnn.algorithms.tables import Tables
+from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Inputs, Sample, bare
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, RemoteFeatures
 from scalegnn.hardware.features import DeviceFeatures
@@ -26,7 +28,7 @@ class LayerwiseExecutor(nn.Module):
     With `tables`, the input layer reads its targets' rows of each, and a sample has no block for it.
     """
 
-    trains = True
+    trains, embeds = True, False
 
     def __init__(
         self,
@@ -62,14 +64,25 @@ class LayerwiseExecutor(nn.Module):
         """A layer's stage, and its steps fused with the activation, norm and dropout that follow."""
         model, stage = self.model, self._layers[number].stage(size)
         steps = list(stage.steps)
-        if number < self.depth - 1 or model.jk_mode is not None:
+        if number < len(self._layers) - 1 or model.jk_mode is not None:
             norm = model.norms[number]
             steps += [model.act, norm, model.dropout] if model.act_first else [norm, model.act, model.dropout]
         return stage, fuse(steps)
 
     def head(self, outputs: list[Tensor]) -> Tensor:
         x = self.model.jk(outputs) if self.jumps else outputs[-1]
-        return self.model.lin(x) if self.has_head else x
+        return self.model.lin(x) if self.has_head and not self.embeds else x
+
+    def embedder(self) -> "LayerwiseExecutor":
+        """The same model without its last linear map, or without its last layer if that is where the map lies."""
+        other = copy.copy(self)
+        other.embeds = True
+        if not self.has_head:
+            if self.depth == 1:
+                raise OptionError("A model of one layer has no hidden rows, and so no embeddings.")
+            other.depth = self.depth - 1
+            other.blocks = other.hops = other.depth - (self.tables is not None)
+        return other
 
     def work(self, sizes: Sequence[Size]) -> float:
         """The forward pass on blocks of these sizes, in multiply-adds. It is the same on every machine."""

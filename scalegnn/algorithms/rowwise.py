@@ -1,7 +1,8 @@
 """Models that look at no neighbour in a step: an MLP, and SGC and SIGN on features propagated beforehand."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,7 +69,27 @@ class RowwiseExecutor(LayerwiseExecutor):
 
     def stage(self, number: int, size: Size) -> tuple[Stage, list[Step]]:
         stage = self._layers[0].stage(size)
-        return stage, fuse(stage.steps)
+        steps = fuse(stage.steps)
+        if self.embeds:
+            steps = steps[
+                : max(
+                    (
+                        k
+                        for k, one in enumerate(steps)
+                        if getattr(one, "weight", None) is not None and isinstance(one, Dense)
+                    ),
+                    default=0,
+                )
+            ]
+            return replace(
+                stage, propagate=lambda z, block: _taken_by(steps or [Dense()], stage.propagate(z, block), block)
+            ), steps
+        return stage, steps
+
+    def embedder(self) -> LayerwiseExecutor:
+        other = copy.copy(self)
+        other.embeds = True
+        return other
 
     def work(self, sizes: Sequence[Size]) -> float:
         return sizes[0][1] * sum(parameter.numel() for parameter in self.model.parameters())

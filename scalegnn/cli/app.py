@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from scalegnn import __version__
+from scalegnn.cli.coarsen import coarsen
 from scalegnn.cli.cost import cost
 from scalegnn.cli.flags import with_flags
 from scalegnn.cli.graphs import import_, info
@@ -19,7 +20,7 @@ from scalegnn.errors import RankError, ScaleGNNError
 from scalegnn.ranks import rank
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (train, import_, info, predict, plan, cost, recipes, hardware):
+for _command in (train, import_, info, predict, coarsen, plan, cost, recipes, hardware):
     app.command(_command.__name__.rstrip("_"))(with_flags(_command))
 
 

@@ -31,7 +31,7 @@ def cost(
     with quiet_stdout():
         graph, options = load(source, **vars(loading)), TrainerOptions(**trainer_options(training, smoothing))
         work = Workload(build_network(network, graph, training.seed), graph, sampling, options)
-        found = count_cost(work.executor, graph, work.sampler, work.schedule, options)
+        found = count_cost(work.executor, work.graph, work.sampler, work.schedule, options)
         sizes = footprint(graph, width=network.hidden)
     letters = set(re.findall(r"\b\w\b", " ".join([found.time, found.space, found.batch])))
     lines: dict[str, object] = {

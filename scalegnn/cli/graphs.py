@@ -1,14 +1,18 @@
 """`scalegnn import` and `scalegnn info`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout, report
+from scalegnn.cli.coarsen import coarsening_lines
+from scalegnn.cli.output import Destination, Json, Overwrite, Source, check_graph_free, quiet_stdout, report
 from scalegnn.errors import OptionError
-from scalegnn.options import SourceOptions
+from scalegnn.options import SourceOptions, TableOptions, changed, flag
 from scalegnn.urls import is_url, shown
+
+if TYPE_CHECKING:
+    from scalegnn.graph.graph import Graph
 
 
 def _lines(summary: dict[str, Any]) -> dict[str, object]:
@@ -23,46 +27,82 @@ def _lines(summary: dict[str, Any]) -> dict[str, object]:
 
 
 def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> None:
-    """Describe a graph."""
+    """Describe a graph: its size, degrees, components, homophily and classes, and what could trouble training."""
     from scalegnn.datasets.sources import load
+    from scalegnn.graph.statistics import statistics
 
     with quiet_stdout():
-        summary = load(source, **vars(loading))._summary()
-    report(summary, _lines(summary), as_json=as_json)
+        graph = load(source, **vars(loading))
+        found = graph._summary() | statistics(graph)
+    lines = _lines(found) | (coarsening_lines(found["coarsening"]) if graph.coarsening else {})
+    lines["degrees"] = "{min:,} to {max:,}, median {median:g}, mean {mean:.1f}".format(**found["degrees"])
+    if found["components"] is not None:
+        lines["components"] = (
+            "{components:,}; the largest has {largest_component:,} nodes; {isolated:,} are single nodes".format(**found)
+        )
+        lines["self-loops"] = f"{found['self_loops']:,}"
+    if found["homophily"] is not None:
+        lines["homophily"] = f"{found['homophily']:.1%} of the edges between labelled nodes stay in a class"
+    if counts := [count for count in found["class_counts"] or () if count]:
+        lines["class balance"] = f"{min(counts):,} to {max(counts):,} nodes a class, of {found['labelled']:,} labelled"
+    report(found, [*lines.items(), *(("warning", text) for text in found["warnings"])], as_json=as_json)
+
+
+def _store(
+    graph: "Graph", to: str, parts: int | None, partitioner: str, loading: SourceOptions, overwrite: bool
+) -> None:
+    if is_url(to):
+        from scalegnn.storage.upload import upload
+
+        upload(
+            graph, to, overwrite=overwrite, parts=parts, partitioner=partitioner, retry_seconds=loading.retry_seconds
+        )
+    elif parts is not None:
+        from scalegnn.sampling import reorder
+
+        reorder(graph, to, parts=parts, partitioner=partitioner)
 
 
 def import_(
-    source: Source,
+    source: Annotated[
+        str | None, typer.Argument(metavar="[SOURCE]", help="A graph, as for `train`; or give --edges.")
+    ] = None,
     *,
-    to: Annotated[str, typer.Option("--to", help="The folder to write, or a URL: s3://, gs://, az:// or redis://.")],
+    to: Destination,
+    edges: Annotated[
+        str | None, typer.Option("--edges", help="A table of edges: a file, a folder or a quoted pattern.")
+    ] = None,
+    nodes: Annotated[str | None, typer.Option("--nodes", help="A table with a row for each node.")] = None,
     parts: Annotated[int | None, typer.Option("--parts", help="Store the nodes in this many parts; ids stay.")] = None,
     partitioner: Annotated[str, typer.Option("--partitioner", help="With --parts: fast or metis.")] = "fast",
+    table: TableOptions,
     loading: SourceOptions,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Convert a graph to the stored format, which opens at once and is mapped, not loaded."""
-    from scalegnn.datasets.sources import import_graph, load
+    """Convert a graph, or your own tables, to the stored format, which opens at once and is mapped, not loaded."""
+    from scalegnn.datasets.own import import_tables
+    from scalegnn.datasets.sources import import_graph, is_table, load
     from scalegnn.hardware.memory import PeakMemory
 
     if parts is None and partitioner != "fast":
         raise OptionError("--partitioner goes with --parts.")
-    if not is_url(to):
-        check_free(Path(to).expanduser(), overwrite=overwrite)
+    if (source is None) == (edges is None):
+        raise OptionError("Give either a SOURCE or --edges. Quote a pattern, so that the shell leaves it whole.")
+    edges = edges or (source if is_table(source) else None)
+    if edges is None and (unused := [*changed(table), *["nodes"] * bool(nodes)]):
+        raise OptionError(f"{flag(unused[0])} goes with a table of edges, and {source} is not one.")
+    folder, read, lines = None if is_url(to) or parts is not None else Path(to).expanduser(), None, []
     with quiet_stdout(), PeakMemory() as peak:
-        if is_url(to):
-            from scalegnn.storage.stores import open_store
-            from scalegnn.storage.upload import check_destination, upload
+        check_graph_free(to, loading, overwrite=overwrite)
+        if edges is not None:
+            from scalegnn.datasets.tables.importing import summary_lines
 
-            check_destination(open_store(to, loading.retry_seconds), overwrite=overwrite)
-            graph, settings = load(source, **vars(loading)), {"partitioner": partitioner, "parts": parts}
-            upload(graph, to, overwrite=overwrite, retry_seconds=loading.retry_seconds, **settings)  # type: ignore[arg-type]
-            summary, to = graph._summary(), shown(to)
-        elif parts is None:
-            summary = import_graph(source, Path(to).expanduser(), loading)._summary()
+            graph, read = import_tables(edges, nodes, table, loading, folder)
+            lines = list(summary_lines(read))
         else:
-            from scalegnn.sampling import reorder
-
-            summary = reorder(load(source, **vars(loading)), to, parts=parts, partitioner=partitioner)._summary()
-    document = summary | {"path": str(to), "peak_private_bytes": peak.private}
-    report(document, _lines(summary) | {"stored in": to}, as_json=as_json)
+            graph = import_graph(str(source), folder, loading) if folder else load(source, **vars(loading))
+        _store(graph, to, parts, partitioner, loading, overwrite)
+    to, summary = shown(to) if is_url(to) else to, graph._summary()
+    document = summary | {"path": to, "peak_private_bytes": peak.private, "import": read}
+    report(document, [*lines, *_lines(summary).items(), ("stored in", to)], as_json=as_json)

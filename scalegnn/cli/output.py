@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +12,15 @@ from typing import Annotated, Any
 import typer
 
 from scalegnn.errors import StorageError
+from scalegnn.options import SourceOptions
 from scalegnn.ranks import rank
+from scalegnn.urls import is_url
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result at the destination.")]
+Destination = Annotated[
+    str, typer.Option("--to", help="The folder to write, or a URL: s3://, gs://, az:// or redis://.")
+]
 Processes = Annotated[int | None, typer.Option("--nprocs", help="Train in this many processes on this host.")]
 Source = Annotated[
     str,
@@ -41,15 +46,28 @@ def plain_warnings() -> None:
     warnings.formatwarning = plain
 
 
-def report(document: Mapping[str, Any], lines: Mapping[str, object], *, as_json: bool) -> None:
+def report(
+    document: Mapping[str, Any], lines: Mapping[str, object] | Sequence[tuple[str, object]], *, as_json: bool
+) -> None:
     if rank():
         return
     if as_json:
         print(json.dumps(document, allow_nan=False))
         return
-    width = max(map(len, lines))
-    for name, value in lines.items():
+    pairs = list(lines.items() if isinstance(lines, Mapping) else lines)
+    width = max(len(name) for name, _ in pairs)
+    for name, value in pairs:
         print(f"{name:<{width}}  {value}")
+
+
+def check_graph_free(place: str, loading: SourceOptions, *, overwrite: bool) -> None:
+    if is_url(place):
+        from scalegnn.storage.stores import open_store
+        from scalegnn.storage.upload import check_destination
+
+        check_destination(open_store(place, loading.retry_seconds), overwrite=overwrite)
+    else:
+        check_free(Path(place).expanduser(), overwrite=overwrite)
 
 
 def check_free(path: Path, *, overwrite: bool) -> None:

@@ -1,35 +1,41 @@
 """`scalegnn predict`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from scalegnn.cli.output import Json, Overwrite, check_free, quiet_stdout, report
 from scalegnn.errors import DataError, OptionError
 from scalegnn.options import TrainerOptions
+from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
     from scalegnn.graph.graph import Graph
     from scalegnn.training.runs import Run
 
 
-def _graph_for(saved: "Run", run: str, source: str | None, split: str | None) -> "Graph":
+def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, caching: dict[str, Any]) -> "Graph":
     from scalegnn.algorithms.label_spreading import LabelSpreading
+    from scalegnn.datasets.reencoding import encoded_like
     from scalegnn.datasets.sources import load
 
-    origin = saved.origin or {}
+    origin, caching = saved.origin or {}, {name: value for name, value in caching.items() if value is not None}
     if split is not None and not (saved.labels and source):
         raise OptionError("--split goes with --graph, for a run that spreads its training labels. Leave it out.")
     if source is None and not origin:
         raise OptionError(f"{run} trained on a graph in memory. Store that with graph.save(), and pass --graph.")
     if source is None:
-        graph = load(**origin | ({} if saved.labels else {"split": None}))
+        graph = load(**origin | caching | ({} if saved.labels else {"split": None}))
         if graph._fingerprint() != saved.fingerprint:
             raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
     else:
         kept = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
-        graph = load(source, split=split, **kept)
+        kept = {name: value for name, value in kept.items() if not saved.encoding and value}
+        kept |= {name: origin.get(name) for name in ("cache_dir", "cache_size") if is_url(source)}
+        graph = encoded_like(load(source, split=split, **kept | caching), saved.encoding, run)
+        if saved.labels and saved.class_names and list(graph.class_names or ()) != saved.class_names:
+            raise DataError(f"{run} spreads training labels, and {graph.name} has other classes than it had.")
     graph._verify(None)
     same = graph._fingerprint() == saved.fingerprint
     if saved.labels and same and split is None and saved.labels != LabelSpreading(graph).fingerprint():
@@ -40,41 +46,56 @@ def _graph_for(saved: "Run", run: str, source: str | None, split: str | None) ->
     return graph
 
 
+def _listed(path: str, graph: "Graph") -> Any:
+    from scalegnn.datasets.tables.ids import counted_names, read_nodes
+    from scalegnn.graph.names import NodeNames
+
+    return read_nodes(path, graph._names or NodeNames.of(counted_names(graph.num_nodes), are_integers=True))
+
+
 def predict(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A folder or URL that `train --out` wrote.")],
     *,
-    out: Annotated[Path, typer.Option("--out", help="The CSV file to write.")],
+    out: Annotated[str, typer.Option("--out", help="The .csv or .parquet file to write.")],
     source: Annotated[
         str | None, typer.Option("--graph", help="The graph to predict on (default: the one trained on).")
     ] = None,
+    nodes: Annotated[
+        str | None, typer.Option("--nodes", help="A file of ids: predict only those, in its order.")
+    ] = None,
+    embeddings: Annotated[bool, typer.Option("--embeddings", help="Also write each node's last hidden row.")] = False,
     memory: Annotated[str | None, typer.Option("--memory", help="Private memory to stay within, such as 4GiB.")] = None,
     split: Annotated[
         str | None, typer.Option("--split", help="With --graph: the split whose training labels to spread.")
     ] = None,
     device: Annotated[str, typer.Option("--device", help="Where to compute: cpu, cuda, cuda:N or mps.")] = "auto",
+    cache_dir: Annotated[str | None, typer.Option("--cache-dir", help="As for `train` (default: the run's).")] = None,
+    cache_size: Annotated[str | None, typer.Option("--cache-size", help="As for `train` (default: the run's).")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write every node's exact prediction and scores."""
+    """Write each node's id, exact prediction and scores."""
     from scalegnn.hardware.memory import PeakMemory
-    from scalegnn.training.export import write_predictions
+    from scalegnn.training.export import check_format, write_predictions
     from scalegnn.training.prediction import predictor_for
     from scalegnn.training.runs import open_run
 
-    if out.suffix.lower() in (".parquet", ".gz", ".npy", ".npz", ".json", ".tsv", ".xlsx"):
-        raise OptionError(f"Predictions are written as CSV, and {out} says otherwise. End the name with .csv.")
-    check_free(out, overwrite=overwrite)
+    check_format(out)
+    check_free(path := Path(out).expanduser(), overwrite=overwrite)
     with quiet_stdout(), PeakMemory() as peak:
         saved = open_run(run)
-        graph = _graph_for(saved, run, source, split)
+        graph = _graph_for(saved, run, source, split, {"cache_dir": cache_dir, "cache_size": cache_size})
         options = TrainerOptions(device=device, memory=memory, correct_and_smooth=saved.smoothing)  # type: ignore[arg-type]
         predictor = predictor_for(saved.model, graph, options)
-        write_predictions(out, saved.task, predictor.predict_ids(None, None, show=True))
+        asked, names = None if nodes is None else _listed(nodes, graph), saved.class_names
+        count = write_predictions(
+            path, predictor, graph, asked, task=saved.task, class_names=names, embeddings=embeddings, show=True
+        )
     document = {
         "path": str(out),
-        "nodes": graph.num_nodes,
+        "nodes": count,
         "peak_private_bytes": peak.private,
         "peak_mapped_bytes": peak.mapped,
         "spilled_bytes": predictor.spilled_bytes,
     }
-    report(document, {"nodes": f"{graph.num_nodes:,}", "written to": out}, as_json=as_json)
+    report(document, {"nodes": f"{count:,}", "written to": out}, as_json=as_json)

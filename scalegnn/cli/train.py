@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from scalegnn.cli.assembly import build_network, check_together, trainer_options
+from scalegnn.cli.coarsen import coarsening_lines
 from scalegnn.cli.destination import check_out
 from scalegnn.cli.output import Json, Overwrite, Processes, Source, plain_warnings, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName, look_up
@@ -90,8 +91,8 @@ def _run(
             model = build_network(network, graph, training.seed)
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
         trainer = Trainer(model, graph, sampler=sampling, **trainer_options(training, smoothing))
-        result = _fit(trainer, fitting, out, overwrite)
-        scores = trainer.evaluate("test") if fitting.eval and trainer._task.has("test") else None
+        result = _fit(trainer, fitting, out, overwrite, loading.retry_seconds)
+        scores = trainer.evaluate("test") if fitting.eval and trainer._has("test") else None
     document = result.to_dict() | {
         "test": jsonable(scores[result.metric]) if scores else None,
         "test_metrics": jsonable(scores),
@@ -99,16 +100,16 @@ def _run(
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
         "peak_device_bytes": peak_device_bytes(trainer.device),
         "storage": trainer._over_ranks(graph._traffic.counts() if graph._traffic else None),
-        "sampled_evaluation": bool(training.eval_fanout or trainer._predictor.has_sampled),
+        "sampled_evaluation": bool(scores and (training.eval_fanout or trainer._scorer().predictor.has_sampled)),
     }
     if recipe is not None:
         document["recipe"] = look_up(recipe).outcome(loading, network, sampling, training, smoothing, fitting)
     if out is not None:
-        trainer._save(out, document)
+        trainer._save(out, document, loading.retry_seconds)
     return document
 
 
-def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bool) -> "Result":
+def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bool, patience: float) -> "Result":
     from scalegnn.progress import say
 
     try:
@@ -122,7 +123,7 @@ def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bo
             say(f"Saved the {'best' if ended.best_epoch else 'last'} weights so far in {out}.")
         raise
     if out is not None:
-        trainer.save(out)  # now, so that a failure in testing cannot lose the weights
+        trainer._save(out, result.to_dict(), patience)  # now, so that a failure in testing cannot lose the weights
     return result
 
 
@@ -130,6 +131,7 @@ def _lines(run: dict[str, Any]) -> dict[str, object]:
     from scalegnn.progress import format_bytes
 
     lines: dict[str, object] = {"graph": run["config"]["graph"]["name"]}
+    lines |= coarsening_lines(run["coarsening"]) if run["coarsening"] else {}
     if run["valid"] is not None:
         epoch = f"epoch {run['best_epoch']}, " if run["epochs"] else ""
         lines[f"valid {run['metric']}"] = f"{run['valid']:.4f} ({epoch}after {run['seconds_to_best']:.1f} s)"
@@ -145,7 +147,7 @@ def _lines(run: dict[str, Any]) -> dict[str, object]:
             f"{part} {sum(epoch[f'{part}_seconds'] for epoch in epochs) / seconds:.0%}"
             for part in ("sampling", "fetching", "compute")
         )
-        lines["trained"] = f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}"
+        lines["trained"] = f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}, {seconds:.1f} s"
         lines["an epoch"] = f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} nodes/s"
     if traffic := run["storage"]:
         lines["storage"] = (

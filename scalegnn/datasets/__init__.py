@@ -1,1 +1,5 @@
-"""`load`, named data sets, file readers and the synthetic generator."""
+"""Graphs from names, files, PyG objects and users' own tables."""
+
+from scalegnn.datasets.own import from_tables
+
+__all__ = ["from_tables"]

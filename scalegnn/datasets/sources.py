@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,21 +17,25 @@ import xxhash
 
 from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
 from scalegnn.datasets.download import download
+from scalegnn.datasets.own import from_tables
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import cache_folder, locked
 from scalegnn.graph.encoding import converted
 from scalegnn.graph.graph import Graph
+from scalegnn.graph.ids import as_array
 from scalegnn.graph.labels import Labels, make_labels
+from scalegnn.graph.names import NodeNames
 from scalegnn.graph.splits import KEYS, Split, find_splits, random_split
 from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, open_stored
-from scalegnn.options import SourceOptions, documented, from_keywords
+from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.ranks import local_size
-from scalegnn.urls import is_url, shown
+from scalegnn.urls import is_url, named, shown
 
 _Annotations = tuple[Labels | None, list[Split]]
 # PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
 _BAG_OF_WORDS = 0.1
+_TABLE = re.compile(r"\.(csv|tsv|txt|edges|edgelist|el|mtx|parquet|pq)(\.(gz|bz2|xz|zst|zip))?$")
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def load(source: Any, **options: Any) -> Graph:
     graph = _within_cache(graph, chosen)
     if chosen.task not in (None, graph.task):
         graph._verify(None)
-    labels, splits = _annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen)
+    labels, splits = _annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen, graph._names)
     if not _keeps_split(chosen):
         splits = [{part: graph._to_rows(ids) for part, ids in split.items()} for split in splits]
     graph = graph._with(labels, splits)
@@ -141,6 +146,13 @@ def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
 def _find(source: Any, options: SourceOptions) -> Graph | _Import:
     if isinstance(source, Graph):
         return source
+    if hasattr(source, "tocoo") or type(source).__module__.partition(".")[0] in (
+        "networkx",
+        "pandas",
+        "polars",
+        "pyarrow",
+    ):
+        return from_tables(source, directed=options.directed)
     if not isinstance(source, str | os.PathLike):
         from scalegnn.datasets.pyg import from_pyg
         from scalegnn.storage.pyg_stores import from_stores, is_pair
@@ -162,6 +174,8 @@ def _find(source: Any, options: SourceOptions) -> Graph | _Import:
         from scalegnn.storage.remote import load_remote
 
         return load_remote(text.removesuffix(f"/{MANIFEST}"), options)
+    if is_table(text):
+        return _from_table(text, options)
     if _is_path(source):
         return _from_path(Path(text).expanduser(), options)
     if name := pyg_catalogue.canonical(text):
@@ -169,13 +183,33 @@ def _find(source: Any, options: SourceOptions) -> Graph | _Import:
     if text.lower().startswith("ogb") and not Path(text).suffix:
         return _from_ogb_name(ogb_catalogue.look_up(text.replace("_", "-")), options)
     raise DataError(
-        f"{text} is neither an existing path nor a known data set. The names are: synthetic:products[:SCALE], "
+        f"{named(text)} is neither an existing path nor a known data set. The names are: synthetic:products[:SCALE], "
         f"ogbn-products and OGB's other node data sets, {', '.join(pyg_catalogue.NAMES)}."
     )
 
 
 def _is_path(source: str | os.PathLike[str]) -> bool:
     return isinstance(source, os.PathLike) or (source != "" and os.path.exists(os.path.expanduser(source)))
+
+
+def is_table(source: str | None) -> bool:
+    """Whether a path is that of a table of edges, or of a folder with nothing but its parts."""
+    if source is None or is_url(source) or not (path := Path(source).expanduser()).exists():
+        return False
+    files = [one for one in path.iterdir() if one.name[0] not in "._"] if path.is_dir() else [path]
+    return bool(files) and all(one.is_file() and _TABLE.search(one.name.lower()) for one in files)
+
+
+def _from_table(source: str, options: SourceOptions) -> _Import:
+    from scalegnn.datasets.tables.importing import Import, summary_lines
+    from scalegnn.datasets.tables.reading import files_of
+
+    def write(writer: GraphWriter) -> _Annotations:
+        found = (job := Import(source, None, TableOptions(), SourceOptions(directed=options.directed))).write(writer)
+        say("\n".join(f"{title}: {text}" for title, text in summary_lines(job.summary)))
+        return found
+
+    return _Import(Path(source).name, (_stamps(files_of(source) or ()), options.directed), write)
 
 
 def _is_download(text: str) -> bool:
@@ -236,7 +270,7 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
     else:
         raise DataError(
             f"{path} is not a stored graph (a folder with {MANIFEST}), an OGB folder (with raw/ in it), an OGB "
-            "zip or a .npz file."
+            "zip, a .npz file or a table of edges. For a table with another ending, use `import --edges`."
         )
     identity = _stamps(files), options.directed, options.task
     return _Import(
@@ -283,7 +317,9 @@ def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
     return _Import(name, (options.root and root, options.directed), write)
 
 
-def _annotate(own: _Annotations, num_nodes: int, name: str, options: SourceOptions) -> _Annotations:
+def _annotate(
+    own: _Annotations, num_nodes: int, name: str, options: SourceOptions, names: NodeNames | None = None
+) -> _Annotations:
     """A source's labels and splits, with the user's task and split put in their place."""
     (labels, splits), split = own, options.split
     if labels is not None and options.task not in (None, labels.task):
@@ -298,6 +334,10 @@ def _annotate(own: _Annotations, num_nodes: int, name: str, options: SourceOptio
     if isinstance(split, Mapping):
         if not split or not set(split) <= set(KEYS):
             raise OptionError(f"A split needs the keys train, valid and test, not {list(split)}.")
+        if names is not None and any(as_array(ids).dtype.kind in "OUT" for ids in split.values()):
+            from scalegnn.datasets.tables.splits import from_files
+
+            return labels, [from_files(split, names)]
         return labels, find_splits(split, num_nodes, "split")
     if _is_index(split):
         if not 0 <= int(split) < len(splits):
@@ -305,6 +345,10 @@ def _annotate(own: _Annotations, num_nodes: int, name: str, options: SourceOptio
         return labels, [splits[int(split)]]
     if not isinstance(split, str | os.PathLike):
         raise OptionError(f"A split is a file, an index or a dict, not a {type(split).__name__}.")
+    if names is not None and Path(split).suffix.lower() != ".npz":
+        from scalegnn.datasets.tables.splits import from_files
+
+        return labels, [from_files(split, names)]
     from scalegnn.datasets.split_files import read_splits
 
     return labels, read_splits(Path(split).expanduser(), num_nodes)

@@ -41,6 +41,7 @@ class Block:
     # If its edges were not equally likely, the chance of each. GCN divides by it, in place of using `scale`.
     chances: Array | None = None
     unbiased_mean: bool = False  # and so does a mean
+    counted: bool = False  # as in a coarse graph, a weight counts edges, so a mean is weighted too
     targets_repeat: bool = False  # as in separate subgraphs that hold the same node
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -216,4 +217,6 @@ class Batch:
     _mass: float = field(repr=False)  # what its loss is a mean over
     _inputs: Inputs | None = field(repr=False)  # if they were fetched ahead
     _maker: object = field(repr=False)  # its ids are checked against that one's graph only
+    _soft: Any = field(default=None, repr=False)  # on a coarse graph, the label distributions that the loss takes
+    _key: int = field(default=0, repr=False)  # of its step's random numbers
     _share: float = field(default=1.0, repr=False)  # its mass over the mean of all ranks'

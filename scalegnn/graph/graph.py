@@ -10,9 +10,12 @@ import xxhash
 from scalegnn.errors import BudgetError, DataError
 from scalegnn.files import PathLike
 from scalegnn.graph.arrays import checksums
+from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.ids import as_array, select_nodes
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
+from scalegnn.graph.names import NodeNames
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer
 from scalegnn.graph.topology import Topology
@@ -50,13 +53,20 @@ class Graph:
         self._splits = list(splits)  # the first is the one in use
         self._origin: dict[str, Any] | None = None  # the arguments of `load` that give this graph again
         self._stored: StoredGraph | None = None
+        self.coarsening: Coarsening | None = None  # for a coarse graph, what ties it to its original
+        self._source: Graph | None = None  # that original, once it is at hand
+        self._names: NodeNames | None = None
+        self._encoding: dict[str, Any] | None = None  # how columns became its features
         self._traffic: Traffic | None = None
-        self._feature_sums: dict[str, list[str]] = {}  # checksums of arrays that are neither at hand nor stored
+        self._feature_sums: dict[
+            str, list[str]
+        ] = {}  # checksums of arrays that are not at hand, or not the stored ones
 
     @classmethod
     def _mapped(cls, stored: StoredGraph) -> "Graph":
         graph = cls(stored.topology, stored.features, stored.labels, stored.splits, name=stored.name)
-        graph._stored, graph._traffic = stored, stored.traffic
+        graph._stored, graph._traffic, graph.coarsening = stored, stored.traffic, stored.coarsening
+        graph._names, graph._encoding = stored.names, stored.encoding
         return graph
 
     def _with(self, labels: Labels | None, splits: Sequence[Split]) -> "Graph":
@@ -69,7 +79,8 @@ class Graph:
         """A stored graph goes to another process as its path, and is mapped there."""
         if (stored := self._stored) is None:
             return super().__reduce_ex__(protocol)
-        state = {"_splits": self._splits, "_origin": self._origin}
+        state: dict[str, Any] = {"_splits": self._splits, "_origin": self._origin}
+        state |= {"_source": self._source, "coarsening": self.coarsening} if self._source else {}
         return (
             _reopened,
             stored.reopening(),
@@ -108,7 +119,7 @@ class Graph:
     def _fingerprint(self) -> str:
         """A hash of the edges and features, the same in memory and stored."""
         sums = [
-            self._stored.files[name].checksums if self._stored else self._feature_sums.get(name) or checksums(array)
+            self._feature_sums.get(name) or (self._stored.files[name].checksums if self._stored else checksums(array))
             for name, array in self._arrays.items()
         ]
         return xxhash.xxh3_128_hexdigest(repr((self._features.shape, sums)).encode())
@@ -118,11 +129,12 @@ class Graph:
         labels, layout = self._labels, self._layout
         arrays = [rows for split in self._splits for rows in split.values()]
         arrays += ([labels.values] if labels else []) + ([layout.ids, layout.starts] if layout else [])
-        return (
-            self._fingerprint(),
+        arrays += [self._names.offsets, self._names.text] if self._names else []
+        described = (
             labels and (labels.task, labels.width, labels.class_names),
-            list(map(checksums, arrays)),
+            self.coarsening and self.coarsening._original,
         )
+        return self._fingerprint(), described, self._encoding, list(map(checksums, arrays))
 
     @property
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -160,6 +172,33 @@ class Graph:
         return self._labels.class_names if self._labels else None
 
     @property
+    def node_ids(self) -> np.ndarray:
+        """What the user's tables called node 0, node 1 and so on. For other graphs, those numbers."""
+        return np.arange(self.num_nodes) if self._names is None else self._names.typed().to_numpy(zero_copy_only=False)
+
+    def index_of(self, ids: Any) -> "torch.Tensor":
+        """The int64 number of each node in `ids`, which are as in `node_ids`."""
+        import torch
+
+        if self._names is None:
+            return torch.from_numpy(select_nodes(ids, self.num_nodes, "index_of"))
+        import pyarrow as pa
+
+        texts = [
+            str(one)
+            for one in (ids.tolist() if hasattr(ids, "tolist") else [ids] if isinstance(ids, str | int) else ids)
+        ]
+        if ((nodes := self._names.find(pa.array(texts, pa.string()))) < 0).any():
+            raise DataError(f"{self.name} has no node {texts[nodes.argmin()]!r}.")
+        return torch.from_numpy(nodes)
+
+    def _select(self, nodes: Any, where: str) -> np.ndarray | None:
+        """From numbers, a mask, or ids as text."""
+        if nodes is not None and self._names is not None and as_array(nodes).dtype.kind in "OUT":
+            return self.index_of(nodes).numpy()
+        return None if nodes is None else select_nodes(nodes, self.num_nodes, where)
+
+    @property
     def splits(self) -> "dict[str, torch.Tensor]":
         """A copy of the int64 node ids under "train", "valid" and "test"; empty if there is no split."""
         import torch
@@ -183,6 +222,14 @@ class Graph:
         if self._layout is not None:
             writer.layout(self._layout)
         writer.copy_features(self._features)
+        self._write_extras(writer)
+
+    def _write_extras(self, writer: GraphWriter) -> None:
+        """What counts in ids, and so is the same in any order of rows."""
+        if self.coarsening is not None:
+            writer.coarsening(self.coarsening)
+        if self._names is not None:
+            writer.names(self._names, self._encoding)
 
     def to_pyg(self) -> "Data":
         """A copy as a PyG `Data`, with each target's edges together. It takes 16 bytes an edge, and dense features."""
@@ -221,7 +268,7 @@ class Graph:
             "task": self.task,
             "weighted": self._topology.weights is not None,
             "splits": {part: len(split[part]) for split in self._splits[:1] for part in PARTS},
-        }
+        } | ({"coarsening": self.coarsening.report} if self.coarsening else {})
 
     def __repr__(self) -> str:
         return f"Graph({', '.join(f'{key}={value!r}' for key, value in self._summary().items())})"

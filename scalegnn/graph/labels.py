@@ -30,6 +30,25 @@ class Labels:
     def has_classes(self) -> bool:
         return self.task in ("multiclass", "binary")
 
+    def check_shape(self) -> None:
+        """Raises ValueError, for a manifest's reader to report."""
+        columns = self.values.shape[1] if self.values.ndim == 2 else 1
+        fits = (
+            self.values.ndim == 1 and 2 <= self.width <= _MOST_CLASSES
+            if self.has_classes
+            else self.width == columns > 0
+        )
+        if (
+            not fits
+            or len(self.class_names or ()) not in (0, self.width)
+            or (self.task == "binary" and self.width != 2)
+        ):
+            raise ValueError(f"the {self.task} labels do not have the width {self.width}")
+
+    def check(self, where: str) -> None:
+        if self.has_classes and np.fmax.reduce(self.values, initial=0) >= self.width:
+            _refuse(self.values, self.values >= self.width, where, f"There are only {self.width} classes.")
+
     def read(self, ids: np.ndarray) -> np.ndarray:
         """Classes as int64 [ids] with -1 for none; other targets as float32 [ids, targets] with NaN."""
         values = self.values[ids]

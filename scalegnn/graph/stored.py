@@ -11,7 +11,9 @@ import numpy as np
 
 from scalegnn.errors import DataError, ScaleGNNError
 from scalegnn.files import atomic_folder, read_document
+from scalegnn.graph import coarse
 from scalegnn.graph.arrays import ArrayWriter, map_array
+from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.encoding import dense_chunks, row_chunks, stored_rows
 from scalegnn.graph.features import FeatureSource, SparseFeatures
@@ -19,6 +21,7 @@ from scalegnn.graph.hot import Hot, hot_rows_and_edges
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
+from scalegnn.graph.names import NodeNames
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored_features import map_features, write_encoded, write_rows
 from scalegnn.graph.topology import Topology
@@ -74,6 +77,18 @@ class GraphWriter:
     def layout(self, layout: Layout) -> None:
         self._nodes["layout"] = {"ids": self._write("ids", layout.ids), "starts": self._write("starts", layout.starts)}
 
+    def names(self, names: NodeNames, encoding: dict[str, Any] | None) -> None:
+        arrays = {name: self._write(f"id_{name}", getattr(names, name)) for name in ("offsets", "text")}
+        self._nodes |= {"ids": {"are_integers": names.are_integers, **arrays}, "encoding": encoding}
+
+    def written_topology(self) -> Topology:
+        arrays = [map_array(self.folder, self._edges[name], _IDS, (1,)).array for name in ("indptr", "indices")]
+        return Topology(*arrays)
+
+    def coarsening(self, coarsening: Coarsening) -> None:
+        arrays = {name: self._write(name, getattr(coarsening, name)) for name in coarse.ARRAYS}
+        self._nodes["coarsening"] = {"report": coarsening.report, "original": coarsening._original, **arrays}
+
     def features(self, chunks: Iterator[np.ndarray]) -> None:
         """Write checked rows from one or more chunks."""
         format = self.feature_format or "fp32"
@@ -92,6 +107,10 @@ class GraphWriter:
     def num_nodes(self) -> int:
         """Known once the features are written."""
         return self._nodes["features"]["shape"][0]
+
+    @property
+    def num_edges(self) -> int:
+        return self._edges["indices"]["shape"][0]
 
     def finish(self, labels: Labels | None, splits: Sequence[Split]) -> None:
         """Write the labels, the splits and, last of all, the manifest."""
@@ -150,6 +169,9 @@ class StoredGraph:
     splits: list[Split]
     layout: Layout | None
     hot: Hot | None
+    coarsening: Coarsening | None
+    names: NodeNames | None
+    encoding: dict[str, Any] | None
     files: dict[str, Any]  # each has `array`, `checksums` and `verify()`
     verified: bool = False
     layout_is_checked: bool = False
@@ -171,6 +193,8 @@ class StoredGraph:
         if isinstance(self.features, SparseFeatures):
             self.features.check(str(self.path))
         self.check_layout()
+        if self.labels is not None:
+            self.labels.check(self.path)
         for split in self.splits:
             for ids in split.values():
                 check_ids(ids, self.topology.num_nodes, str(self.path))
@@ -230,7 +254,7 @@ def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Store
             raise ValueError(f"unknown task {entry['task']!r}")
         values = array("labels", entry["values"], ("int64", "float32"), (1, 2), count)
         names = tuple(map(str, entry["class_names"])) if entry["class_names"] else None
-        labels = Labels(values, entry["task"], int(entry["width"]), names)
+        (labels := Labels(values, entry["task"], int(entry["width"]), names)).check_shape()
     splits = [
         {part: array(f"{part}-{k}", split[part], ("int64",)) for part in PARTS}
         for k, split in enumerate(nodes["splits"])
@@ -249,4 +273,31 @@ def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Store
         ]
         if kinds[0] != kinds[1] or copied.shape[0] != len(rows):
             raise ValueError("the hottest nodes are not held as the others are")
-    return StoredGraph(path, str(manifest["name"]), topology, features, labels, splits, layout, hot, files)
+    coarsening = node_names = None
+    if entry := nodes.get("ids"):
+        offsets = array("id_offsets", entry["offsets"], ("int64",), rows=count + 1)
+        node_names = NodeNames(offsets, array("id_text", entry["text"], ("uint8",)), bool(entry["are_integers"]))
+    if entry := nodes.get("coarsening"):
+        arrays = {
+            name: array(
+                name, entry[name], *kinds, {"mapping": None, "feature_spread": features.shape[1]}.get(name, count)
+            )
+            for name, kinds in coarse.ARRAYS.items()
+        }
+        coarsening = Coarsening(**arrays, report=dict(entry["report"]), _original=dict(entry["original"]))
+        if labels and coarsening.label_distribution.shape[1] != labels.width:
+            raise ValueError("the label distribution has another width than the labels")
+    return StoredGraph(
+        path,
+        str(manifest["name"]),
+        topology,
+        features,
+        labels,
+        splits,
+        layout,
+        hot,
+        coarsening,
+        node_names,
+        nodes.get("encoding"),
+        files,
+    )

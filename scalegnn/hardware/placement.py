@@ -159,3 +159,8 @@ class DevicePlacement(Placement):
             products.scatter(x.cpu().numpy(), rows, matrix.source.arrays["features"])
         else:
             matrix[self.move(rows)] = x
+
+
+def passing_placement(topology: Topology, device: torch.device) -> Placement:
+    """For a graph that is only predicted on. Each row of features is read about once, so none is cached."""
+    return Placement(topology) if device.type == "cpu" else DevicePlacement(topology, device, "cached", 0)

@@ -34,9 +34,9 @@ def advice(work: Workload, machine: Machine, asked: Candidate, best: Candidate) 
     elif seconds > _SLOW_EPOCH and best.bottleneck != DISK:
         yield f"More GPUs: they divide the work, so {2 * machine.processes} would nearly halve the epoch."
     if asked.config["sampler"] == "full" and not asked.is_sound:
-        yield "Coarsening: to train on a whole graph here, it must first be made smaller."
+        yield "Coarsening: to train on a whole graph here, make it smaller first, as with --coarsen 0.1."
     elif seconds > _VERY_SLOW_EPOCH:
-        yield "Coarsening: an epoch is long even so, and a smaller graph would shorten it in proportion."
+        yield "Coarsening: an epoch is long even so, and --coarsen 0.01 would shorten it greatly."
 
 
 def smallest_hardware(work: Workload, held: int, here: Machine) -> str:

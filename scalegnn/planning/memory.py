@@ -158,15 +158,15 @@ def evaluation_bytes(
 
 def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:
     training = held + training_bytes(work, machine, setup)[0]
-    if not evaluates:
+    if not evaluates or (scored := work.original) is None:
         return training
     # Without a budget, the step's idle buffers stay through validation.
     room = _device_room(work, machine, setup)
     idle = held if work.options.memory else training
     return max(
         training,
-        evaluation_bytes(work, machine, "valid", idle, idle - held, room),
-        evaluation_bytes(work, machine, "test", held, 0, room),
+        evaluation_bytes(scored, machine, "valid", idle, idle - held, room),
+        evaluation_bytes(scored, machine, "test", held, 0, room),
     )
 
 
@@ -199,5 +199,5 @@ def with_margin(held: int, estimated: int) -> float:
 
 def least_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int) -> int:
     """The smallest budget to allow, with a margin for the estimate's error."""
-    evaluation = least_room(work.counts.nodes) + 4 * work.parameter_bytes
+    evaluation = least_room(max(work.counts.nodes, work.given.num_nodes)) + 4 * work.parameter_bytes
     return math.ceil(with_margin(held, max(training_bytes(work, machine, setup)[0], evaluation)))

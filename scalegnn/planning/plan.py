@@ -198,8 +198,8 @@ def _command(option: Option, machine: Machine, flags: dict[str, Any]) -> str | N
     model, sampler = describe_model(work.model, work.graph.num_features), flags_of(work.sampler)
     if model is None or sampler is None:
         return None
-    origin, settings = dict(work.graph._origin or {"source": "SOURCE"}), changed(work.options)
-    if not all(isinstance(settings.get(name, ""), str) for name in ("optimizer", "scheduler")):
+    origin, settings = dict(work.given._origin or {"source": "SOURCE"}), changed(work.options)
+    if not all(isinstance(settings.get(name, ""), str) for name in ("optimizer", "scheduler", "coarsen")):
         return None
     if smoothing := settings.pop("correct_and_smooth", None):
         settings |= {"correct_and_smooth": True, **smoothing}

@@ -13,7 +13,7 @@ from scalegnn.hardware.precision import Precision
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.planning.candidates import Candidate
 from scalegnn.planning.workload import Workload
-from scalegnn.sampling.prefetch import prefetched
+from scalegnn.threads import prefetched
 
 _SECONDS, _LONGEST_STEP = 2.0, 3.0
 _WARM_UP_STEPS, _LEAST_STEPS = 2, 2

@@ -1,6 +1,7 @@
 """What a run asks of any machine."""
 
 import copy
+import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.reach import layer_nodes, layer_sizes
 from scalegnn.algorithms.stage import Size
 from scalegnn.algorithms.tracing import StepSize, trace_step
+from scalegnn.coarsening.build import coarse_graph_for, original_of
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.kernels.ledger import Ledger, counting
@@ -48,6 +50,12 @@ class Workload:
         self, model: nn.Module, graph: Graph, sampler: Any, options: TrainerOptions, counts: Counts | None = None
     ) -> None:
         check_trainable(graph, needs_features=not isinstance(model, LabelPropagation))
+        self.given, self._asked = graph, sampler
+        if options.coarsen is not None:
+            if counts is not None or isinstance(model, LabelPropagation) or is_loader(sampler):
+                clash = "counts" if counts else "a loader" if is_loader(sampler) else "label propagation"
+                raise OptionError(f"`coarsen` makes another graph to train on, which does not go with {clash}.")
+            graph = coarse_graph_for(graph, options.coarsen, options.seed, quiet=options.quiet)
         graph._verify(None)
         self.model, self.graph, self.options = model, graph, options
         self.least_parts = 1  # of a step
@@ -61,10 +69,19 @@ class Workload:
         if sampler is None or isinstance(sampler, str):
             sampler = SamplerOptions(sampler=sampler)
         self.sampler_is_free = isinstance(sampler, SamplerOptions) and sampler.sampler is None and not sampler.weighted
+        if self.sampler_is_free and self._weighs_edges():
+            sampler, self.sampler_is_free = replace(sampler, weighted=True), False
         self.sampler = self._resolved(sampler)
         self._batches: dict[int, Batches] = {}
         self._ledgers: dict[object, Ledger] = {}
         self._inference: dict[str, list[Size]] = {}
+
+    def _weighs_edges(self) -> bool:
+        """A coarse graph has a few heavy edges among many light ones, which uniform sampling would mostly miss."""
+        graph, weights = self.graph, self.graph._topology.weights
+        if graph.coarsening is None or weights is None or self.executor.blocks == 0:
+            return False
+        return bool(graph._shortfall) or weights.min(initial=0) >= 0
 
     def _resolved(self, sampler: Any) -> Sampler:
         if isinstance(sampler, SamplerOptions):
@@ -78,10 +95,23 @@ class Workload:
             )
         return sampler
 
+    @property
+    def original(self) -> "Workload | None":
+        """The same on the graph that scores come from. None if this one is coarse, and its original cannot be had."""
+        return self if self.graph.coarsening is None else self._on_original
+
+    @cached_property
+    def _on_original(self) -> "Workload | None":
+        graph = original_of(self.graph) if self.given is self.graph else self.given
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return graph and Workload(self.model, graph, self._asked, replace(self.options, coarsen=None))
+
     def variant(self, sampler: Sampler | None = None, *, draws: bool = True, **changes: Any) -> "Workload":
         """The same with another sampler or other options. Unless it `draws`, its batches are only estimated."""
         other = copy.copy(self)
         other.options = replace(self.options, **changes)
+        vars(other).pop("_on_original", None)
         other.execution = Execution(other.options.representation, other.options.preaggregate)
         if other.execution != self.execution:
             other.executor, other._inference = other.execution.again(self.model, self.graph), {}

@@ -26,9 +26,9 @@ from scalegnn.options import PARTITIONERS, unknown, whole_number
 from scalegnn.sampling.cluster import members
 from scalegnn.sampling.frontier import grow
 from scalegnn.sampling.partition import cached_partition
-from scalegnn.sampling.prefetch import prefetched
 from scalegnn.sampling.subgraphs import Subgraph
 from scalegnn.sparse.matrix import select_rows
+from scalegnn.threads import prefetched
 
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
 # DataLoader's arguments that choose batches; and those that only arrange its workers, so affect no result.

@@ -44,6 +44,7 @@ def reorder(graph: Graph, path: PathLike, *, parts: int, partitioner: str = "fas
     with graph_writer(path, graph.name) as writer:
         writer.rows(edges(), new_row.dtype, weighted=topology.weights is not None)
         writer.copy_features(graph._features, order)
+        graph._write_extras(writer)
         writer.layout(Layout(graph._to_ids(order), starts))
         splits = [{part: new_row[rows].astype(np.int64) for part, rows in split.items()} for split in graph._splits]
         writer.finish(labels and replace(labels, values=labels.values[order]), splits)

@@ -16,6 +16,11 @@ from scalegnn.sparse.matrix import Matrix
 def _coefficients(block: Block, mean: bool) -> tuple[np.ndarray, np.ndarray]:
     """A factor for each edge (or none), and one for each target, that make a mean or a sum."""
     counts = cast(lengths(block.indptr).clip(min=1), np.float32)
+    if mean and block.counted and block.weights is not None:
+        shares = abs(block.weights if block.chances is None else block.weights / block.chances)
+        rows = rows_of(block.indptr, len(shares))
+        totals = (0 * counts).index_add_(0, rows, shares) if is_tensor(rows) else np.bincount(rows, shares, len(counts))
+        return shares, 1 / cast(totals, np.float32).clip(min=1e-30)
     if mean and block.unbiased_mean:
         assert block.chances is not None
         assert block.scale is not None

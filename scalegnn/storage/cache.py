@@ -12,9 +12,10 @@ from pathlib import Path
 
 import filelock
 
-from scalegnn.errors import StorageError
+from scalegnn.errors import OptionError, StorageError
 from scalegnn.files import cache_folder, locked, writing
 from scalegnn.progress import format_bytes
+from scalegnn.urls import is_url
 
 # Nothing else in the user's folder is counted or deleted.
 _FOLDER = re.compile(r"graph-[0-9a-f]{32}")
@@ -47,6 +48,8 @@ class Cache:
     """Without a `size`, it may take half of the room on its disk."""
 
     def __init__(self, root: str | Path | None, size: int | None) -> None:
+        if is_url(root):
+            raise OptionError("`cache_dir` is a folder on this machine, and not a URL.")
         self.root = Path(root).expanduser().resolve() if root else cache_folder() / "remote"
         with writing(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
@@ -67,7 +70,7 @@ class Cache:
                 gc.collect()  # a graph of this process may be garbage
                 if not self._make_room(folder, size, wanted):
                     raise StorageError(
-                        f"The cache in {self.root} may hold {format_bytes(self.size)}, and other graphs that are in "
+                        f"The cache in {self.root} may hold {format_bytes(self.size)}, and other graphs or runs that are in "
                         f"use leave less than the {format_bytes(size)} that this one needs. Raise `cache_size`, or "
                         "choose another `cache_dir`."
                     )
@@ -78,10 +81,12 @@ class Cache:
         return folder
 
     def _make_room(self, own: Path, size: int, wanted: Callable[[str], bool]) -> bool:
-        if not _claims(own):
-            for path in own.iterdir():
-                if path.name != _USERS and not wanted(path.name):
-                    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        unwanted = [path for path in own.iterdir() if path.name != _USERS and not wanted(path.name)]
+        if not (living := _claims(own)):
+            for path in unwanted:
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        if (size := size + sum(set(living) - {size})) > self.size:  # a run with another cache size keeps other files
+            return False
         others = sorted(set(self._folders()) - {own}, key=_last_use)
         claims = {folder: _claims(folder) for folder in others}
         taken = {folder: max([_bytes_in(folder), *claims[folder]]) for folder in others}
@@ -89,7 +94,7 @@ class Cache:
             if size + sum(taken.values()) > self.size and not claims[folder]:
                 shutil.rmtree(folder, ignore_errors=True)
                 del taken[folder]
-        return size + sum(taken.values()) <= self.size or not taken
+        return size + sum(taken.values()) <= self.size
 
 
 def _last_use(folder: Path) -> float:

@@ -22,7 +22,7 @@ _ENDPOINTS = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(ENDPOINT|BASE_URL)\w*")
 # An upload that is cut off loses at most one piece of this size.
 _PIECE_BYTES = 256 << 20
 _PART_BYTES = 16 << 20
-_ARRAY = re.compile(r"[\w-]+-[0-9a-f]{16}\.bin(\.\d+)?")
+_ARRAY = re.compile(r"[\w-]+-[0-9a-f]{16}\.array(\.\d+)?")
 _LASTING = re.compile(r"status code: (?!408|429)[34]\d\d|redirect|certificate|builder error", re.IGNORECASE)
 _NO_RANGES = "Range request not supported"
 # obstore's threads do not survive a fork, and a request there would hang.
@@ -65,7 +65,8 @@ class ObjectStore(WritableStore):
         self._keys: dict[str, Any] = _profile() if scheme.startswith("s3") else {}
         self._bodies: dict[str, tuple[Iterator[Any], int, bytes]] | None = None
         self._one_body = threading.Lock()
-        endpoints = [url, *(value for name, value in os.environ.items() if _ENDPOINTS.fullmatch(name))]
+        self._endpoints = sorted(value for name, value in os.environ.items() if _ENDPOINTS.fullmatch(name))
+        endpoints = [url, *self._endpoints]
         plain = any(one.startswith("http://") for one in endpoints) or "AZURE_STORAGE_USE_EMULATOR" in os.environ
         silence = timedelta(seconds=min(60, max(5, retry_seconds / 2)))
         client: Any = {"timeout": timedelta(hours=1), "read_timeout": silence} | ({"allow_http": True} if plain else {})
@@ -75,6 +76,10 @@ class ObjectStore(WritableStore):
             )
         except (ValueError, self._errors.BaseError) as error:
             raise OptionError(f"Cannot reach {self.url}: {self._text(error)}.") from None
+
+    @property
+    def identity(self) -> str:
+        return f"{self._endpoints} {self.url}"
 
     def _text(self, error: Exception) -> str:
         """The first line, without the server's answer, which can repeat a request's signature."""
@@ -157,7 +162,7 @@ class ObjectStore(WritableStore):
 
     def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
         pieces = {"piece_chunks": max(1, _PIECE_BYTES // max(1, chunk_bytes(entry)))}
-        name = {"file": f"{entry['file'].removesuffix('.bin')}-{digest}.bin"}
+        name = {"file": f"{entry['file'].partition('.')[0]}-{digest}.array"}
         return entry | name | (pieces if total_bytes(entry) > _PIECE_BYTES else {})
 
     def send(self, entry: Entry, array: np.ndarray, advance: Callable[[int], None], *, again: bool) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from scalegnn.storage.stores import Entry, WritableStore, chunk_bytes
 from scalegnn.urls import without_secrets
 
 _KEYS_A_COMMAND, _COMMANDS_A_REQUEST = 2048, 16
+_QUERY = ("db", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _DIGITS, _SEAL_BYTES = 10, 4
 
 
@@ -34,16 +35,18 @@ class RedisStore(WritableStore):
         self._errors = redis.exceptions
         malformed = OptionError(
             f"Cannot read the address {self.url}. Write it as redis://HOST:6379/0/NAME, with a name of letters, "
-            "digits, dots and dashes, and put a password in REDIS_PASSWORD."
+            "digits, dots and dashes, and put a password in REDIS_PASSWORD. For TLS, use rediss://."
         )
         try:
             parts = urlsplit(re.sub("^valkey", "redis", url))
             path = re.fullmatch(r"(?:/(\d+))?(?:/([\w.-]+))?/?", parts.path, re.ASCII)
-            if not path or not parts.hostname or "@" in parts.query + parts.fragment:
+            unknown = [key for key, _ in parse_qsl(parts.query) if key not in _QUERY]
+            if not path or not parts.hostname or "@" in parts.query + parts.fragment or unknown:
                 raise ValueError
             self._password = parts.password or os.environ.get("REDIS_PASSWORD") or os.environ.get("REDISCLI_AUTH")
             self._client: Any = redis.Redis.from_url(
                 parts._replace(path=f"/{path[1] or 0}").geturl(),
+                username=os.environ.get("REDIS_USERNAME"),
                 password=self._password,
                 protocol=2,
                 socket_timeout=min(60, max(5, retry_seconds / 2)),
@@ -60,7 +63,7 @@ class RedisStore(WritableStore):
 
     def _refusal(self, error: Exception) -> str | None:
         if isinstance(error, self._errors.AuthenticationError):
-            return "the server wants another password. Put it in REDIS_PASSWORD."
+            return "the server wants another login. Put it in REDIS_PASSWORD, and any name in REDIS_USERNAME."
         return without_secrets(str(error), self._password) if isinstance(error, self._errors.RedisError) else None
 
     def _key(self, entry: Entry, number: int) -> str:

@@ -23,6 +23,7 @@ _Answer = TypeVar("_Answer")
 
 # A store that has never answered is more likely misnamed than down.
 FIRST_CONTACT_SECONDS = 3.0
+_answered: set[str] = set()
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
@@ -53,7 +54,7 @@ class Store(ABC):
     def __init__(self, url: str, retry_seconds: float) -> None:
         self.url, self.traffic = shown(url).rstrip("/"), Traffic()
         self.retry_seconds, self._interrupted = retry_seconds, -math.inf
-        self._has_answered = self._is_down = False
+        self._is_down = False
 
     @abstractmethod
     def get(self, name: str) -> bytes | None:
@@ -62,6 +63,17 @@ class Store(ABC):
     @abstractmethod
     def read(self, entry: Entry, chunks: range) -> Any:
         """The bytes of some chunks of one file, not yet checked."""
+
+    @property
+    def identity(self) -> str:
+        """It tells apart the same URL on two servers."""
+        return self.url
+
+    @property
+    def _has_answered(self) -> bool:
+        return any(
+            f"{self.identity}/".startswith(one) or one.startswith(f"{self.identity}/") for one in list(_answered)
+        )
 
     def name_of(self, entry: Entry, chunk: int) -> str:
         return f"{self.url}/{place_of(entry, chunk)[0]}"
@@ -90,7 +102,8 @@ class Store(ABC):
             try:
                 self.traffic.add(requests=1, retries=int(attempt > 0))
                 answer = send()
-                self._has_answered, self._is_down = True, False
+                _answered.add(f"{self.identity}/")
+                self._is_down = False
                 return answer
             except Exception as error:
                 reason, refusal = self._passing(error), self._refusal(error)

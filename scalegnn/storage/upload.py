@@ -3,13 +3,13 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from scalegnn.errors import StorageError
+from scalegnn.errors import DataError, StorageError
 from scalegnn.files import locked, spill_folder
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.stored import MANIFEST, open_stored
@@ -28,11 +28,11 @@ def parts_for_streaming(graph: Graph) -> int:
     return min(-(-graph.num_nodes // _LEAST_PART_NODES), max(_LEAST_PARTS, graph._bytes // _PART_BYTES))
 
 
-def stored_copy(graph: Graph, parts: int | None, partitioner: str = "fast") -> Path:
+def stored_copy(graph: Graph, parts: int | None, partitioner: str = "fast", folder: str = "ordered") -> Path:
     """A stored copy on this machine, made once; with `parts`, by partition."""
     graph._verify()
     key = xxhash.xxh3_128_hexdigest(repr((graph.name, graph._contents(), parts, partitioner)).encode())
-    with locked(path := spill_folder() / "ordered" / key):
+    with locked(path := spill_folder() / folder / key):
         if not path.exists() and parts:
             from scalegnn.sampling.reorder import reorder
 
@@ -47,7 +47,9 @@ def check_destination(store: WritableStore, *, overwrite: bool) -> set[str]:
     taken, others = store.get(MANIFEST) is not None, store.others()
     if taken and not overwrite:
         raise StorageError(f"{store.url} already exists. Choose another name, or pass --overwrite.")
-    files = {entry["file"] for entry in read_manifest(store)[1].values()} if taken else set()
+    files: set[str] = set()
+    with suppress(DataError):  # there is none, or a damaged one
+        files = {entry["file"] for entry in read_manifest(store)[1].values()} if taken else files
     if others := [name for name in others if name not in files]:
         raise StorageError(f"{store.url} holds {others[0]!r}, which is no part of a graph. Choose a new name.")
     return files
@@ -62,10 +64,10 @@ def _on_disk(graph: Graph, parts: int | None, partitioner: str) -> Iterator[Path
         graph._verify()
         yield Path(stored.path)
         return
-    path = stored_copy(graph, parts, partitioner)
+    path = stored_copy(graph, parts, partitioner, "uploads")
     open_stored(path).verify()
     yield path
-    shutil.rmtree(path)
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def upload(

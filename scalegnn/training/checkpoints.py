@@ -1,7 +1,6 @@
 """A folder of checkpoints. Only rank 0 touches it, so hosts need share no disk. docs/formats.md specifies it."""
 
 import fnmatch
-import os
 import re
 import time
 from collections.abc import Mapping
@@ -13,10 +12,9 @@ from scalegnn import ranks
 from scalegnn.distributed.joining import agent_id
 from scalegnn.distributed.world import ALONE, World
 from scalegnn.errors import DataError, OptionError, StorageError
-from scalegnn.files import cache_folder
 from scalegnn.options import TrainerOptions
 from scalegnn.progress import warn
-from scalegnn.training.shelves import Bucket, Folder, shelf_at
+from scalegnn.training.shelves import Bucket, Folder, rescue_folder, shelf_at
 from scalegnn.training.state import from_bytes, to_bytes
 
 _NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
@@ -54,8 +52,7 @@ class Checkpoints:
     @classmethod
     def for_rescue(cls, options: TrainerOptions) -> "Checkpoints":
         """For a run that was to keep none."""
-        folder = cache_folder() / "rescued" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        return cls(replace(options, checkpoint=folder, overwrite=True), ALONE)
+        return cls(replace(options, checkpoint=rescue_folder(), overwrite=True), ALONE)
 
     def _open(self) -> bytes | None:
         options = self._options

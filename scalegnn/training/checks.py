@@ -64,7 +64,7 @@ def check_planned(work: Workload, fitting: FitOptions) -> None:
     if options.monitor not in (None, *task.metric_names):
         raise unknown("metric", options.monitor, task.metric_names)
     if work.executor.trains:
-        validates = fitting.eval and task.has("valid")
+        validates = fitting.eval and (task.has("valid") or work.graph.coarsening is not None)
         check_ending(replace(fitting, epochs=fitting.epochs or 1), validates=validates)
         optimization = Optimization(work.model, options, Precision("fp32", cpu))
         optimization.begin(None if fitting.open_ended else 1, 1, minimize=False, validates=validates)

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 def announcement(trainer: "Trainer") -> Iterator[str]:
-    executor, graph, ranks = trainer._executor, trainer.graph, trainer._world.size
+    executor, graph, ranks = trainer._executor, trainer._work.graph, trainer._world.size
+    if graph.coarsening:
+        yield f"Training on {graph.num_nodes:,} coarse nodes. Scores come from the original graph."
     if executor.trains:
         batches = trainer._sampler if executor.blocks != 0 else f"{len(trainer._schedule):,} steps an epoch"
         yield f"{type(trainer.model).__name__} runs on {executor.path}, with {batches}."

@@ -1,34 +1,117 @@
-"""Predictions as a CSV file."""
+"""Predictions as a CSV or Parquet file, written a chunk of rows at a time."""
 
+import csv
+import io
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import torch
 
+from scalegnn.errors import OptionError
 from scalegnn.files import atomic_file
-from scalegnn.training.metrics import chunks
+from scalegnn.graph.graph import Graph
+from scalegnn.training.prediction import Predictor
 from scalegnn.training.tasks import probabilities
+from scalegnn.urls import is_url
+
+_VALUES_AT_ONCE = 1 << 21
+_FORMULA, _NUMBER = r"^\s*[-=+@]|^[\t\r]", r"^-\d+(\.\d+)?$"
 
 
-def _table(task: str, first: int, logits: np.ndarray) -> pa.Table:
-    scores = probabilities(task, torch.from_numpy(logits)).numpy()
-    if task == "multilabel":
-        prediction = [" ".join(map(str, np.flatnonzero(row))) for row in logits > 0]
-    else:
-        prediction = scores[:, 0] if task == "regression" else scores.argmax(1)  # type: ignore[assignment]
-    columns = {"id": np.arange(first, first + len(scores)), "prediction": prediction}
-    return pa.table(columns | {f"score_{k}": column for k, column in enumerate(scores.T.copy())})
+def check_format(path: Any) -> None:
+    if is_url(path) or Path(path).suffix.lower() in (".gz", ".npy", ".npz", ".json", ".tsv", ".xlsx", ".feather"):
+        raise OptionError(f"Predictions go to a local .csv or .parquet file, and {path} is neither.")
 
 
-def write_predictions(path: Path, task: str, logits: np.ndarray) -> None:
-    """One row a node: `id`, `prediction`, then a score for each class or target."""
-    # No cell holds a comma or a quote, and Arrow would quote the header.
-    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
-    with atomic_file(path) as partial, open(partial, "wb") as file:
-        for rows in chunks(logits):
-            table = _table(task, rows.start, logits[rows])
-            if rows.start == 0:
-                file.write(",".join(table.column_names).encode() + b"\n")
-            pyarrow.csv.write_csv(table, file, options)
+def _inert(column: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    if not pa.types.is_string(column.type) and not pa.types.is_large_string(column.type):
+        return column
+    runs = pc.and_not(pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _NUMBER))
+    return pc.if_else(runs, pc.utf8_replace_slice(column, 0, 0, "'"), column)
+
+
+def _names(given: Sequence[str] | None, count: int) -> list[str]:
+    """A class whose name is empty or shared goes by its number."""
+    names = [*(given or ()), *[""] * count][:count]
+    names = [name or str(k) for k, name in enumerate(names)]
+    return names if len(set(names)) == count else [str(k) for k in range(count)]
+
+
+def _predictions(task: str, scores: np.ndarray, names: list[str], is_named: bool) -> Any:
+    if task == "regression":
+        return scores[:, 0]
+    if task != "multilabel":
+        return pa.array(names).take(scores.argmax(1)) if is_named else scores.argmax(1)
+    offsets = np.r_[0, np.cumsum((scores > 0.5).sum(1))].astype(np.int32)
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, pa.array(names).take(np.nonzero(scores > 0.5)[1])), "|")
+
+
+def _tables(ids: Any, task: str, logits: np.ndarray, names: Sequence[str] | None, hidden: np.ndarray) -> Iterator[Any]:
+    step = max(1, _VALUES_AT_ONCE // (logits.shape[1] + hidden.shape[1]))
+    for rows in (slice(start, start + step) for start in range(0, max(1, len(logits)), step)):
+        scores = probabilities(task, torch.from_numpy(logits[rows])).numpy()
+        classes = _names(names, scores.shape[1])
+        columns = {"id": ids[rows], "prediction": _predictions(task, scores, classes, bool(names))}
+        columns |= {f"score_{name}": column for name, column in zip(classes, scores.T.copy(), strict=True)}
+        yield pa.table(columns | {f"embedding_{k}": column for k, column in enumerate(hidden[rows].T.copy())})
+
+
+def _write_csv(tables: Iterator[Any], path: Path) -> None:
+    with open(path, "wb") as file:
+        for number, table in enumerate(tables):
+            if number == 0:
+                csv.writer(header := io.StringIO(), lineterminator="\n").writerow(table.column_names)
+                file.write(header.getvalue().encode())
+            texts = [_inert(column) for column in table.columns[:2]]
+            # Arrow quotes all text or none. Other separators are quoted too, for spreadsheets that split at them.
+            quotes = any(
+                pc.any(pc.match_substring_regex(one.cast(pa.large_string()), r'[",;\t\r\n]|^[ #%]| $')).as_py()
+                for one in texts
+            )
+            options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quotes else "none")
+            pyarrow.csv.write_csv(pa.table([*texts, *table.columns[2:]], table.column_names), file, options)
+
+
+def _write_parquet(tables: Iterator[Any], path: Path) -> None:
+    import pyarrow.parquet as pq
+
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema, use_dictionary=["prediction"]) as writer:
+        writer.write(first)
+        for table in tables:
+            writer.write(table)
+
+
+def write_predictions(
+    path: Path,
+    predictor: Predictor,
+    graph: Graph,
+    nodes: np.ndarray | None,
+    *,
+    task: str,
+    class_names: Sequence[str] | None,
+    embeddings: bool,
+    show: bool,
+    writes: bool = True,
+) -> int:
+    """One row a node: `id`, `prediction`, a score for each class or target, then any embedding. Returns the rows."""
+    hidden = predictor.embed_ids(nodes, show=show) if embeddings else None
+    logits = predictor.predict_ids(nodes, None, show=show)
+    ids = pa.array(np.arange(graph.num_nodes)) if graph._names is None else graph._names.typed()
+    tables = _tables(
+        ids if nodes is None else ids.take(nodes),
+        task,
+        logits,
+        class_names,
+        logits[:, :0] if hidden is None else hidden,
+    )
+    if writes:
+        with atomic_file(path) as partial:
+            (_write_parquet if path.suffix.lower() in (".parquet", ".pq") else _write_csv)(tables, partial)
+    return len(logits)

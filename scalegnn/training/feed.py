@@ -1,23 +1,28 @@
 """From a schedule to batches that are ready where the model is, made ahead on a thread and a stream of their own."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 
 from scalegnn.algorithms.executors import Executor, sources_of
+from scalegnn.coarsening.jitter import Jitter
 from scalegnn.graph.batch import Batch, Inputs, Sample, bare
 from scalegnn.graph.features import RemoteFeatures
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.either import is_tensor, to_host
+from scalegnn.kernels.random import derive_key
+from scalegnn.options import TrainerOptions
 from scalegnn.progress import warn
-from scalegnn.sampling.prefetch import prefetched
 from scalegnn.sampling.protocol import WHOLE, Schedule, Share
+from scalegnn.threads import prefetched
 from scalegnn.training.tasks import NodeTask
 
 
@@ -25,21 +30,37 @@ def placed_sources(executor: Executor, graph: Graph, placement: Placement) -> li
     return [placement.source(source) for source in sources_of(executor, graph)]
 
 
-def fetch(executor: Executor, graph: Graph, placement: Placement, sample: Sample) -> Inputs:
+def fetch(
+    executor: Executor,
+    graph: Graph,
+    placement: Placement,
+    sample: Sample,
+    change: Callable[[Any], Any] = lambda source: source,
+) -> Inputs:
     if (window := sample.window) is not None:
         inputs = executor.fetch(sample, [placement.passing(window.features)])
         return placement.move(replace(inputs, blocks=tuple(map(window.in_graph, inputs.blocks))))
     # Features that are not all on the device are looked up by ids on the host.
     sample = placement.move(sample) if placement.name == "device" and executor.blocks else sample
-    return placement.move(executor.fetch(sample, placed_sources(executor, graph, placement)))
+    return placement.move(executor.fetch(sample, list(map(change, placed_sources(executor, graph, placement)))))
 
 
 class Feed:
     def __init__(
-        self, executor: Executor, graph: Graph, placement: Placement, task: NodeTask, schedule: Schedule, prefetch: int
+        self,
+        executor: Executor,
+        graph: Graph,
+        placement: Placement,
+        task: NodeTask,
+        schedule: Schedule,
+        options: TrainerOptions,
     ) -> None:
         self._executor, self._graph, self._placement, self._task = executor, graph, placement, task
-        self.schedule, self._prefetch = schedule, prefetch if schedule.threadsafe else 0
+        self.schedule, self._prefetch = schedule, options.prefetch if schedule.threadsafe else 0
+        self._seed, self._jitter = options.seed, None
+        # Propagated tables have lost their noise on the original graph too.
+        if graph.coarsening and options.jitter and graph.coarsening.feature_spread.any() and not graph._shortfall:
+            self._jitter = Jitter(graph, options.seed, placement.device) if executor.tables is None else None
         self._is_ready = False
 
     def prepare(self, *, may_shrink: bool = False) -> None:
@@ -67,19 +88,30 @@ class Feed:
             warn("The device has less room than was planned for, so fewer features are cached on it.", any_rank=True)
 
     def inputs(self, batch: Batch) -> Inputs:
-        return batch._inputs or fetch(self._executor, self._graph, self._placement, batch._sample)
+        return batch._inputs or self._fetch(batch._sample, batch._key)
 
-    def batch(self, sample: Sample, *, fetched: bool = False) -> Batch:
+    def _fetch(self, sample: Sample, key: int) -> Inputs:
+        jitter = self._jitter
+        if self._graph.coarsening is not None:
+            blocks = (block.derived("counted", partial(replace, block, counted=True)) for block in sample.blocks)
+            sample = replace(sample, blocks=tuple(blocks))
+        return fetch(self._executor, self._graph, self._placement, sample, lambda x: jitter.on(x, key) if jitter else x)
+
+    def batch(self, sample: Sample, key: int = 0, *, fetched: bool = False) -> Batch:
         rows, move = to_host(sample.seeds), self._placement.tensor
         y, weights = self._task.targets(rows), sample.loss_weights
+        soft, counted = self._task.pooled(rows)
+        weights = counted if weights is None else weights if counted is None else weights * counted
         return Batch(
             seeds=torch.tensor(self._graph._to_ids(rows), dtype=torch.int64),
             y=move(y.numpy()),
             weight=None if weights is None else move(weights),
             _sample=sample,
             _mass=self._task.mass(y),
-            _inputs=fetch(self._executor, self._graph, self._placement, sample) if fetched and len(rows) else None,
+            _key=key,
+            _inputs=self._fetch(sample, key) if fetched and len(rows) else None,
             _maker=self.schedule,
+            _soft=None if soft is None else move(soft),
         )
 
     def steps(
@@ -88,11 +120,16 @@ class Feed:
         """Each step's micro-batches, none empty. With several, each gets its features only in its turn."""
         self.prepare()
         samples = self.schedule.epoch(epoch, start=start, share=share, parts=parts)
-        with closing(prefetched(self._staged(samples, parts), self._prefetch)) as staged:
+        with closing(
+            prefetched(
+                self._staged(samples, parts, (derive_key(self._seed, "jitter", epoch, step) for step in count(start))),
+                self._prefetch,
+            )
+        ) as staged:
             for batches, mark in staged:
                 self._placement.receive(mark, batches)
                 if parts > 1 and not self.schedule.divisible:
-                    yield self._cut(batches[0]._sample, parts)
+                    yield self._cut(batches[0]._sample, batches[0]._key, parts)
                 else:
                     yield (batch for batch in batches if len(batch.seeds))
 
@@ -100,17 +137,19 @@ class Feed:
         """For a rank that has no seed in a step."""
         return self.batch(Sample(blocks=(bare(np.empty(0, np.int64)),)))
 
-    def _cut(self, sample: Sample, parts: int) -> Iterator[Batch]:
+    def _cut(self, sample: Sample, key: int, parts: int) -> Iterator[Batch]:
         parts = min(parts, len(sample.seeds))
-        return (self.batch(sample.part(number, parts)) for number in range(parts))
+        return (self.batch(sample.part(number, parts), key) for number in range(parts))
 
-    def _staged(self, steps: Iterator[list[Sample]], parts: int) -> Iterator[tuple[list[Batch], Any]]:
+    def _staged(
+        self, steps: Iterator[list[Sample]], parts: int, keys: Iterator[int]
+    ) -> Iterator[tuple[list[Batch], Any]]:
         placement = self._placement
         ahead = placement.name != "host" or isinstance(self._graph._features, RemoteFeatures)
-        while True:
+        for key in keys:
             with placement.aside():
                 if (samples := next(steps, None)) is None:
                     return
-                batches = [self.batch(one, fetched=parts == 1 and ahead) for one in samples]
+                batches = [self.batch(one, key, fetched=parts == 1 and ahead) for one in samples]
                 mark = placement.mark()
             yield batches, mark

@@ -4,7 +4,6 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -259,14 +258,12 @@ class Fit:
 
     def _validate(self, fanout: Sequence[int] | None) -> dict[str, float]:
         trainer = self._trainer
-        return trainer._world.first(
-            trainer._score("valid", partial(trainer._predictor.unsmoothed, fanout=fanout, show=False))
-        )
+        return trainer._world.first(trainer._scorer().score("valid", fanout, smoothed=False, show=False))
 
     def _spread_labels(self) -> None:
         """Score what `predict` will return, where that is not the model's own output."""
         trainer = self._trainer
-        if trainer._predictor.spreads_labels and self._options.eval and trainer._task.has("valid"):
+        if trainer._predictor.spreads_labels and self._options.eval and trainer._has("valid"):
             self._best.restore()
             self._smoothed = trainer.evaluate("valid")[trainer._metric]
             self._best.seconds = time.perf_counter() - self._start
@@ -290,5 +287,6 @@ class Fit:
             peak_device_bytes=peak_device_bytes(trainer.device),
             world_size=trainer._world.size,
             storage=self._all_traffic,
+            coarsening=coarsening.report if (coarsening := trainer._work.graph.coarsening) else None,
             config=configuration(trainer, self._options),
         )

@@ -20,7 +20,7 @@ from scalegnn.training.result import jsonable
 
 _DECISIVE = (
     *("seed", "lr", "weight_decay", "optimizer", "scheduler", "scheduler_interval", "clip", "class_weights"),
-    *("monitor", "minimize", "eval_fanout", "preaggregate"),
+    *("monitor", "minimize", "eval_fanout", "preaggregate", "jitter"),
 )
 _INCIDENTAL = ("optimizer", "last_epoch", "fused", "foreach", "capturable")
 _HASHED = ("edges or features", "labels", "training or validation nodes", "layers and their settings")

@@ -38,7 +38,7 @@ def check_ending(options: FitOptions, *, validates: bool) -> None:
 
 def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
     per_epoch, open_ended = len(trainer._schedule), options.open_ended
-    check_ending(options, validates=(validates := options.eval and trainer._task.has("valid")))
+    check_ending(options, validates=(validates := options.eval and trainer._has("valid")))
     epochs = options.epochs or (math.ceil(options.max_steps / per_epoch) if options.max_steps else MAX_EPOCHS)
     eval_every = (options.eval_every or _affordable_interval(trainer)) if validates else None
     usual = options.patience or max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS / per_epoch), 3 * (eval_every or 1))
@@ -54,7 +54,8 @@ def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
 
 def _affordable_interval(trainer: "Trainer") -> int:
     """Epochs between validations, such that training outweighs them. Counted, never timed, so it repeats."""
-    validation = trainer._predictor.work(trainer._task.seeds("valid"), trainer._options.eval_fanout)
+    scorer = trainer._scorer()
+    validation = scorer.predictor.work(scorer.task.seeds("valid"), trainer._options.eval_fanout)
     if validation < _CHEAP_VALIDATION:
         return 1
     training = _STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)

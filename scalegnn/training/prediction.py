@@ -1,5 +1,6 @@
 """A model's outputs for any nodes: exactly where that can be done, else by sampling."""
 
+import copy
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -21,11 +22,12 @@ from scalegnn.algorithms.probes import evaluating
 from scalegnn.algorithms.reach import layer_nodes, layer_sizes
 from scalegnn.algorithms.subgraph import SubgraphExecutor
 from scalegnn.distributed.world import ALONE, World
+from scalegnn.errors import OptionError
 from scalegnn.files import spill_folder
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
-from scalegnn.hardware.placement import DevicePlacement, Placement
+from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
@@ -56,7 +58,7 @@ class Predictor:
         world: World = ALONE,
     ) -> None:
         self._executor, self._graph, self._outputs = executor, graph, outputs
-        self._fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
+        self.fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
         self._placement, self._world, self.has_sampled = placement, world, False
         self._whole_memory = memory and memory * ranks.local_size()
         self._smoothing = SmoothingOptions(**smoothing) if smoothing else None
@@ -73,6 +75,23 @@ class Predictor:
         return self.predict(
             self._graph._to_rows(np.arange(self._graph.num_nodes) if ids is None else ids), fanout, show=show
         )
+
+    def embed_ids(self, ids: np.ndarray | None, *, show: bool) -> np.ndarray:
+        """The rows that the model's last linear map or layer takes."""
+        if not isinstance(self._executor, LayerwiseExecutor):
+            raise OptionError(f"There are no embeddings of a model that runs on {self._executor.path}.")
+        other, nodes = copy.copy(self), np.arange(self._graph.num_nodes) if ids is None else ids
+        other._executor, other._spreading = self._executor.embedder(), None
+        other.fallback = replace(self.fallback, fanout=self.fallback.fanout[: max(1, other._executor.depth)])
+        other._outputs = other._width()
+        return other.predict_ids(nodes, None, show=show)
+
+    def _width(self) -> int:
+        schedule = self.schedule(np.zeros(1, np.int64), [1] * len(self.fallback.fanout))
+        with evaluating(self._executor), closing(schedule.epoch(0)) as steps:
+            return self._executor(
+                fetch(self._executor, self._graph, self._placement, next(steps)[0]), Stopwatch()
+            ).shape[1]
 
     def predict(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """[nodes, outputs] for rows in any order. Dropout is off, and repeats agree."""
@@ -135,13 +154,13 @@ class Predictor:
             if fanout is None and isinstance(self._executor, LayerwiseExecutor):
                 plan = ExactInference(self._executor, self._graph, nodes, self._placement, world)
                 if any(world.sum([not self._activations_fit(plan, space)])):
-                    plan, fanout = None, self._fallback.fanout
+                    plan, fanout = None, self.fallback.fanout
             if plan is not None:
                 with Progress("Inference", plan.rows, unit="row", show=show) as progress:
                     out = plan.run(space, progress.advance)
             else:
                 if fanout is None and any(world.sum([not self._whole_graph_fits(space)])):
-                    fanout = self._fallback.fanout
+                    fanout = self.fallback.fanout
                 out = self._by_batches(nodes, fanout, space, world if fanout else ALONE, show)
         if order is not None:
             distinct, (out,) = out, space.matrices(len(order), self._outputs)
@@ -152,7 +171,7 @@ class Predictor:
     def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
         """The cost of predicting the sorted `nodes`, in the executor's unit."""
         if fanout is None and self._graph._shortfall and not isinstance(self._executor, LayerwiseExecutor):
-            fanout = self._fallback.fanout
+            fanout = self.fallback.fanout
         if fanout is None and isinstance(self._executor, LayerwiseExecutor):
             return self._executor.work(
                 layer_sizes(self._executor, self._graph, layer_nodes(self._executor, self._graph, nodes))
@@ -162,7 +181,7 @@ class Predictor:
     def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> Schedule:
         sampler: Sampler = Full()
         if fanout is not None:
-            sampler = Neighbor(fanout, batch_size=self._fallback.batch_size, shuffle=False)
+            sampler = Neighbor(fanout, batch_size=self.fallback.batch_size, shuffle=False)
         request = request_for(self._executor, self._graph, nodes, self._seed)
         return schedule_for(sampler, replace(request, memory=self._whole_memory))
 
@@ -181,7 +200,7 @@ class Predictor:
     def _say_sampled(self, why: str) -> None:
         if not self.has_sampled:
             self.has_sampled = True
-            warn(f"{why}, so predictions are sampled, with fan-outs {list(self._fallback.fanout)}, and not exact.")
+            warn(f"{why}, so predictions are sampled, with fan-outs {list(self.fallback.fanout)}, and not exact.")
 
     def _whole_graph_fits(self, space: Workspace) -> bool:
         assert isinstance(self._executor, SubgraphExecutor)
@@ -211,18 +230,15 @@ class Predictor:
 
 
 def predictor_for(model: nn.Module, graph: Graph, options: TrainerOptions) -> Predictor:
-    """For a model that is not being trained. Each row of features is read about once, so none is cached."""
+    """For a model that is not being trained."""
     executor, outputs = make_executor(model, graph, Execution())
-    device = choose_device(options.device, model)
-    placement = Placement(graph._topology)
-    if device.type != "cpu" and executor.trains:
-        model.to(device)
-        placement = DevicePlacement(graph._topology, device, "cached", 0)
+    device = choose_device(options.device if executor.trains else "cpu", model)
+    model.to(device)
     return Predictor(
         executor,
         graph,
         outputs,
-        placement,
+        passing_placement(graph._topology, device),
         fallback=Neighbor(default_fanout(max(1, executor.depth))),
         memory=options.memory,
         seed=0,

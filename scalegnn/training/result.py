@@ -54,11 +54,32 @@ class Result:
     peak_device_bytes: int = 0
     world_size: int = 1
     storage: dict[str, float] | None = None  # for a remote graph: all its traffic since it was loaded
+    coarsening: dict[str, Any] | None = field(default=None, repr=False)  # the report of the coarse graph, if it had one
     config: dict[str, Any] = field(repr=False)
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "Result":
         return dataclasses.replace(cls(**state), epochs=[Epoch(**one) for one in state["epochs"]])
+
+    def _then(self, later: "Result") -> "Result":
+        """This fit on a coarse graph, and a `later` one on the original, as one."""
+        done, better = len(self.epochs), later.best_epoch != 0
+        peaks = {
+            name: max(value, getattr(later, name)) for name, value in vars(self).items() if name.startswith("peak_")
+        }
+        return dataclasses.replace(
+            later,
+            steps=self.steps + later.steps,
+            epochs=[*self.epochs, *(dataclasses.replace(one, epoch=done + one.epoch) for one in later.epochs)],
+            best_epoch=later.best_epoch and done + later.best_epoch if better else self.best_epoch,
+            seconds_to_best=later.seconds_to_best and self.seconds + later.seconds_to_best
+            if better
+            else self.seconds_to_best,
+            seconds=self.seconds + later.seconds,
+            coarsening=(self.coarsening or {}) | {"epochs": done, "valid": self.valid},
+            config=self.config,
+            **peaks,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON values."""

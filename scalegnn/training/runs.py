@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,27 +38,29 @@ def _own_files(folder: Path) -> set[str]:
 
 
 def check_destination(place: PathLike) -> None:
-    if not is_url(place):
+    if is_url(place):
+        _check_bucket(Bucket(str(place)))
+    else:
         check_replaceable(Path(place).expanduser(), _own_files)
-        return
-    names = (bucket := Bucket(str(place))).names()
-    if CONFIG in names:
+
+
+def _check_bucket(bucket: Bucket) -> None:
+    if CONFIG in (names := bucket.names()):
         parse_document(bucket.read(CONFIG), f"{bucket}/{CONFIG}", kind=FORMAT, version=VERSION)
     if others := sorted(name for name in names - {CONFIG, HISTORY, WEIGHTS} if not name.startswith(f"{CHECKPOINTS}/")):
         raise StorageError(f"{bucket} holds {others[0]!r}, which is no part of a run. Choose a new name.")
 
 
-def save_run(place: PathLike, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None) -> None:
+def save_run(
+    place: PathLike, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None, patience: float
+) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
     weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
     documents = {HISTORY: history, CONFIG: {"format": FORMAT, "version": VERSION, **config}}
     files = {WEIGHTS: safetensors.torch.save(weights)}
     files |= {name: json.dumps(jsonable(document), indent=1).encode() + b"\n" for name, document in documents.items()}
     if is_url(place):
-        check_destination(place)
-        (bucket := Bucket(str(place))).delete(CONFIG)
-        for name in (WEIGHTS, HISTORY, CONFIG):
-            bucket.write(name, files[name])
+        (bucket := Bucket(str(place), patience)).replace(files, partial(_check_bucket, bucket))
         return
     if not ((path := Path(place).expanduser()) / CHECKPOINTS).is_dir():
         with atomic_folder(path, owned=_own_files) as folder:
@@ -82,6 +85,8 @@ class Run:
     fingerprint: str
     smoothing: dict[str, Any] | None  # Correct and Smooth's settings
     labels: str | None  # a hash of the training labels, if predictions are made from them
+    class_names: list[str] | None
+    encoding: dict[str, Any] | None  # how columns became its features
 
 
 def open_run(place: PathLike) -> Run:
@@ -98,7 +103,7 @@ def open_run(place: PathLike) -> Run:
         model = build_model(ModelOptions(**described["options"]), graph["features"], described["outputs"])
         smoothing = config["trainer"].get("correct_and_smooth") or None
         known = graph["origin"], graph["fingerprint"], smoothing, graph.get("training_labels")
-        run = Run(model, graph["task"], graph["features"], *known)
+        run = Run(model, graph["task"], graph["features"], *known, graph.get("class_names"), graph.get("encoding"))
     except (KeyError, TypeError) as error:
         raise DataError(f"{path}/{CONFIG} is damaged ({error!r}).") from error
     try:

@@ -1,5 +1,8 @@
 """Where a run's files lie: in a folder, or in an object store."""
 
+import time
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,31 +50,34 @@ class Folder:
 class Bucket:
     """A file that the store cannot take waits on this machine, counts as there, and is sent with the next."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patience: float | None = None) -> None:
         from scalegnn.storage.objects import ObjectStore
 
         if url.startswith(("redis", "valkey")):
             raise OptionError(f"Runs and checkpoints go in a folder or an object store, not in {shown(url)}.")
-        self._store = ObjectStore(url, _RETRY_SECONDS)
-        self._unsent = Folder(cache_folder() / "unsent" / xxhash.xxh3_64_hexdigest(self._store.url.encode()))
+        self._patience = _RETRY_SECONDS if patience is None else patience
+        self._store = ObjectStore(url, self._patience)
+        self._unsent = Folder(cache_folder() / "unsent" / xxhash.xxh3_64_hexdigest(self._store.identity.encode()))
         self._listed: set[str] | None = None
 
     def __str__(self) -> str:
         return self._store.url
 
     def create(self) -> None:
+        """What waits here is stale if the store has that name, or a later one: another machine has gone on."""
         self.names()
-        self._send()
+        for name in self._waiting():
+            if name <= max(self._listed or {""}):
+                warn(f"{self} has moved on since {name} could not be sent to it, so that file is dropped.")
+                self._unsent.delete(name)
 
     def names(self) -> set[str]:
         try:
-            self._listed = set(self._store.sizes())
+            self._listed, self._store.retry_seconds = set(self._store.sizes()), self._patience
         except OutageError:
             if self._listed is None:
                 raise
             self._store.retry_seconds = 0
-        else:
-            self._store.retry_seconds = _RETRY_SECONDS
         return self._listed | self._waiting()
 
     def _waiting(self) -> set[str]:
@@ -85,23 +91,39 @@ class Bucket:
 
     def write(self, name: str, content: bytes) -> None:
         self._unsent.write(name, content)
-        self._send()
-
-    def _send(self) -> None:
-        for name in sorted(self._waiting(), reverse=True):  # a run's config.json goes last
+        for one in sorted(self._waiting()):
             try:
-                self._store.put(name, self._unsent.read(name))
-            except OutageError as error:
-                warn(f"{error} It is kept in {self._unsent}, where a resumed run on this machine will find it.")
+                self._store.put(one, self._unsent.read(one))
+            except OutageError:
+                warn(
+                    f"{self} does not answer, so {name} is kept in {self._unsent}. A resumed run on this machine finds it."
+                )
                 return
-            self._unsent.delete(name)
-            self._listed = {*(self._listed or ()), name}
+            self._unsent.delete(one)
+            self._listed = {*(self._listed or ()), one}
+
+    def replace(self, files: dict[str, bytes], check: Callable[[], None]) -> None:
+        """The last of `files` describes the others, so it goes first and comes back last."""
+        try:
+            check()
+            self._store.delete(list(files)[-1])
+            for name, content in files.items():
+                self._store.put(name, content)
+        except OutageError as error:
+            kept = Folder(rescue_folder())
+            for name, content in files.items():
+                kept.write(name, content)
+            raise OutageError(f"{error} The run is saved in {kept} instead.") from None
 
     def delete(self, name: str) -> None:
         self._unsent.delete(name)
         with suppress(OutageError):
             if not self._waiting():  # until its successor has arrived, the store needs this one
                 self._store.delete(name)
+
+
+def rescue_folder() -> Path:
+    return cache_folder() / "rescued" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
 def shelf_at(place: Any) -> Folder | Bucket:

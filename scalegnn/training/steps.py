@@ -78,7 +78,8 @@ class Stepper:
         total, mass, seeds = torch.zeros((), device=trainer.device), 0.0, 0
         with trainer._precision.step():
             for batch in batches:
-                loss = trainer._task.loss(trainer._forward(batch, watch), batch.y, batch.weight, batch._mass)
+                y = batch.y if batch._soft is None else batch._soft
+                loss = trainer._task.loss(trainer._forward(batch, watch), y, batch.weight, batch._mass)
                 trainer._optimization.backward(loss if self._is_whole else loss * (batch._mass / self._usual))
                 total = total.add(loss.detach().reshape(()), alpha=batch._mass)
                 mass, seeds = mass + batch._mass, seeds + len(batch.seeds)

@@ -1,6 +1,7 @@
 """A task owns its seeds, loss and metrics."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class NodeTask:
     ) -> None:
         assert graph._labels is not None
         labels = self._labels = graph._labels
-        self._graph_name, self._split, self._custom_loss = graph.name, graph._splits[0], loss
+        self._graph, self._split, self._custom_loss = graph, graph._splits[0], loss
         if loss is not None and not callable(loss):
             raise OptionError(f"`loss` is a function of (out, y), not {loss!r}.")
         if not isinstance(extra_metrics, Mapping | None) or not all(map(callable, (extra_metrics or {}).values())):
@@ -91,11 +92,23 @@ class NodeTask:
         nodes = self._split[KEYS[part]]
         if not len(seeds := np.sort(self._labels.labelled(nodes))):
             problem = f"has {len(nodes)} nodes, none with a label" if len(nodes) else "is empty"
-            raise DataError(f"The {KEYS[part]} split of {self._graph_name} {problem}.")
+            raise DataError(f"The {KEYS[part]} split of {self._graph.name} {problem}.")
         return seeds
 
     def targets(self, nodes: np.ndarray) -> Tensor:
         return torch.from_numpy(self._labels.read(nodes))
+
+    def pooled(self, nodes: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """On a coarse graph: the nodes' label distributions, and their training nodes over the mean of those."""
+        if (coarsening := self._graph.coarsening) is None or self._custom_loss is not None:
+            return None, None
+        ids = self._graph._to_ids(nodes)
+        return coarsening.label_distribution[ids], (coarsening.label_counts[ids] / self._usual_count).astype(np.float32)
+
+    @cached_property
+    def _usual_count(self) -> float:
+        assert self._graph.coarsening is not None
+        return float(self._graph.coarsening.label_counts[self._graph._to_ids(self.training_seeds)].mean())
 
     def _class_weights(self, given: str | Sequence[float], outputs: int) -> Tensor:
         if self.name == "regression" or self._custom_loss is not None:
@@ -130,6 +143,7 @@ class NodeTask:
             return loss
         if self._labels.has_classes:
             logits = out if out.shape[1] > 1 else F.pad(out, (1, 0))
+            y = F.pad(y, (0, logits.shape[1] - y.shape[1])) if y.dim() == 2 else y
             each = F.cross_entropy(logits, y, weights, reduction="none")
             return (each if weight is None else each * weight).sum() / (mass or 1)
         if self.name == "regression":

@@ -2,13 +2,13 @@
 
 import copy
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,16 +21,16 @@ from scalegnn.distributed.world import current_world
 from scalegnn.errors import OptionError
 from scalegnn.files import PathLike
 from scalegnn.graph.batch import Batch
-from scalegnn.graph.ids import select_nodes
 from scalegnn.graph.traffic import with_rates
 from scalegnn.hardware.devices import choose_device, claim_device
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.memory import release_idle
-from scalegnn.hardware.placement import DevicePlacement, Placement
+from scalegnn.hardware.placement import DevicePlacement, Placement, passing_placement
 from scalegnn.hardware.precision import Precision
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import (
     FitOptions,
+    SourceOptions,
     TrainerOptions,
     default_fanout,
     documented,
@@ -60,6 +60,7 @@ from scalegnn.training.optimization import Optimization
 from scalegnn.training.prediction import Predictor
 from scalegnn.training.result import Result
 from scalegnn.training.runs import save_run
+from scalegnn.training.scoring import Scorer
 from scalegnn.training.steps import Stepper
 from scalegnn.training.tasks import LOWER_IS_BETTER, Loss, Metric, NodeTask
 
@@ -98,24 +99,35 @@ class Trainer:
         self._results: list[Result] = []  # of the fits that ended, and for checkpoints the weights that each left
         self._earlier_weights: list[dict[str, Any]] = []
         self._preprocessing, self._epochs_begun, self._stop_requested = Stopwatch(), 0, False
+        self._scorers: list[Scorer] = []
+        self._pretrained: Result | None = None  # while the original graph has yet to be finished on
         limit_threads()
         with self._world.together("Trainer", steady=False):
             self.graph = load(graph)
-            work = Workload(model, self.graph, sampler, chosen)
+            with self._preprocessing.section("all" if chosen.coarsen is not None else None):
+                work = Workload(model, self.graph, sampler, chosen)
             check_options(work)
-            self._executor, self._outputs = work.executor, work.outputs
+            self._outputs = work.outputs
             self.device = choose_device(chosen.device if work.executor.trains else "cpu", model, ranks.local_rank())
-            self._set_up_task(loss, metrics, callbacks)
+            self._task_on = partial(
+                NodeTask,
+                outputs=work.outputs,
+                class_weights=chosen.class_weights,
+                loss=loss,
+                extra_metrics=metrics,
+                device=self.device,
+            )
+            self._set_up_monitoring(work, callbacks)
             with self._preprocessing.section("all"):
-                self._work = self._settled(work)
-                self._sampler, self._schedule = self._work.sampler, self._work.schedule
-            if loss is not None and self._schedule.weighs_loss:
+                work = self._settled(work)
+                weighs_loss = work.schedule.weighs_loss
+            if loss is not None and weighs_loss:
                 raise OptionError(
                     "GraphSAINT weighs each seed's loss, and a custom `loss` gives only their mean. Set coverage=0, "
                     "or use `batch.weight` in a loop of your own."
                 )
-            self._set_up_training(self._work)
-            self._set_up_prediction(self._work)
+            self._set_up_model(work)
+            self._train_on(work)
             if (self._checkpoints or self.graph._traffic) and self._executor.trains:
                 self._identity["training"] |= identity_of_objects(self._optimization, self._metric, loss)
             if self._checkpoints and (saved := self._checkpoints.saved):
@@ -126,18 +138,8 @@ class Trainer:
         advice = "Resume with what it was started with, or use another folder."
         check_same(self._identity, saved["identity"], f"The checkpoint in {self._options.checkpoint}", advice)
 
-    def _set_up_task(
-        self, loss: Loss | None, metrics: Mapping[str, Metric] | None, callbacks: Sequence[Callback]
-    ) -> None:
-        chosen = self._options
-        self._task = NodeTask(
-            self.graph,
-            self._outputs,
-            class_weights=chosen.class_weights,
-            loss=loss,
-            extra_metrics=metrics,
-            device=self.device,
-        )
+    def _set_up_monitoring(self, work: Workload, callbacks: Sequence[Callback]) -> None:
+        chosen, self._task = self._options, self._task_on(work.graph)
         self._metric = chosen.monitor or self._task.metric_names[0]
         if self._metric not in self._task.metric_names:
             raise unknown("metric", self._metric, self._task.metric_names)
@@ -169,9 +171,8 @@ class Trainer:
             self._check_resumable(saved)
         return work
 
-    def _set_up_training(self, work: Workload) -> None:
-        """Take from the plan what the user left open, and build the run on it."""
-        executor, graph, chosen = self._executor, self.graph, work.options
+    def _set_up_model(self, work: Workload) -> None:
+        chosen = work.options
         self._precision = Precision(chosen.precision or "fp32", self.device)
         self._memory = chosen.memory and chosen.memory // ranks.local_size()
         check_representation(work, self.device)
@@ -180,39 +181,64 @@ class Trainer:
         if self.device.type != "cpu":
             gc.collect()  # an earlier Trainer may still hold the device
         self.model.to(self.device)
-        if executor.trains:
+        if work.executor.trains:
             self._optimization = Optimization(self.model, chosen, self._precision)
-        self._replica = Replica(executor, self._world) if self._world.size > 1 and executor.trains else None
+        self._replica = Replica(work.executor, self._world) if self._world.size > 1 and work.executor.trains else None
+
+    def _train_on(self, work: Workload) -> None:
+        """Take from the plan what the user left open, and build the run on it."""
+        graph, chosen = work.graph, work.options
+        self._work, self._executor, self._sampler, self._schedule = work, work.executor, work.sampler, work.schedule
         setup = self._setup = checked(fit_to(work, self._machine()))
         self._placement = Placement(graph._topology)
         if setup.placement != "host":
             self._placement = DevicePlacement(
                 graph._topology, self.device, setup.placement, setup.cached_rows, chosen.device_memory
             )
-        self._feed = Feed(executor, graph, self._placement, self._task, self._schedule, chosen.prefetch)
+        self._feed = Feed(work.executor, graph, self._placement, self._task, self._schedule, chosen)
         self._stepper = Stepper(self, setup.accumulate)
+        self._scorers = [Scorer(graph, self._task, self._predictor_on(work, self._placement))] + [
+            one for one in self._scorers if one.graph is self.graph is not graph
+        ]
+        if chosen.eval_fanout:  # refuse a wrong depth now, not after an epoch
+            self._scorers[0].predictor.schedule(self._task.training_seeds, chosen.eval_fanout)
+        self._sampled_validation = self._scorers[0].predictor.fallback.fanout if warn_of_sampled_sums(work) else None
+        if graph.coarsening is None:
+            warn_of_direction(work)
+        warn_of_lost_edges(work)
 
-    def _set_up_prediction(self, work: Workload) -> None:
-        executor, graph, chosen = self._executor, self.graph, work.options
-        nearest = Neighbor(default_fanout(max(1, executor.depth)))
-        if isinstance(self._sampler, Neighbor | Labor):
-            nearest = Neighbor(self._sampler.fanout, batch_size=self._sampler.batch_size)
-        self._predictor = Predictor(
-            executor,
-            graph,
+    def _predictor_on(self, work: Workload, placement: Placement) -> Predictor:
+        nearest = Neighbor(default_fanout(max(1, work.executor.depth)))
+        if isinstance(work.sampler, Neighbor | Labor):
+            nearest = Neighbor(work.sampler.fanout, batch_size=work.sampler.batch_size)
+        return Predictor(
+            work.executor,
+            work.graph,
             self._outputs,
-            self._placement,
+            placement,
             fallback=nearest,
             memory=self._memory,
             world=self._world,
-            seed=chosen.seed,
-            smoothing=chosen.correct_and_smooth,
+            seed=work.options.seed,
+            smoothing=work.options.correct_and_smooth,
         )
-        if chosen.eval_fanout:  # refuse a wrong depth now, not after an epoch
-            self._predictor.schedule(self._task.training_seeds, chosen.eval_fanout)
-        self._sampled_validation = nearest.fanout if warn_of_sampled_sums(work) else None
-        warn_of_direction(work)
-        warn_of_lost_edges(work)
+
+    def _scorer(self) -> Scorer:
+        """Scores come from the original of a coarse graph, which is opened only when one is wanted."""
+        if (work := self._work.original) is None:
+            raise OptionError(f"Scores come from the original of {self.graph.name}, which is not at hand.")
+        if all(one.graph is not work.graph for one in self._scorers):
+            predictor = self._predictor_on(work, passing_placement(work.graph._topology, self.device))
+            self._scorers.append(Scorer(work.graph, self._task_on(work.graph), predictor))
+        return next(one for one in self._scorers if one.graph is work.graph)
+
+    def _has(self, part: str) -> bool:
+        return self._work.original is not None and self._scorer().task.has(part)
+
+    @property
+    def _predictor(self) -> Predictor:
+        """For the graph that the Trainer was given."""
+        return (next((one for one in self._scorers if one.graph is self.graph), None) or self._scorer()).predictor
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -222,7 +248,7 @@ class Trainer:
 
     def cost(self) -> Cost:
         """Time and space as formulas, and as FLOPs and bytes for batches drawn from this graph. Nothing is trained."""
-        return count_cost(self._executor, self.graph, self._sampler, self._schedule, self._options)
+        return count_cost(self._executor, self._work.graph, self._sampler, self._schedule, self._options)
 
     def _prepare(self) -> None:
         if self._executor.trains:
@@ -239,6 +265,27 @@ class Trainer:
         Options:"""
         chosen = from_keywords(FitOptions, {"epochs": epochs, **options})
         self._stop_requested = False
+        if not (chosen.finetune_epochs or chosen.finetune_steps):
+            return self._next_fit(chosen)
+        if self._pretrained is None:
+            if self._work.graph.coarsening is None:
+                raise OptionError("Fine-tuning finishes on the original what began on a coarse graph. Set `coarsen`.")
+            original = self._scorer()
+            assert self._work.original is not None
+            len(self._work.original.schedule)  # a sampler that cannot run there is refused now
+            result = self._next_fit(chosen)
+            if result.stopped_by == "callback":
+                return result
+            self._pretrained, self._task = result, original.task
+            with self._world.together("fit", steady=False):
+                self._train_on(self._work.original)
+        later = FitOptions(epochs=chosen.finetune_epochs, max_steps=chosen.finetune_steps, eval=chosen.eval)
+        self.result, self._pretrained = self._pretrained._then(self._next_fit(later)), None
+        return self.result
+
+    fit.__doc__ = (fit.__doc__ or "") + documented(FitOptions)
+
+    def _next_fit(self, chosen: FitOptions) -> Result:
         checkpoints, number = self._checkpoints, len(self._results)
         saved = checkpoints.saved if checkpoints else None
         if saved and number < len(saved["earlier_fits"]):  # a later call wrote the checkpoint
@@ -250,8 +297,6 @@ class Trainer:
         if checkpoints:
             self._earlier_weights.append(copy.deepcopy(self.model.state_dict()))
         return self.result
-
-    fit.__doc__ = (fit.__doc__ or "") + documented(FitOptions)
 
     def _fit(self, options: FitOptions, saved: dict[str, Any] | None) -> Result:
         for line in announcement(self):
@@ -283,18 +328,42 @@ class Trainer:
         """
         hops = self._options.eval_fanout if fanout is None else parse_fanout(fanout)
         with self._inference("evaluate"):
-            return self._score(split, partial(self._predictor.predict, fanout=hops, show=not self._options.quiet))
+            return self._scorer().score(split, hops, smoothed=True, show=not self._options.quiet)
 
     def predict(self, nodes: Any = None, *, fanout: Sequence[int] | None = None) -> Tensor:
-        """Exact logits, float32 [nodes, outputs] on the CPU, for ids or a mask, in the order asked; by default all.
+        """Exact logits, float32 [nodes, outputs] on the CPU, for numbers, a mask or ids as text; by default all.
 
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
         `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
         """
-        ids = None if nodes is None else select_nodes(nodes, self.graph.num_nodes, "predict")
+        ids = self.graph._select(nodes, "predict")
         hops = None if fanout is None else parse_fanout(fanout)
         with self._inference("predict"):
             return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
+
+    def embed(self, nodes: Any = None) -> Tensor:
+        """Like `predict`, for the last hidden rows: float32 [nodes, width]."""
+        ids = self.graph._select(nodes, "embed")
+        with self._inference("embed"):
+            return torch.from_numpy(self._predictor.embed_ids(ids, show=not self._options.quiet))
+
+    def write_predictions(self, path: PathLike, nodes: Any = None, *, embeddings: bool = False) -> None:
+        """Write ids, class names and probabilities to a .csv or .parquet file, as `scalegnn predict` does."""
+        from scalegnn.training.export import check_format, write_predictions
+
+        check_format(path)
+        with self._inference("write_predictions"):
+            write_predictions(
+                Path(path).expanduser(),
+                self._predictor,
+                self.graph,
+                self.graph._select(nodes, "write_predictions"),
+                task=self._task.name,
+                class_names=self.graph.class_names,
+                embeddings=embeddings,
+                show=not self._options.quiet,
+                writes=self._world.rank == 0,
+            )
 
     def batches(self) -> Iterator[Batch]:
         """One epoch of training batches, for a loop of your own. Each call gives the next epoch.
@@ -341,14 +410,17 @@ class Trainer:
         """
         self._save(path, self.result.to_dict() if self.result else None)
 
-    def _save(self, path: PathLike, history: dict[str, Any] | None) -> None:
+    def _save(
+        self, path: PathLike, history: dict[str, Any] | None, patience: float = SourceOptions.retry_seconds
+    ) -> None:
         if self._world.rank:
             return
         config = self.result.config if self.result else configuration(self, None)
         graph = config["graph"] | {"fingerprint": self.graph._fingerprint()}
+        graph |= {"class_names": self.graph.class_names, "encoding": (self.graph._source or self.graph)._encoding}
         if self._predictor.spreads_labels:
             graph["training_labels"] = LabelSpreading(self.graph).fingerprint()
-        save_run(path, self.model, config | {"graph": graph}, history)
+        save_run(path, self.model, config | {"graph": graph}, history, patience)
 
     def _over_ranks(self, traffic: dict[str, float] | None) -> dict[str, float] | None:
         """The sum of every rank's counts, and the mean of their waiting."""
@@ -361,11 +433,6 @@ class Trainer:
     def _next_epoch(self) -> int:
         self._epochs_begun += 1
         return self._epochs_begun - 1
-
-    def _score(self, split: str, predict: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
-        nodes = self._task.seeds(split)
-        with torch.no_grad():
-            return self._task.score(predict(nodes), nodes)
 
     def _say(self, message: str) -> None:
         if not self._options.quiet:

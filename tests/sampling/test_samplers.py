@@ -21,8 +21,8 @@ from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.induce import random_walks
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.sampling import Cluster, Labor, Neighbor, RandomNodes, Saint, Shadow
-from scalegnn.sampling.prefetch import prefetched
 from scalegnn.sampling.subgraphs import Subgraph
+from scalegnn.threads import prefetched
 from tests.graphs import awkward, edge_list, learnable, sage_trainer
 
 SAMPLERS = [

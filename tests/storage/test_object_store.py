@@ -56,7 +56,7 @@ def test_a_graph_copied_by_another_tool_up_or_down(s3, tmp_path, feature_format,
     for name in objects(s3):
         assert name not in ("indices.bin", "labels.bin")  # the earlier graph's are gone
         (tmp_path / "down" / name).write_bytes(s3.bucket.get(f"{s3.prefix}/{name}").bytes())
-    assert any(name.endswith(".bin.2") for name in objects(s3))
+    assert any(name.endswith(".array.2") for name in objects(s3))
     for source in (s3.url, tmp_path / "down"):
         data = sg.load(source).to_pyg()
         assert torch.equal(data.x, local.to_pyg().x)
@@ -82,7 +82,7 @@ def test_an_upload_that_was_cut_off_shows_no_graph_and_goes_on(s3, monkeypatch):
     local, call = sg.load(communities()), object_stores.ObjectStore._call
 
     def cut(store, verb, name, send):
-        if name.endswith(".bin.3"):
+        if name.endswith(".array.3"):
             raise KeyboardInterrupt
         return call(store, verb, name, send)
 
@@ -170,7 +170,26 @@ def test_mistakes_are_named_without_credentials(s3, monkeypatch, tmp_path):
     assert sg.load(s3.url).num_nodes == 400
     s3.is_down = True
     with pytest.raises(StorageError, match="Check the address"):
-        sg.load(s3.url)
+        sg.load(s3.url + "-elsewhere/graph" * 2, retry_seconds=0.1)
+    for typo in (f"redis:/:{servers.PASSWORD}@host/0/g", f"redis://host/0/g?password=a@{servers.PASSWORD}"):
+        with pytest.raises(sg.ScaleGNNError) as caught:
+            sg.load(typo)
+        assert servers.PASSWORD not in str(caught.value)
+
+
+def test_what_could_not_be_sent_never_replaces_another_machines_work(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("scalegnn.training.shelves._RETRY_SECONDS", 0.1)
+    with pytest.warns(sg.ScaleGNNWarning, match="is kept in"):
+        trainer = losses(learnable(), 1, lambda step: setattr(s3, "is_down", True), checkpoint=s3.url)[2]
+    with pytest.raises(StorageError, match="is saved in"):
+        trainer._save(s3.url, None, 0.1)
+    assert list(tmp_path.glob("home/rescued/*/model.safetensors"))
+    s3.is_down = False
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("SCALEGNN_HOME", str(tmp_path / "other"))
+        losses(learnable(), 3, checkpoint=s3.url)
+    with pytest.warns(sg.ScaleGNNWarning, match="has moved on"):
+        assert len(losses(learnable(), 4, checkpoint=s3.url, resume=True)[0]) == 2
 
 
 def test_checkpoints_in_a_bucket_wait_out_an_outage_on_this_machine(s3, monkeypatch):
@@ -183,7 +202,7 @@ def test_checkpoints_in_a_bucket_wait_out_an_outage_on_this_machine(s3, monkeypa
             raise KeyboardInterrupt
 
     settings = {"checkpoint": s3.url, "checkpoint_steps": 2}
-    with pytest.warns(sg.ScaleGNNWarning, match="It is kept in"), pytest.raises(KeyboardInterrupt):
+    with pytest.warns(sg.ScaleGNNWarning, match="is kept in"), pytest.raises(KeyboardInterrupt):
         losses(learnable(), 6, fail, **settings)
     s3.is_down = False
     assert sorted(objects(s3)) == ["checkpoint-000001.safetensors", "checkpoint-000002.safetensors"]

@@ -1,0 +1,44 @@
+"""`scalegnn coarsen`."""
+
+from typing import Any
+
+from scalegnn.cli.output import Destination, Json, Overwrite, Source, check_graph_free, quiet_stdout, report
+from scalegnn.errors import OptionError
+from scalegnn.options import CoarseningOptions, SourceOptions
+from scalegnn.urls import is_url, shown
+
+
+def coarsening_lines(found: dict[str, Any]) -> dict[str, object]:
+    from scalegnn.progress import format_bytes
+
+    purity = "" if found["label_purity"] is None else f", label purity {found['label_purity']:.1%}"
+    return {
+        "coarsened": f"by the {found['method']} method in {found['seconds']:.1f} s{purity}",
+        "nodes": "{:,} to {:,}".format(*found["nodes"]),
+        "edges": "{:,} to {:,}".format(*found["edges"]),
+        "size": " to ".join(map(format_bytes, found["bytes"])),
+    }
+
+
+def coarsen(
+    source: Source,
+    *,
+    to: Destination,
+    coarsening: CoarseningOptions,
+    loading: SourceOptions,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Store a smaller graph to train on. `train` scores its models on the original."""
+    from scalegnn.coarsening import build
+    from scalegnn.datasets.sources import load
+    from scalegnn.hardware.memory import PeakMemory
+
+    if coarsening.ratio is None:
+        raise OptionError("Give the share of the nodes to keep, as in --ratio 0.1.")
+    with quiet_stdout(), PeakMemory() as peak:
+        check_graph_free(to, loading, overwrite=overwrite)
+        (graph := build.coarsen(load(source, **vars(loading)), **vars(coarsening))).save(to)
+    to, summary = shown(to) if is_url(to) else to, graph._summary()
+    document = summary | {"path": to, "peak_private_bytes": peak.private}
+    report(document, coarsening_lines(summary["coarsening"]) | {"stored in": to}, as_json=as_json)

@@ -1,0 +1,104 @@
+"""From a mapping of nodes to the edges, features and labels of the coarse graph, a chunk at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.labels import Labels
+from scalegnn.graph.topology import Topology
+from scalegnn.kernels import products
+from scalegnn.kernels.csr import group, index_dtype
+from scalegnn.kernels.merging import contract
+from scalegnn.kernels.sample import offsets_of, take
+
+_EDGES_AT_ONCE, _VALUES_AT_ONCE = 1 << 22, 1 << 23
+# (degrees, sources, weights) of consecutive targets
+EdgeRows = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]
+
+
+class Groups:
+    """`mapping` has each row's group, of `count`, or -1."""
+
+    def __init__(self, mapping: np.ndarray, count: int) -> None:
+        self.mapping, self.count = mapping.astype(index_dtype(count)), count
+        starts, order = group(self.mapping + 1, count + 1)
+        self.starts, self.members = starts[1:] - starts[1], order[starts[1] :].astype(np.int64)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def _in_turn(self, costs: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The offsets and members of runs of groups. `costs` has one for each member."""
+        before = offsets_of(costs)[self.starts]
+        cuts = np.union1d(np.searchsorted(before, np.arange(most, before[-1], most)), [0, self.count])
+        for first, stop in pairwise(cuts):
+            yield (
+                self.starts[first : stop + 1] - self.starts[first],
+                self.members[self.starts[first] : self.starts[stop]],
+            )
+
+    def edges(self, topology: Topology) -> EdgeRows:
+        """Weights add up, and the edges inside a group become its self-loop."""
+        for starts, members in self._in_turn(topology.degrees(self.members), _EDGES_AT_ONCE):
+            yield contract(
+                topology.indptr, topology.indices, topology.weights, self.mapping, self.count, starts, members
+            )
+
+    def means(self, features: FeatureSource) -> Iterator[np.ndarray]:
+        width, in_place = features.shape[1], isinstance(features, ArrayFeatures)
+        for starts, members in self._in_turn(np.full(len(self.members), max(1, width)), _VALUES_AT_ONCE):
+            shares = np.repeat(1 / np.diff(starts).clip(min=1), np.diff(starts)).astype(np.float32)
+            rows = features if isinstance(features, ArrayFeatures) else ArrayFeatures(features.read(members))
+            out = np.empty((len(starts) - 1, width), np.float32)
+            products.spmm(
+                starts, members if in_place else np.arange(len(members)), shares, rows.array, out, rows.affine
+            )
+            yield out
+
+    def spread(self, features: FeatureSource, random: np.random.Generator) -> np.ndarray:
+        """Each column's standard deviation inside a group, from random pairs of members."""
+        sizes = self.sizes.repeat(self.sizes)
+        places = np.flatnonzero(sizes > 1)
+        places = np.sort(
+            random.choice(places, min(len(places), 16 + _VALUES_AT_ONCE // 8 // max(1, features.shape[1])), False)
+        )
+        firsts = self.starts[self.mapping[self.members[places]]]
+        others = firsts + (places - firsts + random.integers(1, sizes[places])) % sizes[places]
+        gaps = features.read(self.members[places]).astype(np.float64) - features.read(self.members[others])
+        return np.sqrt((gaps**2).sum(0) / max(1, 2 * len(places))).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Merged:
+    """What a method decides. By default, all edges are contracted."""
+
+    groups: Groups
+    edges: EdgeRows | None = None
+
+
+def pooled_labels(labels: Labels, known: np.ndarray, groups: Groups) -> tuple[Labels, np.ndarray, np.ndarray]:
+    """From the labels of `known` alone: each group's most likely ones, how many there are, and their mean."""
+    known = known[take(groups.mapping, known) >= 0]
+    owners, y, shape = groups.mapping[known].astype(np.int64), labels.read(known), (groups.count, labels.width)
+    counts, sums, seen = (
+        np.bincount(owners, minlength=groups.count),
+        np.zeros(shape, np.float32),
+        np.zeros(shape[0])[:, None],
+    )
+    if labels.has_classes:
+        np.add.at(sums, (owners, y), 1)
+        seen = counts[:, None]
+    else:
+        sums, seen = sums.astype(np.float64), np.zeros(shape, np.float32)
+        np.add.at(sums, owners, np.nan_to_num(y))
+        np.add.at(seen, owners, ~np.isnan(y))
+    mean = np.divide(sums, seen, out=np.full(shape, np.nan, np.float32), where=seen > 0, casting="unsafe")
+    if labels.has_classes:
+        values = np.where(counts > 0, sums.argmax(1), -1)
+    else:
+        values = (mean if labels.task == "regression" else mean.round()).reshape(-1, *labels.values.shape[1:])
+    return replace(labels, values=values), counts, mean

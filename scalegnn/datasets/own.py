@@ -1,0 +1,71 @@
+"""`scalegnn.datasets.from_tables`."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from scalegnn.errors import OptionError
+from scalegnn.files import PathLike, locked, spill_folder
+from scalegnn.graph.graph import Graph
+from scalegnn.graph.stored import graph_writer, open_stored
+from scalegnn.options import SourceOptions, TableOptions, documented, fields, from_keywords
+from scalegnn.progress import say
+from scalegnn.urls import is_url
+
+_LOADING = ("split", "directed", "task", "feature_format")
+
+
+def import_tables(
+    edges: Any, nodes: Any, options: TableOptions, loading: SourceOptions, to: Path | None
+) -> tuple[Graph, dict[str, Any]]:
+    """The graph, and the summary of its import. Without `to` it is kept in the cache, under a hash of its content."""
+    from scalegnn.datasets.tables.importing import Import
+
+    job = Import(edges, nodes, options, loading)
+    name = Path(edges).name if isinstance(edges, str | os.PathLike) else type(edges).__name__
+    with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
+        with graph_writer(path := to or Path(scratch, "graph"), name, loading.feature_format) as writer:
+            writer.finish(*job.write(writer))
+        if to is None:
+            key = xxhash.xxh3_128_hexdigest((path / "manifest.json").read_bytes())
+            with locked(kept := spill_folder() / "graphs" / f"tables-{key}"):
+                path = kept if kept.exists() else Path(shutil.move(path, kept))
+    graph = Graph._mapped(open_stored(path))
+    graph._origin = {"source": str(path.resolve())}
+    return graph, job.summary
+
+
+def from_tables(edges: Any, nodes: Any = None, *, to: PathLike | None = None, **options: Any) -> Graph:
+    """A graph from a table of edges, and perhaps one of nodes. It is streamed to disk, and mapped.
+
+    Private memory is about 60 bytes a node and the text of the ids, whatever the number of edges.
+
+    Args:
+        edges: a CSV, TSV, edge-list, Parquet or Matrix Market file, packed or not; a folder, pattern or list of
+            parts; a pandas, Polars or Arrow table; a NetworkX graph; or a SciPy matrix.
+        nodes: such a table, with a row for each node. Node i is its row i, and `graph.node_ids[i]` is that id.
+        to: the folder or URL to store the graph in.
+
+    Options, beside `directed`, `task`, `feature_format`, and `split` (a column, a file, a folder or a dict):"""
+    from scalegnn.datasets.tables.importing import summary_lines
+
+    loading = replace(SourceOptions(), **{name: options.pop(name) for name in _LOADING if name in options})
+    if unused := options.keys() & {field.name for field in fields(SourceOptions)}:
+        raise OptionError(f"`{unused.pop()}` is for `scalegnn.load`, and not for tables.")
+    chosen = from_keywords(TableOptions, options)
+    graph, summary = import_tables(
+        edges, nodes, chosen, loading, None if to is None or is_url(to) else Path(to).expanduser()
+    )
+    if is_url(to):
+        graph.save(str(to))
+    for title, text in () if chosen.quiet else summary_lines(summary):
+        say(f"{title}: {text}")
+    return graph
+
+
+from_tables.__doc__ = (from_tables.__doc__ or "") + documented(TableOptions)

@@ -1,0 +1,199 @@
+"""What the cells of a column mean: gaps, ids, numbers, truth values and lists."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scalegnn.errors import DataError
+
+MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
+# Among numbers these are gaps too. Among words they could be words.
+_NO_NUMBER = ("-", "?", ".", "None", "none", "na", "NAN", "Null")
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_END = r"([eE][-+]?\d+)?$"
+# For each decimal mark: the numbers that it allows, with the other mark, a space or an apostrophe between thousands.
+_FORMS = {
+    ".": r"^[-+]?(\d+\.?\d*|\.\d+|[1-9]\d{0,2}(,\d\d)*([,' \x{a0}\x{202f}\x{2019}]\d{3})+(\.\d*)?|(?i:inf(inity)?))"
+    + _END,
+    ",": r"^[-+]?(\d+,?\d*|,\d+|[1-9]\d{0,2}([.' \x{a0}\x{202f}\x{2019}]\d{3})+(,\d*)?|(?i:inf(inity)?))" + _END,
+}
+_ITEM = r"""^['"](.*)['"]$"""
+
+
+def is_text(kind: Any) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or str(kind) == "string_view"
+
+
+def is_list(kind: Any) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def mask(flags: Any) -> np.ndarray:
+    return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False), bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """A column's values, and the place of each for an error."""
+
+    values: Any
+    name: str
+    where: Callable[[int], str]
+
+    def error(self, row: int, problem: str) -> DataError:
+        return DataError(f"{self.where(int(row))}, column {self.name!r}: {problem}")
+
+    def refuse(self, wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            raise self.error(row := int(wrong.argmax()), f"{self.values[row].as_py()!r:.80} {problem}")
+
+    def having(self, values: Any) -> "Cells":
+        return Cells(values, self.name, self.where)
+
+    def with_gaps(self, missing: Sequence[str]) -> "Cells":
+        """Text is trimmed, and what stands for a gap becomes null."""
+        values = self.values
+        if pa.types.is_floating(values.type):
+            values = values.cast(pa.float32()) if pa.types.is_float16(values.type) else values
+            return self.having(pc.if_else(pc.is_nan(values), None, values))
+        if not is_text(values.type):
+            return self
+        values = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
+        return self.having(pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values))
+
+    def texts(self) -> Any:
+        """As Arrow's large strings. A whole number has no decimals, though pandas may hold it as a float."""
+        values = self.values
+        try:
+            if pa.types.is_floating(values.type) and pc.all(pc.equal(pc.floor(values), values)).as_py() is not False:
+                values = values.cast(pa.int64())
+            if pa.types.is_fixed_size_binary(values.type) or isinstance(values.type, pa.BaseExtensionType):
+                return pa.array(
+                    [None if one is None else _written(one) for one in values.to_pylist()], pa.large_string()
+                )
+            return values.cast(pa.large_string())
+        except pa.ArrowException as error:
+            raise self.error(0, f"its {values.type} values cannot be read as text ({error}).") from error
+
+    def ids(self) -> Any:
+        if pa.types.is_floating(self.values.type):
+            exact = 2.0 ** (53 if pa.types.is_float64(self.values.type) else 24)
+            numbers = self.values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            self.refuse(
+                ~(np.abs(numbers) < exact), "is missing, or too large to be exact as a float. Use text or integers."
+            )
+        texts = self.texts() if not pa.types.is_string(self.values.type) else self.values
+        sizes = pc.binary_length(texts)
+        if texts.null_count or pc.min(sizes).as_py() == 0:
+            raise self.error(int(np.argmin(sizes.fill_null(0))), "the id is missing. Fill it in, or remove the row.")
+        return texts
+
+    def _numerals(self) -> Any:
+        values = pc.replace_substring(self.values, "\u2212", "-")
+        return pc.if_else(pc.is_in(values, pa.array(_NO_NUMBER, values.type)), None, values)
+
+    def share_of_numbers(self) -> float:
+        """Of the cells that are not gaps."""
+        if not is_text(self.values.type):
+            return float(not is_list(self.values.type))
+        if _cast(self.values) is not None:
+            return 1.0
+        values = self._numerals()
+        fits = mask(pc.match_substring_regex(values, f"{_FORMS['.']}|{_FORMS[',']}"))
+        return fits.sum() / max(1, len(values) - values.null_count)
+
+    def decimal_marks(self) -> set[str]:
+        """Those that some number here can only be read with."""
+        if not is_text(self.values.type) or not pc.any(pc.match_substring_regex(self.values, "[.,]")).as_py():
+            return set()
+        point, comma = (mask(pc.match_substring_regex(self._numerals(), _FORMS[mark])) for mark in ".,")
+        return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
+
+    def numbers(self, decimal: str | None) -> np.ndarray:
+        """float64, with NaN for a gap. `decimal` is the table's mark, if that is known."""
+        values = self.values
+        if is_text(values.type):
+            values = self._parsed(decimal)
+        elif pa.types.is_temporal(values.type):
+            values = values.cast(pa.timestamp("s") if pa.types.is_date(values.type) else values.type)
+            values = pc.divide(
+                values.cast(pa.int64() if values.type.bit_width == 64 else pa.int32()).cast(pa.float64(), safe=False),
+                {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[values.type.unit],
+            )
+        try:
+            out = np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+        except pa.ArrowException as error:
+            raise self.error(0, f"its {values.type} values are not numbers.") from error
+        self.refuse(np.abs(out) > 3.4e38, "is too large, or infinite. Leave the cell empty, or cap it.")
+        return out
+
+    def _parsed(self, decimal: str | None) -> Any:
+        if decimal != "," and (quick := _cast(self.values)) is not None:
+            return quick
+        values, own = self._numerals(), self.decimal_marks()
+        mark = own.pop() if len(own) == 1 else decimal
+        if mark is None and not own:
+            unclear = mask(pc.match_substring_regex(values, r"^[-+]?\d+,\d+$"))
+            self.refuse(unclear, "could have a decimal comma or a comma between thousands. Say which, with --decimal.")
+        fits = pc.match_substring_regex(values, _FORMS[mark or "."])
+        self.refuse(mask(pc.invert(fits)), "is not a number like the others. Fix it, or name it with --missing.")
+        digits = pc.replace_substring_regex(
+            values, r"[%s' \x{a0}\x{202f}\x{2019}]|^\+" % ("." if mark == "," else ","), ""
+        )
+        return pc.replace_substring(digits, ",", ".")
+
+    def truths(self) -> np.ndarray | None:
+        """1, 0 and NaN, if every cell says true or false."""
+        if not is_text(self.values.type):
+            return None
+        places = pc.index_in(pc.utf8_lower(self.values), pa.array(list(_TRUTH), self.values.type))
+        if places.null_count > self.values.null_count:
+            return None
+        return np.array([*_TRUTH.values(), np.nan])[places.fill_null(-1).to_numpy()]
+
+    def lists(self, separators: str = "|;", *, always: bool = False) -> "tuple[np.ndarray, Cells] | None":
+        """Each row's number of items (-1 for a gap), and the items. Text is `[a, b]`, `a|b` or `a;b`."""
+        values = self.values
+        if is_text(values.type):
+            if pc.all(pc.match_substring_regex(values, r"(?s)^[\[{].*[\]}]$")).as_py():
+                values, separators = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(values, 1, -1)), ";,"
+                always, spaced = True, True
+            else:
+                spaced = False
+            used = [mark for mark in separators if pc.any(pc.match_substring(values, mark)).as_py()]
+            numerals = pc.all(pc.match_substring_regex(values, r"^[-+\d.eE\s]*$")).as_py()
+            if used:
+                values = pc.split_pattern(values, used[0])
+            elif numerals and (spaced or pc.any(pc.match_substring_regex(values, r"\d\s+[-+.\d]")).as_py()):
+                values = pc.utf8_split_whitespace(values)
+            elif always:
+                values = pc.split_pattern(values, "\0")
+            else:
+                return None
+        elif not is_list(values.type):
+            return None
+        counts, items = pc.list_value_length(values).fill_null(0).to_numpy(), pc.list_flatten(values)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        if is_text(items.type):
+            items = pc.utf8_trim_whitespace(items.cast(pa.large_string()))
+            items = pc.replace_substring_regex(items, _ITEM, r"\1") if is_text(self.values.type) else items
+            owners, items = owners[kept := mask(pc.not_equal(items, ""))], items.filter(kept)
+        counts = np.where(mask(pc.is_null(values)), -1, np.bincount(owners, minlength=len(counts)))
+        return counts, Cells(items, self.name, lambda item: self.where(owners[item]))
+
+
+def _cast(values: Any) -> Any:
+    """A failed cast is slow, so a few cells are tried first."""
+    try:
+        values[:64].cast(pa.float64())
+        return values.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def _written(value: Any) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,185 @@
+"""The edges of a table, a Matrix Market file or a matrix, as pairs of node numbers."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables.cells import MISSING, Cells
+from scalegnn.datasets.tables.dialect import SOURCES, TARGETS, Dialect, Expected, role
+from scalegnn.datasets.tables.ids import Ids, counted_names
+from scalegnn.datasets.tables.nodes import is_index
+from scalegnn.datasets.tables.reading import Table, files_of
+from scalegnn.datasets.tables.text import Text
+from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.stored import GraphWriter
+from scalegnn.kernels.fields import BLANKS
+from scalegnn.kernels.sample import take
+from scalegnn.options import TableOptions
+from scalegnn.threads import prefetched
+
+_MATRIX_MARKET = re.compile(rb"%+MatrixMarket\s+matrix\s+(\w+)\s+(\w+)\s+([\w-]+)", re.IGNORECASE)
+_SIZES = re.compile(rb"^[ \t]*(\d{1,18})[ \t]+(\d{1,18})[ \t]+(\d{1,18})[ \t]*\r?$", re.MULTILINE)
+
+
+def _endpoints(table: Table, options: TableOptions, directed: bool) -> list[int]:
+    given = [None if name is None else table.column(name) for name in (options.src, options.dst)]
+    free = (
+        k
+        for k, name in enumerate(table.names)
+        if k not in given and not (k == 0 and table.has_header and is_index(name))
+    )
+    ends = [next(free, -1) if k is None else k for k in given]
+    if -1 in ends or ends[0] == ends[1]:
+        raise DataError(f"{table.name} needs two columns of ids. Name them with --src and --dst.")
+    named = [[k for k, name in enumerate(table.names) if role(name) in words] for words in (SOURCES, TARGETS)]
+    agrees = (ends[0] in named[0] and ends[1] in named[1]) or (
+        not directed and ends[0] in named[1] and ends[1] in named[0]
+    )
+    usual = {"source", "src", "from"} & set(map(role, table.names))
+    if given == [None, None] and all(named) and not agrees and usual:
+        raise DataError(
+            f"{table.name}, line 1, column {named[0][0] + 1}: the endpoints are the first two columns by default, but "
+            f"{table.names[named[0][0]]!r} and {table.names[named[1][0]]!r} look like them. Name them with --src and --dst."
+        )
+    return ends
+
+
+class EdgeSource:
+    """`declared` has the ids of all nodes, if the source lists them."""
+
+    def __init__(self, source: Any, options: TableOptions, expected: Expected, *, directed: bool) -> None:
+        self.declared: Any = None
+        self._refusal: str | None = None
+        self.directed, self._entries, self._options = directed, None, options
+        if hasattr(source, "tocoo"):
+            self._from_matrix(source.tocoo())
+        elif not self._from_matrix_market(files_of(source) or []):
+            self.table = Table(source, "the edges", expected)
+            self.columns = _endpoints(self.table, options, directed)
+            self.columns += [] if options.weight is None else [self.table.column(options.weight)]
+
+    def _check_matrix(self, name: object, rows: int, columns: int, entries: int) -> None:
+        if given := [flag for flag in ("src", "dst", "weight") if getattr(self._options, flag) is not None]:
+            raise OptionError(f"{name} is a matrix, which has no named columns. Leave out `{given[0]}`.")
+        if rows != columns:
+            raise DataError(f"{name} has {rows:,} rows and {columns:,} columns. A graph's matrix is square.")
+        if rows > max(limits.DECLARED_NODES, limits.DECLARED_NODES_AN_ENTRY * entries):
+            raise DataError(f"{name} declares {rows:,} nodes for {entries:,} entries, which is over the limit.")
+
+    def _from_matrix(self, matrix: Any) -> None:
+        self._check_matrix("The matrix", *matrix.shape, matrix.nnz)
+        if matrix.dtype.kind == "c":
+            raise DataError("The matrix is complex. Pass its real part or its magnitudes.")
+        (matrix := matrix.copy()).sum_duplicates()
+        matrix.eliminate_zeros()
+        columns = {"row": matrix.row, "column": matrix.col} | (
+            {} if (matrix.data == 1).all() else {"value": matrix.data}
+        )
+        self.table, self.columns = Table(pa.table(columns), "the matrix", Expected()), list(range(len(columns)))
+        self.declared = counted_names(matrix.shape[0])
+
+    def _from_matrix_market(self, files: list[Path]) -> bool:
+        if len(files) != 1 or files[0].suffix == ".parquet":
+            return False
+        try:
+            with closing(Text(path := files[0], None).blocks()) as blocks:
+                start = next(blocks, b"")
+        except DataError:  # the table's own reader says what is wrong
+            return False
+        if not (kind := _MATRIX_MARKET.match(start)):
+            return False
+        layout, field, symmetry = (word.decode().lower() for word in kind.groups())
+        if layout != "coordinate" or field == "complex" or symmetry not in ("general", "symmetric"):
+            raise DataError(
+                f"{path} is {layout}, {field}, {symmetry}. A graph is in coordinate form, real, and not skew."
+            )
+        if not (sizes := _SIZES.search(start)) or re.search(rb"(?m)^[ \t]*[^%\s]", start[: sizes.start()]):
+            raise DataError(f"{path} has no line of three sizes after its comments.")
+        rows, columns, self._entries = map(int, sizes.groups())
+        self._check_matrix(path, rows, columns, min(self._entries, limits.UNPACKED_RATIO * path.stat().st_size))
+        self.columns, line = list(range(2 + (field != "pattern"))), 2 + start.count(b"\n", 0, sizes.start())
+        dialect = Dialect(separator=BLANKS, width=len(self.columns), header=None, first_line=line)
+        self.table, self.declared = Table(path, "", Expected(), dialect), counted_names(rows, 1)
+        self.directed &= symmetry == "general"
+        self.refuse_new_ids(f"is not among the nodes, which the file numbers from 1 to {rows}.")
+        return True
+
+    def refuse_new_ids(self, problem: str) -> None:
+        self._refusal = problem
+
+    def read(self, ids: Ids, folder: Path, *, show: bool) -> "Edges":
+        """New ids are added to `ids`, unless the options say otherwise."""
+        options, table, known = self._options, self.table, len(ids)
+        edges, decimal, matched = Edges(folder, weighted=len(self.columns) > 2), options.decimal, 0
+        policy = "error" if self._refusal else options.unknown if known else "add"
+        for chunk in prefetched(table.chunks(self.columns, show=show), 2):
+            cells = [
+                Cells(values, table.names[k], chunk.where)
+                for values, k in zip(chunk.columns, self.columns, strict=True)
+            ]
+            ids.are_integers &= bool(known) or all(pa.types.is_integer(one.values.type) for one in cells[:2])
+            ends = [(ids.add if policy == "add" else ids.find)(one.ids()) for one in cells[:2]]
+            for one, numbers in zip(cells, ends if known else (), strict=False):
+                strange = (numbers < 0) | (numbers >= known)
+                one.refuse(strange & (policy == "error"), self._refusal or "is not among the nodes.")
+                if strange.any() and edges.example is None:
+                    edges.example = f"{one.values[row := int(strange.argmax())].as_py()!r:.80} ({chunk.where(row)})"
+                matched += len(strange) - int(strange.sum())
+            weights = None
+            if edges.weighted:
+                given = cells[2].with_gaps(MISSING)
+                own = given.decimal_marks() if decimal is None else set()
+                decimal = own.pop() if len(own) == 1 else decimal
+                cells[2].refuse(
+                    np.isnan(weights := given.numbers(decimal)), "is no weight. Fill it in, or remove the row."
+                )
+            edges.add(*ends, weights)
+        if known and matched < table.rows / 5:
+            raise DataError(
+                f"Only {matched:,} of the {2 * table.rows:,} endpoints in {table.name} are among the nodes; {edges.example} "
+                "is not. Check --id, --src and --dst, and that both tables write ids alike."
+            )
+        if self._entries not in (None, table.rows):
+            raise DataError(f"{table.name} declares {self._entries:,} entries, and has {table.rows:,}.")
+        return edges
+
+
+class Edges:
+    """They wait in an unnamed file until the number of nodes is known."""
+
+    def __init__(self, folder: Path, *, weighted: bool) -> None:
+        self._file, self._counts = tempfile.TemporaryFile(dir=folder), [0]  # noqa: SIM115
+        self.weighted, self.dropped, self.loops = weighted, 0, 0
+        self.example: str | None = None  # of an endpoint that is not among the nodes
+
+    def __len__(self) -> int:
+        return sum(self._counts)
+
+    def add(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> None:
+        columns = [sources, targets, *([] if weights is None else [weights.astype(np.float32)])]
+        if min(sources.min(initial=0), targets.min(initial=0)) < 0:
+            columns = [column[(sources >= 0) & (targets >= 0)] for column in columns]
+        self.dropped += len(sources) - len(columns[0])
+        self.loops += int(np.count_nonzero(columns[0] == columns[1]))
+        self._counts.append(len(columns[0]))
+        for column in columns:
+            self._file.write(column.data)
+
+    def _chunks(self, renamed: np.ndarray | None) -> Iterator[list[Any]]:
+        self._file.seek(0)
+        for count in self._counts:
+            ends = [np.frombuffer(self._file.read(4 * count), np.int32) for _ in range(2)]
+            weights = np.frombuffer(self._file.read(4 * count), np.float32) if self.weighted else None
+            yield [*(ends if renamed is None else (take(renamed, one) for one in ends)), weights]
+
+    def write(self, writer: GraphWriter, nodes: int, renamed: np.ndarray | None, *, directed: bool) -> None:
+        with self._file, writer.edges(nodes, "keep" if directed else "symmetrise", weighted=self.weighted) as sorter:
+            for sources, targets, weights in self._chunks(renamed):
+                sorter.add(sources, targets, weights, "The edges")

@@ -1,0 +1,216 @@
+"""From a column to features, in a way that is stored and can be repeated on other rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables.cells import Cells, is_list, is_text
+from scalegnn.datasets.tables.dialect import plain
+from scalegnn.errors import DataError
+from scalegnn.graph.encoding import dense_chunks
+from scalegnn.graph.features import FeatureSource
+
+# A column with a smaller share of numbers is one of words. With a larger, the words are mistakes.
+_MOSTLY = 0.8
+# Unless it is asked for, a column of words is left out if it has more values than this, or nearly one a row.
+_USUAL_CATEGORIES, _FEW_ROWS = 1000, 20
+_NUMERIC = ("number", "vector", "structure")
+
+
+class Unusable(Exception):
+    """Why a column makes no feature."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """Numbers become (value - shift) / scale, with `fill` in a gap; words, a 0 or 1 for each of `values`.
+
+    With `marks_gaps` one more feature is 1 where the row had none. `kind` is number, vector, structure, category
+    or tags.
+    """
+
+    name: str
+    kind: str
+    shift: list[float] = field(default_factory=list)
+    scale: list[float] = field(default_factory=list)
+    fill: list[float] = field(default_factory=list)
+    marks_gaps: bool = False
+    values: list[str] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return len(self.shift) + self.marks_gaps + len(self.values)
+
+    def scaled(self, raw: np.ndarray) -> np.ndarray:
+        gaps = np.isnan(raw)
+        out = (np.where(gaps, self.fill, raw) - self.shift) / self.scale
+        return np.hstack([out, gaps.all(1, keepdims=True)] if self.marks_gaps else [out]).astype(np.float32)
+
+    def encode(self, cells: Cells, decimal: str | None) -> np.ndarray:
+        if self.kind in _NUMERIC:
+            return self.scaled(_matrix(cells, decimal, len(self.shift) if self.kind == "vector" else None))
+        owners, words = _words(cells, as_lists=self.kind == "tags")
+        places = pc.index_in(words, pa.array(self.values, words.type)).fill_null(-1).to_numpy()
+        out = np.zeros((len(cells.values), self.width), np.float32)
+        out[owners[places >= 0], places[places >= 0]] = 1
+        return out
+
+
+def _matrix(cells: Cells, decimal: str | None, width: int | None) -> np.ndarray:
+    """[rows, width] with NaN for gaps; one column if `width` is None."""
+    if cells.values.null_count == len(cells.values):
+        return np.full((len(cells.values), width or 1), np.nan)
+    if width is None:
+        truths = cells.truths()
+        return (cells.numbers(decimal) if truths is None else truths)[:, None]
+    if (found := cells.lists(always=True)) is None:
+        raise cells.error(0, f"it must hold lists of {width} numbers.")
+    cells.refuse((found[0] > 0) & (found[0] != width), f"is not a list of {width} numbers, as the others are.")
+    out = np.full((len(found[0]), width), np.nan)
+    out[found[0] > 0] = found[1].with_gaps(("nan", "NaN", "null")).numbers(decimal or ".").reshape(-1, width)
+    return out
+
+
+def _words(cells: Cells, *, as_lists: bool) -> tuple[np.ndarray, Any]:
+    """Each word's row, and the words."""
+    if not as_lists or (found := cells.lists(always=True)) is None:
+        return np.arange(len(cells.values)), cells.texts()
+    return np.repeat(np.arange(len(found[0])), found[0].clip(min=0)), found[1].texts()
+
+
+class Moments:
+    """Of the training rows of a matrix that comes in chunks."""
+
+    def __init__(self, width: int) -> None:
+        self._count, self._mean, self._squares = np.zeros(width), np.zeros(width), np.zeros(width)
+        self._is_flag, self._has_gaps = np.ones(width, bool), False
+
+    def add(self, raw: np.ndarray, is_training: np.ndarray) -> "Moments":
+        self._has_gaps |= bool(np.isnan(raw).all(1).any())
+        known = ~np.isnan(rows := raw[is_training].astype(np.float64))
+        self._is_flag &= ((rows == 0) | (rows == 1) | ~known).all(0)
+        count = known.sum(0)
+        mean = np.nansum(rows, 0) / count.clip(min=1)
+        total, gap = (self._count + count).clip(min=1), mean - self._mean
+        self._squares += np.nansum((rows - mean) ** 2, 0) + gap**2 * self._count * count / total
+        self._mean, self._count = self._mean + gap * count / total, self._count + count
+        return self
+
+    def encoder(self, name: str, kind: str) -> Encoder:
+        """Columns of 0 and 1 stay as they are: scaling would blow up the rare ones."""
+        spread = np.sqrt(self._squares / self._count.clip(min=1))
+        scale = np.where(self._is_flag | (spread <= 1e-12 * np.abs(self._mean)), 1, spread)
+        shift = np.where(self._is_flag, 0, self._mean)
+        return Encoder(
+            name=name,
+            kind=kind,
+            shift=shift.tolist(),
+            scale=scale.tolist(),
+            fill=self._mean.tolist(),
+            marks_gaps=self._has_gaps,
+        )
+
+
+def holds_numbers(cells: Cells) -> bool:
+    """Codes such as 00501 are words."""
+    values = cells.values
+    if is_text(values.type) and pc.any(pc.match_substring_regex(values, r"^0\d+$")).as_py():
+        return False
+    return cells.share_of_numbers() >= _MOSTLY
+
+
+def kind_of(cells: Cells) -> tuple[str, int | None]:
+    """And the length of a vector."""
+    kind = cells.values.type
+    if cells.values.null_count == len(cells.values):
+        raise Unusable("it is empty")
+    if (
+        not is_list(kind)
+        and not is_text(kind)
+        and (pa.types.is_nested(kind) or "binary" in str(kind) or "<" in str(kind))
+    ):
+        raise Unusable(f"it holds {kind}")
+    if cells.truths() is not None or holds_numbers(cells):
+        return "number", None
+    if (found := cells.lists()) is None:
+        return "category", None
+    lengths, items = found[0][found[0] > 0], found[1]
+    if not len(lengths) or pa.types.is_nested(items.values.type):
+        raise Unusable("its lists are empty, or nested")
+    numeric = items.share_of_numbers() >= _MOSTLY
+    whole = pa.types.is_integer(items.values.type) or (is_text(items.values.type) and not items.decimal_marks())
+    if numeric and (lengths.min() == lengths.max() or not whole):
+        return "vector", int(np.bincount(lengths).argmax())
+    return "tags", None
+
+
+def fit_numbers(
+    chunks: Iterator[Cells], name: str, width: int | None, is_training: np.ndarray, decimal: str | None
+) -> Encoder:
+    moments, done = Moments(width or 1), 0
+    for cells in chunks:
+        moments.add(_matrix(cells, decimal, width), is_training[done : done + len(cells.values)])
+        done += len(cells.values)
+    return moments.encoder(name, "number" if width is None else "vector")
+
+
+def fit_words(cells: Cells, kind: str, *, is_asked: bool) -> Encoder:
+    """The words of all rows count, so that a run which knows other words can still read the features."""
+    distinct = pc.unique(words := _words(cells, as_lists=kind == "tags")[1].drop_null())
+    if not is_asked and (len(distinct) > _USUAL_CATEGORIES or len(distinct) > max(_FEW_ROWS, len(words) / 2)):
+        raise Unusable(f"it is text with {len(distinct):,} different values")
+    if len(distinct) > limits.CATEGORIES:
+        raise Unusable(f"it has {len(distinct):,} different values, and the limit is {limits.CATEGORIES:,}")
+    return Encoder(name=cells.name, kind=kind, values=sorted(distinct.to_pylist()))
+
+
+def read_encoders(stored: Any, where: object) -> list[Encoder]:
+    try:
+        found = [Encoder(**one) for one in stored["columns"]]
+        for one in found:
+            numbers = np.array([one.shift, one.scale, one.fill], float)
+            if (
+                not np.isfinite(numbers).all()
+                or not numbers[1].all()
+                or not all(isinstance(text, str) for text in (one.name, *one.values))
+            ):
+                raise ValueError(one.name)
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{where} has a damaged encoding of features ({error!r}).") from error
+    return found
+
+
+def translated(
+    features: FeatureSource, own: Sequence[Encoder], wanted: Sequence[Encoder], name: str
+) -> Iterator[np.ndarray]:
+    """Features that `own` encoded, as `wanted` would have."""
+    starts = np.cumsum([0, *(one.width for one in own)])
+    by_name = {plain(one.name): (one, start) for one, start in zip(own, starts, strict=False)}
+    for one in wanted:
+        other = by_name.get(plain(one.name), (None,))[0]
+        if (
+            other is None
+            or len(other.shift) != len(one.shift)
+            or starts[-1] != features.shape[1]
+            or (one.kind, other.kind) == ("category", "tags")
+        ):
+            found = "lacks it" if other is None else f"has it as {other.kind}"
+            raise DataError(
+                f"The run reads {one.name!r} as {one.kind}, and {name} {found}. Import its tables with --like RUN."
+            )
+
+    def again(one: Encoder, rows: np.ndarray) -> np.ndarray:
+        other, start = by_name[plain(one.name)]
+        rows = rows[:, start : start + other.width]
+        if one.kind not in _NUMERIC:
+            places = {word: k for k, word in enumerate(other.values)}
+            return np.pad(rows, ((0, 0), (0, 1)))[:, [places.get(word, -1) for word in one.values]]
+        raw = rows[:, : len(other.shift)].astype(np.float64) * other.scale + other.shift
+        return one.scaled(np.where(rows[:, -1:] > 0.5, np.nan, raw) if other.marks_gaps else raw)
+
+    return (np.hstack([again(one, rows) for one in wanted]) for rows in dense_chunks(features))

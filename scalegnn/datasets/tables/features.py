@@ -1,0 +1,168 @@
+"""The features of an imported graph: from columns, from an array, or from its structure."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables.encoders import Encoder, Moments, Unusable, fit_numbers, fit_words, kind_of
+from scalegnn.datasets.tables.ids import text_hashes
+from scalegnn.datasets.tables.nodes import NodeTable, is_index
+from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.arrays import scratch_array
+from scalegnn.graph.features import checked_rows
+from scalegnn.graph.ids import as_array
+from scalegnn.graph.topology import Topology
+from scalegnn.kernels import products
+from scalegnn.kernels.csr import count_ids
+from scalegnn.kernels.structure import neighbour_profile
+
+_VALUES_AT_ONCE, _ROWS_TO_JUDGE = 1 << 23, 1 << 16
+_PROFILE, _PLACES, _HOPS = 6, 32, 3
+STRUCTURE = "(structure)"
+
+
+def feature_array(given: Any) -> Any:
+    """The matrix that the option `features` is or names; None if it names columns."""
+    if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".npy"):
+        try:
+            given = np.load(Path(given).expanduser(), mmap_mode="r", allow_pickle=False)
+        except Exception as error:  # NumPy's parser of headers raises many kinds
+            raise DataError(f"{given} is not a readable .npy file of numbers ({error}).") from error
+    if not hasattr(given, "shape") or getattr(getattr(given, "dtype", None), "kind", "f") in "OU":
+        return None
+    if len(given.shape) not in (1, 2) or np.prod(given.shape[1:]) > limits.FEATURES:
+        raise DataError(
+            f"Features have a row a node, of up to {limits.FEATURES:,} numbers, not the shape {list(given.shape)}."
+        )
+    return given.tocsr() if hasattr(given, "tocsr") else given
+
+
+def array_chunks(array: Any, nodes: int) -> Iterator[np.ndarray]:
+    """They are taken as they are. Nodes beyond its rows get zeros."""
+    step = max(1, _VALUES_AT_ONCE // max(1, int(np.prod(array.shape[1:]))))
+    for start in range(0, nodes, step):
+        rows = array[start : start + step]
+        rows = checked_rows(rows.toarray() if hasattr(rows, "toarray") else as_array(rows), "The features", start)
+        yield np.pad(rows, ((0, min(step, nodes - start) - len(rows)), (0, 0)))
+
+
+class Columns:
+    """The columns that become features, and why the others do not."""
+
+    def __init__(self, nodes: NodeTable, decimal: str | None) -> None:
+        self._nodes, self.decimal = nodes, decimal
+        self.encoders: dict[int, Encoder] = {}
+        self.left_out: dict[str, str] = {}
+
+    def _chunks(self, column: int, width: int) -> Iterator[Any]:
+        step = max(1, _VALUES_AT_ONCE // width)
+        return (self._nodes.cells(column, start, start + step) for start in range(0, len(self._nodes), step))
+
+    def _kind(self, column: int) -> tuple[str, int | None]:
+        """Long cells are judged by the first rows alone, so that a column of vectors is never held whole."""
+        some = self._nodes.cells(column, 0, _ROWS_TO_JUDGE)
+        is_long = some.values.nbytes > 64 * len(some.values)
+        return kind_of(some if is_long or len(some.values) == len(self._nodes) else self._nodes.cells(column))
+
+    def settle_decimal(self, columns: Sequence[int]) -> None:
+        """A column whose numbers could be read both ways follows the others."""
+        if self.decimal is None:
+            marks = {
+                mark for column in columns for mark in self._nodes.cells(column, 0, _ROWS_TO_JUDGE).decimal_marks()
+            }
+            self.decimal = marks.pop() if len(marks) == 1 else None
+
+    def fit(self, columns: Sequence[int], is_training: np.ndarray, *, are_asked: bool) -> None:
+        names = self._nodes.table.names
+        for column in columns:
+            name = names[column]
+            try:
+                if is_index(name) and not are_asked:
+                    raise Unusable("it has no name")
+                self._nodes.table.column(name)  # two of one name could not be told apart later
+                kind, width = self._kind(column)
+                if kind in ("number", "vector"):
+                    self.encoders[column] = fit_numbers(
+                        self._chunks(column, width or 1), name, width, is_training, self.decimal
+                    )
+                else:
+                    self.encoders[column] = fit_words(self._nodes.cells(column), kind, is_asked=are_asked)
+            except Unusable as reason:
+                if are_asked:
+                    raise OptionError(
+                        f"{self._nodes.table.name}: column {name!r} makes no feature, since {reason}."
+                    ) from None
+                self.left_out[name or f"column {column + 1}"] = str(reason)
+            if self.width > limits.FEATURES:
+                raise DataError(
+                    f"With column {name!r} there are over {limits.FEATURES:,} features, which is the limit."
+                )
+
+    def reuse(self, encoders: Sequence[Encoder]) -> None:
+        self.encoders = {self._nodes.table.column(one.name): one for one in encoders}
+
+    @property
+    def width(self) -> int:
+        return sum(one.width for one in self.encoders.values())
+
+    def chunks(self, count: int, advance: Callable[[int], None]) -> Iterator[np.ndarray]:
+        """Nodes that the table lacks have a gap in every column."""
+        step, listed = max(1, _VALUES_AT_ONCE // self.width), len(self._nodes)
+        for start in [*range(0, listed, step), *range(listed, count, step)]:
+            parts, rows = [], min(step, (listed if start < listed else count) - start)
+            for column, encoder in self.encoders.items():
+                cells = self._nodes.cells(column, start, start + step)
+                parts.append(
+                    encoder.encode(cells if start < listed else cells.having(pa.nulls(rows, pa.string())), self.decimal)
+                )
+            yield checked_rows(np.hstack(parts), self._nodes.table.name, start)
+            advance(rows)
+
+
+def structure(topology: Topology, names: Any, *, with_places: bool) -> np.ndarray:
+    """Each node's degrees and those of its neighbours (Cai and Wang 2018).
+
+    `with_places` adds a sketch of where it lies: random signs, drawn from the ids, averaged over three hops
+    (after Chen et al. 2019).
+    """
+    nodes, width = topology.num_nodes, _PROFILE + _PLACES * with_places
+    out, degrees = scratch_array(nodes * width, np.float32).reshape(nodes, width), np.diff(topology.indptr)
+    out[:, 0], out[:, 1] = np.log1p(degrees), np.log1p(count_ids(topology.indices, nodes))
+    out[:, 2:_PROFILE] = neighbour_profile(topology.indptr, topology.indices, out[:, 0])
+    if with_places:
+        old, new = (scratch_array(nodes * _PLACES, np.float32).reshape(nodes, _PLACES) for _ in range(2))
+        old[:] = np.unpackbits(text_hashes(names)[:, 0].astype("<u4").view(np.uint8).reshape(nodes, 4), axis=1)
+        old -= 0.5
+        cuts = np.searchsorted(topology.indptr, np.arange(_VALUES_AT_ONCE, topology.num_edges, _VALUES_AT_ONCE))
+        for _ in range(_HOPS):
+            for start, stop in zip([0, *cuts], [*cuts, nodes], strict=True):
+                indptr = topology.indptr[start : stop + 1]
+                shares = np.repeat(1 / (degrees[start:stop] + np.float32(1)), degrees[start:stop]).astype(np.float32)
+                products.spmm(
+                    indptr - indptr[0], topology.indices[indptr[0] : indptr[-1]], shares, old, new[start:stop]
+                )
+                new[start:stop] += old[start:stop] / (degrees[start:stop, None] + 1)
+            old, new = new, old
+        old /= np.sqrt(np.einsum("ij,ij->i", old, old)).clip(min=1e-12)[:, None]
+        out[:, _PROFILE:] = old
+    return out
+
+
+def has_places(encoder: Encoder) -> bool:
+    return len(encoder.shift) > _PROFILE
+
+
+def scaled_structure(
+    raw: np.ndarray, is_training: np.ndarray, given: Encoder | None
+) -> tuple[Encoder, Iterator[np.ndarray]]:
+    moments, step = Moments(raw.shape[1]), _VALUES_AT_ONCE // 4 // raw.shape[1]
+    runs = [slice(start, start + step) for start in range(0, len(raw), step)]
+    for run in runs if given is None else ():
+        moments.add(raw[run], is_training[run])
+    encoder = given or moments.encoder(STRUCTURE, "structure")
+    return encoder, (encoder.scaled(raw[run]) for run in runs)

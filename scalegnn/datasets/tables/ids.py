@@ -1,0 +1,98 @@
+"""Numbering a user's ids, and finding them again."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scalegnn.datasets.tables.cells import Cells
+from scalegnn.datasets.tables.dialect import Expected
+from scalegnn.datasets.tables.reading import Table
+from scalegnn.errors import DataError
+from scalegnn.graph.names import NodeNames
+from scalegnn.kernels.interning import MOST_TEXTS, Interner, hashes_of
+
+_PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
+
+
+def text_hashes(texts: Any) -> np.ndarray:
+    _, offsets, text = texts.buffers()
+    kind = np.int64 if pa.types.is_large_string(texts.type) else np.int32
+    offsets = np.frombuffer(offsets, kind, len(texts) + 1, texts.offset * np.dtype(kind).itemsize)
+    return hashes_of(np.frombuffer(text or b"", np.uint8), offsets.astype(np.int64))
+
+
+def counted_names(count: int, first: int = 0) -> Any:
+    return pa.array(np.arange(first, first + count)).cast(pa.large_string())
+
+
+class Ids:
+    """Ids are text, so that 007 and 7 are two nodes. They are numbered in their order of arrival."""
+
+    def __init__(self) -> None:
+        self._interner, self._texts = Interner(), [pa.array([], pa.large_string())]
+        self.are_integers = True
+
+    def __len__(self) -> int:
+        return self._interner.count
+
+    def find(self, texts: Any) -> np.ndarray:
+        return self._interner.find(text_hashes(texts))
+
+    def has(self, cells: list[str]) -> list[bool]:
+        return (self.find(pa.array(cells, pa.string())) >= 0).tolist()
+
+    def add(self, texts: Any) -> np.ndarray:
+        if len(self) + len(texts) > MOST_TEXTS:
+            raise DataError(f"The tables have over {MOST_TEXTS:,} ids, which is the limit.")
+        numbers, new = self._interner.add(text_hashes(texts))
+        if len(new):
+            self._texts.append(texts.take(new).cast(pa.large_string()))
+        return numbers
+
+    def texts(self) -> Any:
+        self._texts = [pa.concat_arrays(self._texts)]
+        return self._texts[0]
+
+    def numeric_order(self) -> np.ndarray | None:
+        """The numbers by rising id, if all ids are plain integers."""
+        if not pc.all(pc.match_substring_regex(self.texts(), _PLAIN_INTEGER)).as_py():
+            return None
+        return np.argsort(self.texts().cast(pa.int64()).to_numpy())
+
+
+def nodes_of(cells: Cells, names: NodeNames) -> np.ndarray:
+    """An id that a CSV file of ours has guarded against spreadsheets is found too."""
+    nodes = names.find(texts := cells.ids())
+    if (nodes < 0).any():
+        nodes = np.where(nodes < 0, names.find(pc.replace_substring_regex(texts, "^'", "")), nodes)
+    cells.refuse(nodes < 0, f"is not a node of the graph, nor are {(nodes < 0).sum() - 1:,} others in the list.")
+    return nodes
+
+
+def id_table(source: Any, names: NodeNames, title: str, columns: int = 1) -> tuple[Table, list[Cells]]:
+    """A small table whose first column, or the one called id, lists nodes. All of it is read."""
+
+    def is_id(cells: list[str]) -> list[bool]:
+        return (
+            names.find(pa.array([cell.removeprefix("'") for cell in cells] + cells)).reshape(2, -1).max(0) >= 0
+        ).tolist()
+
+    table = Table(source, title, Expected(is_id=is_id))
+    first = next((k for k, name in enumerate(table.names) if name.casefold() == "id"), 0)
+    wanted = [first, *(k for k in range(len(table.names)) if k != first)][:columns]
+    if not (chunks := list(table.chunks(wanted))):
+        raise DataError(f"{table.name} lists no node.")
+    ends = np.cumsum([len(chunk.numbers) for chunk in chunks])
+
+    def where(row: int) -> str:
+        k = int(np.searchsorted(ends, row, "right"))
+        return chunks[k].where(row - ends[k])
+
+    joined = (pa.concat_arrays([chunk.columns[k] for chunk in chunks]) for k in range(len(wanted)))
+    return table, [Cells(values, table.names[k], where) for values, k in zip(joined, wanted, strict=True)]
+
+
+def read_nodes(source: Any, names: NodeNames) -> np.ndarray:
+    return nodes_of(id_table(source, names, "the list of nodes")[1][0], names)

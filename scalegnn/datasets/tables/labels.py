@@ -1,0 +1,77 @@
+"""Labels from columns: classes by name, several a node, or quantities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables.cells import Cells, is_text
+from scalegnn.datasets.tables.encoders import holds_numbers
+from scalegnn.graph.labels import Labels, make_labels
+
+# More different whole numbers than this are taken for quantities.
+_MOST_NUMBERED_CLASSES = 1000
+
+
+def _classes(cells: Cells, texts: Any) -> tuple[list[str], np.ndarray]:
+    """The names in order, by value if all are whole numbers; and each text's place among them, or -1."""
+    distinct = pc.unique(texts.drop_null())
+    if len(distinct) > limits.CATEGORIES:
+        raise cells.error(0, f"there are {len(distinct):,} different labels, and the limit is {limits.CATEGORIES:,}.")
+    names = sorted(distinct.to_pylist())
+    if all(name.removeprefix("-").isascii() and name.removeprefix("-").isdigit() and len(name) < 19 for name in names):
+        names.sort(key=int)
+    return names, pc.index_in(texts, pa.array(names, texts.type)).fill_null(-1).to_numpy().astype(np.int64)
+
+
+def _one_column(
+    cells: Cells, task: str | None, decimal: str | None, notes: list[str]
+) -> tuple[np.ndarray, str | None, list[str]]:
+    is_flag = pa.types.is_boolean(cells.values.type)
+    if task == "regression" or (
+        task is None and not is_flag and holds_numbers(cells) and cells.share_of_numbers() == 1
+    ):
+        numbers = cells.numbers(decimal)
+        known = numbers[~np.isnan(numbers)]
+        if task or (known % 1).any() or len(np.unique(known)) > _MOST_NUMBERED_CLASSES:
+            return numbers, "regression", [cells.name]
+        notes += ["whole numbers are read as classes; for quantities, set the task to regression"] * (
+            len(np.unique(known)) > 2
+        )
+        if known.min(initial=0) == -1 and 0 in known:
+            notes.append("-1 is read as no label; for a class, set the task")
+            numbers = np.where(numbers == -1, np.nan, numbers)
+        cells = cells.having(pa.array(numbers, from_pandas=True)) if np.abs(known).max(initial=0) < 2**53 else cells
+    lists = None if task in ("multiclass", "binary") else cells.lists("|;," if task else "|;", always=bool(task))
+    if lists is None:
+        names, places = _classes(cells, cells.texts())
+        if len({name.casefold() for name in names}) < len(names):
+            notes.append("some classes differ only in case")
+        return places, task or ("binary" if len(names) <= 2 else "multiclass"), names
+    notes += ["cells are read as lists of labels; for one label each, set the task to multiclass"] * is_text(
+        cells.values.type
+    )
+    counts, (names, places) = lists[0], _classes(lists[1], lists[1].texts())
+    flags = np.zeros((len(counts), len(names)), np.float32)
+    flags[np.repeat(np.arange(len(counts)), counts.clip(min=0))[places >= 0], places[places >= 0]] = 1
+    flags[counts < 0] = np.nan
+    return flags, "multilabel", names
+
+
+def read_labels(
+    columns: Sequence[Cells], nodes: int, task: str | None, decimal: str | None
+) -> tuple[Labels, list[str]]:
+    """And what was inferred. Nodes beyond the columns' rows have no label."""
+    notes: list[str] = []
+    if len(columns) == 1:
+        values, task, names = _one_column(columns[0], task, decimal, notes)
+    else:
+        each = [one.numbers(decimal) if (truths := one.truths()) is None else truths for one in columns]
+        values, names = np.stack(each, axis=1), [one.name for one in columns]
+    padding = [(0, nodes - len(values)), (0, 0)][: values.ndim]
+    values = np.pad(values, padding, constant_values=np.nan if values.dtype.kind == "f" else -1)
+    names += ["other"] * (task == "binary" and len(names) == 1)
+    return make_labels(values, nodes, f"Column {columns[0].name!r}", task=task, class_names=names), notes

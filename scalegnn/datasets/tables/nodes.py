@@ -1,0 +1,86 @@
+"""The table of nodes, read once into a mapped file, so that its columns can be taken one at a time."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scalegnn.datasets.tables.cells import Cells, is_text
+from scalegnn.datasets.tables.dialect import plain
+from scalegnn.datasets.tables.ids import Ids
+from scalegnn.datasets.tables.reading import Table
+from scalegnn.errors import DataError
+
+_INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
+
+
+def is_index(name: str) -> bool:
+    """Whether pandas wrote this column unasked."""
+    return _INDEX.fullmatch(plain(name)) is not None
+
+
+def _joined(one: Any, other: Any) -> Any:
+    """The type for a column that two parts hold differently."""
+    try:
+        return pa.unify_schemas([pa.schema({"a": one}), pa.schema({"a": other})], promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return pa.large_string()
+
+
+class NodeTable:
+    def __init__(self, table: Table, id_column: int, missing: Sequence[str], folder: Path, *, show: bool) -> None:
+        self.table, self.id_column, self.missing = table, id_column, missing
+        self._places: list[tuple[str, np.ndarray]] = []
+        spans = []
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for chunk in table.chunks(range(len(table.names)), show=show):
+                batch, start = pa.record_batch(chunk.columns, [str(k) for k in range(len(chunk.columns))]), file.tell()
+                with pa.ipc.new_stream(file, batch.schema) as writer:
+                    writer.write(batch)
+                spans.append((start, file.tell()))
+                self._places.append((chunk.place, chunk.numbers))
+            if not table.rows:
+                raise DataError(f"{table.name} has no rows.")
+            file.flush()
+            data = pa.py_buffer(np.memmap(file, np.uint8, "r"))
+        self._batches = [pa.ipc.open_stream(data[start:stop]).read_next_batch() for start, stop in spans]
+        self._ends = np.cumsum([len(batch) for batch in self._batches])
+
+    def __len__(self) -> int:
+        return self.table.rows
+
+    def where(self, row: int) -> str:
+        k = int(np.searchsorted(self._ends, row, "right"))
+        return f"{self._places[k][0]} {self._places[k][1][row - self._ends[k]]}"
+
+    def raw(self, column: int, start: int = 0, stop: int | None = None) -> Cells:
+        parts, name = [batch.column(column) for batch in self._batches], self.table.names[column]
+        kind = parts[0].type
+        for other in {part.type for part in parts} - {kind}:
+            kind = _joined(kind, other)
+        try:
+            whole = pa.chunked_array([part if part.type == kind else part.cast(kind) for part in parts])[start:stop]
+            values = (whole.cast(pa.large_string()) if is_text(kind) else whole).combine_chunks()
+        except pa.ArrowException as error:
+            raise DataError(f"{self.table.name}: its parts hold column {name!r} in types that do not agree.") from error
+        return Cells(values, name, lambda row: self.where(start + row))
+
+    def cells(self, column: int, start: int = 0, stop: int | None = None) -> Cells:
+        return self.raw(column, start, stop).with_gaps(self.missing)
+
+    def number(self, ids: Ids) -> None:
+        """Row r becomes node r."""
+        cells = self.raw(self.id_column)
+        ids.are_integers &= pa.types.is_integer(cells.values.type)
+        numbers = ids.add(cells.ids())
+        if len(ids) < len(self):
+            row = int((numbers != np.arange(len(numbers))).argmax())
+            raise cells.error(
+                row,
+                f"the id {cells.values[row].as_py()!r:.80} is also on {self.where(numbers[row]).rpartition(', ')[2]}. "
+                "Keep one row for each node, or name the column of ids with --id.",
+            )

@@ -1,0 +1,275 @@
+"""A table from files or from memory, as chunks of Arrow columns that know where their rows came from."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, plain
+from scalegnn.datasets.tables.text import Text
+from scalegnn.errors import DataError, OptionError, StorageError
+from scalegnn.kernels.fields import BLANKS, Fields, split_fields
+from scalegnn.options import unknown
+from scalegnn.progress import Progress, format_bytes
+
+_CELLS_AT_ONCE = 1 << 20
+_SEPARATORS = {BLANKS: "blanks", 9: "tabs", 44: "commas", 59: "semicolons"}
+_Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    columns: list[Any]
+    place: str  # "edges.csv, line"
+    numbers: np.ndarray  # of each row's line or row, from 1
+
+    def where(self, row: int) -> str:
+        return f"{self.place} {self.numbers[row]}"
+
+
+class _TextPart:
+    def __init__(self, path: Path, expected: Expected, dialect: Dialect | None = None) -> None:
+        self.name, self.size, self._text = str(path), path.stat().st_size, Text(path, expected.encoding)
+        self._comments = 0
+        if dialect is None:
+            with closing(self._text.blocks()) as blocks:
+                dialect = find_dialect(next(blocks, b""), expected, self.name)
+        self.dialect, self.header, self.width = dialect, dialect.header, dialect.width
+
+    def notes(self) -> Iterator[str]:
+        dialect, encoding = self.dialect, self._text.encoding
+        yield f"separated by {_SEPARATORS.get(dialect.separator, repr(chr(dialect.separator)))}"
+        yield "a header" if self.header else "no header"
+        yield from [f"read as {encoding}"] * (encoding not in (None, "utf-8", "utf-8-sig"))
+        yield from (f"passed over the title {title[:60]!r}" for title in dialect.titles[:3])
+        yield from [f"{self._comments:,} comment lines"] * bool(self._comments)
+
+    def chunks(self, wanted: Sequence[int], advance: _Advance) -> Iterator[Chunk]:
+        held, line, skip = b"", 1, self.dialect.first_line - 1
+        for block in self._text.blocks(advance):
+            if skip:
+                *passed, block = re.split(rb"\r\n|\r|\n", block, maxsplit=skip)
+                self._comments += sum(one.lstrip()[:1] in (b"#", b"%") for one in passed)
+                line, skip = line + len(passed), skip - len(passed)
+            fields = split_fields(data := held + block, self.dialect.separator)
+            if len(fields.lines):
+                yield self._chunk(fields, wanted, line)
+            held, line, self._comments = data[fields.used :], line + fields.lines_used, self._comments + fields.comments
+            if fields.bad_field >= 0:
+                raise DataError(
+                    f"{self.name}, line {line}, column {fields.bad_field + 1}: text follows a closing quote. Close the "
+                    "cell's quote, and double any inside it."
+                )
+            if len(held) > limits.LINE_BYTES:
+                break
+        if held:
+            within = f" within {format_bytes(limits.LINE_BYTES)}" * (len(held) > limits.LINE_BYTES)
+            raise DataError(f"{self.name}, line {line}: a quote opens, and is not closed{within}.")
+
+    def _chunk(self, fields: Fields, wanted: Sequence[int], line: int) -> Chunk:
+        offsets, firsts, lines, counts = fields.offsets, fields.firsts[:-1], fields.lines, np.diff(fields.firsts)
+        if (counts != self.width).any():
+            is_comment = (counts != self.width) & np.isin(fields.text[offsets[firsts]], list(b"#%"))
+            reaches = offsets[firsts + np.minimum(counts, self.width)] < offsets[firsts + counts]
+            needed = len(self.header) if self.header else self.width
+            while self.header and needed > 1 and not self.header[needed - 1]:  # a header may end with separators
+                needed -= 1
+            if len(bad := np.flatnonzero(((counts < needed) | reaches) & ~is_comment)):
+                raise DataError(
+                    f"{self.name}, line {line + lines[bad[0]]}, column {min(counts[bad[0]], self.width) + 1}: the row has "
+                    f"{counts[bad[0]]} cells, and the table {self.width}. Fix it, or quote a cell that holds the separator."
+                )
+            self._comments += int(is_comment.sum())
+            firsts, lines, counts = firsts[~is_comment], lines[~is_comment], counts[~is_comment]
+        cells = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(fields.text))
+        full = counts.min(initial=self.width) >= self.width
+        columns = [cells.take(pa.array(firsts + k, mask=None if full else counts <= k)) for k in wanted]
+        return Chunk(columns, f"{self.name}, line", line + lines.astype(np.int64))
+
+
+class _ArrowPart:
+    """`batches(columns, rows)` gives those columns, by position, in batches of about so many rows."""
+
+    def __init__(self, name: str, header: list[str], size: int, rows: int, batches: Callable[..., Any]) -> None:
+        self.name, self.header, self.width, self.size = name, header, len(header), size
+        self._rows, self._batches = rows, batches
+
+    def notes(self) -> Iterator[str]:
+        return iter(())
+
+    def chunks(self, wanted: Sequence[int], advance: _Advance) -> Iterator[Chunk]:
+        done = 0
+        try:
+            for batch in self._batches(wanted, max(1024, _CELLS_AT_ONCE // len(wanted))):
+                batch.validate(full=True)
+                columns = [
+                    one.dictionary_decode() if pa.types.is_dictionary(one.type) else one for one in batch.columns
+                ]
+                yield Chunk(columns, f"{self.name}, row", np.arange(done + 1, done + 1 + len(batch)))
+                advance(self.size * (done + len(batch)) // max(1, self._rows) - self.size * done // max(1, self._rows))
+                done += len(batch)
+        except (OSError, pa.ArrowException) as error:
+            raise DataError(f"{self.name} is damaged ({error}). Export it again.") from error
+
+
+def _parquet(path: Path) -> _ArrowPart:
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(path)
+        about, names, size = file.metadata, file.schema_arrow.names, path.stat().st_size
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise DataError(f"{path} is not a readable Parquet file ({error}). Export it again.") from error
+    unpacked = max(about.num_rows, sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups)))
+    if unpacked > max(limits.UNPACKED_FREE_BYTES, limits.UNPACKED_RATIO * size):
+        raise DataError(f"{path} unpacks to over {limits.UNPACKED_RATIO} times its size, which is the limit.")
+    file.close()
+
+    def batches(wanted: Sequence[int], rows: int) -> Iterator[Any]:
+        with pq.ParquetFile(path) as file:
+            for batch in file.iter_batches(rows, columns=list({names[k] for k in wanted})):
+                yield batch.select([names[k] for k in wanted])
+
+    return _ArrowPart(str(path), names, size, about.num_rows, batches)
+
+
+def _from_pandas(frame: Any) -> Any:
+    """A named index is a column like any other. A column of mixed types becomes text."""
+    frame = frame.reset_index() if any(name is not None and name not in frame for name in frame.index.names) else frame
+    columns = []
+    for _, column in frame.items():
+        try:
+            columns.append(pa.array(column, from_pandas=True))
+        except (OverflowError, pa.ArrowException):
+            columns.append(
+                pa.array([None if gap else str(one) for one, gap in zip(column, column.isna(), strict=True)])
+            )
+    return pa.table(columns, names=[str(name) for name in frame.columns])
+
+
+def _in_memory(source: Any, name: str) -> _ArrowPart:
+    if hasattr(source, "collect") and hasattr(source, "collect_schema"):  # Polars' LazyFrame
+        source = source.collect()
+    try:
+        if hasattr(source, "iloc"):
+            table = _from_pandas(source.to_frame() if source.ndim == 1 else source)
+        elif isinstance(source, np.ndarray | list | tuple):
+            table = pa.table({str(k + 1): list(column) for k, column in enumerate(zip(*source, strict=True))})
+        else:
+            table = source.to_arrow() if hasattr(source, "to_arrow") else pa.table(source)
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+        raise DataError(f"{name} is a {type(source).__name__}, which is no table ({error}).") from error
+    return _ArrowPart(
+        name, table.column_names, table.nbytes, len(table), lambda wanted, rows: table.select(wanted).to_batches(rows)
+    )
+
+
+def files_of(source: Any) -> list[Path] | None:
+    """The parts of a file, a folder, a pattern or a list of those, in order; None if `source` is none of them."""
+    if isinstance(source, list | tuple) and source and all(isinstance(one, str | os.PathLike) for one in source):
+        return [path for one in source for path in files_of(one) or ()]
+    if not isinstance(source, str | os.PathLike):
+        return None
+    if (path := Path(source).expanduser()).is_dir():
+        inside = [one for one in path.rglob("*") if not any(part[0] in "._" for part in one.relative_to(path).parts)]
+        if named := next((one for one in inside if one.is_dir() and "=" in one.name), None):
+            raise DataError(f"{named} holds a column in its name, which would be lost. Pass its files as a pattern.")
+    else:
+        inside = [path] if path.exists() else [Path(one) for one in glob.glob(str(path), recursive=True)]
+    if not (files := [one for one in inside if one.is_file()]):
+        raise DataError(f"{source} {'holds no file' if path.is_dir() else 'is no file, and matches none'}.")
+    return sorted(files, key=lambda one: re.sub(r"\d+", lambda number: number[0].zfill(20), str(one)))
+
+
+def _part(path: Path, expected: Expected) -> _TextPart | _ArrowPart:
+    try:
+        with open(path, "rb") as file:
+            return (
+                _parquet(path)
+                if file.read(4) == b"PAR1" and path.suffix not in (".csv", ".tsv")
+                else _TextPart(path, expected)
+            )
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+class Table:
+    """Parts with headers may order their columns differently. A table with none calls them 1, 2 and so on."""
+
+    def __init__(self, source: Any, name: str, expected: Expected, dialect: Dialect | None = None) -> None:
+        files = files_of(source)
+        self.name, self.rows = os.fspath(source) if isinstance(source, str | os.PathLike) else name, 0
+        self._parts: list[Any] = [] if files else [_in_memory(source, name)]
+        for path in files or ():
+            part = _TextPart(path, expected, dialect) if dialect else _part(path, expected)
+            self._parts += [part] * bool(part.width)
+        if not self._parts:
+            raise DataError(f"{self.name} is empty.")
+        first = self._parts[0]
+        self.has_header = first.header is not None
+        self.names = [one.strip() for one in first.header or [str(k + 1) for k in range(first.width)]]
+        if first.width > limits.COLUMNS:
+            raise DataError(
+                f"{first.name} has {first.width:,} columns, and the limit is {limits.COLUMNS:,}. Use a list column or .npy."
+            )
+        if first.width < expected.columns:
+            raise DataError(
+                f"{first.name}, line 1, column {first.width + 1}: it needs {expected.columns} columns. Is --separator needed?"
+            )
+
+    def column(self, name: Any) -> int:
+        """By name, whatever its case, or by position from 1."""
+        exact = [k for k, one in enumerate(self.names) if one == str(name).strip()]
+        found = exact or [k for k, one in enumerate(self.names) if plain(one) == plain(str(name))]
+        if len(found) > 1:
+            raise DataError(
+                f"{self.name}, columns {found[0] + 1} and {found[1] + 1} are both called {name!r}. Rename one."
+            )
+        if not found and not (str(name).isdecimal() and 1 <= int(name) <= len(self.names)):
+            raise OptionError(f"{self.name}: {unknown('column', name, self.names[:50])}")
+        return found[0] if found else int(name) - 1
+
+    def _places(self, part: Any, wanted: Sequence[int]) -> list[int]:
+        own = [plain(one) for one in part.header or ()]
+        if part.width == len(self.names) and (not own or not self.has_header or own == list(map(plain, self.names))):
+            return list(wanted)
+        if sorted(own) != sorted(map(plain, self.names)) or len(set(own)) < len(own):
+            raise DataError(
+                f"{part.name} has other columns than {self._parts[0].name}. Keep other files out of the folder."
+            )
+        return [own.index(plain(self.names[k])) for k in wanted]
+
+    def chunks(self, wanted: Sequence[int], *, show: bool = False) -> Iterator[Chunk]:
+        with Progress(f"Reading {self.name}", sum(part.size for part in self._parts), unit="B", show=show) as progress:
+            for part, places in [(part, self._places(part, wanted)) for part in self._parts]:
+                for chunk in part.chunks(places, progress.advance):
+                    chunk = (
+                        self._without_headers(chunk, wanted)
+                        if self.has_header and isinstance(part, _TextPart)
+                        else chunk
+                    )
+                    self.rows += len(chunk.numbers)
+                    yield chunk
+
+    def _without_headers(self, chunk: Chunk, wanted: Sequence[int]) -> Chunk:
+        """Files that were joined end to end repeat theirs."""
+        same = None
+        for column, k in zip(chunk.columns[:2], wanted, strict=False):
+            found = pc.equal(column, self.names[k]).fill_null(False)
+            if not pc.any(same := found if same is None else pc.and_(same, found)).as_py() or len(wanted) < 2:
+                return chunk
+        kept = pc.invert(same)
+        return Chunk([one.filter(kept) for one in chunk.columns], chunk.place, chunk.numbers[kept.to_numpy(False)])
+
+    def describe(self) -> dict[str, Any]:
+        notes = list(dict.fromkeys(note for part in self._parts for note in part.notes()))
+        return {"name": self.name, "files": len(self._parts), "rows": self.rows, "notes": notes}

@@ -1,0 +1,21 @@
+import os
+
+import scalegnn as sg
+from tests.graphs import edge_list
+
+FUZZ_ROUNDS = int(os.environ.get("SCALEGNN_FUZZ_ROUNDS", 100))
+
+
+def imported(folder, edges, nodes=None, *, name="graph", **options):
+    paths = []
+    for title, content in (("edges", edges), ("nodes", nodes)):
+        if content is not None:
+            paths.append(folder / f"{title}.csv")
+            paths[-1].write_bytes(content.encode() if isinstance(content, str) else content)
+    return sg.datasets.from_tables(*paths, to=folder / name, **{"quiet": True} | options)
+
+
+def named_edges(graph):
+    ids = graph.node_ids.tolist()
+    ids = list(map(int, ids)) if all(str(one).isdigit() and str(int(one)) == str(one) for one in ids) else ids
+    return sorted((ids[a], ids[b], *rest) for a, b, *rest in edge_list(graph.to_pyg()))
