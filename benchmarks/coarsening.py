@@ -67,9 +67,9 @@ def shrink(scale: float, rounds: int) -> list[bool]:
 
 
 def _best_reference(graph: Path) -> float:
-    """It takes 20 epochs, and is the same each time, so it is kept."""
+    """The score is level from the second epoch on, so 8 stand in for 20. It is the same each time, and is kept."""
     if not (path := cache_folder() / "benchmarks" / f"{graph.name}-best.json").exists():
-        line = command("train", graph, "--epochs", w.EPOCHS, "--eval-every", 2, "--json")
+        line = command("train", graph, "--epochs", 8, "--eval-every", 2, "--json")
         path.write_text(json.dumps(Measurement("the reference recipe", line).run().printed["valid"]))
     return json.loads(path.read_text())
 

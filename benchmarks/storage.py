@@ -109,7 +109,8 @@ def growth(scale: float, rounds: int) -> list[bool]:
             step = sum(epoch["seconds"] for epoch in run.printed["epochs"]) / 200
             rows.append(
                 f"| {scale * factor:g} | {_bytes(graph) / GIB:.2f} GiB | {made.median:.1f} s | "
-                f"{made.private / GIB:.2f} GiB | {step:.3f} s | {run.private / GIB:.2f} GiB | {run.mapped / GIB:.2f} GiB |"
+                f"{made.private / GIB:.2f} GiB | {step:.3f} s | {run.private / GIB:.2f} GiB | "
+                f"{run.mapped / GIB:.2f} GiB |"
             )
             peaks += [made.private, run.private]
     print(

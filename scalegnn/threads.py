@@ -1,7 +1,7 @@
 """Making the next few items on a thread, while the caller works on this one."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -28,3 +28,17 @@ def prefetched(items: Iterator[_Item], depth: int) -> Generator[_Item, None, Non
             thread.shutdown(cancel_futures=True)
         except RuntimeError:  # the garbage collector dropped us on that very thread, which cannot wait for itself
             thread.shutdown(wait=False)
+
+
+def mapped_ahead(function: Callable[[Any], _Item], items: Sequence[Any], threads: int) -> Iterator[_Item]:
+    """`map`, in order, with so many calls under way at once."""
+    if threads == 1 or len(items) < 2:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads, thread_name_prefix="scalegnn-map") as pool:
+        coming = deque(pool.submit(function, item) for item in items[:threads])
+        for item in items[threads:]:
+            result = coming.popleft().result()
+            coming.append(pool.submit(function, item))
+            yield result
+        yield from (one.result() for one in coming)

@@ -14,8 +14,20 @@ def samples(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["training.md", "sampling.md", "representation.md", "algorithms.md", "hardware.md", "distributed.md"]
+    "page",
+    [
+        "training.md",
+        "sampling.md",
+        "representation.md",
+        "algorithms.md",
+        "hardware.md",
+        "distributed.md",
+        "storage.md",
+        "coarsening.md",
+        "tables.md",
+    ],
 )
+@pytest.mark.filterwarnings("ignore:.*a batch draws on only")
 def test_the_python_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

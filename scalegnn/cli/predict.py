@@ -30,7 +30,7 @@ def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, ca
         if graph._fingerprint() != saved.fingerprint:
             raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
     else:
-        kept = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
+        kept: dict[str, Any] = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
         kept = {name: value for name, value in kept.items() if not saved.encoding and value}
         kept |= {name: origin.get(name) for name in ("cache_dir", "cache_size") if is_url(source)}
         graph = encoded_like(load(source, split=split, **kept | caching), saved.encoding, run)

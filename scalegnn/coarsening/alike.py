@@ -63,8 +63,8 @@ def _averaged(graph: Graph, pool: np.ndarray, x: ArrayFeatures, places: np.ndarr
         if places is not None:
             (indptr, indices, _), own = csr.keep_known(indptr, indices, None, places), take(places, own)
         shares = 1 / (np.diff(indptr) + 1)
-        matrix = csr.append_to_rows(indptr, indices, csr.NO_VALUES, shares, own, shares)
-        products.spmm(*matrix, x.array, out[start : start + _ROWS_AT_ONCE], x.affine)
+        indptr, indices, values = csr.append_to_rows(indptr, indices, csr.NO_VALUES, shares, own, shares)
+        products.spmm(indptr, indices, values, x.array, out[start : start + _ROWS_AT_ONCE], x.affine)
     return out
 
 

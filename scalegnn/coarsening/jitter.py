@@ -16,7 +16,8 @@ from scalegnn.sparse.tensors import to_tensor
 
 # Noise is drawn once, in a prime number of rows, and dealt anew to the nodes in each step.
 _ROWS, _MOST_VALUES = (8191, 2039, 509, 127, 31), 1 << 22
-# Of the spread. A coarse node has fewer neighbours to average noise over than its members had, so all of it is too much.
+# Of the spread. A coarse node has fewer neighbours to average noise over than its members had, so all of it is too
+# much.
 _SHARE = 0.6
 
 

@@ -84,16 +84,14 @@ def pooled_labels(labels: Labels, known: np.ndarray, groups: Groups) -> tuple[La
     """From the labels of `known` alone: each group's most likely ones, how many there are, and their mean."""
     known = known[take(groups.mapping, known) >= 0]
     owners, y, shape = groups.mapping[known].astype(np.int64), labels.read(known), (groups.count, labels.width)
-    counts, sums, seen = (
+    counts, sums = (
         np.bincount(owners, minlength=groups.count),
-        np.zeros(shape, np.float32),
-        np.zeros(shape[0])[:, None],
+        np.zeros(shape, np.float32 if labels.has_classes else float),
     )
+    seen = counts[:, None] if labels.has_classes else np.zeros(shape, np.int32)
     if labels.has_classes:
         np.add.at(sums, (owners, y), 1)
-        seen = counts[:, None]
     else:
-        sums, seen = sums.astype(np.float64), np.zeros(shape, np.float32)
         np.add.at(sums, owners, np.nan_to_num(y))
         np.add.at(seen, owners, ~np.isnan(y))
     mean = np.divide(sums, seen, out=np.full(shape, np.nan, np.float32), where=seen > 0, casting="unsafe")

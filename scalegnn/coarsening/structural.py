@@ -38,7 +38,7 @@ def _pair_leftovers(partner: np.ndarray, favourite: np.ndarray, sizes: np.ndarra
 
 def matching(graph: Graph, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
     """Level by level, each node joins the neighbour that lowers the normalised cut most (Dhillon et al. 2007)."""
-    level, mapping, sizes = graph._topology, np.arange(graph.num_nodes), np.ones(graph.num_nodes)
+    level, mapping, sizes = graph._topology, np.arange(graph.num_nodes), np.ones(graph.num_nodes, np.int64)
     while (excess := len(sizes) - count) > 0:
         gains = 1 / np.abs(level.row_sums(None)[0]).clip(1e-12, 1e30)
         order = random.permutation(len(sizes))
@@ -48,7 +48,7 @@ def matching(graph: Graph, known: np.ndarray, count: int, random: np.random.Gene
             _pair_leftovers(partner, favourite, sizes, excess - pairs)
         leads = partner >= np.arange(len(sizes))
         step = (np.cumsum(leads) - 1)[np.minimum(partner, np.arange(len(sizes)))]
-        mapping, sizes = step[mapping], np.bincount(step, sizes)
+        mapping, sizes = step[mapping], np.bincount(step, sizes).astype(np.int64)
         if len(sizes) > count:
             level = _contracted(level, Groups(step, len(sizes)))
     return Merged(Groups(mapping, count))

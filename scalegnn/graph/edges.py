@@ -1,7 +1,9 @@
 """From edges in any order to a CSR matrix by target, in linear time and bounded memory."""
 
 import tempfile
+import threading
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Literal
 
@@ -12,6 +14,8 @@ from scalegnn.graph.ids import check_ids
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import csr
 from scalegnn.kernels.sample import offsets_of, take
+from scalegnn.kernels.threads import thread_count
+from scalegnn.threads import mapped_ahead
 
 # keep: the edges as given. mirror: each one also reversed, as OGB does for data that lists each edge once.
 # symmetrise: mirror, then merge repeated edges into one with the largest weight.
@@ -19,6 +23,7 @@ Direction = Literal["keep", "mirror", "symmetrise"]
 
 _BUCKET_BITS = 10
 _CHUNK_EDGES = 1 << 21
+_MOST_THREADS = 4
 
 
 class EdgeSorter:
@@ -30,7 +35,7 @@ class EdgeSorter:
 
     def __init__(self, num_nodes: int, direction: Direction, *, weighted: bool, spill: Path | None = None) -> None:
         self.num_nodes, self.weighted, self.dtype = num_nodes, weighted, csr.index_dtype(num_nodes)
-        self._direction = direction
+        self._direction, self._one_reader = direction, threading.Lock()
         self._shift = max(0, num_nodes.bit_length() - _BUCKET_BITS)
         self._buckets = (num_nodes >> self._shift) + 1
         self._file: IO[bytes] | None = tempfile.TemporaryFile(dir=spill) if spill else None  # noqa: SIM115
@@ -77,21 +82,24 @@ class EdgeSorter:
         return out
 
     def rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield (degrees, sources, weights) for consecutive ranges of targets; weights may be empty."""
+        """(degrees, sources, weights) for consecutive ranges of targets; weights may be empty."""
         starts = sum((offsets for offsets, _ in self._chunks), np.zeros(self._buckets + 1, np.int64))
-        first = 0
-        while first < self._buckets:
-            last = max(first + 1, int(np.searchsorted(starts, starts[first] + _CHUNK_EDGES, "right")) - 1)
-            span = first, last, int(starts[last] - starts[first])
-            low, high = first << self._shift, min(last << self._shift, self.num_nodes)
-            indptr, order = csr.group(self._column(1, *span) - low, high - low)
-            sources = take(self._column(0, *span), order)
-            weights = take(self._column(2, *span), order) if self.weighted else csr.NO_VALUES
-            count = len(sources)
-            if self._direction == "symmetrise":
-                count = csr.merge_duplicates(indptr, sources, weights, self.num_nodes)
-            yield np.diff(indptr), sources[:count], weights[:count]
-            first = last
+        cuts = [0]
+        while cuts[-1] < self._buckets:
+            cuts.append(max(cuts[-1] + 1, int(np.searchsorted(starts, starts[cuts[-1]] + _CHUNK_EDGES, "right")) - 1))
+        spans = [(first, last, int(starts[last] - starts[first])) for first, last in pairwise(cuts)]
+        return mapped_ahead(self._rows, spans, min(thread_count(), _MOST_THREADS))
+
+    def _rows(self, span: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        low, high = span[0] << self._shift, min(span[1] << self._shift, self.num_nodes)
+        with self._one_reader:
+            columns = [self._column(number, *span) for number in range(2 + self.weighted)]
+        indptr, order = csr.group(columns[1] - low, high - low)
+        sources, weights = take(columns[0], order), take(columns[2], order) if self.weighted else csr.NO_VALUES
+        count = len(sources)
+        if self._direction == "symmetrise":
+            count = csr.merge_duplicates(indptr, sources, weights, self.num_nodes)
+        return np.diff(indptr), sources[:count], weights[:count]
 
     def close(self) -> None:
         if self._file is not None:

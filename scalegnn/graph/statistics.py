@@ -57,7 +57,10 @@ def _warnings(graph: Graph, found: dict[str, Any], classes: np.ndarray) -> Itera
         yield f"{len(absent)} classes, such as {example!r}, have no training node, and will never be predicted."
     shares = counts[counts > 0] / max(1, counts.sum())
     if len(shares) and shares.min() < _RARE * shares.max() * (10 if len(shares) == 2 else 1):
-        yield f"The largest class has {shares.max() / shares.min():,.0f} times the nodes of the smallest. Consider `class_weights`."
+        yield (
+            f"The largest class has {shares.max() / shares.min():,.0f} times the nodes of the smallest. Consider "
+            "`class_weights`."
+        )
     if found["homophily"] is not None and found["homophily"] < 1.2 * (chance := float(shares @ shares)):
         yield (
             f"Neighbours share a class about as often as any two nodes, or less ({found['homophily']:.0%} against "

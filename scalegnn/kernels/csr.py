@@ -60,6 +60,7 @@ def _merge(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, slot: np
     for i in range(len(indptr) - 1):
         begin = count
         for e in range(first, indptr[i + 1]):
+            prefetch(slot, indices[min(e + 32, len(indices) - 1)] * slot.itemsize)
             j = indices[e]
             if begin <= slot[j] < count and indices[slot[j]] == j:
                 if len(values):
@@ -74,7 +75,7 @@ def _merge(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, slot: np
 
 def merge_duplicates(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, limit: int) -> int:
     """In place, keep each row's first entry for an id, with the largest value. Returns the entries left."""
-    _merge(indptr, indices, values, np.zeros(limit, index_dtype(len(indices))))
+    _merge(indptr, indices, values, np.empty(limit, index_dtype(len(indices))))  # any content is safe
     return int(indptr[-1])
 
 

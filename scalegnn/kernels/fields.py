@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from scalegnn.kernels.jit import inline, kernel
+from scalegnn.kernels.lanes import lowest_bit
+from scalegnn.kernels.words import load_word, marks_of, store_word
 
 BLANKS = 32  # as the separator: any run of spaces and tabs
 _TAB, _LF, _CR, _SPACE, _QUOTE, _HASH, _PERCENT = b'\t\n\r "#%'
@@ -69,6 +71,14 @@ def _split(
                 if data[at] != separator and data[at] != other and not _ends_line(data[at]):
                     return records, began, lines[records], comments, fields - firsts[records]
             else:
+                while at + 8 <= size:
+                    word = load_word(data, at)
+                    store_word(text, filled, word)
+                    ends = marks_of(word, separator) | marks_of(word, other) | marks_of(word, _LF) | marks_of(word, _CR)
+                    count = np.int64(lowest_bit(ends)) >> 3 if ends else np.int64(8)
+                    filled, at = filled + count, at + count
+                    if ends:
+                        break
                 byte = data[at]
                 while byte != separator and byte != other and not _ends_line(byte):
                     text[filled], filled, at = byte, filled + 1, at + 1

@@ -9,6 +9,7 @@ import numpy as np
 from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.random import draw
 from scalegnn.kernels.threads import run_parallel
+from scalegnn.kernels.words import load_word
 
 _AHEAD = 24
 _LOW = np.uint64(0xFFFFFFFF)
@@ -18,19 +19,22 @@ MOST_TEXTS = 2**31 - 1
 @kernel
 def _hash(start: int, stop: int, text: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
     for i in range(start, stop):
-        size = offsets[i + 1] - offsets[i]
+        size, end = offsets[i + 1] - offsets[i], offsets[i + 1]
         one, other = np.uint64(size), np.uint64(size) << np.uint64(32)
-        for first in range(offsets[i], offsets[i + 1], 8):
-            word = np.uint64(0)
-            for at in range(first, min(first + 8, offsets[i + 1])):
-                word = word << np.uint64(8) | np.uint64(text[at])
+        for first in range(offsets[i], end, 8):
+            if first + 8 <= len(text):
+                word = load_word(text, first) & (~np.uint64(0) >> np.uint64(8 * max(0, first + 8 - end)))
+            else:
+                word = np.uint64(0)
+                for at in range(first, end):
+                    word |= np.uint64(text[at]) << np.uint64(8 * (at - first))
             one, other = draw(one ^ word, 0), draw(other, word)
             other ^= one >> np.uint64(7)
         out[i, 0], out[i, 1] = one, other & ~_LOW
 
 
 @inline
-def _slot(table: np.ndarray, hashes: np.ndarray, i: int) -> int:
+def _slot(table: np.ndarray, hashes: np.ndarray, i: int) -> np.int64:
     mask = len(table) - 1
     slot = np.int64(hashes[i, 0] & np.uint64(mask))
     while table[slot, 1] and (table[slot, 0] != hashes[i, 0] or (table[slot, 1] ^ hashes[i, 1]) & ~_LOW):
@@ -88,8 +92,9 @@ class Interner:
     def add(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each text's number, and the places where new texts first stand."""
         places = np.flatnonzero((out := self.find(hashes)) < 0)
-        if 3 * (most := self.count + len(places)) > 2 * len(self._table):
-            _move(self._table, table := np.zeros((1 << (3 * most // 2).bit_length(), 2), np.uint64))
+        if 2 * (most := self.count + len(places)) > len(self._table):
+            table = np.full((1 << (2 * most).bit_length(), 2), 0, np.uint64)  # unlike `zeros`, it gets huge pages
+            _move(self._table, table)
             self._table = table
         new = _insert(self._table, hashes, places, self.count, out)
         self.count += new

@@ -105,7 +105,7 @@ class Workload:
         graph = original_of(self.graph) if self.given is self.graph else self.given
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return graph and Workload(self.model, graph, self._asked, replace(self.options, coarsen=None))
+            return Workload(self.model, graph, self._asked, replace(self.options, coarsen=None)) if graph else None
 
     def variant(self, sampler: Sampler | None = None, *, draws: bool = True, **changes: Any) -> "Workload":
         """The same with another sampler or other options. Unless it `draws`, its batches are only estimated."""

@@ -70,7 +70,8 @@ class Cache:
                 gc.collect()  # a graph of this process may be garbage
                 if not self._make_room(folder, size, wanted):
                     raise StorageError(
-                        f"The cache in {self.root} may hold {format_bytes(self.size)}, and other graphs or runs that are in "
+                        f"The cache in {self.root} may hold {format_bytes(self.size)}, and other graphs or runs "
+                        "that are in "
                         f"use leave less than the {format_bytes(size)} that this one needs. Raise `cache_size`, or "
                         "choose another `cache_dir`."
                     )

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _STEP_OVER_FORWARD = 2.5
 # Validation that costs less than this many multiply-adds, about a second, runs every epoch regardless.
 _CHEAP_VALIDATION = 4e10
+# But a coarse graph's epoch can take a millisecond.
+_LONGEST_CHEAP_INTERVAL = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,9 @@ def _affordable_interval(trainer: "Trainer") -> int:
     """Epochs between validations, such that training outweighs them. Counted, never timed, so it repeats."""
     scorer = trainer._scorer()
     validation = scorer.predictor.work(scorer.task.seeds("valid"), trainer._options.eval_fanout)
-    if validation < _CHEAP_VALIDATION:
+    if (is_cheap := validation < _CHEAP_VALIDATION) and trainer._work.graph.coarsening is None:
         return 1
     training = _STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)
-    return math.ceil(validation / (training or validation))
+    return min(
+        math.ceil(validation / (training or validation)), _LONGEST_CHEAP_INTERVAL if is_cheap else MAX_EPOCHS // 10
+    )

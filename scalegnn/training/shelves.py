@@ -96,7 +96,8 @@ class Bucket:
                 self._store.put(one, self._unsent.read(one))
             except OutageError:
                 warn(
-                    f"{self} does not answer, so {name} is kept in {self._unsent}. A resumed run on this machine finds it."
+                    f"{self} does not answer, so {name} is kept in {self._unsent}. A resumed run on this machine "
+                    "finds it."
                 )
                 return
             self._unsent.delete(one)

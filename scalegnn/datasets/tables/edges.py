@@ -46,7 +46,8 @@ def _endpoints(table: Table, options: TableOptions, directed: bool) -> list[int]
     if given == [None, None] and all(named) and not agrees and usual:
         raise DataError(
             f"{table.name}, line 1, column {named[0][0] + 1}: the endpoints are the first two columns by default, but "
-            f"{table.names[named[0][0]]!r} and {table.names[named[1][0]]!r} look like them. Name them with --src and --dst."
+            f"{table.names[named[0][0]]!r} and {table.names[named[1][0]]!r} look like them. Name them with --src "
+            "and --dst."
         )
     return ends
 
@@ -57,7 +58,8 @@ class EdgeSource:
     def __init__(self, source: Any, options: TableOptions, expected: Expected, *, directed: bool) -> None:
         self.declared: Any = None
         self._refusal: str | None = None
-        self.directed, self._entries, self._options = directed, None, options
+        self._entries: int | None = None
+        self.directed, self._options = directed, options
         if hasattr(source, "tocoo"):
             self._from_matrix(source.tocoo())
         elif not self._from_matrix_market(files_of(source) or []):
@@ -74,7 +76,7 @@ class EdgeSource:
             raise DataError(f"{name} declares {rows:,} nodes for {entries:,} entries, which is over the limit.")
 
     def _from_matrix(self, matrix: Any) -> None:
-        self._check_matrix("The matrix", *matrix.shape, matrix.nnz)
+        self._check_matrix("The matrix", matrix.shape[0], matrix.shape[1], matrix.nnz)
         if matrix.dtype.kind == "c":
             raise DataError("The matrix is complex. Pass its real part or its magnitudes.")
         (matrix := matrix.copy()).sum_duplicates()
@@ -102,8 +104,9 @@ class EdgeSource:
             )
         if not (sizes := _SIZES.search(start)) or re.search(rb"(?m)^[ \t]*[^%\s]", start[: sizes.start()]):
             raise DataError(f"{path} has no line of three sizes after its comments.")
-        rows, columns, self._entries = map(int, sizes.groups())
-        self._check_matrix(path, rows, columns, min(self._entries, limits.UNPACKED_RATIO * path.stat().st_size))
+        rows, columns, entries = map(int, sizes.groups())
+        self._entries = entries
+        self._check_matrix(path, rows, columns, min(entries, limits.UNPACKED_RATIO * path.stat().st_size))
         self.columns, line = list(range(2 + (field != "pattern"))), 2 + start.count(b"\n", 0, sizes.start())
         dialect = Dialect(separator=BLANKS, width=len(self.columns), header=None, first_line=line)
         self.table, self.declared = Table(path, "", Expected(), dialect), counted_names(rows, 1)
@@ -140,10 +143,11 @@ class EdgeSource:
                 cells[2].refuse(
                     np.isnan(weights := given.numbers(decimal)), "is no weight. Fill it in, or remove the row."
                 )
-            edges.add(*ends, weights)
+            edges.add(ends[0], ends[1], weights)
         if known and matched < table.rows / 5:
             raise DataError(
-                f"Only {matched:,} of the {2 * table.rows:,} endpoints in {table.name} are among the nodes; {edges.example} "
+                f"Only {matched:,} of the {2 * table.rows:,} endpoints in {table.name} are among the nodes; "
+                f"{edges.example} "
                 "is not. Check --id, --src and --dst, and that both tables write ids alike."
             )
         if self._entries not in (None, table.rows):

@@ -55,7 +55,8 @@ def encoding_of(place: Any) -> list[Encoder]:
                 stored = None
     if not stored:
         raise OptionError(
-            f"`like` is a graph whose features were made from tables, or the folder of a run on one, and {place} is not."
+            "`like` is a graph whose features were made from tables, or the folder of a run on one, and "
+            f"{place} is not."
         )
     return read_encoders(stored, place)
 
@@ -160,7 +161,7 @@ class Import:
         edges.write(writer, len(texts), renamed, directed=source.directed)
         topology = writer.written_topology()
         self._count(topology, edges, len(texts) - listed, directed=source.directed)
-        columns = self._table and features.Columns(self._table, self._options.decimal)
+        columns = features.Columns(self._table, self._options.decimal) if self._table else None
         labels, found = self._labels_and_split(columns, names)
         is_training = np.full(len(texts), not found)
         for split in found:
@@ -248,7 +249,8 @@ class Import:
                 asked = self._columns(self._options.features or None)
                 if clash := set(asked) & self._taken - {table.id_column}:
                     raise OptionError(
-                        f"Column {table.table.names[clash.pop()]!r} is the label or the split, so it cannot be a feature."
+                        f"Column {table.table.names[clash.pop()]!r} is the label or the split, so it cannot be a "
+                        "feature."
                     )
                 columns.fit(
                     asked if self._options.features is not None else others,

@@ -25,7 +25,7 @@ def _attributes(items: list[dict[Any, Any]], taken: tuple[str, ...]) -> dict[str
 def tables_of(network: Any) -> tuple[Any, Any]:
     """The edges, under source, target and their attributes; and the nodes, under id and theirs."""
     nodes, edges = list(network.nodes(data=True)), list(network.edges(data=True))
-    are_integers = all(isinstance(node, int | np.integer) and abs(node) < 2**63 for node, _ in nodes)
+    are_integers = all(isinstance(node, int | np.integer) and abs(int(node)) < 2**63 for node, _ in nodes)
     kind, written = (pa.int64(), int) if are_integers else (pa.large_string(), str)
     ends = {name: pa.array([written(edge[k]) for edge in edges], kind) for k, name in enumerate(("source", "target"))}
     return (

@@ -85,8 +85,10 @@ class _TextPart:
                 needed -= 1
             if len(bad := np.flatnonzero(((counts < needed) | reaches) & ~is_comment)):
                 raise DataError(
-                    f"{self.name}, line {line + lines[bad[0]]}, column {min(counts[bad[0]], self.width) + 1}: the row has "
-                    f"{counts[bad[0]]} cells, and the table {self.width}. Fix it, or quote a cell that holds the separator."
+                    f"{self.name}, line {line + lines[bad[0]]}, column {min(counts[bad[0]], self.width) + 1}: the "
+                    "row has "
+                    f"{counts[bad[0]]} cells, and the table {self.width}. Fix it, or quote a cell that holds the "
+                    "separator."
                 )
             self._comments += int(is_comment.sum())
             firsts, lines, counts = firsts[~is_comment], lines[~is_comment], counts[~is_comment]
@@ -219,11 +221,13 @@ class Table:
         self.names = [one.strip() for one in first.header or [str(k + 1) for k in range(first.width)]]
         if first.width > limits.COLUMNS:
             raise DataError(
-                f"{first.name} has {first.width:,} columns, and the limit is {limits.COLUMNS:,}. Use a list column or .npy."
+                f"{first.name} has {first.width:,} columns, and the limit is {limits.COLUMNS:,}. Use a list column "
+                "or .npy."
             )
         if first.width < expected.columns:
             raise DataError(
-                f"{first.name}, line 1, column {first.width + 1}: it needs {expected.columns} columns. Is --separator needed?"
+                f"{first.name}, line 1, column {first.width + 1}: it needs {expected.columns} columns. Is "
+                "--separator needed?"
             )
 
     def column(self, name: Any) -> int:

@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from scalegnn.datasets.tables import limits
 from scalegnn.errors import DataError, OptionError, StorageError
 from scalegnn.progress import format_bytes
@@ -95,7 +97,7 @@ class Text:
             if b"\0" in block:
                 line = 1 + lines + block.count(b"\n", 0, block.index(b"\0"))
                 raise DataError(f"{self.path}, line {line} holds a zero byte, so it is not text. {_SAVE}")
-            lines += block.count(b"\n")
+            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
             yield block
         if decoder is not None:
             yield self._decoded(decoder, b"", lines)
