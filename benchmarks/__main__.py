@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks import accuracy, algorithms, coarsening, distributed, planner, sampling, speed, storage, tables
 
-_TIMED = (speed.step, speed.inference, speed.loading, sampling.labor, sampling.loader, sampling.cluster)
+_TIMED = (speed.step, speed.models, speed.inference, speed.loading, sampling.labor, sampling.loader, sampling.cluster)
 _OTHERS = (sampling.partition, sampling.samplers, accuracy.accuracy, accuracy.difficulty)
 _ALGORITHMS = (algorithms.race, algorithms.propagated, algorithms.formats, algorithms.recipes)
 _MACHINES = (planner.planner, planner.budget, distributed.ranks, storage.s3, storage.redis, storage.growth)

@@ -14,11 +14,25 @@ def step(scale: float, rounds: int) -> list[bool]:
     graph = stored_graph(scale)
     ours = Measurement("scalegnn", worker("ours", "step", graph))
     peer = Measurement("DGL, allocator warm", worker("peer_dgl", "step", graph, peer="dgl"), DGL)
-    in_turn([ours, peer], rounds)
+    bolt = Measurement("DGL's GraphBolt, warm", worker("peer_dgl", "step", graph, "GraphBolt", peer="dgl"), DGL)
+    dense = Measurement("the dense products alone", worker("ours", "products", graph))
+    in_turn([ours, peer, bolt, dense], rounds)
+    print(f"- the step over its dense products: {ours.median / dense.median:.2f}")
     return [
-        target("times as fast as DGL", peer.median / ours.median, least=1.6),
+        target("times as fast as DGL", min(peer.median, bolt.median) / ours.median, least=2),
         target("private GiB", ours.private / GIB, most=1.25),
     ]
+
+
+def models(scale: float, rounds: int) -> list[bool]:
+    """The same step with GCN, and with GAT at 4 heads of 64."""
+    graph, met = stored_graph(scale), []
+    for model in ("gcn", "gat"):
+        ours = Measurement(f"scalegnn, {model}", worker("ours", "step", graph, "Neighbor", "", model))
+        peer = Measurement(f"DGL, {model}, warm", worker("peer_dgl", "step", graph, "Neighbor", model, peer="dgl"), DGL)
+        in_turn([ours, peer], rounds)
+        met.append(target(f"{model}: times as fast as DGL", peer.median / ours.median, least=1.5))
+    return met
 
 
 def inference(scale: float, rounds: int) -> list[bool]:

@@ -7,6 +7,7 @@ from scalegnn.errors import ScaleGNNError, ScaleGNNWarning
 
 if TYPE_CHECKING:
     from scalegnn import algorithms, coarsening, datasets, distributed, sampling, sparse
+    from scalegnn.comparison.compare import compare
     from scalegnn.datasets.sources import load
     from scalegnn.graph.graph import Graph
     from scalegnn.planning.plan import plan
@@ -24,6 +25,7 @@ __all__ = [
     "Trainer",
     "algorithms",
     "coarsening",
+    "compare",
     "datasets",
     "distributed",
     "load",
@@ -38,6 +40,7 @@ _HOMES = {
     "Graph": "graph.graph",
     "Result": "training.result",
     "Trainer": "training.trainer",
+    "compare": "comparison.compare",
     "plan": "planning.plan",
     "load": "datasets.sources",
 }

@@ -7,12 +7,14 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from scalegnn.errors import OptionError
+from scalegnn.urls import is_url, named, shown
 
 TASKS = ("multiclass", "binary", "multilabel", "regression")
 SAMPLERS = ("neighbor", "labor", "shadow", "cluster", "saint", "random-nodes", "full")
@@ -124,10 +126,12 @@ def _parse_ratio(value: Any) -> float:
 
 
 def parse_coarsening(value: Any) -> Any:
-    """METHOD:RATIO, or a coarse graph as it is."""
-    if hasattr(value, "coarsening"):
+    """METHOD:RATIO; or a coarse graph, or the place of a stored one, as it is."""
+    if hasattr(value, "coarsening") or (is_url(value) and shown(value) == value):
         return value
-    method, _, ratio = value.rpartition(":") if isinstance(value, str) else ("", "", value)
+    if isinstance(value, str | os.PathLike) and os.path.isfile(os.path.join(value, "manifest.json")):
+        return os.path.abspath(value)
+    method, _, ratio = named(value).rpartition(":") if isinstance(value, str) else ("", "", value)
     if method and method not in COARSENINGS:
         raise unknown("coarsening method", method, COARSENINGS)
     return f"{method or COARSENINGS[0]}:{_parse_ratio(ratio)}"
@@ -336,7 +340,10 @@ class TrainerOptions(_Checked):
         False, bool, "Correct and smooth the predictions with the training labels.", parse=_parse_smoothing
     )
     coarsen: Any = option(
-        None, str, "Train on a coarsened copy: [METHOD:]RATIO, such as 0.1 or matching:0.1.", parse=parse_coarsening
+        None,
+        str,
+        "Train on a coarsened copy: [METHOD:]RATIO, such as 0.1 or matching:0.1; or on a stored one.",
+        parse=parse_coarsening,
     )
     jitter: bool = option(True, bool, "Add noise to a coarse graph's features in training, for what pooling took away.")
     seed: int = option(0, int, "Seed of shuffling, sampling and dropout.", least=0)

@@ -1,12 +1,14 @@
 """scalegnn."""
 
 import time
-from itertools import islice
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import scalegnn as sg
 from benchmarks.workers import workload as w
@@ -15,22 +17,25 @@ from scalegnn.sampling.partition import compute_partition, edges_inside
 VERSIONS = f"scalegnn {sg.__version__}, torch {torch.__version__}"
 
 
-def _trainer(folder: Any, sampler: Any = None, lr: float = w.LR, **options: Any) -> sg.Trainer:
+def _trainer(folder: Any, sampler: Any = None, lr: float = w.LR, kind: str = "sage", **options: Any) -> sg.Trainer:
     graph = sg.load(folder)
     torch.manual_seed(0)
-    model = GraphSAGE(graph.num_features, w.HIDDEN, w.LAYERS, graph.num_classes, dropout=w.DROPOUT)
+    network = {"sage": GraphSAGE, "gcn": GCN, "gat": partial(GAT, heads=w.HEADS)}[kind]
+    model = network(graph.num_features, w.HIDDEN, w.LAYERS, graph.num_classes, dropout=w.DROPOUT)
     sampler = sampler or sg.sampling.Neighbor(w.FANOUT, batch_size=w.BATCH_SIZE)
     return sg.Trainer(model, graph, sampler=sampler, lr=lr, quiet=True, **options)
 
 
-def step(folder: str, sampler: str = "Neighbor", cache_size: str | None = None) -> dict[str, Any]:
-    marks, graph = [], sg.load(folder, cache_size=cache_size)
+def step(folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str = "sage") -> dict[str, Any]:
+    marks, graph = [], sg.load(folder, cache_size=cache_size or None)
 
     class Clock(sg.Callback):
         def on_step_end(self, trainer: sg.Trainer, step: int, loss: float) -> None:
             marks.append(time.perf_counter())
 
-    trainer = _trainer(graph, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), callbacks=[Clock()])
+    trainer = _trainer(
+        graph, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), kind=kind, callbacks=[Clock()]
+    )
     result = trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
     inputs = [len(batch._sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]
     return {
@@ -41,6 +46,26 @@ def step(folder: str, sampler: str = "Neighbor", cache_size: str | None = None) 
         "storage": result.epochs[0].storage,
         "versions": VERSIONS,
     }
+
+
+def products(folder: str) -> dict[str, Any]:
+    """The reference step's dense products alone, forward and backward, by torch into reused buffers."""
+    trainer = _trainer(folder)
+    rows = [len(block.targets) for block in next(trainer.batches())._sample.blocks]
+    widths = [trainer.graph.num_features, *[w.HIDDEN] * (w.LAYERS - 1), trainer.graph.num_classes]
+    shapes = [((n, 2 * a), (2 * a, b), (n, b)) for n, (a, b) in zip(rows, pairwise(widths), strict=True)]
+    layers = [[torch.randn(shape) for shape in (*three, *three)] for three in shapes]
+
+    def steps() -> Iterator[None]:
+        while True:
+            for number, (x, weight, grad, grad_x, grad_weight, out) in enumerate(layers):
+                torch.mm(x, weight, out=out)
+                torch.mm(x.T, grad, out=grad_weight)
+                if number:
+                    torch.mm(grad, weight.T, out=grad_x)
+            yield
+
+    return {"seconds": w.time_steps(steps()), "versions": VERSIONS}
 
 
 def rank_step(folder: str) -> dict[str, Any]:
@@ -102,4 +127,4 @@ def score(folder: str, name: str, seeds: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    w.serve(step, rank_step, inference, loader, partition, cluster_epoch, score)
+    w.serve(step, products, rank_step, inference, loader, partition, cluster_epoch, score)

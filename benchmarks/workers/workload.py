@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 HIDDEN, LAYERS, DROPOUT, LR = 256, 3, 0.5, 0.003
+HEADS = 4
 FANOUT, BATCH_SIZE, EPOCHS = [15, 10, 5], 1024, 20
 WARM_UP_STEPS, TIMED_STEPS = 4, 16
 # ClusterGCN's recipe on the ogbn-products leaderboard.

@@ -1,5 +1,6 @@
 """The `scalegnn` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 from scalegnn import __version__
 from scalegnn.cli.coarsen import coarsen
+from scalegnn.cli.compare import compare
 from scalegnn.cli.cost import cost
 from scalegnn.cli.flags import with_flags
 from scalegnn.cli.graphs import import_, info
@@ -20,7 +22,7 @@ from scalegnn.errors import RankError, ScaleGNNError
 from scalegnn.ranks import rank
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (train, import_, info, predict, coarsen, plan, cost, recipes, hardware):
+for _command in (train, import_, info, predict, coarsen, plan, compare, cost, recipes, hardware):
     app.command(_command.__name__.rstrip("_"))(with_flags(_command))
 
 
@@ -41,6 +43,8 @@ def _root(
 
 def main() -> None:
     plain_warnings()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name must not end a command in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="scalegnn")
     except ScaleGNNError as error:

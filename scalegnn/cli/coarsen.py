@@ -1,5 +1,6 @@
 """`scalegnn coarsen`."""
 
+from pathlib import Path
 from typing import Any
 
 from scalegnn.cli.output import Destination, Json, Overwrite, Source, check_graph_free, quiet_stdout, report
@@ -36,6 +37,8 @@ def coarsen(
 
     if coarsening.ratio is None:
         raise OptionError("Give the share of the nodes to keep, as in --ratio 0.1.")
+    if source.rstrip("/") == to.rstrip("/") or Path(source).expanduser().resolve() == Path(to).expanduser().resolve():
+        raise OptionError("The coarse graph would replace its original, which scores come from. Choose another name.")
     with quiet_stdout(), PeakMemory() as peak:
         check_graph_free(to, loading, overwrite=overwrite)
         (graph := build.coarsen(load(source, **vars(loading)), **vars(coarsening))).save(to)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, caching: dict[str, Any]) -> "Graph":
     from scalegnn.algorithms.label_spreading import LabelSpreading
+    from scalegnn.coarsening.build import original_of
     from scalegnn.datasets.reencoding import encoded_like
     from scalegnn.datasets.sources import load
 
@@ -29,6 +30,10 @@ def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, ca
         graph = load(**origin | caching | ({} if saved.labels else {"split": None}))
         if graph._fingerprint() != saved.fingerprint:
             raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
+        if graph.coarsening is not None:
+            if (original := original_of(graph)) is None:
+                raise DataError(f"{run} trained on a coarse graph. Name the graph to predict on, with --graph.")
+            graph = original
     else:
         kept: dict[str, Any] = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
         kept = {name: value for name, value in kept.items() if not saved.encoding and value}

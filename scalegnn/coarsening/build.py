@@ -1,5 +1,6 @@
 """`scalegnn.coarsening.coarsen`."""
 
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -21,7 +22,7 @@ from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.stored import graph_writer, open_stored
 from scalegnn.kernels.random import derive_key
-from scalegnn.options import CoarseningOptions, parse_coarsening
+from scalegnn.options import CoarseningOptions
 from scalegnn.progress import say, warn
 
 _METHODS = {
@@ -56,8 +57,7 @@ def coarsen(graph: Any, ratio: float, *, method: str = "features", seed: int = 0
     if labels is not None and graph._splits:
         known = np.sort(labels.labelled(graph._splits[0]["train"]))
     ids, count = graph._to_ids(np.arange(graph.num_nodes)), max(1, round(chosen.ratio * graph.num_nodes))
-    taught = labels and (labels.task, labels.width, labels.class_names, checksums(labels.values[known]))
-    identity = _REVISION, graph.name, graph._fingerprint(), checksums(ids), checksums(known), taught, count, chosen
+    identity = _REVISION, graph.name, graph._fingerprint(), checksums(ids), taught_by(graph), count, chosen
     with locked(path := spill_folder() / "coarse" / xxhash.xxh3_128_hexdigest(repr(identity).encode())):
         if (coarse := _cached(path)) is None:
             if not quiet:
@@ -117,18 +117,20 @@ def _write(graph: Graph, known: np.ndarray, count: int, chosen: CoarseningOption
         writer.finish(labels, splits)
 
 
-def taught_by(graph: Graph) -> list[str]:
-    """A hash of the training split. Under another, a coarse graph's labels could be validation or test labels."""
-    return checksums(np.sort(graph._splits[0]["train"])) if graph._splits else []
+def taught_by(graph: Graph) -> str:
+    """A hash of the training split and its labels. Under others, a coarse graph's labels would be wrong, or leak."""
+    labels, rows = graph._labels, np.sort(graph._splits[0]["train"]) if graph._splits else np.empty(0, np.int64)
+    known = labels and (labels.task, labels.width, labels.class_names, checksums(labels.values[rows]))
+    return xxhash.xxh3_64_hexdigest(repr((checksums(rows), known)).encode())
 
 
 def coarse_graph_for(graph: Graph, asked: Any, seed: int, *, quiet: bool) -> Graph:
-    """What the option `coarsen` names."""
-    if not isinstance(asked, Graph):
-        method, _, ratio = parse_coarsening(asked).partition(":")
-        return coarsen(graph, float(ratio), method=method, seed=seed, quiet=quiet)
+    """What the checked option `coarsen` names."""
+    if isinstance(asked, str) and (made := re.fullmatch(rf"({'|'.join(_METHODS)}):([\d.e-]+)", asked)):
+        return coarsen(graph, float(made[2]), method=made[1], seed=seed, quiet=quiet)
+    asked = asked if isinstance(asked, Graph) else load(asked)
     if asked.coarsening is None or not _is_original(graph, asked.coarsening):
-        raise OptionError(f"`coarsen` is {asked.name}, which was not made from {graph.name} and its training split.")
+        raise OptionError(f"`coarsen` is {asked.name}, which was not made from {graph.name} and its training labels.")
     return asked
 
 
@@ -143,7 +145,7 @@ def original_of(coarse: Graph) -> Graph | None:
     origin, problem = coarse.coarsening._original.get("origin"), "was in memory"
     if coarse._source is None and origin:
         try:
-            graph, problem = load(**origin), f"({origin['source']}) has changed, or had another split"
+            graph, problem = load(**origin), f"({origin['source']}) has changed, or had another split or labels"
             coarse._source = graph if _is_original(graph, coarse.coarsening) else None
         except (ScaleGNNError, TypeError) as error:
             problem = f"cannot be loaded ({error})"

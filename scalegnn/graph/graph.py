@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from scalegnn.display import html_table
 from scalegnn.errors import BudgetError, DataError
 from scalegnn.files import PathLike
 from scalegnn.graph.arrays import checksums
@@ -269,6 +270,14 @@ class Graph:
             "weighted": self._topology.weights is not None,
             "splits": {part: len(split[part]) for split in self._splits[:1] for part in PARTS},
         } | ({"coarsening": self.coarsening.report} if self.coarsening else {})
+
+    def _repr_html_(self) -> str:
+        summary = self._summary()
+        summary["splits"] = ", ".join(f"{part} {count:,}" for part, count in summary["splits"].items()) or "none"
+        shown = [
+            (key.replace("_", " "), f"{value:,}" if type(value) is int else value) for key, value in summary.items()
+        ]
+        return html_table(shown, has_header=False)
 
     def __repr__(self) -> str:
         return f"Graph({', '.join(f'{key}={value!r}' for key, value in self._summary().items())})"

@@ -75,7 +75,7 @@ def _split(
                     word = load_word(data, at)
                     store_word(text, filled, word)
                     ends = marks_of(word, separator) | marks_of(word, other) | marks_of(word, _LF) | marks_of(word, _CR)
-                    count = np.int64(lowest_bit(ends)) >> 3 if ends else np.int64(8)
+                    count = int(np.int64(lowest_bit(ends))) >> 3 if ends else 8
                     filled, at = filled + count, at + count
                     if ends:
                         break

@@ -10,6 +10,7 @@ from torch import nn
 
 from scalegnn.algorithms.models import build_model, describe_model
 from scalegnn.datasets.sources import load
+from scalegnn.display import html_lines, html_table, text_table
 from scalegnn.errors import OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device
@@ -58,9 +59,9 @@ class Plan(Candidate):
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
-    def __repr__(self) -> str:
+    def _table(self) -> list[tuple[str, ...]]:
         epoch = "epoch (estimate)" if self.estimated else "epoch"
-        rows = [(f"On {self.hardware}", "fits", "host", "device", epoch, "steps", "bottleneck")]
+        rows: list[tuple[str, ...]] = [(f"On {self.hardware}", "fits", "host", "device", epoch, "steps", "bottleneck")]
         for one in self.candidates:
             parts = one.config["accumulate"]
             fits = "no" if not one.fits else "yes" if parts == 1 else f"in {parts} parts"
@@ -79,12 +80,19 @@ class Plan(Candidate):
                     one.bottleneck,
                 )
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + [""]
-        lines += [f"As asked: {self.problem}"] * (not self.fits)
+        return rows
+
+    def __repr__(self) -> str:
+        return "\n".join([text_table(self._table()), "", *self._lines()])
+
+    def _repr_html_(self) -> str:
+        return html_table(self._table()) + html_lines(self._lines())
+
+    def _lines(self) -> list[str]:
+        lines = [f"As asked: {self.problem}"] * (not self.fits)
         if best := self.recommended:
             lines += [f"Recommended: {best.name}", *(f"  {line}" for line in (*best.reasons, best.command) if line)]
-        return "\n".join([*lines, *self.advice, f"Smallest hardware: {self.smallest_hardware}."])
+        return [*lines, *self.advice, f"Smallest hardware: {self.smallest_hardware}."]
 
 
 def plan(

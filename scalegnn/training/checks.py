@@ -19,8 +19,10 @@ from scalegnn.sampling import Neighbor
 from scalegnn.storage.rotation import schedule_for
 from scalegnn.training.limits import check_ending
 from scalegnn.training.optimization import Optimization
+from scalegnn.training.result import Result
 from scalegnn.training.tasks import NodeTask
 
+NOTHING_TO_FINISH = "Fine-tuning finishes on the original what began on a coarse graph. Set `coarsen`."
 # ClusterGCN's recipe for ogbn-products mixes as many.
 _LEAST_PARTS_MIXED = 32
 _WITH_CHECKPOINTS = {"resume", "overwrite", "checkpoint_steps", "checkpoint_seconds"}
@@ -52,9 +54,21 @@ def check_options(work: Workload) -> None:
         raise OptionError("This model samples no neighbours, so `eval_fanout` does not apply.")
 
 
+def check_replay(earlier: Result, options: FitOptions) -> None:
+    """A checkpoint from fine-tuning cannot go back to the coarse graph."""
+    was = FitOptions(**earlier.config["fit"])
+    lengths = [(one.epochs, one.max_steps, bool(one.finetune_epochs or one.finetune_steps)) for one in (was, options)]
+    if lengths[0][2] and lengths[0] != lengths[1]:
+        raise OptionError(
+            f"The checkpointed run is fine-tuning. Resume with {changed(was)}; only that can be made longer."
+        )
+
+
 def check_planned(work: Workload, fitting: FitOptions) -> None:
     """Refuse what `train` would, without building its run. A length that is left open is no mistake in a plan."""
     options, cpu = work.options, torch.device("cpu")
+    if (fitting.finetune_epochs or fitting.finetune_steps) and work.graph.coarsening is None:
+        raise OptionError(NOTHING_TO_FINISH)
     check_options(work.variant(checkpoint=options.checkpoint or "somewhere") if work.executor.trains else work)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

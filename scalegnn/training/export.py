@@ -24,7 +24,7 @@ _FORMULA, _NUMBER = r"^\s*[-=+@]|^[\t\r]", r"^-\d+(\.\d+)?$"
 
 
 def check_format(path: Any) -> None:
-    if is_url(path) or Path(path).suffix.lower() in (".gz", ".npy", ".npz", ".json", ".tsv", ".xlsx", ".feather"):
+    if is_url(path) or Path(path).suffix.lower() not in ("", ".csv", ".txt", ".parquet", ".pq"):
         raise OptionError(f"Predictions go to a local .csv or .parquet file, and {path} is neither.")
 
 

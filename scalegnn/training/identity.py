@@ -32,7 +32,6 @@ def _digest(value: object) -> str:
 
 def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
     graph, model, sampler = work.graph, work.model, work.sampler
-    assert graph._labels is not None
     built = describe_model(model, graph.num_features)
     shapes = {name: list(one.shape) for name, one in model.state_dict().items() if isinstance(one, torch.Tensor)}
     # A module's repr changes with torch's version, so its plain attributes are read.
@@ -40,10 +39,11 @@ def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
         (name, type(part).__name__, [getattr(part, key, None) for key in ("p", "dropout", "aggr", "heads")])
         for name, part in model.named_modules()
     ]
-    split = graph._splits[0]
+    split, labels = work.given._splits[0], work.given._labels  # those that scores come from
+    assert labels is not None
     hashed = (
         graph._fingerprint(),
-        checksums(graph._labels.values),
+        checksums(labels.values),
         [checksums(split[part]) for part in ("train", "valid")],
         (shapes, None if built else re.sub(r"0x\w+", "", repr(jsonable(settings)))),
     )

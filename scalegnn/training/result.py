@@ -5,6 +5,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from scalegnn.display import format_seconds, html_table, two_plots
+from scalegnn.progress import format_bytes
+
 
 @dataclass(frozen=True, kw_only=True)
 class Epoch:
@@ -80,6 +83,39 @@ class Result:
             config=self.config,
             **peaks,
         )
+
+    def _repr_html_(self) -> str:
+        seconds = sum(epoch.seconds for epoch in self.epochs)
+        rows = {
+            f"best valid {self.metric}": "-" if self.valid is None else f"{self.valid:.4f}",
+            "reached after": format_seconds(self.seconds_to_best),
+            "trained": f"{len(self.epochs):,} epochs, {self.steps:,} steps, stopped by {self.stopped_by}",
+            "an epoch": format_seconds(seconds / len(self.epochs) if self.epochs else None),
+            "preprocessing": f"{self.preprocessing_seconds:.1f} s",
+            "peak memory": f"{format_bytes(self.peak_private_bytes)} private, "
+            "{format_bytes(self.peak_mapped_bytes)} mapped"
+            + f", {format_bytes(self.peak_device_bytes)} on the device"
+            * bool(self.peak_device_bytes),
+        }
+        return html_table(rows.items(), has_header=False)
+
+    def to_pandas(self) -> Any:
+        """A row for each epoch, by its number."""
+        import pandas as pd
+
+        names = [one.name for one in dataclasses.fields(Epoch)]
+        return pd.DataFrame(map(vars, self.epochs), columns=names).set_index("epoch")
+
+    def plot(self) -> Any:
+        """A Matplotlib figure: the loss and the validation score, by epoch."""
+        with two_plots() as (figure, *both):
+            titles = {"loss": "Training loss", "valid": f"Validation {self.metric}"}
+            for axes, (name, title) in zip(both, titles.items(), strict=True):
+                known = [epoch for epoch in self.epochs if getattr(epoch, name) is not None]
+                axes.plot([epoch.epoch for epoch in known], [getattr(epoch, name) for epoch in known], ".-")
+                axes.set(xlabel="Epoch", title=title)
+                axes.xaxis.get_major_locator().set_params(integer=True)
+        return figure
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON values."""

@@ -71,7 +71,7 @@ class NodeTask:
                 )
             self.metric_names = (*self._extra_metrics, "loss")
         self.training_seeds = self.seeds("train")
-        if labels.has_classes and np.ptp(classes := labels.read(self.training_seeds)) == 0:
+        if labels.has_classes and not graph.coarsening and np.ptp(classes := labels.read(self.training_seeds)) == 0:
             warn(
                 f"All labelled training nodes have class {classes[0]}, so scores will mean little. "
                 "Note that -1 means no label: if it is a class, renumber the classes from 0."
@@ -114,15 +114,17 @@ class NodeTask:
         if self.name == "regression" or self._custom_loss is not None:
             raise OptionError("class_weights goes with the built-in classification losses only. Leave it out.")
         width, y = self._labels.width, self._labels.read(self.training_seeds)
+        pooled, ids = self._graph.coarsening, self._graph._to_ids(self.training_seeds)
+        nodes, means = (pooled.label_counts[ids], pooled.label_distribution[ids]) if pooled else (np.ones(len(y)), y)
         if not isinstance(given, str):
             if len(given) != width:
                 raise OptionError(f"There are {len(given)} class weights for {width} classes.")
             weights = np.array(given)
         elif self.name == "multilabel":  # the weight of each target's positives
-            weights = np.maximum((y == 0).sum(0), 1) / np.maximum((y == 1).sum(0), 1)
+            weights = np.maximum(nodes @ np.nan_to_num(1 - means), 1) / np.maximum(nodes @ np.nan_to_num(means), 1)
         else:
-            counts = np.bincount(y, minlength=width)
-            weights = np.where(counts, len(y) / np.count_nonzero(counts) / np.maximum(counts, 1), 1)
+            counts = nodes @ means if pooled else np.bincount(y, minlength=width)
+            weights = np.where(counts, nodes.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 1)
         return F.pad(torch.tensor(weights, dtype=torch.float32), (0, outputs - width))
 
     def mass(self, y: Tensor) -> float:

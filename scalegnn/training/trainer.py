@@ -46,7 +46,9 @@ from scalegnn.sampling import Labor, Neighbor
 from scalegnn.training.callbacks import Callback, TensorBoard
 from scalegnn.training.checkpoints import Checkpoints
 from scalegnn.training.checks import (
+    NOTHING_TO_FINISH,
     check_options,
+    check_replay,
     check_representation,
     warn_of_direction,
     warn_of_lost_edges,
@@ -63,6 +65,8 @@ from scalegnn.training.runs import save_run
 from scalegnn.training.scoring import Scorer
 from scalegnn.training.steps import Stepper
 from scalegnn.training.tasks import LOWER_IS_BETTER, Loss, Metric, NodeTask
+
+_FINISHED = "This Trainer has moved on to the original graph already. To train more there, give `epochs`."
 
 
 class Trainer:
@@ -269,7 +273,7 @@ class Trainer:
             return self._next_fit(chosen)
         if self._pretrained is None:
             if self._work.graph.coarsening is None:
-                raise OptionError("Fine-tuning finishes on the original what began on a coarse graph. Set `coarsen`.")
+                raise OptionError(_FINISHED if self._results and self._results[0].coarsening else NOTHING_TO_FINISH)
             original = self._scorer()
             assert self._work.original is not None
             len(self._work.original.schedule)  # a sampler that cannot run there is refused now
@@ -280,7 +284,12 @@ class Trainer:
             with self._world.together("fit", steady=False):
                 self._train_on(self._work.original)
         later = FitOptions(epochs=chosen.finetune_epochs, max_steps=chosen.finetune_steps, eval=chosen.eval)
-        self.result, self._pretrained = self._pretrained._then(self._next_fit(later)), None
+        first, self.result = self._pretrained, self._pretrained
+        try:
+            self._next_fit(later)
+        finally:
+            self.result = first if self.result is first else first._then(self.result)
+        self._pretrained = None
         return self.result
 
     fit.__doc__ = (fit.__doc__ or "") + documented(FitOptions)
@@ -290,6 +299,7 @@ class Trainer:
         saved = checkpoints.saved if checkpoints else None
         if saved and number < len(saved["earlier_fits"]):  # a later call wrote the checkpoint
             self.result = Result._from_state(saved["earlier_fits"][number])
+            check_replay(self.result, chosen)
             self.model.eval().load_state_dict(saved["earlier_weights"][number])
         else:
             self.result = self._fit(chosen, saved)

@@ -51,6 +51,15 @@ def test_a_stored_coarse_graph_finds_its_original_or_says_so(tmp_path):
     assert command("plan", source, "--coarsen", 0.1, *flags)["fits"]
     assert sage_trainer(sg.load(tmp_path / "small")).predict().shape == (40, 4)
 
+    command("train", source, "--coarsen", tmp_path / "small", *flags, "--out", tmp_path / "one")
+    command("train", tmp_path / "small", *flags, "--out", tmp_path / "two")
+    assert [
+        command("predict", tmp_path / run, "--out", tmp_path / f"{run}.csv")["nodes"] for run in ("one", "two")
+    ] == [400] * 2
+    other = learnable()
+    other.y = other.y.roll(100)
+    with pytest.raises(OptionError, match="was not made from"):
+        sage_trainer(other, coarsen=tmp_path / "small")
     other = learnable()
     other.train_mask, other.val_mask = other.val_mask, other.train_mask
     npz_file(source, other)
@@ -80,6 +89,12 @@ def test_fine_tuning_goes_on_from_the_coarse_weights_and_resumes(tmp_path, stop_
         run(interrupt, checkpoint=tmp_path / "kept", checkpoint_steps=1)
     resumed, rest, _ = run(checkpoint=tmp_path / "kept", resume=True)
     assert (rest, resumed.valid, resumed.steps) == (losses[stop_at:], whole.valid, 11)
+    with pytest.raises(OptionError, match="is fine-tuning"):
+        sage_trainer(learnable(), coarsen=0.1, dropout=0.2, checkpoint=tmp_path / "kept", resume=True).fit(3)
+    other = learnable()
+    other.val_mask, other.test_mask = other.test_mask, other.val_mask
+    with pytest.raises(OptionError, match="validation nodes differ"):
+        sage_trainer(other, coarsen=0.1, dropout=0.2, checkpoint=tmp_path / "kept", resume=True)
 
 
 @pytest.mark.parametrize("options", [{"sampler": "cluster"}, {"sampler": "saint"}, {"placement": "device"}])
@@ -88,6 +103,14 @@ def test_other_tasks_samplers_and_placements(task, options):
     data = learnable()
     data.y = torch.eye(4)[data.y] if task == "multilabel" else data.y + 0.5
     assert sage_trainer(data, coarsen=0.3, lr=0.03, **options).fit(max_steps=40, finetune_steps=2).valid > 0.6
+
+
+def test_balanced_weights_are_those_of_the_original():
+    (data := learnable()).y = (torch.arange(400) % 11 == 0).long()
+    weights = [
+        sage_trainer(data, class_weights="balanced", coarsen=how)._task._weights for how in (None, "matching:0.05")
+    ]
+    torch.testing.assert_close(*weights)
 
 
 def test_what_does_not_go_with_it():

@@ -37,7 +37,13 @@ def test_each_kind_of_column_is_fitted_on_training_nodes(tmp_path):
     typed["vector"], typed["tags"] = [[1, 10], [3, 10], None, [5, 20]], [["x", "y"], ["y"], [], ["z"]]
     typed["open"] = [True, False, None, True]
     assert torch.equal(sg.datasets.from_tables(tmp_path / "edges.csv", typed, label="label").to_pyg().x, data.x)
-    days = pa.table({"id": list("abc"), "day": [datetime.date(2020, 1, day) for day in (1, 2, 3)]})
+
+
+@pytest.mark.parametrize("form", [None, "%Y-%m-%dT00:00:00Z", "%d.%m.%Y", "%m/%d/%Y", "%d %B %Y"])
+def test_dates_are_numbers(tmp_path, form):
+    dates = [datetime.date(2020, 1, day) for day in (11, 12, 13)]
+    days = pa.table({"id": list("abc"), "day": [one.strftime(form) if form else one for one in dates]})
+    (tmp_path / "edges.csv").write_text(EDGES)
     assert sg.datasets.from_tables(tmp_path / "edges.csv", days).to_pyg().x[:, 0].tolist() == pytest.approx(
         [-1.2247, 0, 1.2247], abs=1e-3
     )
@@ -52,6 +58,7 @@ def test_each_kind_of_column_is_fitted_on_training_nodes(tmp_path):
         ("0.5 1 2 3 4", {}, "regression", ("y",), [0.5, 1, 2, 3, 4]),
         ("5 1 2 3 4", {"task": "regression"}, "regression", ("y",), [5, 1, 2, 3, 4]),
         ("p|q q p [] p", {}, "multilabel", ("[]", "p", "q"), [[0, 1, 1], [0, 0, 1], [0, 1, 0], [1, 0, 0], [0, 1, 0]]),
+        ("0|1 1|1 0|0 1|0 0|1", {}, "multilabel", None, [[0, 1], [1, 1], [0, 0], [1, 0], [0, 1]]),
         ("p|q q q q q", {"task": "multiclass"}, "multiclass", ("p|q", "q"), [0, 1, 1, 1, 1]),
     ],
 )

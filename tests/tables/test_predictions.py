@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import scalegnn as sg
 from scalegnn.cli.app import app
+from scalegnn.datasets.tables.ids import read_nodes
 from scalegnn.graph.arrays import checksums
 from tests.graphs import awkward, learnable, sage_trainer
 from tests.tables.frames import FUZZ_ROUNDS, imported, named_edges
@@ -144,6 +145,15 @@ def test_airports_from_two_files_to_a_state_for_each(real_data, tmp_path):
     rows, truth = rows_of(tmp_path / "out.csv"), rows_of(nodes)
     assert [row["id"] for row in rows] == [row["iata"] for row in truth]
     assert {row["prediction"] for row in rows} <= {row["state"] for row in truth} - {"NA"}
+
+
+@pytest.mark.parametrize(
+    ("content", "nodes"), [("a b\n", [0]), ("x,y\nid\n7\n", [1, 2, 3]), ("who\n7\n", [3]), ("n,id\n1,7\n", None)]
+)
+def test_a_list_of_nodes(tmp_path, content, nodes):
+    graph = sg.datasets.from_tables([("a b", "x,y")], {"key": ["a b", "x,y", "id", "7"]}, quiet=True)
+    (tmp_path / "list.txt").write_text(content)
+    assert read_nodes(tmp_path / "list.txt", graph._names).tolist() == (nodes or [3])
 
 
 def test_info(tmp_path):

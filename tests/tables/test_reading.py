@@ -103,10 +103,37 @@ def test_rows_and_characters_that_straddle_blocks(tmp_path, monkeypatch):
         ("ann,bob\ncy,di\n", "id\nann\nbob\ncy\ndi\n", 2),
         ("who,whom\ncy,di\n", "id\nann\nbob\ncy\ndi\n", 1),
         ("#a,#b\n#b,#c\n", None, 2),
+        ("the,cat\ncat,sat\nstart,end\nend,the\n", None, 4),
+        ("protein1,protein2\ntp53,brca1\n", None, 1),
+        ("0,1\nann,bob\n", None, 1),
+        ("0,1\n5,6\n", None, 2),
+        ("n1,n2\nn3,n4\n", None, 2),
+        ("from,to\n----,--\na,b\n", None, 1),
+        ("from,to\n1,2.0\n2,1.0\n", "zip,state\n1,NY\n2,ID\n", 2),
     ],
 )
 def test_a_header_or_none(tmp_path, content, nodes, count):
-    assert imported(tmp_path, content, nodes, directed=True).num_edges == count
+    graph = imported(tmp_path, content, nodes, directed=True, unknown="error")
+    assert graph.num_edges == count
+
+
+def test_later_parts_follow_the_first(tmp_path):
+    for k, content in enumerate(["user,item\n1,2\n", "user,item\n", "item,user\n4,3\n", "ann,bob\n"]):
+        (tmp_path / f"part-{k}.csv").write_text(content)
+    graph = sg.datasets.from_tables(f"{tmp_path}/*.csv", directed=True)
+    assert named_edges(graph) == [("1", "2"), ("3", "4"), ("ann", "bob")]
+
+
+def test_an_index_of_pandas_holds_the_ids_of_nodes_and_not_of_edges(tmp_path):
+    nodes = pd.DataFrame({"age": [3, 1, 2]}, index=pd.Index([1, 2, 7], name="node"))
+    edges = pd.DataFrame({"a": [1], "b": [2]}, index=pd.Index([7], name="edge"))
+    nodes.to_parquet(tmp_path / "n.parquet")
+    nodes.rename_axis(None).to_csv(tmp_path / "n.csv")
+    for source in (nodes, tmp_path / "n.parquet", tmp_path / "n.csv"):
+        graph = sg.datasets.from_tables(edges, source, directed=True)
+        assert (list(map(int, graph.node_ids)), named_edges(graph)) == ([1, 2, 7], [(1, 2)])
+    with pytest.raises(DataError, match="transpose"):
+        sg.datasets.from_tables(np.arange(10).reshape(2, 5))
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ _FORMS = {
     + _END,
     ",": r"^[-+]?(\d+,?\d*|,\d+|[1-9]\d{0,2}([.' \x{a0}\x{202f}\x{2019}]\d{3})+(,\d*)?|(?i:inf(inity)?))" + _END,
 }
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
 _ITEM = r"""^['"](.*)['"]$"""
 
 
@@ -71,6 +72,8 @@ class Cells:
         try:
             if pa.types.is_floating(values.type) and pc.all(pc.equal(pc.floor(values), values)).as_py() is not False:
                 values = values.cast(pa.int64())
+            if pa.types.is_decimal(values.type):
+                return _without_point_zero(values.cast(pa.large_string()))
             if pa.types.is_fixed_size_binary(values.type) or isinstance(values.type, pa.BaseExtensionType):
                 return pa.array(
                     [None if one is None else _written(one) for one in values.to_pylist()], pa.large_string()
@@ -79,7 +82,18 @@ class Cells:
         except pa.ArrowException as error:
             raise self.error(0, f"its {values.type} values cannot be read as text ({error}).") from error
 
-    def ids(self) -> Any:
+    def words(self) -> Any:
+        """`texts`, where 2.0 is 2: pandas writes a column of whole numbers so once it has had a gap."""
+        return _without_point_zero(self.texts())
+
+    def were_floats(self) -> bool:
+        """Whether all cells are like 2.0."""
+        parts = (self.values[:16], self.values) if is_text(self.values.type) else ()
+        return bool(parts) and all(
+            pc.all(pc.match_substring_regex(one.cast(pa.large_string()), r"^-?\d+\.0$")).as_py() for one in parts
+        )
+
+    def ids(self, were_floats: bool | None = None) -> Any:
         if pa.types.is_floating(self.values.type):
             exact = 2.0 ** (53 if pa.types.is_float64(self.values.type) else 24)
             numbers = self.values.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -87,6 +101,7 @@ class Cells:
                 ~(np.abs(numbers) < exact), "is missing, or too large to be exact as a float. Use text or integers."
             )
         texts = self.texts() if not pa.types.is_string(self.values.type) else self.values
+        texts = _without_point_zero(texts) if (self.were_floats() if were_floats is None else were_floats) else texts
         sizes = pc.binary_length(texts)
         if texts.null_count or pc.min(sizes).as_py() == 0:
             raise self.error(int(np.argmin(sizes.fill_null(0))), "the id is missing. Fill it in, or remove the row.")
@@ -146,6 +161,26 @@ class Cells:
         )
         return pc.replace_substring(digits, ",", ".")
 
+    def date_forms(self) -> list[str]:
+        """The ways to read every cell as a date."""
+        if not is_text(self.values.type) or not pc.all(pc.match_substring_regex(self.values, r"\d{4}")).as_py():
+            return []
+        first = self.having(self.values.drop_null()[:8])
+        forms = [form for form in _DATES if not first._dates(form).null_count]
+        return [form for form in forms if self._dates(form).null_count == self.values.null_count]
+
+    def _dates(self, form: str) -> Any:
+        values = pc.replace_substring_regex(self.values, r"[T ]\d\d?:\d\d.*", "")
+        return pc.strptime(values, form, "s", error_is_null=True)
+
+    def days(self, form: str) -> "Cells":
+        """Text as dates, without any time of day."""
+        if not is_text(self.values.type):
+            return self
+        dates = self._dates(form)
+        self.refuse(mask(pc.and_(dates.is_null(), self.values.is_valid())), f"is not a date of the form {form}.")
+        return self.having(dates)
+
     def truths(self) -> np.ndarray | None:
         """1, 0 and NaN, if every cell says true or false."""
         if not is_text(self.values.type):
@@ -166,6 +201,8 @@ class Cells:
                 spaced = False
             used = [mark for mark in separators if pc.any(pc.match_substring(values, mark)).as_py()]
             numerals = pc.all(pc.match_substring_regex(values, r"^[-+\d.eE\s]*$")).as_py()
+            if not used and spaced and pc.any(pc.match_substring_regex(values, r"'\s+'")).as_py():  # as NumPy prints
+                values, used = pc.replace_substring_regex(values, r"'\s+'", "';'"), [";"]
             if used:
                 values = pc.split_pattern(values, used[0])
             elif numerals and (spaced or pc.any(pc.match_substring_regex(values, r"\d\s+[-+.\d]")).as_py()):
@@ -177,6 +214,7 @@ class Cells:
         elif not is_list(values.type):
             return None
         counts, items = pc.list_value_length(values).fill_null(0).to_numpy(), pc.list_flatten(values)
+        items = items.dictionary_decode() if pa.types.is_dictionary(items.type) else items
         owners = np.repeat(np.arange(len(counts)), counts)
         if is_text(items.type):
             items = pc.utf8_trim_whitespace(items.cast(pa.large_string()))
@@ -184,6 +222,10 @@ class Cells:
             owners, items = owners[kept := mask(pc.not_equal(items, ""))], items.filter(kept)
         counts = np.where(mask(pc.is_null(values)), -1, np.bincount(owners, minlength=len(counts)))
         return counts, Cells(items, self.name, lambda item: self.where(owners[item]))
+
+
+def _without_point_zero(texts: Any) -> Any:
+    return pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$|^(0)E-\d+$", r"\1\2")
 
 
 def _cast(values: Any) -> Any:

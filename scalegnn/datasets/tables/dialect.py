@@ -13,6 +13,7 @@ SOURCES = {"source", "src", "from", "origin", "head", "start", "sender", "fromno
 TARGETS = {"target", "dst", "dest", "destination", "to", "tail", "end", "receiver", "tonode", "node2", "id2", "v"}
 _NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "whitespace": " "}
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+_PAIRS = ("01", "12", "AB", "ab")
 _SAMPLE_BYTES, _SAMPLE_ROWS, _MOST_TITLE_ROWS = 1 << 20, 2000, 30
 Row = tuple[int, list[str]]  # its line, from 1, and its cells
 
@@ -35,6 +36,7 @@ class Expected:
     columns: int = 1  # at least
     names: Sequence[str] = ()  # of columns that it must have
     header: bool | None = None
+    is_later_part: bool = False  # then a first row that could be either is data
     separator: str | None = None
     encoding: str | None = None
     is_id: Callable[[list[str]], list[bool]] | None = None  # whether each is a node
@@ -81,7 +83,7 @@ def _separator(sample: bytes, expected: Expected) -> tuple[int, list[Row]]:
         if len(given.encode()) != 1 or given in '"\r\n':
             raise OptionError(f"A separator is one ASCII character, `tab` or `space`, not {given!r}.")
         return ord(given), _rows(sample, ord(given))[bool(declared) :]
-    tried = {separator: _rows(sample, separator) for separator in b"\t;|," if separator in sample} or {
+    tried = {separator: _rows(sample, separator) for separator in b"\t\x01;,|" if separator in sample} or {
         44: _rows(sample, 44)
     }
     best = max(tried, key=lambda separator: _fit(tried[separator])[0])
@@ -117,6 +119,11 @@ def _is_header(first: list[str], rest: list[list[str]], expected: Expected) -> b
         return False
     if not first[0] and all(first[1:]):  # the unnamed index that pandas writes
         return True
+    stems = [re.fullmatch(r"(\D*?)([0-2AaBb])", cell) for cell in ids]
+    if len(ids) == 2 and stems[0] and stems[1] and stems[0][1] == stems[1][1] and stems[0][2] + stems[1][2] in _PAIRS:
+        alike = re.compile(rf"{re.escape(stems[0][1])}(-?\d+|\w)")
+        if rest and not any(alike.fullmatch(cell) for row in rest for cell in row[:2]):
+            return True  # protein1,protein2 above names of another kind
     columns = [[row[k] for row in rest if row[k]] for k in range(len(first))]
     numeric = [k for k, cells in enumerate(columns) if cells and all(map(_NUMBER.fullmatch, cells)) and first[k]]
     if numeric:
@@ -133,15 +140,34 @@ def _is_header(first: list[str], rest: list[list[str]], expected: Expected) -> b
     return False if all("9" in _shape(cell) and _shape(cell) in shapes for cell in ids) else None
 
 
+def _could_be_header(rows: list[Row], place: int, width: int, expected: Expected) -> bool:
+    """Data may hold words such as id or start and end. Above a header stand only titles, which look like no data."""
+    cells, above = rows[place][1], [cells for _, cells in rows[:place] if sum(map(bool, cells)) == width]
+    if expected.is_id and all(expected.is_id(cells[: expected.columns])):
+        return False
+    words = {cell for k, (_, cells) in enumerate(rows) if k > place for cell in cells[: expected.columns]}
+    return len(above) < 4 and all(re.search(r"[\s:]", one[0]) or _is_spaced_title(one, words) for one in above)
+
+
+def _is_spaced_title(cells: list[str], words: set[str]) -> bool:
+    return cells[0][:1].isupper() and cells[-1].islower() and len(cells) > 1 and not words & set(cells)
+
+
 def find_dialect(sample: bytes, expected: Expected, where: str) -> Dialect:
     if len(sample) > _SAMPLE_BYTES and (lines := sample.count(b"\n", 0, _SAMPLE_BYTES)) > _MOST_TITLE_ROWS:
         sample = b"\n".join(sample.split(b"\n", min(lines, _SAMPLE_ROWS))[:-1]) + b"\n"
+    if re.match(rb"\S+ \S+ \{('|\})", sample):
+        raise DataError(
+            f"{where}, line 1, column 3 is a dict, as NetworkX writes. Write it with data=False or data=['weight']."
+        )
     separator, rows = _separator(sample, expected)
     share, width = _fit(rows)
     width = 1 if share < 0.3 and expected.columns == 1 and not expected.names[1:] else width
     if not rows:
         return Dialect(separator=separator, width=0, header=None, first_line=1)
     named = [k for k, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]) if _names_columns(cells, expected)]
+    if named and not expected.names and not _could_be_header(rows, named[0], width, expected):
+        named = []
     if named and expected.header is not False and sum(map(bool, rows[named[0]][1])) >= min(2, width):
         start, has_header = named[0], True
     else:
@@ -160,8 +186,10 @@ def find_dialect(sample: bytes, expected: Expected, where: str) -> Dialect:
                 f"{where}, line {line}, column 1: {', '.join(first[:4])!r} could be a header or data. Say which "
                 "files have a header, with --header."
             )
-        has_header = found is not False
+        has_header = bool(found) if expected.is_later_part else found is not False
     header = rows[start][1] if has_header else None
+    if header and rows[start + 1 : start + 2] and all(re.fullmatch(r"-{2,}[-+]*", cell) for cell in rows[start + 1][1]):
+        return Dialect(separator=separator, width=len(header), header=header, first_line=rows[start + 1][0] + 1)
     titles = [" ".join(filter(None, cells)) for _, cells in rows[:start]]
     first_line = rows[start][0] + (1 + "".join(header).count("\n") if header else 0)
     return Dialect(

@@ -122,13 +122,18 @@ class EdgeSource:
         options, table, known = self._options, self.table, len(ids)
         edges, decimal, matched = Edges(folder, weighted=len(self.columns) > 2), options.decimal, 0
         policy = "error" if self._refusal else options.unknown if known else "add"
+        floats: list[bool] = []
         for chunk in prefetched(table.chunks(self.columns, show=show), 2):
             cells = [
                 Cells(values, table.names[k], chunk.where)
                 for values, k in zip(chunk.columns, self.columns, strict=True)
             ]
             ids.are_integers &= bool(known) or all(pa.types.is_integer(one.values.type) for one in cells[:2])
-            ends = [(ids.add if policy == "add" else ids.find)(one.ids()) for one in cells[:2]]
+            floats = floats or [one.were_floats() for one in cells[:2]]  # decided once, so that chunks agree
+            ends = [
+                (ids.add if policy == "add" else ids.find)(one.ids(were))
+                for one, were in zip(cells, floats, strict=False)
+            ]
             for one, numbers in zip(cells, ends if known else (), strict=False):
                 strange = (numbers < 0) | (numbers >= known)
                 one.refuse(strange & (policy == "error"), self._refusal or "is not among the nodes.")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scalegnn.datasets.tables import limits
-from scalegnn.datasets.tables.cells import Cells, is_list, is_text
+from scalegnn.datasets.tables.cells import MISSING, Cells, is_list, is_text
 from scalegnn.datasets.tables.dialect import plain
 from scalegnn.errors import DataError
 from scalegnn.graph.encoding import dense_chunks
@@ -40,6 +40,7 @@ class Encoder:
     scale: list[float] = field(default_factory=list)
     fill: list[float] = field(default_factory=list)
     marks_gaps: bool = False
+    date_form: str | None = None  # of dates as text
     values: list[str] = field(default_factory=list)
 
     @property
@@ -53,6 +54,7 @@ class Encoder:
 
     def encode(self, cells: Cells, decimal: str | None) -> np.ndarray:
         if self.kind in _NUMERIC:
+            cells = cells.days(self.date_form) if self.date_form else cells
             return self.scaled(_matrix(cells, decimal, len(self.shift) if self.kind == "vector" else None))
         owners, words = _words(cells, as_lists=self.kind == "tags")
         places = pc.index_in(words, pa.array(self.values, words.type)).fill_null(-1).to_numpy()
@@ -72,15 +74,15 @@ def _matrix(cells: Cells, decimal: str | None, width: int | None) -> np.ndarray:
         raise cells.error(0, f"it must hold lists of {width} numbers.")
     cells.refuse((found[0] > 0) & (found[0] != width), f"is not a list of {width} numbers, as the others are.")
     out = np.full((len(found[0]), width), np.nan)
-    out[found[0] > 0] = found[1].with_gaps(("nan", "NaN", "null")).numbers(decimal or ".").reshape(-1, width)
+    out[found[0] > 0] = found[1].with_gaps(MISSING).numbers(decimal or ".").reshape(-1, width)
     return out
 
 
 def _words(cells: Cells, *, as_lists: bool) -> tuple[np.ndarray, Any]:
     """Each word's row, and the words."""
     if not as_lists or (found := cells.lists(always=True)) is None:
-        return np.arange(len(cells.values)), cells.texts()
-    return np.repeat(np.arange(len(found[0])), found[0].clip(min=0)), found[1].texts()
+        return np.arange(len(cells.values)), cells.words()
+    return np.repeat(np.arange(len(found[0])), found[0].clip(min=0)), found[1].words()
 
 
 class Moments:
@@ -125,23 +127,27 @@ def holds_numbers(cells: Cells) -> bool:
 
 
 def kind_of(cells: Cells) -> tuple[str, int | None]:
-    """And the length of a vector."""
+    """And the length of a vector. For dates as text, the kind is their form."""
     kind = cells.values.type
     if cells.values.null_count == len(cells.values):
         raise Unusable("it is empty")
     if (
         not is_list(kind)
         and not is_text(kind)
-        and (pa.types.is_nested(kind) or "binary" in str(kind) or "<" in str(kind))
+        and (pa.types.is_nested(kind) or "binary" in str(kind) or "<" in str(kind) or "interval" in str(kind))
     ):
         raise Unusable(f"it holds {kind}")
     if cells.truths() is not None or holds_numbers(cells):
         return "number", None
+    if forms := cells.date_forms():
+        if len(forms) > 1:
+            raise Unusable("its dates could have the day or the month first: write them as 2024-01-31")
+        return forms[0], None
     if (found := cells.lists()) is None:
         return "category", None
     lengths, items = found[0][found[0] > 0], found[1]
-    if not len(lengths) or pa.types.is_nested(items.values.type):
-        raise Unusable("its lists are empty, or nested")
+    if not len(lengths) or pa.types.is_nested(items.values.type) or "binary" in str(items.values.type):
+        raise Unusable("its lists are empty, nested or binary")
     numeric = items.share_of_numbers() >= _MOSTLY
     whole = pa.types.is_integer(items.values.type) or (is_text(items.values.type) and not items.decimal_marks())
     if numeric and (lengths.min() == lengths.max() or not whole):

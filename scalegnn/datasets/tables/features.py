@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,12 +87,17 @@ class Columns:
                     raise Unusable("it has no name")
                 self._nodes.table.column(name)  # two of one name could not be told apart later
                 kind, width = self._kind(column)
-                if kind in ("number", "vector"):
+                if "%" in kind:
+                    dates = (cells.days(kind) for cells in self._chunks(column, 1))
+                    self.encoders[column] = replace(fit_numbers(dates, name, None, is_training, None), date_form=kind)
+                elif kind in ("number", "vector"):
                     self.encoders[column] = fit_numbers(
                         self._chunks(column, width or 1), name, width, is_training, self.decimal
                     )
                 else:
                     self.encoders[column] = fit_words(self._nodes.cells(column), kind, is_asked=are_asked)
+            except DataError as error:
+                raise DataError(f"{error}{' Or choose the columns with --features.' * (not are_asked)}") from None
             except Unusable as reason:
                 if are_asked:
                     raise OptionError(

@@ -12,6 +12,7 @@ from scalegnn.datasets.tables.reading import Table
 from scalegnn.errors import DataError
 from scalegnn.graph.names import NodeNames
 from scalegnn.kernels.interning import MOST_TEXTS, Interner, hashes_of
+from scalegnn.progress import say
 
 _PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 
@@ -79,7 +80,17 @@ def id_table(source: Any, names: NodeNames, title: str, columns: int = 1) -> tup
             names.find(pa.array([cell.removeprefix("'") for cell in cells] + cells)).reshape(2, -1).max(0) >= 0
         ).tolist()
 
-    table = Table(source, title, Expected(is_id=is_id))
+    try:  # an id a line, which may hold any separator
+        table = Table(source, title, Expected(header=False, separator="\x1f"))
+        is_list = not table.has_header and all(is_id(next(table.chunks([0])).columns[0][:8].to_pylist()))
+    except (DataError, StopIteration):
+        is_list = False
+    table = Table(source, title, Expected(header=False, separator="\x1f") if is_list else Expected(is_id=is_id))
+    if not is_list:
+        column = next((name for name in table.names if name.casefold() == "id"), table.names[0])
+        say(
+            f"{table.name}: the ids are in column {column!r}; {'; '.join(table.describe()['notes'])}".rstrip("; ") + "."
+        )
     first = next((k for k, name in enumerate(table.names) if name.casefold() == "id"), 0)
     wanted = [first, *(k for k in range(len(table.names)) if k != first)][:columns]
     if not (chunks := list(table.chunks(wanted))):

@@ -115,11 +115,19 @@ class Import:
             int(is_index(table.names[0]) and len(table.names) > 1)
         ]
         column = named[0] if options.id is None else table.column(options.id)
+        if options.id is None and column == 1 and is_index(table.names[0]) and plain(table.names[1]) != "id":
+            some = next(table.chunks([0]), None)  # an unnamed index holds the ids, unless it only counts the rows
+            column, table.rows = (
+                int(some is None or some.columns[0][:3].to_pylist() == ["0", "1", "2"][: len(some.numbers)]),
+                0,
+            )
         missing = MISSING if options.missing is None else _several(options.missing)
         self._table = NodeTable(table, column, missing, folder, show=self._show)
         self._table.number(self._ids)
         self.summary["tables"].append(table.describe())
         self.summary["used"][table.names[column]] = "id"
+        if plain(last := self._ids.texts()[-1].as_py()).rstrip(":") in ("total", "totals", "grand total", "sum"):
+            self.summary["notes"].append(f"the last row is read as a node called {last!r}; if it is a sum, remove it")
 
     def _read_edges(self, folder: Path) -> tuple[EdgeSource, Edges]:
         options, ids = self._options, self._ids
@@ -157,6 +165,8 @@ class Import:
         if self._table is None and source.declared is None and (order := ids.numeric_order()) is not None:
             texts, renamed = texts.take(order), np.argsort(order).astype(np.int32)
         names = NodeNames.of(texts, are_integers=ids.are_integers)
+        if gaps := [word for word, has in zip(MISSING, ids.has(list(MISSING)), strict=True) if has]:
+            self.summary["notes"].append(f"{gaps[0]!r} is read as a node's id, and not as a gap")
         self._ids = ids = Ids()  # its table is not needed again
         edges.write(writer, len(texts), renamed, directed=source.directed)
         topology = writer.written_topology()

@@ -27,6 +27,19 @@ def _classes(cells: Cells, texts: Any) -> tuple[list[str], np.ndarray]:
     return names, pc.index_in(texts, pa.array(names, texts.type)).fill_null(-1).to_numpy().astype(np.int64)
 
 
+def _matrix(counts: np.ndarray, items: Cells) -> np.ndarray | None:
+    """Equally long lists of fractions, or of 0 and 1 with repeats, are targets by position and not names."""
+    width = int(counts.max())
+    if width < 2 or (counts[counts >= 0] != width).any() or items.share_of_numbers() < 1:
+        return None
+    numbers = items.numbers(".")
+    if not (numbers % 1).any() and not np.isin(numbers, (0, 1)).all():
+        return None
+    out = np.full((len(counts), width), np.nan)
+    out[counts >= 0] = numbers.reshape(-1, width)
+    return out
+
+
 def _one_column(
     cells: Cells, task: str | None, decimal: str | None, notes: list[str]
 ) -> tuple[np.ndarray, str | None, list[str]]:
@@ -51,6 +64,8 @@ def _one_column(
         if len({name.casefold() for name in names}) < len(names):
             notes.append("some classes differ only in case")
         return places, task or ("binary" if len(names) <= 2 else "multiclass"), names
+    if (matrix := _matrix(lists[0], lists[1])) is not None:
+        return matrix, task, []
     notes += ["cells are read as lists of labels; for one label each, set the task to multiclass"] * is_text(
         cells.values.type
     )

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +123,7 @@ class _ArrowPart:
             raise DataError(f"{self.name} is damaged ({error}). Export it again.") from error
 
 
-def _parquet(path: Path) -> _ArrowPart:
+def _parquet(path: Path, is_edges: bool) -> _ArrowPart:
     import pyarrow.parquet as pq
 
     try:
@@ -134,6 +134,12 @@ def _parquet(path: Path) -> _ArrowPart:
     unpacked = max(about.num_rows, sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups)))
     if unpacked > max(limits.UNPACKED_FREE_BYTES, limits.UNPACKED_RATIO * size):
         raise DataError(f"{path} unpacks to over {limits.UNPACKED_RATIO} times its size, which is the limit.")
+    index = [
+        one
+        for one in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        if one in names and not is_edges
+    ]
+    names = [*index, *(one for one in names if one not in index)]  # pandas writes its index last
     file.close()
 
     def batches(wanted: Sequence[int], rows: int) -> Iterator[Any]:
@@ -144,13 +150,16 @@ def _parquet(path: Path) -> _ArrowPart:
     return _ArrowPart(str(path), names, size, about.num_rows, batches)
 
 
-def _from_pandas(frame: Any) -> Any:
-    """A named index is a column like any other. A column of mixed types becomes text."""
-    frame = frame.reset_index() if any(name is not None and name not in frame for name in frame.index.names) else frame
+def _from_pandas(frame: Any, is_edges: bool) -> Any:
+    """A named index is a column: the first of the nodes, and the last of the edges. Mixed types become text."""
+    if any(name is not None and name not in frame for name in frame.index.names):
+        own, frame = list(frame.columns), frame.reset_index()
+        frame = frame[[*own, frame.columns[0]]] if is_edges and frame.shape[1] == len(own) + 1 > 2 else frame
     columns = []
     for _, column in frame.items():
         try:
-            columns.append(pa.array(column, from_pandas=True))
+            is_bins = "interval" in str(getattr(getattr(column.dtype, "categories", column), "dtype", ""))
+            columns.append(pa.array(column.astype("string") if is_bins else column, from_pandas=True))
         except (OverflowError, pa.ArrowException):
             columns.append(
                 pa.array([None if gap else str(one) for one, gap in zip(column, column.isna(), strict=True)])
@@ -158,13 +167,15 @@ def _from_pandas(frame: Any) -> Any:
     return pa.table(columns, names=[str(name) for name in frame.columns])
 
 
-def _in_memory(source: Any, name: str) -> _ArrowPart:
+def _in_memory(source: Any, name: str, is_edges: bool) -> _ArrowPart:
     if hasattr(source, "collect") and hasattr(source, "collect_schema"):  # Polars' LazyFrame
         source = source.collect()
     try:
         if hasattr(source, "iloc"):
-            table = _from_pandas(source.to_frame() if source.ndim == 1 else source)
+            table = _from_pandas(source.to_frame() if source.ndim == 1 else source, is_edges)
         elif isinstance(source, np.ndarray | list | tuple):
+            if len(source) and is_edges and len(source[0]) > max(3, len(source) - 1):
+                raise ValueError("it needs a row for each edge; transpose an edge_index, and make a matrix sparse")
             table = pa.table({str(k + 1): list(column) for k, column in enumerate(zip(*source, strict=True))})
         else:
             table = source.to_arrow() if hasattr(source, "to_arrow") else pa.table(source)
@@ -183,6 +194,8 @@ def files_of(source: Any) -> list[Path] | None:
         return None
     if (path := Path(source).expanduser()).is_dir():
         inside = [one for one in path.rglob("*") if not any(part[0] in "._" for part in one.relative_to(path).parts)]
+        if (path / "_delta_log").exists():
+            raise DataError(f"{path} is a Delta table, which also holds deleted rows. Read it into a data frame first.")
         if named := next((one for one in inside if one.is_dir() and "=" in one.name), None):
             raise DataError(f"{named} holds a column in its name, which would be lost. Pass its files as a pattern.")
     else:
@@ -192,14 +205,17 @@ def files_of(source: Any) -> list[Path] | None:
     return sorted(files, key=lambda one: re.sub(r"\d+", lambda number: number[0].zfill(20), str(one)))
 
 
-def _part(path: Path, expected: Expected) -> _TextPart | _ArrowPart:
+def _part(path: Path, expected: Expected, first: _TextPart | None) -> _TextPart | _ArrowPart:
+    """A later part has a header only if it repeats the `first` one's."""
     try:
         with open(path, "rb") as file:
-            return (
-                _parquet(path)
-                if file.read(4) == b"PAR1" and path.suffix not in (".csv", ".tsv")
-                else _TextPart(path, expected)
-            )
+            if file.read(4) == b"PAR1" and path.suffix not in (".csv", ".tsv"):
+                return _parquet(path, expected.columns > 1)
+        if first is not None and first.header:
+            expected = replace(expected, names=[name for name in first.header if name], header=None, is_later_part=True)
+        elif first is not None:
+            expected = replace(expected, header=False)
+        return _TextPart(path, expected)
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -210,9 +226,10 @@ class Table:
     def __init__(self, source: Any, name: str, expected: Expected, dialect: Dialect | None = None) -> None:
         files = files_of(source)
         self.name, self.rows = os.fspath(source) if isinstance(source, str | os.PathLike) else name, 0
-        self._parts: list[Any] = [] if files else [_in_memory(source, name)]
+        self._parts: list[Any] = [] if files else [_in_memory(source, name, expected.columns > 1)]
         for path in files or ():
-            part = _TextPart(path, expected, dialect) if dialect else _part(path, expected)
+            earlier = self._parts[0] if self._parts and isinstance(self._parts[0], _TextPart) else None
+            part = _TextPart(path, expected, dialect) if dialect else _part(path, expected, earlier)
             self._parts += [part] * bool(part.width)
         if not self._parts:
             raise DataError(f"{self.name} is empty.")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scalegnn.datasets.tables.cells import MISSING, Cells, mask
+from scalegnn.datasets.tables.cells import MISSING, Cells, is_text, mask
 from scalegnn.datasets.tables.ids import id_table, nodes_of, read_nodes
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.labels import Labels
@@ -24,7 +24,8 @@ def _parts(cells: Cells) -> Any:
 
 
 def names_parts(cells: Cells) -> bool:
-    return _parts(cells).null_count == cells.values.null_count < len(cells.values)
+    """Whether any does. Then the others must too."""
+    return is_text(cells.values.type) and _parts(cells).null_count < len(cells.values)
 
 
 def from_column(cells: Cells, nodes: np.ndarray, count: int) -> Split:

@@ -1,0 +1,1 @@
+"""Running the techniques side by side."""

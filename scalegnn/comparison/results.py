@@ -1,0 +1,159 @@
+"""A comparison as a table, as plots and as a page."""
+
+import base64
+import dataclasses
+import statistics
+from dataclasses import dataclass, field
+from html import escape
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from scalegnn.display import format_seconds, html_lines, html_table, rendered, text_table, two_plots
+from scalegnn.files import PathLike, atomic_file
+from scalegnn.progress import format_bytes
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff }
+body { max-width: 1080px; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .3em .6em; border-bottom: 1px solid #ddd; white-space: nowrap }
+img { width: 100% }
+div { overflow-x: auto }
+"""
+_METHOD = (
+    "Each variant changes one thing, and ran in a process of its own from an empty cache. The best validation score "
+    "picks the weights that are tested. An epoch is the median one, without validation; epochs of different samplers "
+    "hold different numbers of steps. The time to the best score includes preprocessing and validation. Memory is "
+    "private: it leaves out mapped files."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One variant. `status` is ok, out of memory, refused, failed or skipped; only ok has figures."""
+
+    name: str
+    technique: str
+    status: str
+    note: str = ""
+    valid: float | None = None
+    test: float | None = None
+    epoch_seconds: float | None = None
+    seconds_to_best: float | None = None
+    nodes_per_second: float | None = None
+    peak_private_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    preprocessing_seconds: float | None = None
+    curve: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # (seconds, validation score)
+
+    @classmethod
+    def _of(cls, name: str, technique: str, run: dict[str, Any]) -> "Row":
+        epochs, before = run["epochs"], run["preprocessing_seconds"]
+        ends = accumulate(epoch["seconds"] + epoch["valid_seconds"] for epoch in epochs)
+        return cls(
+            name=name,
+            technique=technique,
+            status="ok",
+            note=" ".join(dict.fromkeys(run["warnings"])),
+            epoch_seconds=statistics.median(epoch["seconds"] for epoch in epochs) if epochs else None,
+            nodes_per_second=statistics.median(epoch["nodes_per_second"] for epoch in epochs) if epochs else None,
+            seconds_to_best=run["seconds_to_best"] and before + run["seconds_to_best"],
+            curve=tuple(
+                (before + end, one["valid"]) for end, one in zip(ends, epochs, strict=True) if one["valid"] is not None
+            ),
+            **{
+                key: run[key]
+                for key in ("valid", "test", "peak_private_bytes", "peak_device_bytes", "preprocessing_seconds")
+            },
+        )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison:
+    """What `scalegnn.compare` returns. The baseline's row is the first."""
+
+    graph: str
+    hardware: str
+    metric: str
+    rows: tuple[Row, ...]
+
+    def _table(self) -> list[list[str]]:
+        table = [
+            [
+                "Variant",
+                "Technique",
+                f"Valid {self.metric}",
+                "Test",
+                "Epoch",
+                "To best",
+                "Nodes/s",
+                "Memory",
+                "Preprocessing",
+            ]
+        ]
+        for row in self.rows:
+            if row.status != "ok":
+                table.append([row.name, row.technique, row.status, *"-" * 6])
+                continue
+            scores = ["-" if score is None else f"{score:.4f}" for score in (row.valid, row.test)]
+            memory = format_bytes(row.peak_private_bytes or 0)
+            memory += f" + {format_bytes(row.peak_device_bytes)} GPU" if row.peak_device_bytes else ""
+            times = map(format_seconds, (row.epoch_seconds, row.seconds_to_best))
+            rest = [f"{row.nodes_per_second or 0:,.0f}", memory, f"{row.preprocessing_seconds:.1f} s"]
+            table.append([row.name, row.technique, *scores, *times, *rest])
+        return table
+
+    def _notes(self) -> list[str]:
+        return [f"{row.name}: {row.note}" for row in self.rows if row.note]
+
+    def __repr__(self) -> str:
+        return "\n".join([text_table(self._table()), *[""] * bool(self._notes()), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        return f"<div>{html_table(self._table())}</div>{html_lines(self._notes())}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def to_pandas(self) -> Any:
+        """A row for each variant, by name."""
+        import pandas as pd
+
+        return pd.DataFrame(map(vars, self.rows)).drop(columns="curve").set_index("name")
+
+    def plot(self) -> Any:
+        """A Matplotlib figure: the validation score against time, and peak memory."""
+        rows = [row for row in self.rows if row.status == "ok"]
+        with two_plots(max(3.6, 0.32 * len(rows))) as (figure, curves, bars):
+            colours = ["black", *(f"C{k}" for k in range(len(rows)))][: len(rows)]
+            for k, (row, colour) in enumerate(zip(rows, colours, strict=True)):
+                points = [point[0] for point in row.curve], [point[1] for point in row.curve]
+                curves.plot(*points, "o-" if k <= 10 else "s--", color=colour, markersize=3.5)
+            curves.set(
+                xlabel="Seconds, preprocessing included", ylabel=f"Validation {self.metric}", title="Score against time"
+            )
+            places, host = range(len(rows)), [(row.peak_private_bytes or 0) / 2**30 for row in rows]
+            drawn = bars.barh(places, host, color=colours)
+            if any(device := [(row.peak_device_bytes or 0) / 2**30 for row in rows]):
+                drawn = bars.barh(places, device, left=host, color=colours, alpha=0.45)
+            bars.bar_label(drawn, fmt="%.2f", padding=3)
+            bars.set_yticks(places, [row.name for row in rows])
+            bars.set(xlabel="GiB, private" + " and, lighter, on the device" * any(device), title="Peak memory")
+            bars.invert_yaxis()
+            curves.legend(
+                curves.lines, [row.name for row in rows], fontsize="small", ncols=1 + (len(rows) > 7), frameon=False
+            )
+        return figure
+
+    def save(self, path: PathLike) -> None:
+        """Write one HTML page that needs no other file and no network."""
+        image, title = base64.b64encode(rendered(self.plot(), "svg")).decode(), escape(f"scalegnn on {self.graph}")
+        page = (
+            f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+            f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{html_lines([f'On {self.hardware}.'])}"
+            f'{self._repr_html_()}<img alt="Validation score against time, and peak memory" '
+            f'src="data:image/svg+xml;base64,{image}"><h2>Method</h2>{html_lines([_METHOD])}</html>\n'
+        )
+        with atomic_file(Path(path).expanduser()) as partial:
+            partial.write_text(page, encoding="utf-8")

@@ -1,0 +1,59 @@
+"""One variant, in a process of its own. The job comes on standard input, from the process that started this one."""
+
+import json
+import pickle
+import sys
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from scalegnn.errors import BudgetError, ScaleGNNError, ScaleGNNWarning
+from scalegnn.options import FitOptions, SourceOptions, fields
+
+
+def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    from scalegnn.datasets.sources import load
+    from scalegnn.distributed.world import current_world
+    from scalegnn.hardware.memory import PeakMemory
+    from scalegnn.training.trainer import Trainer
+
+    loading, fitting = (
+        {one.name: settings.pop(one.name) for one in fields(group) if one.name in settings}
+        for group in (SourceOptions, FitOptions)
+    )
+    with PeakMemory() as peak, warnings.catch_warnings(record=True) as caught:
+        start = time.perf_counter()
+        graph, converting = load(graph, **loading), time.perf_counter() - start
+        settings["quiet"] = True
+        trainer = Trainer(settings.pop("model"), graph, **settings)
+        trainer._prepare()  # so that it is not in the time of `fit` as well
+        result = trainer.fit(**fitting).to_dict()
+        test = trainer.evaluate("test")[result["metric"]] if trainer._has("test") else None
+    return result | {
+        "test": test if test == test else None,
+        "preprocessing_seconds": result["preprocessing_seconds"] + converting,
+        "peak_private_bytes": max(result["peak_private_bytes"], round(current_world().sum([peak.private])[0])),
+        "warnings": [str(one.message) for one in caught if issubclass(one.category, ScaleGNNWarning)],
+    }
+
+
+def _outcome(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    from scalegnn.distributed import launch
+    from scalegnn.hardware.devices import is_out_of_memory
+
+    processes, job = settings.pop("nprocs", 1), partial(_train, graph, settings)
+    try:
+        return {"status": "ok", "result": job() if processes == 1 else launch(job, processes)}
+    except Exception as error:
+        if isinstance(error, BudgetError) or is_out_of_memory(error):
+            return {"status": "out of memory", "note": str(error)}
+        if isinstance(error, ScaleGNNError):
+            return {"status": "refused", "note": str(error)}
+        raise
+
+
+if __name__ == "__main__":
+    sys.path[:] = pickle.load(sys.stdin.buffer)  # a user's model may come from a module beside their script
+    Path(sys.argv[1]).write_text(json.dumps(_outcome(*pickle.load(sys.stdin.buffer))))

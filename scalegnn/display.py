@@ -1,0 +1,61 @@
+"""Tables as text and as HTML, and figures. Every cell is escaped, since names come from users."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from html import escape
+from typing import Any
+
+from scalegnn.errors import OptionError
+
+Rows = Iterable[Sequence[object]]
+
+
+def text_table(rows: Rows) -> str:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def html_table(rows: Rows, *, has_header: bool = True) -> str:
+    def line(number: int, row: Sequence[object]) -> Iterator[str]:
+        for k, cell in enumerate(row):
+            tag = "th" if (number == 0 if has_header else k == 0) else "td"
+            yield f'<{tag} style="text-align:left">{escape(str(cell))}</{tag}>'
+
+    return "<table>" + "".join(f"<tr>{''.join(line(number, row))}</tr>" for number, row in enumerate(rows)) + "</table>"
+
+
+def html_lines(lines: Iterable[str]) -> str:
+    return "".join(f"<p>{escape(line)}</p>" for line in lines if line)
+
+
+def format_seconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
+
+
+def check_plotting() -> None:
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError as error:
+        raise OptionError("Plots need their package: pip install matplotlib.") from error
+
+
+@contextmanager
+def two_plots(height: float = 3.6) -> Iterator[tuple[Any, Any, Any]]:
+    """A figure, and its left and right axes. It needs no screen, and shows as a notebook cell's last value."""
+    check_plotting()
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with matplotlib.rc_context(style):
+        figure: Any = Figure((11, height), layout="constrained")
+        figure._repr_png_ = lambda: rendered(figure, "png")
+        yield figure, *figure.subplots(1, 2)
+
+
+def rendered(figure: Any, format: str) -> bytes:
+    import io
+
+    figure.savefig(buffer := io.BytesIO(), format=format, dpi=90)
+    return buffer.getvalue()

@@ -1,0 +1,117 @@
+"""The techniques together."""
+
+import json
+import subprocess
+import sys
+import time
+from itertools import combinations, product
+
+import psutil
+import pytest
+import torch
+
+import scalegnn as sg
+from scalegnn.algorithms.models import build_model
+from scalegnn.options import MODELS, REPRESENTATIONS, SAMPLERS, TASKS, ModelOptions
+from tests.graphs import learnable, npz_file
+from tests.processes import python
+
+SOURCES = ("memory", "stored", "sparse", "streamed", "stores", "tables", "coarse")
+AXES = MODELS, SAMPLERS, SOURCES, REPRESENTATIONS, TASKS
+USUAL = "sage", "neighbor", "memory", "csr", "multiclass"
+
+
+def pairs():
+    """Each pair by itself, with the usual value on the other axes, so that no refusal hides another pair."""
+    found = set()
+    for one, other in combinations(range(len(AXES)), 2):
+        for values in product(AXES[one], AXES[other]):
+            found.add(tuple({**dict(enumerate(USUAL)), one: values[0], other: values[1]}.values()))
+    return sorted(found)
+
+
+def graph_from(source, task, folder):
+    data = learnable(200)
+    data.x = data.x.repeat(1, 8)
+    data.y = {
+        "multiclass": data.y,
+        "binary": data.y % 2,
+        "multilabel": torch.eye(4)[data.y],
+        "regression": data.y + 0.5,
+    }[task]
+    graph = sg.load(data, feature_format="sparse" if source == "sparse" else None)
+    if source == "tables":
+        nodes = {"id": [f"n{k}" for k in range(200)], "x": data.x.tolist()}
+        nodes |= {f"y{k}": column.tolist() for k, column in enumerate(data.y.view(200, -1).T)}
+        edges = [(f"n{a}", f"n{b}") for a, b in data.edge_index.T.tolist()]
+        return sg.datasets.from_tables(edges, nodes, label=list(nodes)[2:], task=task, quiet=True)
+    if source in ("stored", "streamed"):
+        sg.sampling.reorder(graph, folder / "graph", parts=8)
+        return sg.load(folder / "graph", cache_size=55_000 if source == "streamed" else None)
+    if source == "coarse":
+        return sg.coarsening.coarsen(graph, 0.5, quiet=True)
+    return sg.load(graph.to_pyg_stores(), cache_size=9000) if source == "stores" else graph
+
+
+def is_refused(model, sampler, source, representation, task):
+    edgeless = model in ("mlp", "sgc", "sign", "label-propagation")
+    return (
+        (edgeless and representation != "csr")
+        or (model == "label-propagation" and (sampler != "neighbor" or task in ("multilabel", "regression")))
+        or (
+            source == "streamed"
+            and (model in ("sgc", "sign", "label-propagation") or sampler in ("saint", "random-nodes", "full"))
+        )
+        or (representation == "sparse-tensor" and not sys.modules["torch_geometric"].typing.WITH_TORCH_SPARSE)
+    )
+
+
+@pytest.mark.parametrize("case", pairs(), ids="+".join)
+@pytest.mark.filterwarnings("ignore::scalegnn.ScaleGNNWarning")
+def test_each_pair_trains_or_is_refused_with_a_reason(case, tmp_path):
+    name, sampler, source, representation, task = case
+    graph = graph_from(source, task, tmp_path)
+    small = {"hidden": 8, "layers": 2} if name not in ("sgc", "label-propagation") else {}
+    model = build_model(ModelOptions(model=name, **small), graph.num_features, graph.num_classes)
+    options = {"sampler": sampler, "representation": None if representation == "csr" else representation, "quiet": True}
+    if is_refused(*case):
+        with pytest.raises(sg.ScaleGNNError, match=r"(\S+ ){6}"):
+            sg.Trainer(model, graph, **options)
+        return
+    before, trainer = [one.clone() for one in model.parameters()], sg.Trainer(model, graph, **options)
+    assert trainer.fit(**{"max_steps": 2} if before else {}).valid is not None
+    assert not before or not all(map(torch.equal, before, model.parameters()))
+    assert trainer.predict().isfinite().all()
+
+
+def test_a_coarse_fp16_graph_on_s3_by_clusters_on_two_ranks_killed_and_resumed(s3, tmp_path):
+    graph = sg.load(npz_file(tmp_path / "graph.npz", learnable(2000)), feature_format="fp16")
+    sg.coarsening.coarsen(graph, 0.2).save(s3.url)
+    assert sg.load(s3.url)._features.format == "fp16"
+
+    def line(run):
+        flags = "--sampler cluster --parts 16 --parts-per-batch 4 --hidden 16 --layers 2 --epochs 25 --nprocs 2 --json"
+        return [
+            "-m",
+            "scalegnn",
+            "train",
+            s3.url,
+            *flags.split(),
+            "--checkpoint-steps",
+            "3",
+            "--resume",
+            "--out",
+            str(run),
+        ]
+
+    whole = json.loads(python(*line(tmp_path / "whole")).stdout)
+    with subprocess.Popen([sys.executable, *line(run := tmp_path / "broken")], stderr=subprocess.DEVNULL) as process:
+        while not list(run.glob("checkpoints/checkpoint-*")) and process.poll() is None:
+            time.sleep(0.01)
+        for one in [process, *psutil.Process(process.pid).children(recursive=True)]:
+            one.kill()
+    assert not (run / "config.json").exists()
+    done = python(*line(run))
+    assert "goes on from step" in done.stderr
+    assert json.loads(done.stdout)["test"] == whole["test"] > 0.9
+    assert (run / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
