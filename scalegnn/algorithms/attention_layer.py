@@ -14,7 +14,7 @@ from scalegnn.algorithms.steps import Dense
 from scalegnn.graph.batch import Block
 from scalegnn.sparse import operators
 from scalegnn.sparse.attention import attend, entries_for_heads, for_heads, pair_scores
-from scalegnn.sparse.dense import dense
+from scalegnn.sparse.dense import by_heads, dense
 from scalegnn.sparse.matrix import Matrix, select_rows
 from scalegnn.sparse.representations import Representation
 from scalegnn.sparse.tensors import to_tensor
@@ -91,14 +91,15 @@ class Gat(_Attention):
         def project(x: Tensor | Matrix) -> tuple[Tensor, ...]:
             rows = dense(x, conv.lin.weight) if first else x
             rows = rows if isinstance(rows, Tensor) else select_rows(rows, np.arange(len(rows)))
-            return rows, dense(x, to_source), dense(x, to_target)
+            scores = dense(x, torch.cat([to_source, to_target]))  # one pass over x
+            return rows, scores[:, :heads].contiguous(), scores[:, heads:].contiguous()
 
         def heads_of(z: tuple[Tensor, ...], block: Block) -> Tensor:
             (matrix, alpha), multiply = self._coefficients(z[1], z[2], block), self._representation.multiply
             if first:
                 return multiply(matrix, z[0].view(-1, width), alpha).view(-1, heads, width)
             shared = Matrix(matrix.indptr, matrix.indices // heads, matrix.values, block.num_sources)
-            return torch.einsum("nhf,hcf->nhc", multiply(shared, z[0], alpha).view(-1, heads, inputs), weight)
+            return by_heads(multiply(shared, z[0], alpha).view(-1, heads, inputs), weight)
 
         return self._stage(project, heads_of)
 

@@ -1,10 +1,9 @@
 """From whatever names a graph to a Graph."""
 
 import dataclasses
-import numbers
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,23 +15,19 @@ import numpy as np
 import xxhash
 
 from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
+from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_split
 from scalegnn.datasets.download import download
 from scalegnn.datasets.own import from_tables
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import cache_folder, locked
 from scalegnn.graph.encoding import converted
 from scalegnn.graph.graph import Graph
-from scalegnn.graph.ids import as_array
-from scalegnn.graph.labels import Labels, make_labels
-from scalegnn.graph.names import NodeNames
-from scalegnn.graph.splits import KEYS, Split, find_splits, random_split
 from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, open_stored
 from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.ranks import local_size
 from scalegnn.urls import is_url, named, shown
 
-_Annotations = tuple[Labels | None, list[Split]]
 # PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
 _BAG_OF_WORDS = 0.1
 _TABLE = re.compile(r"\.(csv|tsv|txt|edges|edgelist|el|mtx|parquet|pq)(\.(gz|bz2|xz|zst|zip))?$")
@@ -44,7 +39,7 @@ class _Import:
 
     name: str
     identity: object  # its repr changes whenever the content would
-    write: Callable[[GraphWriter], _Annotations]  # writes edges and features, and returns the rest
+    write: Callable[[GraphWriter], Annotations]  # writes edges and features, and returns the rest
     feature_format: str | None = None  # None: as the source has them
 
 
@@ -63,8 +58,8 @@ def load(source: Any, **options: Any) -> Graph:
     graph = _within_cache(graph, chosen)
     if chosen.task not in (None, graph.task):
         graph._verify(None)
-    labels, splits = _annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen, graph._names)
-    if not _keeps_split(chosen):
+    labels, splits = annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen, graph._names)
+    if not keeps_split(chosen):
         splits = [{part: graph._to_rows(ids) for part, ids in split.items()} for split in splits]
     graph = graph._with(labels, splits)
     if not isinstance(source, Graph):
@@ -98,7 +93,7 @@ def import_graph(source: str, destination: Path, options: SourceOptions) -> Grap
     if isinstance(found, _Import) and not _cache_path(found).exists():
         with graph_writer(destination, found.name, found.feature_format) as writer:
             annotations = found.write(writer)
-            writer.finish(*_annotate(annotations, writer.num_nodes, found.name, options))
+            writer.finish(*annotate(annotations, writer.num_nodes, found.name, options))
     else:
         load(found if isinstance(found, Graph) else _cached(found), **dataclasses.asdict(options)).save(destination)
     return Graph._mapped(open_stored(destination))
@@ -136,7 +131,7 @@ def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
         graph._features = converted(found._features, format, found.name)
         return graph
 
-    def write(writer: GraphWriter) -> _Annotations:
+    def write(writer: GraphWriter) -> Annotations:
         graph._write(writer)
         return graph._labels, graph._splits
 
@@ -158,10 +153,8 @@ def _find(source: Any, options: SourceOptions) -> Graph | _Import:
         from scalegnn.storage.pyg_stores import from_stores, is_pair
 
         if is_pair(source):
-            return from_stores(
-                source, task=options.task, own_split=_keeps_split(options), cache_size=options.cache_size
-            )
-        return from_pyg(source, task=options.task, own_split=_keeps_split(options))
+            return from_stores(source, task=options.task, own_split=keeps_split(options), cache_size=options.cache_size)
+        return from_pyg(source, task=options.task, own_split=keeps_split(options))
     text = os.fspath(source)
     if text.startswith("synthetic:"):
         scale = synthetic.parse_scale(text)
@@ -204,7 +197,7 @@ def _from_table(source: str, options: SourceOptions) -> _Import:
     from scalegnn.datasets.tables.importing import Import, summary_lines
     from scalegnn.datasets.tables.reading import files_of
 
-    def write(writer: GraphWriter) -> _Annotations:
+    def write(writer: GraphWriter) -> Annotations:
         found = (job := Import(source, None, TableOptions(), SourceOptions(directed=options.directed))).write(writer)
         say("\n".join(f"{title}: {text}" for title, text in summary_lines(job.summary)))
         return found
@@ -243,12 +236,12 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
     from scalegnn.datasets import npz, ogb
 
     if path.is_file() and path.suffix.lower() == ".npz":
-        settings = {"directed": options.directed, "task": options.task, "own_split": _keeps_split(options)}
+        settings = {"directed": options.directed, "task": options.task, "own_split": keeps_split(options)}
         read = partial(npz.read_npz, path, **settings)  # type: ignore[arg-type]
         if local_size() == 1:
             return read()
 
-        def write(writer: GraphWriter) -> _Annotations:  # so that the ranks of a host map one copy
+        def write(writer: GraphWriter) -> Annotations:  # so that the ranks of a host map one copy
             (graph := read())._write(writer)
             return graph._labels, graph._splits
 
@@ -292,7 +285,7 @@ def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> Graph 
     if (folder := root / entry.name.replace("-", "_") / "raw").is_dir():  # left by ogb's own loader
         return _from_path(folder.parent, options)
 
-    def write(writer: GraphWriter) -> _Annotations:
+    def write(writer: GraphWriter) -> Annotations:
         from scalegnn.datasets.ogb import write_ogb
 
         archive = root / entry.url.rpartition("/")[2]
@@ -306,7 +299,7 @@ def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> Graph 
 def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
     root = _root(options, pyg_catalogue.NAMES[name][0])
 
-    def write(writer: GraphWriter) -> _Annotations:
+    def write(writer: GraphWriter) -> Annotations:
         graph = pyg_catalogue.read_named(name, root, directed=options.directed)
         x = graph._features.arrays.get("features")
         if writer.feature_format is None and x is not None and np.count_nonzero(x) < _BAG_OF_WORDS * x.size:
@@ -315,51 +308,6 @@ def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
         return graph._labels, graph._splits
 
     return _Import(name, (options.root and root, options.directed), write)
-
-
-def _annotate(
-    own: _Annotations, num_nodes: int, name: str, options: SourceOptions, names: NodeNames | None = None
-) -> _Annotations:
-    """A source's labels and splits, with the user's task and split put in their place."""
-    (labels, splits), split = own, options.split
-    if labels is not None and options.task not in (None, labels.task):
-        labels = make_labels(labels.values, num_nodes, name, task=options.task, class_names=labels.class_names)
-    if not splits and labels is not None and split in (None, 0, "0"):
-        labelled = labels.labelled(np.arange(num_nodes))
-        if len(labelled):
-            say(f"{name} has no split: using a random 60/20/20 split of its {len(labelled):,} labelled nodes (seed 0).")
-            return labels, [random_split(labelled)]
-    if split is None:
-        return labels, splits
-    if isinstance(split, Mapping):
-        if not split or not set(split) <= set(KEYS):
-            raise OptionError(f"A split needs the keys train, valid and test, not {list(split)}.")
-        if names is not None and any(as_array(ids).dtype.kind in "OUT" for ids in split.values()):
-            from scalegnn.datasets.tables.splits import from_files
-
-            return labels, [from_files(split, names)]
-        return labels, find_splits(split, num_nodes, "split")
-    if _is_index(split):
-        if not 0 <= int(split) < len(splits):
-            raise OptionError(f"There is no split {split}: {name} has {len(splits)}, numbered from 0.")
-        return labels, [splits[int(split)]]
-    if not isinstance(split, str | os.PathLike):
-        raise OptionError(f"A split is a file, an index or a dict, not a {type(split).__name__}.")
-    if names is not None and Path(split).suffix.lower() != ".npz":
-        from scalegnn.datasets.tables.splits import from_files
-
-        return labels, [from_files(split, names)]
-    from scalegnn.datasets.split_files import read_splits
-
-    return labels, read_splits(Path(split).expanduser(), num_nodes)
-
-
-def _keeps_split(options: SourceOptions) -> bool:
-    return options.split is None or _is_index(options.split)
-
-
-def _is_index(split: Any) -> bool:
-    return isinstance(split, numbers.Integral) or (isinstance(split, str) and split.removeprefix("-").isdecimal())
 
 
 def _origin(source: Any, options: SourceOptions) -> dict[str, Any] | None:
@@ -375,7 +323,7 @@ def _origin(source: Any, options: SourceOptions) -> dict[str, Any] | None:
         text = str(_fetch(text)) if _is_download(text) else shown(text)
     return {
         "source": absolute(text) if _is_path(text) else text,
-        "split": int(options.split) if _is_index(options.split) else absolute(options.split),
+        "split": int(options.split) if is_index(options.split) else absolute(options.split),
         "directed": options.directed,
         "task": options.task,
         "root": absolute(options.root),

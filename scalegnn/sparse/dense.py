@@ -38,6 +38,34 @@ def dense(
     return _Dense.apply(x.float(), weight, bias, relu, dropout, key)
 
 
+def by_heads(x: Tensor, weight: Tensor) -> Tensor:
+    """[rows, heads, outputs] from x [rows, heads, inputs] and weight [heads, outputs, inputs]."""
+    if x.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return _ByHeads.apply(x, weight)
+    return torch.einsum("nhf,hcf->nhc", x, weight)
+
+
+class _ByHeads(torch.autograd.Function):
+    """einsum would copy its operands and its result to put the heads first. BLAS takes the strides as they are."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        out = empty(len(x), *weight.shape[:2])
+        for head, matrix in enumerate(weight):
+            torch.mm(x[:, head], matrix.t(), out=out[:, head])
+        ctx.save_for_backward(x, weight)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        grad_x = empty(*x.shape)
+        for head, matrix in enumerate(weight):
+            torch.mm(grad[:, head], matrix, out=grad_x[:, head])
+        return grad_x, torch.stack([grad[:, head].t() @ x[:, head] for head in range(len(weight))])
+
+
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropout: float, key: int) -> Tensor:

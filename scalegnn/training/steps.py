@@ -20,7 +20,7 @@ from scalegnn.planning.choices import MOST_PARTS
 from scalegnn.progress import warn
 
 if TYPE_CHECKING:
-    from scalegnn.training.trainer import Trainer
+    from scalegnn.training.assembly import Assembly
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def check_finite(loss: float, step: int) -> None:
 
 
 class Stepper:
-    def __init__(self, trainer: "Trainer", parts: int) -> None:
+    def __init__(self, trainer: "Assembly", parts: int) -> None:
         self._trainer, self.parts = weakref.proxy(trainer), parts  # so that a dropped Trainer frees its device at once
         # A step's usual mass keeps the gradient at the size of a mean's, as fp16 needs.
         self._usual = max(1.0, len(trainer._task.training_seeds) / len(trainer._schedule) / trainer._world.size)

@@ -1,0 +1,36 @@
+"""Stored graphs with each optional part of the format, as they were written. They must open in every later version."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import scalegnn as sg
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def test_from_tables():
+    graph = sg.load(FIXTURES / "graph-v1-tables")
+    assert (graph.node_ids.tolist(), graph.class_names) == (["007", "7", "é"], ("cat", "dog"))
+    assert graph.to_pyg().x.tolist() == [[-1, 0, 1], [1, 1, 0], [3, 0, 1]]
+    nodes = {"id": ["a"], "size": [7], "colour": ["red"]}
+    assert sg.datasets.from_tables([("a", "a")], nodes, like=graph).to_pyg().x.tolist() == [[5, 0, 1]]
+
+
+def test_coarse():
+    graph = sg.load(FIXTURES / "graph-v1-coarse")
+    assert graph.coarsening.lift(graph.to_pyg().x)[:, 0].tolist() == [0, 0, 3]
+    assert graph.coarsening.label_distribution[0].tolist() == [0.5, 0.5]
+    assert graph.coarsening.report["nodes"] == [3, 2]
+
+
+@pytest.mark.parametrize("cache_size", [None, 2500])
+@pytest.mark.filterwarnings("ignore:.*its cache holds")
+def test_uploaded_by_partition_in_pieces(cache_size):
+    graph = sg.load(FIXTURES / "graph-v1-uploaded", cache_size=cache_size)
+    assert bool(graph._shortfall) == bool(cache_size)
+    assert graph._to_ids(graph._stored.hot.rows.read(0, 1)).tolist() == [0]
+    assert torch.equal(
+        torch.from_numpy(graph._features.read(graph._to_rows(slice(None)))), torch.arange(600.0).view(50, 12)
+    )
