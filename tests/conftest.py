@@ -13,6 +13,11 @@ from scalegnn.sparse import propagation
 from scalegnn.training import inference
 from tests import servers
 
+# Test processes share the cores, and OpenMP's idle threads would spin against the other's work.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 

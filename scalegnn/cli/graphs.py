@@ -90,7 +90,7 @@ def import_(
     if (source is None) == (edges is None):
         raise OptionError("Give either a SOURCE or --edges. Quote a pattern, so that the shell leaves it whole.")
     edges = edges or (source if is_table(source) else None)
-    if edges is None and (unused := [*changed(table), *["nodes"] * bool(nodes)]):
+    if edges is None and (unused := [*sorted(changed(table).keys() - {"quiet"}), *["nodes"] * bool(nodes)]):
         raise OptionError(f"{flag(unused[0])} goes with a table of edges, and {source} is not one.")
     folder, read, lines = None if is_url(to) or parts is not None else Path(to).expanduser(), None, []
     with quiet_stdout(), PeakMemory() as peak:

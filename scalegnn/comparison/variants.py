@@ -11,7 +11,7 @@ from scalegnn.algorithms.models import build_model
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import allowed_cores
-from scalegnn.options import ModelOptions
+from scalegnn.options import ModelOptions, SamplerOptions
 from scalegnn.planning.machines import this_machine
 
 # A smaller graph is a few chunks, and streaming it shows nothing.
@@ -29,7 +29,7 @@ class Variant:
     obstacle: str | None = None  # why it does not apply here
 
 
-def usual_variants(graph: Graph, model: nn.Module, device: str, fitting: dict[str, Any]) -> Iterator[Variant]:
+def usual_variants(graph: Graph, model: nn.Module, device: str, baseline: dict[str, Any]) -> Iterator[Variant]:
     machine = this_machine(choose_device(device, model))
     best = machine.precisions[-1]
     yield Variant(
@@ -41,11 +41,14 @@ def usual_variants(graph: Graph, model: nn.Module, device: str, fitting: dict[st
     for name in ("sgc", "sign"):
         other = build_model(ModelOptions(model=name), graph.num_features, graph.num_classes)
         yield Variant(name, "algorithm", {"model": other, "sampler": None})
-    for name in ("labor", "cluster", "saint", "full"):
+    given = baseline.get("sampler")  # LABOR keeps the baseline's fan-outs and batches
+    kept = {name: getattr(given, name, None) for name in ("fanout", "batch_size")}
+    yield Variant("labor", "sampling", {"sampler": SamplerOptions(sampler="labor", **kept)})
+    for name in ("cluster", "saint", "full"):
         yield Variant(name, "sampling", {"sampler": name})
     ranks = torch.cuda.device_count() if machine.kind == "cuda" else min(2, allowed_cores())
     yield Variant("ranks", "distributed", {"nprocs": ranks}, "There is only one device or core." if ranks < 2 else None)
     small = "The graph is too small to stream." if graph._bytes < _LEAST_STREAMED_BYTES else None
     yield Variant("streamed", "storage", {"cache_size": graph._bytes // 3}, small)
-    longer = {"epochs": round(fitting["epochs"] / _COARSE_RATIO / 2)} if fitting.get("epochs") else {}
+    longer = {"epochs": round(baseline["epochs"] / _COARSE_RATIO / 2)} if baseline.get("epochs") else {}
     yield Variant("coarsened", "coarsening", {"coarsen": _COARSE_RATIO, **longer})

@@ -150,7 +150,7 @@ def test_an_index_of_pandas_holds_the_ids_of_nodes_and_not_of_edges(tmp_path):
         ("id,source,target\n1,a,b\n", {}, "--src and --dst"),
         ("from,to\na,b\n", {"weight": "cost"}, "Unknown column 'cost'"),
         ("from,to\néé,b\n".encode() + b"\xe9,c\n", {}, "line 3 is not utf-8"),
-        (gzip.compress(EDGES.encode())[:-9], {}, "cut short"),
+        (gzip.compress(EDGES.encode(), mtime=0)[:-9], {}, "cut short"),
         (b"\x80\x04\x95\x00\x01pickle", {}, "not text"),
         ("", {}, "empty"),
         ("%%MatrixMarket matrix coordinate pattern general\n3 3 2\n1 2\n", {}, "declares 2 entries"),
