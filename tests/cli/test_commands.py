@@ -76,7 +76,7 @@ def test_predictions_of_other_tasks(cli, task):
     cli("predict", "run", "--out", "out.csv")
     assert run["metric"] == {"multilabel": "rocauc", "regression": "r2"}[task]
     for row in read_csv("out.csv"):
-        chosen = " ".join(k for k in "01" if float(row.get(f"score_{k}", 0)) > 0.5)
+        chosen = "|".join(k for k in "01" if float(row.get(f"score_{k}", 0)) > 0.5)
         assert row["prediction"] == (chosen if task == "multilabel" else row["score_0"])
 
 

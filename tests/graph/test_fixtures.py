@@ -29,6 +29,7 @@ def test_coarse():
 @pytest.mark.filterwarnings("ignore:.*its cache holds")
 def test_uploaded_by_partition_in_pieces(cache_size):
     graph = sg.load(FIXTURES / "graph-v1-uploaded", cache_size=cache_size)
+    graph._verify(None)
     assert bool(graph._shortfall) == bool(cache_size)
     assert graph._to_ids(graph._stored.hot.rows.read(0, 1)).tolist() == [0]
     assert torch.equal(

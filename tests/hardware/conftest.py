@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from scalegnn.training import trainer
+from scalegnn.training import assembly
 from tests import simulated
 
 
 @pytest.fixture
 def simulation(monkeypatch):
     monkeypatch.setattr(
-        trainer, "choose_device", lambda asked, *more: torch.device("cpu") if asked == "cpu" else simulated.DEVICE
+        assembly, "choose_device", lambda asked, *more: torch.device("cpu") if asked == "cpu" else simulated.DEVICE
     )
     with simulated.Simulation() as mode:
         yield mode

@@ -14,7 +14,7 @@ from scalegnn.algorithms import SIGN, ResidualGNN
 from scalegnn.hardware import features, link, placement
 from scalegnn.kernels.either import is_tensor, to_host
 from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes, Saint, Shadow
-from scalegnn.training import trainer as trainers
+from scalegnn.training import assembly
 from tests.graphs import awkward, learnable, sage_trainer
 from tests.oracles import assert_close
 
@@ -57,8 +57,8 @@ SAMPLERS = [
 def placed(request, on_device, monkeypatch):
     """Under "cached", a third of the rows are, and inference's activations have no room on the device."""
     if request.param == "cached":
-        checked, matrices = trainers.checked, placement.DevicePlacement.matrices
-        monkeypatch.setattr(trainers, "checked", lambda fitted: replace(checked(fitted), cached_rows=40))
+        checked, matrices = assembly.checked, placement.DevicePlacement.matrices
+        monkeypatch.setattr(assembly, "checked", lambda fitted: replace(checked(fitted), cached_rows=40))
 
         def crowded(self, space, *shape):
             space.is_frugal = True

@@ -60,7 +60,7 @@ def test_dropped_connections_and_a_restart_change_nothing(redis_server, name):
     with servers.proxy(redis_server.port) as proxy:
 
         def disturb(step):
-            proxy.cuts = 2 * (step == 2)
+            proxy.cuts += 2 * (step == 2)
             if step == 9:
                 redis_server.kill()
                 redis_server.start()

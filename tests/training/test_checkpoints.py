@@ -18,8 +18,7 @@ from torch_geometric.nn import GCN, GraphSAGE
 
 import scalegnn as sg
 from scalegnn.sampling import Labor, Neighbor
-from scalegnn.training import state
-from scalegnn.training import trainer as trainers
+from scalegnn.training import assembly, state
 from tests.graphs import awkward, learnable, npz_file, sage_trainer
 from tests.processes import python
 
@@ -264,11 +263,11 @@ def test_a_resumed_run_keeps_its_choices(tmp_path, monkeypatch):
     def build():
         return sg.Trainer(GraphSAGE(8, 8, 2, 4), learnable(), auto=True, checkpoint=tmp_path, resume=True, device="cpu")
 
-    monkeypatch.setattr(trainers, "automatic", lambda work, machine: work.variant(Labor(work.sampler.fanout)))
+    monkeypatch.setattr(assembly, "automatic", lambda work, machine: work.variant(Labor(work.sampler.fanout)))
     first = build()
     first._stepper.parts = 4  # as after running out of memory
     first.fit(1)
-    monkeypatch.setattr(trainers, "automatic", lambda work, machine: work.variant(Neighbor(work.sampler.fanout)))
+    monkeypatch.setattr(assembly, "automatic", lambda work, machine: work.variant(Neighbor(work.sampler.fanout)))
     assert (build()._sampler, build()._stepper.parts) == (Labor([15, 10]), 4)
 
 
