@@ -42,7 +42,7 @@ def usual_variants(graph: Graph, model: nn.Module, device: str, baseline: dict[s
         other = build_model(ModelOptions(model=name), graph.num_features, graph.num_classes)
         yield Variant(name, "algorithm", {"model": other, "sampler": None})
     given = baseline.get("sampler")  # LABOR keeps the baseline's fan-outs and batches
-    kept = {name: getattr(given, name, None) for name in ("fanout", "batch_size")}
+    kept: dict[str, Any] = {name: getattr(given, name, None) for name in ("fanout", "batch_size")}
     yield Variant("labor", "sampling", {"sampler": SamplerOptions(sampler="labor", **kept)})
     for name in ("cluster", "saint", "full"):
         yield Variant(name, "sampling", {"sampler": name})

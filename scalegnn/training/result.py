@@ -93,7 +93,7 @@ class Result:
             "an epoch": format_seconds(seconds / len(self.epochs) if self.epochs else None),
             "preprocessing": f"{self.preprocessing_seconds:.1f} s",
             "peak memory": f"{format_bytes(self.peak_private_bytes)} private, "
-            "{format_bytes(self.peak_mapped_bytes)} mapped"
+            f"{format_bytes(self.peak_mapped_bytes)} mapped"
             + f", {format_bytes(self.peak_device_bytes)} on the device"
             * bool(self.peak_device_bytes),
         }

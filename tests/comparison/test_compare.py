@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import scalegnn as sg
 from scalegnn.cli.app import app
 from scalegnn.errors import OptionError
+from scalegnn.progress import format_bytes
 from tests.graphs import learnable, npz_file, sage_trainer
 
 MARKUP = "<script>alert($1$)</script>"
@@ -67,4 +68,5 @@ def test_results_and_plans_display():
     assert figure.axes[1].lines[0].get_xydata().tolist() == [[2, result.epochs[1].valid], [4, result.epochs[3].valid]]
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert f"{result.valid:.4f}" in result._repr_html_()
+    assert f"{format_bytes(result.peak_mapped_bytes)} mapped" in result._repr_html_()
     assert "Smallest hardware" in sg.plan(nodes=1000, edges=5000, features=8, hardware="T4")._repr_html_()
