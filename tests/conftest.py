@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import uuid
@@ -20,6 +21,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would go through all of torch and PyG
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ It computes on the CPU, and notes every operation that would make the host wait 
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
 DEVICE = torch.device("meta")
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal")
@@ -33,9 +32,18 @@ class Far(torch.Tensor):
         return _run(function, args, kwargs or {}, [])
 
 
+def _mapped(function, value):
+    """torch's `tree_map` would take most of the simulation's time."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return type(value)([_mapped(function, item) for item in value]) if isinstance(value, list | tuple) else value
+
+
 def _run(function, args, kwargs, waits):
     name, target = function.overloadpacket.__name__, kwargs.get("device")
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    _mapped((tensors := []).append, (args, kwargs))
     far = any(isinstance(x, Far) for x in tensors)
     if not far and target != DEVICE:
         return function(*args, **kwargs)
@@ -47,11 +55,11 @@ def _run(function, args, kwargs, waits):
     unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
     if name in _WAITING or leaves or masked or unsized or (far and on_host):
         waits.append(name)
-    inner = tree_map(lambda x: x.inner if isinstance(x, Far) else x, (args, kwargs))
+    inner = _mapped(lambda x: x.inner if isinstance(x, Far) else x, (args, kwargs))
     out = function(*inner[0], **inner[1] | ({"device": torch.device("cpu")} if target else {}))
     if leaves or (name == "copy_" and not isinstance(args[0], Far)):
         return out
-    out = tree_map(lambda x: Far(x) if isinstance(x, torch.Tensor) else x, out)
+    out = _mapped(Far, out)
     return return_and_correct_aliasing(function, args, kwargs, out) if far else out
 
 
