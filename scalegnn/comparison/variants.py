@@ -38,9 +38,10 @@ def usual_variants(graph: Graph, model: nn.Module, device: str, baseline: dict[s
     yield Variant("coo", "representation", {"representation": "coo"})
     yield Variant("fp16", "representation", {"feature_format": "fp16"})
     yield Variant("preaggregate", "algorithm", {"preaggregate": True})
-    for name in ("sgc", "sign"):
-        other = build_model(ModelOptions(model=name), graph.num_features, graph.num_classes)
-        yield Variant(name, "algorithm", {"model": other, "sampler": None})
+    # A deeper SIGN needs more steps than a comparison takes.
+    for kind in (ModelOptions(model="sgc"), ModelOptions(model="sign", layers=1)):
+        other = build_model(kind, graph.num_features, graph.num_classes)
+        yield Variant(kind.model, "algorithm", {"model": other, "sampler": None})
     given = baseline.get("sampler")  # LABOR keeps the baseline's fan-outs and batches
     kept: dict[str, Any] = {name: getattr(given, name, None) for name in ("fanout", "batch_size")}
     yield Variant("labor", "sampling", {"sampler": SamplerOptions(sampler="labor", **kept)})
