@@ -30,6 +30,9 @@ COARSENINGS = ("features", "matching", "partition", "random")
 DEFAULT_FANOUT = (15, 10, 5)
 DEFAULT_BATCH_SIZE = 1024
 MAX_EPOCHS = 1000
+COMPARED_EPOCHS = 10
+# A comparison scores several runs and keeps none.
+NOT_COMPARED = ("checkpoint", "checkpoint_seconds", "checkpoint_steps", "resume", "overwrite", "tensorboard", "eval")
 # Patience must cover this many epochs and this many steps, so that it suits graphs of any size.
 PATIENCE_EPOCHS = 10
 PATIENCE_STEPS = 200
@@ -170,11 +173,26 @@ class _Checked:
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
 
 
+def unknown_option(name: str, known: Iterable[str]) -> OptionError:
+    """A flag of `train` may be the keyword of another call."""
+    homes = {
+        SourceOptions: f"give it to `load`: sg.load(source, {name}=...)",
+        SamplerOptions: "give it to the sampler, as in sampler=sg.sampling.Neighbor([15, 10], batch_size=512)",
+        ModelOptions: "in Python, you build the model",
+        TrainerOptions: "give it to the Trainer",
+        FitOptions: "give it to `fit`",
+    }
+    for group, advice in homes.items():
+        if name in (field.name for field in fields(group)):
+            return OptionError(f"Unknown option {name!r} here: {advice}.")
+    return unknown("option", name, known)
+
+
 def from_keywords(cls: type[_Options], keywords: Mapping[str, Any]) -> _Options:
     names = [field.name for field in fields(cls)]
     for name in keywords:
         if name not in names:
-            raise unknown("option", name, names)
+            raise unknown_option(name, names)
     return cls(**keywords)
 
 
@@ -300,7 +318,7 @@ class SamplerOptions(_Checked):
     parts_per_batch: int | None = option(None, int, "cluster: parts in one step (default 32).", least=1)
     partitioner: str | None = option(None, str, "cluster: how to cut (default fast).", choices=PARTITIONERS)
     saint_mode: str | None = option(None, str, "saint: what to draw (default walk).", choices=SAINT_MODES)
-    budget: int | None = option(None, int, "saint: roots, edges or nodes drawn for a step.", least=1)
+    saint_budget: int | None = option(None, int, "saint: roots, edges or nodes drawn for a step.", least=1)
     walk_length: int | None = option(None, int, "saint: steps of a walk (default 3).", least=1)
     saint_steps: int | None = option(None, int, "saint: optimiser steps in an epoch.", least=1)
     coverage: int | None = option(None, int, "saint: draws a node for the normalisation (default 50).", least=0)
@@ -371,7 +389,10 @@ class TrainerOptions(_Checked):
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(_Checked):
     epochs: int | None = option(
-        None, int, f"Epochs to train (default: until validation stalls, at most {MAX_EPOCHS}).", least=1
+        None,
+        int,
+        f"Epochs to train (default: until validation stalls, at most {MAX_EPOCHS}; to compare, {COMPARED_EPOCHS}).",
+        least=1,
     )
     max_steps: int | None = option(None, int, "Stop after this many optimiser steps.", least=1)
     patience: int | None = option(None, int, "Stop after this many epochs with no better score.", least=1)

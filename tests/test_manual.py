@@ -1,11 +1,13 @@
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import scalegnn as sg
-from tests.processes import python
+from scalegnn.cli.app import app
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -59,8 +61,31 @@ def test_links_lead_somewhere_and_the_reference_is_whole():
     ] == []
 
 
-def test_the_commands_run(tmp_path):
-    for line in samples("commands.md", "sh")[0].splitlines():
-        done = python("-m", *shlex.split(line), cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
-    assert (tmp_path / "predictions.csv").read_text().startswith("id,prediction,score_0,")
+def run_commands(page, **replacements):
+    """Those of its first sample, on a small graph."""
+    text = samples(page, "sh")[0].replace("ogbn-products", "synthetic:products:0.002")
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    commands = [shlex.split(line)[1:] for line in text.splitlines() if line.startswith("scalegnn")]
+    brief = {"train": ["--max-steps", "3"]}
+    return [
+        CliRunner().invoke(app, words + brief.get(words[0], []), catch_exceptions=False).exit_code for words in commands
+    ]
+
+
+@pytest.mark.parametrize(("page", "count"), [("commands.md", 6), ("coarsening.md", 2), ("hardware.md", 2)])
+def test_the_commands_run(page, count, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_commands(page) == [0] * count
+
+
+def test_the_commands_for_an_object_store_run(s3):
+    assert run_commands("storage.md", **{"s3://bucket": s3.url}) == [0, 0]
+
+
+def test_the_commands_for_tables_run(real_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(real_data / "us-airports/airports.csv", "airports.csv")
+    shutil.copy(real_data / "us-airports/flights-airport.csv", "flights.csv")
+    assert run_commands("tables.md") == [0, 0, 0]
+    assert (tmp_path / "predictions.csv").read_text().startswith("id,prediction,score_")

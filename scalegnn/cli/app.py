@@ -19,11 +19,12 @@ from scalegnn.cli.predict import predict
 from scalegnn.cli.recipes import recipes
 from scalegnn.cli.train import train
 from scalegnn.errors import RankError, ScaleGNNError
+from scalegnn.options import NOT_COMPARED
 from scalegnn.ranks import rank
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (train, import_, info, predict, coarsen, plan, compare, cost, recipes, hardware):
-    app.command(_command.__name__.rstrip("_"))(with_flags(_command))
+    app.command(_command.__name__.rstrip("_"))(with_flags(_command, NOT_COMPARED if _command is compare else ()))
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,16 +1,14 @@
 """`scalegnn compare`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from scalegnn.cli.assembly import build_network, check_together, trainer_options
-from scalegnn.cli.output import Json, Overwrite, Source, check_free, quiet_stdout
-from scalegnn.errors import OptionError
+from scalegnn.cli.output import Json, Overwrite, Processes, Source, check_free, quiet_stdout
+from scalegnn.cli.recipes import RecipeName
 from scalegnn.options import FitOptions, ModelOptions, SamplerOptions, SmoothingOptions, SourceOptions, TrainerOptions
-from scalegnn.urls import is_url
 
 
 def compare(
@@ -20,6 +18,8 @@ def compare(
         str | None, typer.Option("--variants", help="Only these variants or techniques, such as sampling,sgc.")
     ] = None,
     out: Annotated[str | None, typer.Option("--out", help="Also write a report to this HTML file.")] = None,
+    recipe: RecipeName = None,
+    nprocs: Processes = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     loading: SourceOptions,
@@ -31,20 +31,18 @@ def compare(
 ) -> None:
     """Train with these flags, and then with each technique in turn, and tabulate score, time and memory."""
     from scalegnn.comparison.compare import compare
+    from scalegnn.comparison.results import report_path
     from scalegnn.datasets.sources import load
     from scalegnn.display import check_plotting
 
     check_together(network, sampling, training, smoothing)
     if out is not None:
-        if is_url(out) or Path(out).expanduser().is_dir():
-            raise OptionError(f"The report is one local file, such as report.html, and {out} is not.")
         check_plotting()
-        check_free(Path(out).expanduser(), overwrite=overwrite)
+        check_free(report_path(out), overwrite=overwrite)
     with quiet_stdout():
         graph, options = load(source, **vars(loading)), trainer_options(training, smoothing) | vars(fitting)
-        found = compare(
-            graph, build_network(network, graph, training.seed), variants=variants, sampler=sampling, **options
-        )
+        model = build_network(network, graph, training.seed)
+        found = compare(graph, model, variants=variants, sampler=sampling, nprocs=nprocs, **options)
     print(json.dumps(found.to_dict()) if as_json else found)
     if out is not None:
         found.save(out)

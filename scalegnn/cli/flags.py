@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import Field, is_dataclass
 from typing import Annotated, Any
 
@@ -27,16 +27,15 @@ def _parameter(field: Field[Any], panel: str) -> inspect.Parameter:
     )
 
 
-def _flags(options: type) -> list[Field[Any]]:
-    return [field for field in fields(options) if field.metadata.get("flag", True)]
-
-
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Turn each parameter that is a class of options into that class's flags. A `recipe` gives their defaults."""
     own = inspect.signature(command).parameters
     groups = {
         name: p.annotation for name, p in own.items() if isinstance(p.annotation, type) and is_dataclass(p.annotation)
     }
+
+    def flags(options: type) -> list[Field[Any]]:
+        return [field for field in fields(options) if field.metadata.get("flag", True) and field.name not in without]
 
     @functools.wraps(command)
     def run(context: typer.Context, **values: Any) -> None:
@@ -45,15 +44,15 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             typed = {name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
             values |= look_up(values["recipe"]).defaults(typed, values)
         for name, options in groups.items():
-            given = {field.name: values.pop(field.name) for field in _flags(options)}
-            switches = {field.name: not given[field.name] for field in _flags(options) if field.default is True}
+            given = {field.name: values.pop(field.name) for field in flags(options)}
+            switches = {field.name: not given[field.name] for field in flags(options) if field.default is True}
             built[name] = options(**given | switches)
         command(**values, **built)
 
     parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for name, p in own.items() if name not in groups]
     parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     for options in groups.values():
-        parameters += [_parameter(field, options.__name__.removesuffix("Options")) for field in _flags(options)]
+        parameters += [_parameter(field, options.__name__.removesuffix("Options")) for field in flags(options)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

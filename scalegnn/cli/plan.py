@@ -49,7 +49,7 @@ def plan(
 
     check_together(network, sampling, training, smoothing)
     with quiet_stdout():
-        graph, imagined = graph_or_counts(source, counts, **vars(loading))
+        graph, imagined = graph_or_counts(source, counts, loading)
         options = TrainerOptions(**trainer_options(training, smoothing))
         work = Workload(build_network(network, graph, training.seed), graph, sampling, options, imagined)
         check_planned(work, fitting)

@@ -118,7 +118,7 @@ RECIPES = {
         "GraphSAINT",
         0.7908,
         _OGB + "graph_saint.py",
-        settings={"model": "sage", **_3X256, "sampler": "saint", "budget": 20_000, "walk_length": 3}
+        settings={"model": "sage", **_3X256, "sampler": "saint", "saint_budget": 20_000, "walk_length": 3}
         | {"saint_steps": 30, "coverage": 0, "lr": 0.01, "epochs": 20, "eval_every": 2},
     ),
     "gat": _products(

@@ -1,22 +1,28 @@
-"""What is compared: a baseline, and one change at a time."""
+"""What is compared: a baseline, and one technique at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch_geometric.nn import LabelPropagation
 
 from scalegnn.algorithms.models import build_model
+from scalegnn.errors import OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import allowed_cores
-from scalegnn.options import ModelOptions, SamplerOptions
+from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions, unknown
 from scalegnn.planning.machines import this_machine
+from scalegnn.sampling.named import name_of
 
 # A smaller graph is a few chunks, and streaming it shows nothing.
 _LEAST_STREAMED_BYTES = 16 << 20
 _COARSE_RATIO = 0.1
+_COARSE_EPOCHS = 5  # for each of the baseline's
+_LENGTHS = ("epochs", "max_steps")
+_SCORING = ("task", "metrics", "monitor", "minimize")
+_FOR_EDGES = ("representation", "preaggregate", "eval_fanout")
 
 
 @dataclass(frozen=True)
@@ -24,32 +30,87 @@ class Variant:
     """`changes` holds arguments of `load`, the Trainer and `fit`, and perhaps `model` and `nprocs`."""
 
     name: str
-    technique: str
+    technique: str | None = None
     changes: dict[str, Any] = field(default_factory=dict)
     obstacle: str | None = None  # why it does not apply here
+    remark: str = ""  # what its name does not say
+    drops: tuple[str, ...] = ()  # of the baseline's settings
+
+    def settings(self, baseline: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(self.changes.get("model"), LabelPropagation):
+            baseline = {name: baseline[name] for name in (*_SCORING, "memory") if name in baseline}
+        dropped = (*self.drops, *(_LENGTHS if self.changes.keys() & _LENGTHS else ()))
+        merged = {name: value for name, value in baseline.items() if name not in dropped} | self.changes
+        is_open = not isinstance(merged["model"], LabelPropagation) and not any(map(merged.get, _LENGTHS))
+        return merged | ({"epochs": COMPARED_EPOCHS} if is_open else {})
 
 
-def usual_variants(graph: Graph, model: nn.Module, device: str, baseline: dict[str, Any]) -> Iterator[Variant]:
-    machine = this_machine(choose_device(device, model))
+def chosen_variants(wanted: Any, graph: Graph, baseline: dict[str, Any]) -> list[Variant]:
+    """For the `variants` of `compare`."""
+    if isinstance(wanted, Mapping):
+        return [_own(str(name), changes) for name, changes in wanted.items()]
+    wanted = [name.strip() for name in wanted.split(",")] if isinstance(wanted, str) else wanted
+    if wanted is not None and not (isinstance(wanted, Sequence) and all(isinstance(name, str) for name in wanted)):
+        raise OptionError(f"`variants` is a list of names, or a dict of names and their options, not {wanted!r}.")
+    usual = list(_usual(graph, baseline))
+    known = dict.fromkeys(name for one in usual for name in (one.name, one.technique) if name)
+    for name in set(wanted or ()) - set(known):
+        raise unknown("variant", name, known)
+    return [
+        replace(one, obstacle="The baseline has this already.") if _is_in(baseline, one, graph) else one
+        for one in usual
+        if wanted is None or one.name in wanted or one.technique in wanted
+    ]
+
+
+def _own(name: str, changes: Any) -> Variant:
+    if not isinstance(changes, Mapping):
+        raise OptionError(f"The variant {name!r} must be a dict of options, such as {{'lr': 0.01}}, not {changes!r}.")
+    if name == "baseline":
+        raise OptionError("The first row is called 'baseline'. Give the variant another name.")
+    for option in changes.keys() & _SCORING:
+        raise OptionError(f"All rows share one score, so give `{option}` to `compare`, and not to {name!r}.")
+    return Variant(name, "your own", dict(changes))
+
+
+def sampler_name(sampler: Any) -> str:
+    name = sampler.sampler if isinstance(sampler, SamplerOptions) else sampler
+    return name if isinstance(name, str) else "neighbor" if name is None else name_of(name)
+
+
+def _is_in(baseline: dict[str, Any], variant: Variant, graph: Graph) -> bool:
+    if variant.technique == "sampling":
+        return sampler_name(baseline.get("sampler")) == variant.name
+    held = baseline | {"feature_format": graph._features.format}
+    return not variant.obstacle and all(held.get(name) == value for name, value in variant.changes.items())
+
+
+def _usual(graph: Graph, baseline: dict[str, Any]) -> Iterator[Variant]:
+    machine = this_machine(choose_device(baseline.get("device", "auto"), baseline["model"]))
     best = machine.precisions[-1]
-    yield Variant(
-        "precision", "hardware", {"precision": best}, "This device has only fp32." if best == "fp32" else None
-    )
+    lacking = "This device has only fp32." if best == "fp32" else None
+    yield Variant("precision", "hardware", {"precision": best}, lacking, f"It trained in {best}.")
     yield Variant("coo", "representation", {"representation": "coo"})
-    yield Variant("fp16", "representation", {"feature_format": "fp16"})
+    yield Variant("fp16-features", "representation", {"feature_format": "fp16"})
     yield Variant("preaggregate", "algorithm", {"preaggregate": True})
+    given = baseline.get("sampler")
+    batch_size = getattr(given, "batch_size", None)
     # A deeper SIGN needs more steps than a comparison takes.
     for kind in (ModelOptions(model="sgc"), ModelOptions(model="sign", layers=1)):
-        other = build_model(kind, graph.num_features, graph.num_classes)
-        yield Variant(kind.model, "algorithm", {"model": other, "sampler": None})
-    given = baseline.get("sampler")  # LABOR keeps the baseline's fan-outs and batches
-    kept: dict[str, Any] = {name: getattr(given, name, None) for name in ("fanout", "batch_size")}
-    yield Variant("labor", "sampling", {"sampler": SamplerOptions(sampler="labor", **kept)})
+        other = build_model(kind, graph.num_features, graph.num_classes, baseline.get("seed", 0))
+        changes = {"model": other, "sampler": SamplerOptions(batch_size=batch_size)}
+        yield Variant(kind.model, "algorithm", changes, drops=_FOR_EDGES)
+    fanout = getattr(given, "fanout", None) if sampler_name(given) == "neighbor" else None
+    labor = SamplerOptions(sampler="labor", fanout=fanout or None, batch_size=batch_size)
+    yield Variant("labor", "sampling", {"sampler": labor})
     for name in ("cluster", "saint", "full"):
         yield Variant(name, "sampling", {"sampler": name})
     ranks = torch.cuda.device_count() if machine.kind == "cuda" else min(2, allowed_cores())
     yield Variant("ranks", "distributed", {"nprocs": ranks}, "There is only one device or core." if ranks < 2 else None)
     small = "The graph is too small to stream." if graph._bytes < _LEAST_STREAMED_BYTES else None
     yield Variant("streamed", "storage", {"cache_size": graph._bytes // 3}, small)
-    longer = {"epochs": round(baseline["epochs"] / _COARSE_RATIO / 2)} if baseline.get("epochs") else {}
-    yield Variant("coarsened", "coarsening", {"coarsen": _COARSE_RATIO, **longer})
+    coarse, remark = {"coarsen": _COARSE_RATIO}, ""
+    if not baseline.get("max_steps"):
+        coarse["epochs"] = _COARSE_EPOCHS * (baseline.get("epochs") or COMPARED_EPOCHS)
+        remark = f"It trained for {coarse['epochs']} epochs, on {_COARSE_RATIO:.0%} of the nodes."
+    yield Variant("coarsened", "coarsening", coarse, remark=remark)

@@ -14,6 +14,8 @@ from scalegnn.options import FitOptions, SourceOptions, fields
 
 
 def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    from numba.core import event
+
     from scalegnn.datasets.sources import load
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.memory import PeakMemory
@@ -23,7 +25,9 @@ def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
         {one.name: settings.pop(one.name) for one in fields(group) if one.name in settings}
         for group in (SourceOptions, FitOptions)
     )
-    with PeakMemory() as peak, warnings.catch_warnings(record=True) as caught:
+    compiling: list[float] = []
+    timer = event.install_timer("numba:compile", compiling.append)
+    with PeakMemory() as peak, warnings.catch_warnings(record=True) as caught, timer:
         start = time.perf_counter()
         graph, converting = load(graph, **loading), time.perf_counter() - start
         settings["quiet"] = True
@@ -32,6 +36,7 @@ def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
         result = trainer.fit(**fitting).to_dict()
         test = trainer.evaluate("test")[result["metric"]] if trainer._has("test") else None
     return result | {
+        "compiling_share": sum(compiling) / (time.perf_counter() - start),
         "test": test if test == test else None,
         "preprocessing_seconds": result["preprocessing_seconds"] + converting,
         "peak_private_bytes": max(result["peak_private_bytes"], round(current_world().sum([peak.private])[0])),
@@ -43,7 +48,7 @@ def _outcome(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
     from scalegnn.distributed import launch
     from scalegnn.hardware.devices import is_out_of_memory
 
-    processes, job = settings.pop("nprocs", 1), partial(_train, graph, settings)
+    processes, job = settings.pop("nprocs", None) or 1, partial(_train, graph, settings)
     try:
         return {"status": "ok", "result": job() if processes == 1 else launch(job, processes)}
     except Exception as error:

@@ -19,6 +19,7 @@ from scalegnn.hardware.memory import release_idle
 from scalegnn.options import (
     CountOptions,
     ModelOptions,
+    SourceOptions,
     TrainerOptions,
     as_flags,
     changed,
@@ -110,7 +111,7 @@ def plan(
     Args:
         graph: anything that `scalegnn.load` takes. Without one, give its counts.
         model: by default, the command line's GraphSAGE.
-        sampler: as for the Trainer, whose options this takes too.
+        sampler: as for the Trainer, whose options this takes too, and those of `load`.
         hardware: T4, L4, A10, A100, A100-80GB or H100, or several as in "4xA100". By default, this machine.
         nprocs: processes on this machine.
         eval: whether the peak of memory includes validation and testing.
@@ -119,9 +120,9 @@ def plan(
     if isinstance(graph, nn.Module):
         raise OptionError("`plan` takes the graph first: plan(graph, model), or plan(model=model, nodes=...).")
     given = CountOptions(**{field.name: options.pop(field.name, None) for field in fields(CountOptions)})
-    feature_format = options.pop("feature_format", None)
+    loading = SourceOptions(**{one.name: options.pop(one.name) for one in fields(SourceOptions) if one.name in options})
     chosen = from_keywords(TrainerOptions, options)
-    found, counts = graph_or_counts(graph, given, feature_format=feature_format)
+    found, counts = graph_or_counts(graph, given, loading)
     if model is None:
         check_trainable(found, needs_features=True)
         model = build_model(ModelOptions(), found.num_features, found.num_classes)
@@ -131,8 +132,13 @@ def plan(
 plan.__doc__ = (plan.__doc__ or "") + documented(CountOptions)
 
 
-def graph_or_counts(source: Any, given: CountOptions, **loading: Any) -> tuple[Graph, Counts | None]:
-    loading = {name: value for name, value in loading.items() if value not in (None, False)}
+def _is_default(name: str, value: Any) -> bool:
+    default = getattr(SourceOptions, name)
+    return value is default or (isinstance(value, float) and value == default)  # a split may be an array
+
+
+def graph_or_counts(source: Any, given: CountOptions, options: SourceOptions) -> tuple[Graph, Counts | None]:
+    loading = {name: value for name, value in vars(options).items() if not _is_default(name, value)}
     if source is not None and changed(given):
         raise OptionError(f"Give a graph or its counts, not both. Leave out `{next(iter(changed(given)))}`.")
     if source is not None:

@@ -26,7 +26,7 @@ from scalegnn.options import SamplerOptions, TrainerOptions
 from scalegnn.planning.batches import Batches, estimated, hops
 from scalegnn.planning.counts import Counts
 from scalegnn.sampling.adapters import Loader, is_loader
-from scalegnn.sampling.named import build_sampler
+from scalegnn.sampling.named import build_sampler, for_depth
 from scalegnn.sampling.protocol import Sampler, Schedule
 from scalegnn.storage.rotation import buffer_of, schedule_for
 
@@ -93,7 +93,7 @@ class Workload:
                 "`sampler` is a name, an object such as sampling.Neighbor(), or a NeighborLoader or ClusterLoader, "
                 f"not {sampler!r}."
             )
-        return sampler
+        return for_depth(sampler, max(1, self.executor.depth))
 
     @property
     def original(self) -> "Workload | None":

@@ -1,9 +1,10 @@
 """Samplers by the names and flags of the command line."""
 
+from dataclasses import replace
 from typing import Any
 
 from scalegnn.errors import OptionError
-from scalegnn.options import SamplerOptions, changed, default_fanout, fields
+from scalegnn.options import DEFAULT_FANOUT, SamplerOptions, changed, default_fanout, fields
 from scalegnn.sampling.cluster import Cluster, RandomNodes
 from scalegnn.sampling.full import Full
 from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
@@ -20,7 +21,7 @@ _CLASSES: dict[str, Any] = {
     "full": Full,
 }
 # Flags that would be unclear under their arguments' short names.
-_ARGUMENTS = {"saint_mode": "mode", "saint_steps": "steps"}
+_ARGUMENTS = {"saint_mode": "mode", "saint_budget": "budget", "saint_steps": "steps"}
 
 
 def name_of(sampler: object) -> str:
@@ -32,6 +33,8 @@ def flags_of(sampler: Any) -> dict[str, Any] | None:
     flags = {argument: name for name, argument in _ARGUMENTS.items()}
     if name_of(sampler) not in _CLASSES or "shuffle" in (given := changed(sampler)):
         return None
+    if given.get("fanout") == DEFAULT_FANOUT and type(sampler) is not Shadow:
+        del given["fanout"]
     name = {} if type(sampler) is Neighbor else {"sampler": name_of(sampler)}
     return name | {flags.get(argument, argument): value for argument, value in given.items()}
 
@@ -48,6 +51,11 @@ def build_sampler(options: SamplerOptions, depth: int) -> Sampler:
                 f"The {chosen} sampler does not take --{name.replace('_', '-')}. "
                 f"Its flags are: {', '.join(flags) or 'none'}."
             )
-    if kind in (Neighbor, Labor):
-        given.setdefault("fanout", default_fanout(depth))
-    return kind(**{_ARGUMENTS.get(name, name): value for name, value in given.items()})
+    return for_depth(kind(**{_ARGUMENTS.get(name, name): value for name, value in given.items()}), depth)
+
+
+def for_depth(sampler: Sampler, depth: int) -> Sampler:
+    """With a fan-out for each layer, if it takes some and was given none."""
+    if isinstance(sampler, Neighbor | Labor | Shadow) and not sampler.fanout:
+        return replace(sampler, fanout=default_fanout(depth))
+    return sampler

@@ -15,7 +15,7 @@ from scalegnn.kernels.either import like
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import sample_rows, take
-from scalegnn.options import DEFAULT_BATCH_SIZE, DEFAULT_FANOUT, parse_fanout, whole_number
+from scalegnn.options import DEFAULT_BATCH_SIZE, parse_fanout, whole_number
 from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
 from scalegnn.sampling.subgraphs import Subgraph
@@ -39,13 +39,14 @@ def _by_weight(topology: Topology) -> Chooser:
 
 @dataclass(frozen=True)
 class _FromSeeds:
-    fanout: Sequence[int] = DEFAULT_FANOUT
+    fanout: Sequence[int] = ()
     _: KW_ONLY
     batch_size: int = DEFAULT_BATCH_SIZE
     shuffle: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "fanout", parse_fanout(self.fanout))
+        is_open = self.fanout is None or (isinstance(self.fanout, tuple) and not self.fanout)
+        object.__setattr__(self, "fanout", type(self).fanout if is_open else parse_fanout(self.fanout))
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
 
 
@@ -56,7 +57,8 @@ class Neighbor(_FromSeeds):
     A step's time and memory grow as `batch_size * prod(1 + fanout)`, whatever the size of the graph.
 
     Args:
-        fanout: neighbours a node at each hop, from the seeds outward; -1 is all. One for each layer.
+        fanout: neighbours a node at each hop, from the seeds outward; -1 is all. One for each layer: by default
+            15, 10, 5, 5 and so on.
         batch_size: seeds in one optimiser step.
         shuffle: take the seeds in a new order each epoch.
         weighted: draw edges in proportion to their weights. This reads all edges of each target.

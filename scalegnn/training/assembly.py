@@ -63,6 +63,8 @@ class Assembly:
         callbacks: Sequence[Callback] = (),
         **options: Any,
     ) -> None:
+        if isinstance(graph, nn.Module):
+            raise OptionError("The Trainer takes the model first: Trainer(model, graph).")
         chosen = self._options = from_keywords(TrainerOptions, options)
         self.model, self._world = model, current_world()
         self.result: Result | None = None  # of the latest `fit`, even an interrupted one

@@ -1,14 +1,17 @@
 import json
 import os
 import signal
+import time
 
+import numba
 import pytest
 import torch
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GraphSAGE, LabelPropagation
 from typer.testing import CliRunner
 
 import scalegnn as sg
 from scalegnn.cli.app import app
+from scalegnn.comparison.variants import chosen_variants
 from scalegnn.errors import OptionError
 from scalegnn.progress import format_bytes
 from tests.graphs import learnable, npz_file, sage_trainer
@@ -48,6 +51,7 @@ def test_the_command(tmp_path):
         ("streamed", "skipped"),
         ("coarsened", "ok"),
     ]
+    assert (rows[2]["changes"], rows[2]["epochs"]) == ({"coarsen": 0.1, "epochs": 10}, 10)
     assert "data:image/svg" in (tmp_path / "r.html").read_text()
 
 
@@ -56,9 +60,67 @@ def test_mistakes_are_refused_before_any_run():
         ({"variants": ["labour"]}, "labor"),
         ({"variants": {"a": {"lrr": 1}}}, "lr"),
         ({"checkpoint": "x"}, "keeps none"),
+        ({"eval": False}, "keeps none"),
+        ({"batch_size": 8}, "give it to the sampler"),
+        ({"variants": 3}, "a list of names"),
+        ({"variants": [{"lr": 1}]}, "a list of names"),
+        ({"variants": {"a": 3}}, "must be a dict"),
+        ({"variants": {"baseline": {}}}, "another name"),
+        ({"variants": {"a": {"monitor": "loss"}}}, "share one score"),
+        ({"variants": {"a": {"model": "gcn"}}}, "torch.nn.Module"),
     ]:
         with pytest.raises(OptionError, match=message):
             sg.compare(learnable(), **options)
+
+
+def usual(names, **baseline):
+    baseline = {"model": GraphSAGE(8, 16, 2, 4)} | baseline
+    return [(one, one.settings(baseline)) for one in chosen_variants(names, sg.load(learnable()), baseline)]
+
+
+def test_variants_keep_the_baselines_batches_and_seed():
+    found = usual(["sgc", "sign", "labor"], sampler=sg.sampling.Neighbor([3, 2], batch_size=32), seed=5)
+    assert [settings["sampler"].batch_size for _, settings in found] == [32] * 3
+    assert found[2][1]["sampler"].fanout == (3, 2)
+    first, same, other = (usual(["sgc"], seed=seed)[0][1]["model"].lin.weight for seed in (5, 5, 6))
+    assert torch.equal(first, same)
+    assert not torch.equal(first, other)
+
+
+def test_what_the_baseline_has_is_skipped():
+    found = usual(["coo", "preaggregate", "cluster", "full"], sampler=sg.sampling.Cluster(4), preaggregate=True)
+    assert [one.name for one, _ in found if one.obstacle] == ["preaggregate", "cluster"]
+
+
+def test_each_run_has_its_own_length():
+    variants = {"same": {}, "steps": {"max_steps": 90}, "labels": {"model": LabelPropagation(3, 0.9)}}
+    for baseline, expected in [({}, 10), ({"epochs": 2, "lr": 0.1}, 2)]:
+        same, steps, labels = (settings for _, settings in usual(variants, **baseline))
+        assert (same["epochs"], steps.get("epochs"), steps["max_steps"]) == (expected, None, 90)
+        assert list(labels) == ["model"]
+
+
+def test_label_propagation_is_a_baseline_too(tmp_path):
+    found = sg.compare(learnable(), LabelPropagation(3, 0.9), variants=[], quiet=True)
+    assert (found.rows[0].status, found.rows[0].steps, found.metric) == ("ok", 0, "accuracy")
+    with pytest.raises(OptionError, match="one local file"):
+        found.save("s3://graphs/report.html")
+
+
+def test_a_run_that_compiled_kernels_is_made_again(tmp_path):
+    class Compiles(torch.nn.Linear):
+        def forward(self, x, edge_index):
+            if not getattr(self, "has_run", False):
+                self.has_run = True
+                with (tmp_path / "runs").open("a") as log:
+                    log.write("x")
+                until = time.perf_counter() + 2 * ((tmp_path / "runs").read_text() == "x")
+                while time.perf_counter() < until:
+                    numba.njit(lambda a: a + 1)(1)
+            return super().forward(x)
+
+    assert sg.compare(learnable(), Compiles(8, 4), variants=[], epochs=1, quiet=True).rows[0].status == "ok"
+    assert (tmp_path / "runs").read_text() == "xx"
 
 
 def test_results_and_plans_display():

@@ -93,6 +93,9 @@ def test_other_techniques_are_named_when_they_are_the_answer():
         ({**PRODUCTS, "hardware": "A1000"}, "Choose from T4"),
         ({**PRODUCTS, "hardware": "T4", "precision": "bf16"}, "T4 has no bf16"),
         ({**PRODUCTS, "train_nodes": 10**9}, "cannot be 1000000000 training nodes"),
+        ({**PRODUCTS, "directed": True}, "`directed` is for loading a graph"),
+        ({**PRODUCTS, "batch_size": 8}, "give it to the sampler"),
+        ({"graph": "synthetic:products:0.001", "split": 3}, "split"),
         ({"graph": GCN(2, 2, 2)}, "takes the graph first"),
     ],
 )

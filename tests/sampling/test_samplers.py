@@ -309,3 +309,9 @@ def test_labor_takes_the_neighbours_that_a_larger_fanout_ranks_first(key, degree
     )
     assert len(set(most)) == degree
     assert np.array_equal(some, most[:fanout])
+
+
+@pytest.mark.parametrize(("layers", "fanout"), [(2, [15, 10]), (4, [15, 10, 5, 5])])
+def test_fanouts_that_are_left_out_follow_the_depth(layers, fanout):
+    trainer = sg.Trainer(GraphSAGE(8, 8, layers, 4), learnable(), sampler=Labor(batch_size=128), quiet=True)
+    assert list(trainer.fit(1).config["sampler"]["fanout"]) == fanout
