@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection of garbage would go through all of torch and PyG
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     """A cache of its own, the same random state and the same threads for every test."""

@@ -1,6 +1,7 @@
 """One variant, in a process of its own. The job comes on standard input, from the process that started this one."""
 
 import json
+import os
 import pickle
 import sys
 import time
@@ -62,3 +63,4 @@ def _outcome(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
 if __name__ == "__main__":
     sys.path[:] = pickle.load(sys.stdin.buffer)  # a user's model may come from a module beside their script
     Path(sys.argv[1]).write_text(json.dumps(_outcome(*pickle.load(sys.stdin.buffer))))
+    os._exit(0)  # taking torch apart costs seconds, and the parent removes this run's files
