@@ -9,7 +9,7 @@ import numpy as np
 
 from scalegnn.kernels import buffers
 from scalegnn.kernels.activation import activate_row, dropout_constants
-from scalegnn.kernels.jit import inline, kernel
+from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, lowest_bit, store, zeros
 from scalegnn.kernels.ledger import counting, record
 from scalegnn.kernels.threads import run_parallel, thread_count
@@ -19,6 +19,7 @@ _PANEL = 64 if REGISTER_FLOATS == 16 else 16
 _FORWARD_ROWS = 48
 # Backward: a uint64 marks the live ones among 64 rows, and 64 rows of this many columns stay in L1.
 _SPAN = 64
+_EXTRA = 16  # more in each span, where that saves a pass: 200 columns take three, and not four
 _BITS = 64
 
 
@@ -110,14 +111,28 @@ def linear(
 
 @inline
 def _add_live(
-    sums: np.ndarray, place: int, live: np.uint64, rows: np.ndarray, first: int, scales: np.ndarray, at: int, step: int
+    extra: bool,
+    sums: np.ndarray,
+    place: int,
+    live: np.uint64,
+    rows: np.ndarray,
+    first: int,
+    scales: np.ndarray,
+    at: int,
+    step: int,
 ) -> None:
-    """To a span of `sums`, add span b of `rows` times scales[at + b * step], for each bit b of `live`."""
-    total = load(zeros(_SPAN), sums, place)
+    """To a span of `sums`, add span b of `rows` times scales[at + b * step], for each bit b of `live`.
+
+    `extra` is a constant. Those columns have their own vector: LLVM spills one whose width is no power of two.
+    """
+    total, rest = load(zeros(_SPAN), sums, place), load(zeros(_EXTRA), sums, place + extra * _SPAN)
     while live:
         b = lowest_bit(live)
         live &= live - np.uint64(1)
-        total = add_scaled(total, load(total, rows, first + b * _SPAN), scales, at + b * step)
+        row = first + b * (_SPAN + extra * _EXTRA)
+        total = add_scaled(total, load(total, rows, row), scales, at + b * step)
+        rest = add_scaled(rest, load(rest, rows, row + extra * _SPAN), scales, at + b * step)
+    store(sums, place + extra * _SPAN, rest)  # without extra columns this is overwritten, and so never computed
     store(sums, place, total)
 
 
@@ -125,6 +140,7 @@ def _add_live(
 def _backward(
     start: int,
     stop: int,
+    span: int,
     grad: np.ndarray,
     y: np.ndarray,
     gain: np.float32,
@@ -136,21 +152,23 @@ def _backward(
 ) -> None:
     (rows, outputs), inputs, groups = y.shape, x.shape[1], len(bias_sums)
     stride = (outputs // 16 | 1) * 16 + 32  # an odd number of lines, so that a column spreads over the cache's sets
-    masked, spans = _aligned(_BITS * stride).reshape(_BITS, stride), _aligned(_BITS * _SPAN).reshape(_BITS, _SPAN)
-    live_rows, live_outputs = np.empty(outputs, np.uint64), np.empty((_BITS, -(-outputs // _BITS)), np.uint64)
+    masked, spans = _aligned(_BITS * stride).reshape(_BITS, stride), _aligned(_BITS * span).reshape(_BITS, span)
+    live_rows, live_outputs = np.empty((2, outputs), np.uint32), np.empty((_BITS, -(-outputs // _BITS)), np.uint64)
+    pace = -(-4 * max(inputs, outputs) // (outputs * -(-inputs // span)))
     for group in range(start, stop):
         sums, end = weight_sums[group], rows * (group + 1) // groups
         sums[:] = 0
         for first in range(rows * group // groups, end, _BITS):
             count = min(_BITS, end - first)
-            live_rows[:] = 0
+            live_rows[:], ahead = 0, 0
             for r in range(count):
                 for j in range(outputs):
                     value = grad[first + r, j] * gain
                     masked[r, j] = value if y[first + r, j] > 0 else np.float32(0)
+                half, bit = r // 32, np.uint32(1 << r % 32)  # 32-bit words fill a vector as the floats do
                 for j in range(outputs):
                     bias_sums[group, j] += masked[r, j]
-                    live_rows[j] |= np.uint64(masked[r, j] != 0) << np.uint64(r)
+                    live_rows[half, j] |= bit if masked[r, j] != 0 else np.uint32(0)
             for r in range(count if len(grad_x) else 0):
                 for word in range(live_outputs.shape[1]):
                     bits, part = np.uint64(0), masked[r, word * _BITS : min(outputs, (word + 1) * _BITS)]
@@ -158,20 +176,35 @@ def _backward(
                         bits |= np.uint64(part[b] != 0) << np.uint64(b)
                     live_outputs[r, word] = bits
 
-            for column in range(0, inputs, _SPAN):
-                width = min(_SPAN, inputs - column)
+            for column in range(0, inputs, span):
+                width = min(span, inputs - column)
                 for r in range(count):
                     part = x[first + r, column : column + width]
                     for c in range(width):
                         spans[r, c] = part[c]
                 for j in range(outputs):
-                    _add_live(sums, column * outputs + j * _SPAN, live_rows[j], spans, 0, masked, j, stride)
+                    for _ in range(pace):  # the next rows arrive while these are multiplied
+                        if ahead < 4 * _BITS * outputs:
+                            prefetch(grad, 4 * (first + count) * outputs + ahead)
+                            prefetch(y, 4 * (first + count) * outputs + ahead)
+                        if ahead < 4 * _BITS * inputs:
+                            prefetch(x, 4 * (first + count) * inputs + ahead)
+                        ahead += 64
+                    live = np.uint64(live_rows[0, j]) | np.uint64(live_rows[1, j]) << np.uint64(32)
+                    if span == _SPAN:
+                        _add_live(False, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
+                    else:
+                        _add_live(True, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
                 if len(grad_x):
                     spans[:] = 0
                     for word in range(live_outputs.shape[1]):
-                        panel, j = column * outputs + word * _BITS * _SPAN, word * _BITS
+                        panel, j = column * outputs + word * _BITS * span, word * _BITS
                         for r in range(count):
-                            _add_live(spans, r * _SPAN, live_outputs[r, word], panels, panel, masked, r * stride + j, 1)
+                            live, at = live_outputs[r, word], r * stride + j
+                            if span == _SPAN:
+                                _add_live(False, spans, r * span, live, panels, panel, masked, at, 1)
+                            else:
+                                _add_live(True, spans, r * span, live, panels, panel, masked, at, 1)
                     for r in range(count):
                         part = grad_x[first + r, column : column + width]
                         for c in range(width):
@@ -183,15 +216,16 @@ def relu_linear_backward(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For y = `linear(x, ...)` with ReLU: fill `grad_x`, and return the gradients of weight and bias."""
     (outputs, inputs), none = weight.shape, np.empty((0, 0), np.float32)
-    spans = -(-inputs // _SPAN)
+    span = min(_SPAN, _SPAN + _EXTRA, key=lambda width: -(-inputs // width) * (width + _SPAN // 2))
+    spans = -(-inputs // span)
     record("dense", *y.shape, inputs, 1 if grad_x is None else 2)
     # Each group of rows sums by itself, so that the result does not depend on which thread ran it.
-    groups = max(1, min(4 * thread_count(), len(x) // (8 * _BITS)))
+    groups = max(1, min(4 * thread_count() + 8, len(x) // (8 * _BITS)))
     with counting(None):  # it does not grow with the rows
-        weight_sums = buffers.empty(groups, spans * outputs * _SPAN)
+        weight_sums = buffers.empty(groups, spans * outputs * span)
     bias_sums = np.zeros((groups, outputs), np.float32)
-    panels = _panels(none if grad_x is None else weight, _SPAN)
-    arguments = grad, y, dropout_constants(dropout)[1], x, panels, none if grad_x is None else grad_x
+    panels = _panels(none if grad_x is None else weight, span)
+    arguments = span, grad, y, dropout_constants(dropout)[1], x, panels, none if grad_x is None else grad_x
     run_parallel(_backward, groups, *arguments, weight_sums, bias_sums, work=y.size * inputs // 32)
-    grad_weight = weight_sums.sum(0).reshape(spans, outputs, _SPAN).transpose(1, 0, 2).reshape(outputs, -1)
+    grad_weight = weight_sums.sum(0).reshape(spans, outputs, span).transpose(1, 0, 2).reshape(outputs, -1)
     return np.ascontiguousarray(grad_weight[:, :inputs]), bias_sums.sum(0)

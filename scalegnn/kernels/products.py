@@ -14,7 +14,7 @@ from scalegnn.kernels.narrow import NO_AFFINE, add_row, as_codes, decode_row, wi
 from scalegnn.kernels.threads import run_parallel
 
 # Bytes of rows requested ahead of the one being summed.
-_LOOKAHEAD_BYTES = 4096
+_LOOKAHEAD_BYTES = 8192
 
 
 @inline

@@ -72,10 +72,19 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
     return offsets
 
 
+@kernel
+def _extents(
+    start: int, stop: int, indptr: np.ndarray, rows: np.ndarray, firsts: np.ndarray, degrees: np.ndarray
+) -> None:
+    for i in range(start, stop):
+        prefetch(indptr, rows[min(i + _LOOKAHEAD, stop - 1)] * indptr.itemsize)
+        firsts[i], degrees[i] = indptr[rows[i]], indptr[rows[i] + 1] - indptr[rows[i]]
+
+
 def row_extents(indptr: np.ndarray, rows: np.ndarray, fanout: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each of `rows` starts, its length, and offsets that give each room for up to `fanout` entries."""
-    firsts = indptr[rows]
-    degrees = indptr[rows + 1] - firsts
+    firsts, degrees = np.empty((2, len(rows)), np.int64)
+    run_parallel(_extents, len(rows), indptr, rows.astype(np.int64, copy=False), firsts, degrees, work=8 * len(rows))
     return firsts, degrees, offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Protocol, runtime_checkable
 
@@ -83,8 +84,12 @@ class UnitSchedule(ABC):
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
         """The blocks for a step's units, or for some of them if the schedule is divisible."""
 
+    @cached_property
+    def _length(self) -> int:
+        return len(self.steps(0))  # once: it shuffles all seeds
+
     def __len__(self) -> int:
-        return len(self.steps(0))
+        return self._length
 
     def epoch(
         self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch_geometric.utils import softmax
 
@@ -55,6 +55,7 @@ def test_attention_equals_pygs_softmax(seed, rows, columns):
 
 @pytest.mark.parametrize("own_matmul", [True, False])
 @given(st.integers(1, 1500), st.integers(1, 150), st.integers(1, 150), st.sampled_from([None, 0, 0.3]))
+@example(1300, 200, 256, 0.3)  # the reference's input layer, which takes the wider spans
 def test_dense_equals_torch(own_matmul, rows, inputs, outputs, dropout):
     x, weight, bias = (
         torch.randn(shape, requires_grad=True) for shape in [(rows, inputs), (outputs, inputs), (outputs,)]

@@ -315,3 +315,11 @@ def test_labor_takes_the_neighbours_that_a_larger_fanout_ranks_first(key, degree
 def test_fanouts_that_are_left_out_follow_the_depth(layers, fanout):
     trainer = sg.Trainer(GraphSAGE(8, 8, layers, 4), learnable(), sampler=Labor(batch_size=128), quiet=True)
     assert list(trainer.fit(1).config["sampler"]["fanout"]) == fanout
+
+
+def test_the_seeds_are_not_shuffled_for_every_step(monkeypatch):
+    trainer, epochs = sage_trainer(learnable(), batch_size=8), []
+    steps = trainer._schedule.steps
+    monkeypatch.setattr(trainer._schedule, "steps", lambda epoch: epochs.append(epoch) or steps(epoch))
+    assert trainer.fit(1).steps == 30
+    assert len(epochs) <= 2
