@@ -85,11 +85,11 @@ class UnitSchedule(ABC):
         """The blocks for a step's units, or for some of them if the schedule is divisible."""
 
     @cached_property
-    def _length(self) -> int:
+    def _steps_an_epoch(self) -> int:
         return len(self.steps(0))  # once: it shuffles all seeds
 
     def __len__(self) -> int:
-        return self._length
+        return self._steps_an_epoch
 
     def epoch(
         self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1

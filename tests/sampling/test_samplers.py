@@ -71,6 +71,12 @@ def test_results_depend_on_neither_threads_nor_prefetching_nor_other_labels(samp
     assert losses(data, 1, 0) == pytest.approx(losses(scrambled, 4, 3), rel=1e-5)
 
 
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=str)
+def test_a_schedule_is_as_long_as_each_of_its_epochs(sampler):
+    schedule = sage_trainer(weighted(learnable()), sampler=sampler)._schedule
+    assert [sum(1 for _ in schedule.epoch(number)) for number in range(2)] == [len(schedule)] * 2
+
+
 @pytest.mark.parametrize("sampler", [s for s in SAMPLERS if not isinstance(s, Saint)], ids=str)
 def test_each_seed_comes_once_an_epoch_in_a_new_order(sampler):
     data = weighted(learnable())
