@@ -4,15 +4,21 @@ They are together here, and not beside their components, because `scalegnn --hel
 """
 
 import dataclasses
-import difflib
-import math
-import numbers
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from scalegnn.checks import (
+    Checked,
+    option,
+    parse_bytes,
+    parse_class_weights,
+    parse_device,
+    parse_fanout,
+    parse_ratio,
+    unknown,
+)
 from scalegnn.errors import OptionError
 from scalegnn.urls import is_url, named, shown
 
@@ -40,63 +46,8 @@ PATIENCE_STEPS = 200
 _Options = TypeVar("_Options")
 
 
-def option(default: Any, kind: type, text: str, **limits: Any) -> Any:
-    """A field with its help text. `kind` is its type as a flag.
-
-    Limits: `choices`; `least`, and `below` or `most`; `parse`, which checks a value and returns its normal form;
-    `flag=False` for an option that only Python has.
-    """
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": text, **limits})
-
-
-def unknown(what: str, name: object, known: Iterable[str]) -> OptionError:
-    known = list(known)
-    close = difflib.get_close_matches(str(name), known, n=1)
-    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
-    return OptionError(f"Unknown {what} {name!r}. {advice}")
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise OptionError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def parse_fanout(value: Any) -> tuple[int, ...]:
-    try:
-        hops = [int(part) for part in value.split(",")] if isinstance(value, str) else list(value)
-    except (TypeError, ValueError):
-        hops = []
-    if not hops or not all(isinstance(k, numbers.Integral) and (0 < int(k) < 2**62 or k == -1) for k in hops):
-        raise OptionError(
-            f"Fan-outs are one positive whole number a layer, or -1 for all, as in 15,10,5. Got {value!r}."
-        )
-    return tuple(int(k) for k in hops)
-
-
 def default_fanout(depth: int) -> tuple[int, ...]:
     return (DEFAULT_FANOUT + DEFAULT_FANOUT[-1:] * depth)[:depth]
-
-
-def parse_bytes(value: Any) -> int:
-    """4GiB, 4G and 4096MiB are the same; 4GB is decimal; a bare number counts bytes."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?", str(value).strip().lower())
-    if not match or float(match[1]) == 0:
-        raise OptionError(f"Cannot read {value!r} as an amount of memory. Write it as 4GiB or 500MB.")
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
-
-
-def _parse_class_weights(value: Any) -> str | tuple[float, ...]:
-    if isinstance(value, str) and value == "balanced":
-        return value
-    try:
-        weights = tuple(float(w) for w in (value.split(",") if isinstance(value, str) else value))
-    except (TypeError, ValueError):
-        weights = ()
-    if not any(weights) or not all(0 <= w < math.inf for w in weights):
-        raise OptionError(f"class_weights is 'balanced' or one weight of 0 or more a class, not {value!r}.")
-    return weights
 
 
 def _parse_smoothing(value: Any) -> Any:
@@ -116,18 +67,6 @@ def _parse_smoothing(value: Any) -> Any:
     return vars(from_keywords(SmoothingOptions, {} if value is True else value))
 
 
-def _parse_ratio(value: Any) -> float:
-    try:
-        ratio = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        ratio = math.nan
-    if not 0 < ratio <= 1:
-        raise OptionError(
-            f"The ratio is the share of the nodes to keep, above 0 and at most 1, such as 0.1. Got {value!r}."
-        )
-    return ratio
-
-
 def parse_coarsening(value: Any) -> Any:
     """METHOD:RATIO; or a coarse graph, or the place of a stored one, as it is."""
     if hasattr(value, "coarsening") or (is_url(value) and shown(value) == value):
@@ -137,40 +76,7 @@ def parse_coarsening(value: Any) -> Any:
     method, _, ratio = named(value).rpartition(":") if isinstance(value, str) else ("", "", value)
     if method and method not in COARSENINGS:
         raise unknown("coarsening method", method, COARSENINGS)
-    return f"{method or COARSENINGS[0]}:{_parse_ratio(ratio)}"
-
-
-def _parse_device(value: Any) -> str:
-    if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
-        raise OptionError(f"Cannot train on device {str(value)!r}. Use auto, cpu, cuda, cuda:N or mps.")
-    return str(value)
-
-
-def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    name, rules = field.name, field.metadata
-    if value is None and field.default is None:
-        return None
-    if "parse" in rules:
-        return rules["parse"](value)
-    if "choices" in rules and value not in rules["choices"]:
-        raise unknown(name, value, rules["choices"])
-    if rules["kind"] is bool and value not in (True, False):
-        raise OptionError(f"{name} is True or False, not {value!r}.")
-    if rules["kind"] is int:
-        return whole_number(name, value, rules["least"])
-    if rules["kind"] is float:
-        least, below, most = rules["least"], rules.get("below", math.inf), rules.get("most", math.inf)
-        if not isinstance(value, numbers.Real) or not least <= value < below or float(value) > most:
-            limit = f" and below {below}" if below < math.inf else f" and at most {most}" if most < math.inf else ""
-            raise OptionError(f"{name} must be a number of at least {least}{limit}, not {value!r}.")
-        return float(value)
-    return value
-
-
-class _Checked:
-    def __post_init__(self: Any) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+    return f"{method or COARSENINGS[0]}:{parse_ratio(ratio)}"
 
 
 def unknown_option(name: str, known: Iterable[str]) -> OptionError:
@@ -226,7 +132,7 @@ def documented(cls: type) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceOptions(_Checked):
+class SourceOptions(Checked):
     split: Any = option(None, str, "A split file or column, or the index of one of the data set's own (default 0).")
     directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
     task: str | None = option(None, str, "What the labels mean; inferred if not given.", choices=TASKS)
@@ -242,7 +148,7 @@ class SourceOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableOptions(_Checked):
+class TableOptions(Checked):
     src: Any = option(None, str, "The edges' column of sources, by name or from 1 (default: the first).")
     dst: Any = option(None, str, "Their column of targets (default: the second).")
     weight: Any = option(None, str, "Their column of weights.")
@@ -267,7 +173,7 @@ class TableOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CountOptions(_Checked):
+class CountOptions(Checked):
     nodes: int | None = option(None, int, "The graph's nodes.", least=1)
     edges: int | None = option(None, int, "Its directed edges: an undirected edge counts twice.", least=0)
     features: int | None = option(None, int, "Features of a node.", least=1)
@@ -276,7 +182,7 @@ class CountOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(_Checked):
+class ModelOptions(Checked):
     model: str = option("sage", str, "The algorithm.", choices=MODELS)
     hidden: int = option(256, int, "Width of the hidden layers.", least=1)
     layers: int = option(3, int, "Number of layers.", least=1)
@@ -294,7 +200,7 @@ class ModelOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmoothingOptions(_Checked):
+class SmoothingOptions(Checked):
     correct_steps: int = option(50, int, "Steps that spread the training nodes' errors.", least=0)
     correct_alpha: float = option(0.8, float, "The neighbours' share of each of those.", least=0, most=1)
     correct_scale: float | None = option(None, float, "The spread errors' weight (default: autoscale).", least=0)
@@ -304,7 +210,7 @@ class SmoothingOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplerOptions(_Checked):
+class SamplerOptions(Checked):
     sampler: str | None = option(None, str, "How batches are made (default: neighbor).", choices=SAMPLERS)
     fanout: tuple[int, ...] | None = option(
         None,
@@ -325,14 +231,14 @@ class SamplerOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CoarseningOptions(_Checked):
-    ratio: float | None = option(None, float, "The share of the nodes to keep.", parse=_parse_ratio)
+class CoarseningOptions(Checked):
+    ratio: float | None = option(None, float, "The share of the nodes to keep.", parse=parse_ratio)
     method: str = option(COARSENINGS[0], str, "Which nodes to merge.", choices=COARSENINGS)
     seed: int = option(0, int, "Seed of the method's random choices.", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainerOptions(_Checked):
+class TrainerOptions(Checked):
     lr: float = option(0.003, float, "Learning rate.", least=0)
     weight_decay: float = option(0.0, float, "The optimiser's weight decay.", least=0)
     optimizer: Any = option("adam", str, "adam, adamw or sgd.")
@@ -341,7 +247,7 @@ class TrainerOptions(_Checked):
     clip: float | None = option(None, float, "Clip the gradient to this norm.", least=1e-12)
     accumulate: int | None = option(None, int, "Micro-batches in a step (default: as few as fit).", least=1)
     prefetch: int = option(2, int, "Steps to sample ahead, on a thread; 0 for none.", least=0)
-    class_weights: Any = option(None, str, "'balanced', or one weight a class.", parse=_parse_class_weights)
+    class_weights: Any = option(None, str, "'balanced', or one weight a class.", parse=parse_class_weights)
     monitor: str | None = option(None, str, "The metric that picks the best epoch (default: the task's).")
     minimize: bool | None = option(None, bool, "Whether lower is better for that metric.", flag=False)
     eval_fanout: tuple[int, ...] | None = option(
@@ -365,7 +271,7 @@ class TrainerOptions(_Checked):
     )
     jitter: bool = option(True, bool, "Add noise to a coarse graph's features in training, for what pooling took away.")
     seed: int = option(0, int, "Seed of shuffling, sampling and dropout.", least=0)
-    device: str = option("auto", str, "Where to compute: cpu, cuda, cuda:N or mps.", parse=_parse_device)
+    device: str = option("auto", str, "Where to compute: cpu, cuda, cuda:N or mps.", parse=parse_device)
     precision: str | None = option(None, str, "The arithmetic of training (default: fp32).", choices=PRECISIONS)
     placement: str | None = option(
         None, str, "Where graph and features lie (default: by what fits).", choices=PLACEMENTS
@@ -387,7 +293,7 @@ class TrainerOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitOptions(_Checked):
+class FitOptions(Checked):
     epochs: int | None = option(
         None,
         int,

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.nn.resolver import activation_resolver
 
+from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import OptionError
-from scalegnn.options import MESSAGE_PASSING, ModelOptions, unknown, whole_number
+from scalegnn.options import MESSAGE_PASSING, ModelOptions
 
 
 def _activation(act: str) -> nn.Module:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from scalegnn.checks import unknown
 from scalegnn.cli.output import Json
-from scalegnn.options import MESSAGE_PASSING, ModelOptions, SamplerOptions, as_flags, fields, unknown
+from scalegnn.options import MESSAGE_PASSING, ModelOptions, SamplerOptions, as_flags, fields
 
 RecipeName = Annotated[
     str | None, typer.Option("--recipe", help="Start from these named settings; `scalegnn recipes` lists them.")

@@ -19,6 +19,7 @@ from torch import nn
 
 from scalegnn import ranks
 from scalegnn.algorithms.models import build_model
+from scalegnn.checks import whole_number
 from scalegnn.comparison.results import Comparison, Row
 from scalegnn.comparison.variants import Variant, chosen_variants, sampler_name
 from scalegnn.datasets.sources import load
@@ -37,7 +38,6 @@ from scalegnn.options import (
     fields,
     from_keywords,
     unknown_option,
-    whole_number,
 )
 from scalegnn.planning.workload import check_trainable
 from scalegnn.progress import say

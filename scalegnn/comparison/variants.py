@@ -8,11 +8,12 @@ import torch
 from torch_geometric.nn import LabelPropagation
 
 from scalegnn.algorithms.models import build_model
+from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import allowed_cores
-from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions, unknown
+from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions
 from scalegnn.planning.machines import this_machine
 from scalegnn.sampling.named import name_of
 

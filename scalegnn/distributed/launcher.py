@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from scalegnn import ranks
+from scalegnn.checks import whole_number
 from scalegnn.errors import OptionError, RankError
 from scalegnn.hardware.limits import threads_each
-from scalegnn.options import whole_number
 
 _Result = TypeVar("_Result")
 # After one rank has failed, the others get this long to end by themselves, and as long again after SIGTERM.

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scalegnn.checks import unknown
 from scalegnn.errors import DataError
-from scalegnn.options import TASKS, unknown
+from scalegnn.options import TASKS
 from scalegnn.progress import say
 
 # Whole numbers that are held as floats and go beyond this are taken for quantities, not classes.

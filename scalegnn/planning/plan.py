@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from scalegnn.algorithms.models import build_model, describe_model
+from scalegnn.checks import whole_number
 from scalegnn.datasets.sources import load
 from scalegnn.display import html_lines, html_table, text_table
 from scalegnn.errors import OptionError
@@ -26,7 +27,6 @@ from scalegnn.options import (
     documented,
     fields,
     from_keywords,
-    whole_number,
 )
 from scalegnn.planning import memory
 from scalegnn.planning.advice import advice, smallest_hardware

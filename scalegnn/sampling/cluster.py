@@ -5,10 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample
 from scalegnn.kernels.csr import group
-from scalegnn.options import PARTITIONERS, unknown, whole_number
+from scalegnn.options import PARTITIONERS
 from scalegnn.sampling.partition import cached_partition, edges_inside
 from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
 from scalegnn.sampling.subgraphs import InducedSchedule

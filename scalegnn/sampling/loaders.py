@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch_geometric.data import Data
 from torch_geometric.utils import select
 
+from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.ids import as_array, check_ids, select_nodes
 from scalegnn.graph.topology import Topology
@@ -22,7 +23,7 @@ from scalegnn.kernels.csr import group, index_dtype, row_of_entries
 from scalegnn.kernels.priority import sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import offsets_of, sample_rows, take
-from scalegnn.options import PARTITIONERS, unknown, whole_number
+from scalegnn.options import PARTITIONERS
 from scalegnn.sampling.cluster import members
 from scalegnn.sampling.frontier import grow
 from scalegnn.sampling.partition import cached_partition

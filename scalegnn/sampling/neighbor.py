@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from scalegnn.checks import parse_fanout, whole_number
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample, bare, chosen_block
 from scalegnn.graph.graph import Graph
@@ -15,7 +16,7 @@ from scalegnn.kernels.either import like
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import sample_rows, take
-from scalegnn.options import DEFAULT_BATCH_SIZE, parse_fanout, whole_number
+from scalegnn.options import DEFAULT_BATCH_SIZE
 from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
 from scalegnn.sampling.subgraphs import Subgraph

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import BudgetError, OptionError, StorageError
 from scalegnn.files import atomic_file, cache_folder, locked
 from scalegnn.graph.arrays import checksums
@@ -13,7 +14,7 @@ from scalegnn.graph.edges import build_topology
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.memory import resident_bytes
 from scalegnn.kernels import partition as kernels
-from scalegnn.options import PARTITIONERS, unknown, whole_number
+from scalegnn.options import PARTITIONERS
 from scalegnn.progress import format_bytes, say, warn
 
 # A part may be this much larger than the mean.

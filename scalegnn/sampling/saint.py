@@ -4,11 +4,12 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample
 from scalegnn.kernels.induce import count_induced, random_walks
 from scalegnn.kernels.sample import take
-from scalegnn.options import SAINT_MODES, unknown, whole_number
+from scalegnn.options import SAINT_MODES
 from scalegnn.progress import Progress
 from scalegnn.sampling.protocol import Request, UnitSchedule
 from scalegnn.sampling.subgraphs import Subgraph

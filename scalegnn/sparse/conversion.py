@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.ids import as_array
 from scalegnn.graph.topology import Topology
-from scalegnn.options import REPRESENTATIONS, unknown, whole_number
+from scalegnn.options import REPRESENTATIONS
 from scalegnn.sparse.footprint import check_fits, held_bytes
 
 _FORMS = (*REPRESENTATIONS, "torch-coo", "scipy")

@@ -1,9 +1,10 @@
 """The bytes that each representation takes."""
 
+from scalegnn.checks import whole_number
 from scalegnn.errors import BudgetError, OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.memory import available_bytes
-from scalegnn.options import REPRESENTATIONS, whole_number
+from scalegnn.options import REPRESENTATIONS
 from scalegnn.progress import format_bytes
 
 # Asking the system what is free takes longer than allocating less than this.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from scalegnn import ranks
+from scalegnn.checks import unknown
 from scalegnn.datasets.sources import load
 from scalegnn.distributed.replica import Replica
 from scalegnn.distributed.world import current_world
@@ -21,12 +22,7 @@ from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.placement import DevicePlacement, Placement, passing_placement
 from scalegnn.hardware.precision import Precision
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.options import (
-    TrainerOptions,
-    default_fanout,
-    from_keywords,
-    unknown,
-)
+from scalegnn.options import TrainerOptions, default_fanout, from_keywords
 from scalegnn.planning.choices import automatic, checked, fit_to
 from scalegnn.planning.machines import Machine, this_machine
 from scalegnn.planning.workload import Workload

@@ -9,10 +9,11 @@ import torch
 from scalegnn.algorithms.executors import request_for, sums_neighbours
 from scalegnn.algorithms.label_spreading import LabelExecutor
 from scalegnn.algorithms.subgraph import takes_no_edges
+from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
 from scalegnn.hardware.devices import free_device_bytes
 from scalegnn.hardware.precision import Precision
-from scalegnn.options import FitOptions, changed, unknown
+from scalegnn.options import FitOptions, changed
 from scalegnn.planning.workload import Workload
 from scalegnn.progress import warn
 from scalegnn.sampling import Neighbor

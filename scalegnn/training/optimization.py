@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
+from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
 from scalegnn.hardware.precision import Precision
-from scalegnn.options import TrainerOptions, unknown
+from scalegnn.options import TrainerOptions
 
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adam": torch.optim.Adam,

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scalegnn.checks import unknown
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.graph import Graph
 from scalegnn.graph.splits import KEYS, PARTS
-from scalegnn.options import unknown
 from scalegnn.progress import warn
 from scalegnn.training import metrics
 

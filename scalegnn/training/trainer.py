@@ -12,19 +12,13 @@ from torch import Tensor
 
 from scalegnn.algorithms.cost import Cost, count_cost
 from scalegnn.algorithms.label_spreading import LabelSpreading
+from scalegnn.checks import parse_fanout
 from scalegnn.errors import OptionError
 from scalegnn.files import PathLike
 from scalegnn.graph.batch import Batch
 from scalegnn.hardware.memory import release_idle
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.options import (
-    FitOptions,
-    SourceOptions,
-    TrainerOptions,
-    documented,
-    from_keywords,
-    parse_fanout,
-)
+from scalegnn.options import FitOptions, SourceOptions, TrainerOptions, documented, from_keywords
 from scalegnn.training.assembly import Assembly
 from scalegnn.training.checks import (
     NOTHING_TO_FINISH,

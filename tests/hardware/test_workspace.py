@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import scalegnn as sg
+from scalegnn.checks import parse_bytes
 from scalegnn.files import spill_folder
 from scalegnn.hardware.memory import PeakMemory, release_idle, resident_bytes
 from scalegnn.hardware.workspace import Workspace
-from scalegnn.options import parse_bytes
 
 MIB = 2**20
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="private memory is read from /proc")

@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scalegnn.checks import unknown
 from scalegnn.datasets.tables import limits
 from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, plain
 from scalegnn.datasets.tables.text import Text
 from scalegnn.errors import DataError, OptionError, StorageError
 from scalegnn.kernels.fields import BLANKS, Fields, split_fields
-from scalegnn.options import unknown
 from scalegnn.progress import Progress, format_bytes
 
 _CELLS_AT_ONCE = 1 << 20
