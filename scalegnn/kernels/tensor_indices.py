@@ -6,8 +6,9 @@ Sampling and relabelling wait for the stream that they run on, since their sizes
 import torch
 from torch import Tensor
 
+from scalegnn.kernels import triton_examples
 from scalegnn.kernels.either import lengths, rows_of
-from scalegnn.kernels.triton_support import triton_kernels
+from scalegnn.kernels.triton_support import triton_kernel
 
 # Triton holds a row's choices in registers.
 _MOST_TRITON_FANOUT = 64
@@ -67,20 +68,26 @@ def _choose(degrees: Tensor, keys: Tensor, fanout: int) -> Tensor:
     return out[:, :fanout]
 
 
+@triton_kernel("scalegnn.kernels.triton_sample:sample", triton_examples.sample)
+def _sample(
+    firsts: Tensor, degrees: Tensor, names: Tensor, offsets: Tensor, fanout: int, key: int, total: int
+) -> Tensor:
+    positions = _leading(firsts, offsets, total)
+    if fanout > 0 and len(long := (degrees > fanout).nonzero()[:, 0]):
+        slots = offsets[long, None] + torch.arange(fanout, device=firsts.device)
+        positions[slots] = firsts[long, None] + _choose(degrees[long], _draw(key, names[long].long()), fanout)
+    return positions
+
+
 def sample_rows(
     indptr: Tensor, rows: Tensor, fanout: int, key: int, names: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = rows.long()
     names = rows if names is None else names
     firsts, degrees, offsets = _extents(indptr, rows, fanout)
-    total, kernels = int(offsets[-1]), triton_kernels("sample", indptr)
-    if kernels and total and 0 < fanout <= _MOST_TRITON_FANOUT:
-        return offsets, kernels.sample(firsts, degrees, names, offsets, fanout, key, total), degrees
-    positions = _leading(firsts, offsets, total)
-    if fanout > 0 and len(long := (degrees > fanout).nonzero()[:, 0]):
-        slots = offsets[long, None] + torch.arange(fanout, device=rows.device)
-        positions[slots] = firsts[long, None] + _choose(degrees[long], _draw(key, names[long]), fanout)
-    return offsets, positions, degrees
+    total = int(offsets[-1])
+    sample = _sample if total and 0 < fanout <= _MOST_TRITON_FANOUT else _sample.twin
+    return offsets, sample(firsts, degrees, names, offsets, fanout, key, total), degrees
 
 
 def sample_by_id(

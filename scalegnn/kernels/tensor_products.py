@@ -1,14 +1,14 @@
 """Sparse products for tensors on any device: in Triton, or in plain torch a bounded number of messages at a time."""
 
 from collections.abc import Iterator
-from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scalegnn.kernels import triton_examples
 from scalegnn.kernels.either import rows_of
-from scalegnn.kernels.triton_support import triton_kernels
+from scalegnn.kernels.triton_support import triton_kernel
 
 _CHUNK_ELEMENTS = 1 << 24
 
@@ -18,44 +18,55 @@ def _chunks(entries: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, entries, step))
 
 
-def _triton(indices: Tensor, x: Tensor) -> ModuleType | None:
-    return triton_kernels("products", x) if len(indices) and x.numel() else None
-
-
 def _send(sources: Tensor, targets: Tensor, values: Tensor, x: Tensor, out: Tensor) -> Tensor:
     for part in _chunks(len(values), x.shape[1]):
         out.index_add_(0, targets[part], x.index_select(0, sources[part]).float() * values[part, None])
     return out
 
 
+@triton_kernel("scalegnn.kernels.triton_products:spmm", triton_examples.spmm)
+def _spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    out = x.new_zeros((len(indptr) - 1, x.shape[1]), dtype=torch.float32)
+    return _send(indices, rows_of(indptr, len(indices)), values, x, out).to(dtype)
+
+
+@triton_kernel("scalegnn.kernels.triton_products:spread", triton_examples.spread)
+def _spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns: int) -> Tensor:
+    out = x.new_zeros((columns, x.shape[1]), dtype=torch.float32)
+    return _send(rows_of(indptr, len(indices)), indices, values, x, out)
+
+
+@triton_kernel("scalegnn.kernels.triton_products:sddmm", triton_examples.sddmm)
+def _sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
+    rows, out = rows_of(indptr, len(indices)), x.new_zeros(len(indices), dtype=torch.float32)
+    for part in _chunks(len(out), x.shape[1]):
+        out[part] = (a.index_select(0, rows[part]).float() * x.index_select(0, indices[part])).sum(1)
+    return out
+
+
+def _is_empty(indices: Tensor, x: Tensor) -> bool:
+    return not len(indices) or not x.numel()
+
+
 def spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """matrix @ x, summed in float32 and returned as `dtype`."""
-    shape = len(indptr) - 1, x.shape[1]
-    if kernels := _triton(indices, x):
-        out = x.new_empty(shape, dtype=dtype)
-        kernels.spmm(indptr.contiguous(), indices.contiguous(), values.contiguous(), x.contiguous(), out)
-        return out
-    return _send(indices, rows_of(indptr, len(indices)), values, x, x.new_zeros(shape, dtype=torch.float32)).to(dtype)
+    if _is_empty(indices, x):
+        return _spmm.twin(indptr, indices, values, x, dtype)
+    return _spmm(indptr, indices, values, x, dtype)
 
 
 def spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns: int) -> Tensor:
-    """matrix.T @ x, in float32."""
-    out = x.new_zeros(columns, x.shape[1], dtype=torch.float32)
-    if not torch.are_deterministic_algorithms_enabled() and (kernels := _triton(indices, x)):
-        kernels.spread(indptr.contiguous(), indices.contiguous(), values.contiguous(), x.contiguous(), out)
-        return out
-    return _send(rows_of(indptr, len(indices)), indices, values, x, out)
+    """matrix.T @ x, in float32. Triton sums in any order, and torch can be asked not to."""
+    if _is_empty(indices, x) or torch.are_deterministic_algorithms_enabled():
+        return _spread.twin(indptr, indices, values, x, columns)
+    return _spread(indptr, indices, values, x, columns)
 
 
 def sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
     """a[i] . x[indices[e]], for each entry e of row i"""
-    rows, out = rows_of(indptr, len(indices)), x.new_zeros(len(indices), dtype=torch.float32)
-    if kernels := _triton(indices, x):
-        kernels.sddmm(rows, indices.contiguous(), a.contiguous(), x.contiguous(), out)
-        return out
-    for part in _chunks(len(out), x.shape[1]):
-        out[part] = (a.index_select(0, rows[part]).float() * x.index_select(0, indices[part])).sum(1)
-    return out
+    if _is_empty(indices, x):
+        return _sddmm.twin(indptr, indices, a, x)
+    return _sddmm(indptr, indices, a, x)
 
 
 def softmax(rows: Tensor, count: int, logits: Tensor) -> Tensor:

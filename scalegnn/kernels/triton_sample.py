@@ -4,8 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from scalegnn.kernels.triton_support import on_its_device
-
 _ROWS = 32
 
 
@@ -61,10 +59,12 @@ def sample_kernel(
     tl.store(out + offset + slots, first + picks, mask=slots < tl.minimum(degree, fanout)[:, None])
 
 
-def sample(firsts: Tensor, degrees: Tensor, rows: Tensor, offsets: Tensor, fanout: int, key: int, total: int) -> Tensor:
+def sample(
+    firsts: Tensor, degrees: Tensor, names: Tensor, offsets: Tensor, fanout: int, key: int, total: int
+) -> Tensor:
+    """A hub costs no more than another row: only rows of under fanout * fanout / 16 entries are scanned."""
     out, slots = firsts.new_empty(total), max(8, triton.next_power_of_2(fanout))
-    with on_its_device(out):
-        sample_kernel[(triton.cdiv(len(rows), _ROWS),)](
-            firsts, degrees, rows.contiguous(), offsets, out, len(rows), fanout, key, ROWS=_ROWS, SLOTS=slots
-        )
+    sample_kernel[(triton.cdiv(len(names), _ROWS),)](
+        firsts, degrees, names, offsets, out, len(names), fanout, key, ROWS=_ROWS, SLOTS=slots
+    )
     return out
