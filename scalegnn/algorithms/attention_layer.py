@@ -26,6 +26,9 @@ class _Attention:
     def __init__(self, conv: Any, representation: Representation) -> None:
         self._conv, self._representation = conv, representation
 
+    def projects(self, size: Size) -> bool:
+        return True
+
     def _edges(self, block: Block) -> Matrix:
         conv = self._conv
         if not conv.add_self_loops:

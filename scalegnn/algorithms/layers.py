@@ -46,6 +46,9 @@ class Bipartite:
             extra["edge_attr"] = to_tensor(block.weights).clone().view(-1, 1)
         return conv((x, x[: len(block.targets)]), edge_index_of(block), **extra)
 
+    def projects(self, size: Size) -> bool:
+        return False
+
     def stage(self, size: Size) -> Stage:
         return Stage(propagate=self._propagate, edge_width=5 * widest(self._conv))
 

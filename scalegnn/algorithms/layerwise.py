@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from scalegnn.algorithms.stage import GATHER_COST, Layer, Size, Stage
@@ -141,17 +140,13 @@ class LayerwiseExecutor(nn.Module):
             x = tuple(rows_to_project(table, block.targets) for table in sources)
             return Inputs(blocks=(block, *rest), x=x, size=block.size, rows=sample.rows)
         size = self.input_size((min(nodes, targets + edges), targets, edges), features)
-        if block.sources is None and self.reads_in_place(features) and not self._projects(size):
+        if block.sources is None and self.reads_in_place(features) and not self._layers[0].projects(size):
             return Inputs(blocks=sample.blocks, x=(features,), size=size, rows=sample.rows)
-        if block.sources is None and self._sends_stored_rows(features) and not self._projects(size):
+        if block.sources is None and self._sends_stored_rows(features) and not self._layers[0].projects(size):
             block = block.local()[0]
             return Inputs(blocks=(block, *rest), x=(features.rows(block.sources),), size=size, rows=sample.rows)  # type: ignore[attr-defined]
         if block.sources is None and not nearly_all:
             block = block.local()[0]
             size = self.input_size(block.size, features)
-        read = rows_to_project if self._projects(size) else read_rows
+        read = rows_to_project if self._layers[0].projects(size) else read_rows
         return Inputs(blocks=(block, *rest), x=(read(features, block.sources),), size=size, rows=sample.rows)
-
-    @torch.no_grad()
-    def _projects(self, size: Size) -> bool:
-        return self._layers[0].stage(size).project is not None

@@ -45,6 +45,9 @@ class Preaggregated:
     def __init__(self, steps: Callable[[], Sequence[Step | None]]) -> None:
         self._steps = steps
 
+    def projects(self, size: Size) -> bool:
+        return False
+
     def stage(self, size: Size) -> Stage:
         def join(z: tuple[Any, ...], block: Block) -> Tensor:
             parts = [x if isinstance(x, Tensor) else select_rows(x, block.own) for x in z]
@@ -58,9 +61,8 @@ def _linear_stage(
     weight: Tensor,
     bias: Tensor | None,
     rest: Sequence[Step],
-    size: Size,
+    first: bool,
 ) -> Stage:
-    first = projects_first(size, weight.shape[1], weight.shape[0])
     return Stage(
         project=(lambda x: (dense(x, weight),)) if first else None,
         propagate=lambda z, block: aggregate(z[0], block),
@@ -78,14 +80,20 @@ class Sage(_Linear):
         tables = Tables(graph, [1, 0] if self._conv.root_weight else [1], ("neighbours", self._mean), propagation)
         return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables
 
+    def projects(self, size: Size) -> bool:
+        outputs, inputs = self._conv.lin_l.weight.shape
+        return projects_first(size, inputs, outputs, matmuls=2 if self._conv.root_weight else 1)
+
     def stage(self, size: Size) -> Stage:
         conv, mean = self._conv, self._mean
         weight, bias = conv.lin_l.weight, conv.lin_l.bias
         outputs, inputs = weight.shape
         rest = [partial(F.normalize, dim=-1)] if conv.normalize else []
         if not conv.root_weight:
-            return _linear_stage(self._product(operators.neighbours, mean=mean), weight, bias, rest, size)
-        if projects_first(size, inputs, outputs, matmuls=2):
+            return _linear_stage(
+                self._product(operators.neighbours, mean=mean), weight, bias, rest, self.projects(size)
+            )
+        if self.projects(size):
             stacked = torch.cat([weight, conv.lin_r.weight])
             combine = self._product(operators.neighbours_plus_self, mean=mean, paired=True)
             return Stage(
@@ -113,8 +121,12 @@ class Gcn(_Linear):
         tables = Tables(graph, [1], kind, partial(Propagation.gcn, graph, self._normalisation))
         return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables
 
+    def projects(self, size: Size) -> bool:
+        outputs, inputs = self._conv.lin.weight.shape
+        return projects_first(size, inputs, outputs)
+
     def stage(self, size: Size) -> Stage:
-        return _linear_stage(self._aggregate, self._conv.lin.weight, self._conv.bias, [], size)
+        return _linear_stage(self._aggregate, self._conv.lin.weight, self._conv.bias, [], self.projects(size))
 
 
 class Gin(_Linear):
@@ -124,8 +136,12 @@ class Gin(_Linear):
         out, eps = self._product(operators.neighbours_plus_self)(x, block), self._conv.eps
         return out.addcmul(select_rows(x, block.own), eps) if eps.requires_grad or not eps.is_cpu or eps.item() else out
 
+    def projects(self, size: Size) -> bool:
+        first: Any = unrolled(self._conv.nn)[0]
+        return is_plain_linear(first) and projects_first(size, first.weight.shape[1], first.weight.shape[0])
+
     def stage(self, size: Size) -> Stage:
         first, *rest = steps = unrolled(self._conv.nn)
         if isinstance(first, nn.Linear | pyg.Linear) and is_plain_linear(first):
-            return _linear_stage(self._aggregate, first.weight, first.bias, rest, size)
+            return _linear_stage(self._aggregate, first.weight, first.bias, rest, self.projects(size))
         return Stage(propagate=lambda z, block: self._aggregate(z[0], block), steps=steps)

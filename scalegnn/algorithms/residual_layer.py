@@ -30,6 +30,9 @@ class Residual:
     def _skipped(self, x: Any) -> Tensor:
         return dense(x, self.skip.weight, self.skip.bias)
 
+    def projects(self, size: Size) -> bool:
+        return self.inner.projects(size)
+
     def stage(self, size: Size) -> Stage:
         inner = self.inner.stage(size)
         steps, project = fuse(inner.steps), inner.project

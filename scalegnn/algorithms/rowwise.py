@@ -34,6 +34,9 @@ class _Plain:
     complexity: tuple[str, str]
     fused = True
 
+    def projects(self, size: Size) -> bool:
+        return False
+
     def stage(self, size: Size) -> Stage:
         steps = fuse(unrolled(self.module))
         return Stage(propagate=lambda z, block: _taken_by(steps, z[0], block), steps=steps)
@@ -52,6 +55,9 @@ class _Branches:
             steps = fuse([*noise, *unrolled(branch)])
             outputs.append(run(steps, _taken_by(steps, x, block)))
         return torch.cat(outputs, dim=1)
+
+    def projects(self, size: Size) -> bool:
+        return False
 
     def stage(self, size: Size) -> Stage:
         return Stage(propagate=self._join, steps=unrolled(self.model.joined))

@@ -42,6 +42,9 @@ class Layer(Protocol):
     def complexity(self) -> tuple[str, str]:
         """Time and space of a step with such layers, in the letters of `cost.LEGEND`."""
 
+    def projects(self, size: Size) -> bool:
+        """Whether its stage for this size has a `project`. The prefetch thread asks, so it reads only shapes."""
+
     def stage(self, size: Size) -> Stage:
         """The cheapest way to run a block of this size. It reads the parameters as they are now."""
 

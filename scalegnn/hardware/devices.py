@@ -86,8 +86,10 @@ def reset_peak(device: torch.device) -> None:
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type in ("cuda", "mps"):
-        torch.accelerator.synchronize(device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -64,9 +64,15 @@ class Link:
         if self._stream is not None:
             torch.cuda.current_stream(self.device).synchronize()
 
-    def aside(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def aside(self) -> Iterator[None]:
         """Work in this block overlaps the step that is being computed."""
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        if self._stream is None:
+            yield
+            return
+        # A new thread starts on GPU 0, and going back to that GPU's stream would open a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
 
     def mark(self) -> Any:
         """Call after the work done `aside`, and pass the result to `receive`."""

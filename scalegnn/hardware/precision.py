@@ -64,4 +64,9 @@ class Precision:
 
     def scaler(self) -> torch.amp.GradScaler:
         """fp16 needs its loss scaled, or small gradients vanish. For the others it does nothing."""
-        return torch.amp.GradScaler(self.device.type if self.name == "fp16" else "cpu", enabled=self.name == "fp16")
+        if self.name != "fp16":
+            return torch.amp.GradScaler("cpu", enabled=False)
+        scaler = torch.amp.GradScaler(self.device.type)
+        # It makes its scale on first use. A rank with no seeds in the first step must unscale without ever scaling.
+        scaler.scale(torch.zeros((), device=self.device))
+        return scaler

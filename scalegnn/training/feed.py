@@ -120,18 +120,17 @@ class Feed:
         """Each step's micro-batches, none empty. With several, each gets its features only in its turn."""
         self.prepare()
         samples = self.schedule.epoch(epoch, start=start, share=share, parts=parts)
-        with closing(
-            prefetched(
-                self._staged(samples, parts, (derive_key(self._seed, "jitter", epoch, step) for step in count(start))),
-                self._prefetch,
-            )
-        ) as staged:
-            for batches, mark in staged:
-                self._placement.receive(mark, batches)
-                if parts > 1 and not self.schedule.divisible:
-                    yield self._cut(batches[0]._sample, batches[0]._key, parts)
-                else:
-                    yield (batch for batch in batches if len(batch.seeds))
+        keys = (derive_key(self._seed, "jitter", epoch, step) for step in count(start))
+        try:
+            with closing(prefetched(self._staged(samples, parts, keys), self._prefetch)) as staged:
+                for batches, mark in staged:
+                    self._placement.receive(mark, batches)
+                    if parts > 1 and not self.schedule.divisible:
+                        yield self._cut(batches[0]._sample, batches[0]._key, parts)
+                    else:
+                        yield (batch for batch in batches if len(batch.seeds))
+        finally:  # steps that were made ahead and never taken may still be reading the graph, which may now be freed
+            self._placement.receive(self._placement.mark(), None)
 
     def empty_batch(self) -> Batch:
         """For a rank that has no seed in a step."""

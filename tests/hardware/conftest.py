@@ -1,17 +1,13 @@
 import pytest
 import torch
 
-from scalegnn.training import assembly
-from tests import simulated
+from tests.simulated import Simulation
 
 
 @pytest.fixture
-def simulation(monkeypatch):
-    monkeypatch.setattr(
-        assembly, "choose_device", lambda asked, *more: torch.device("cpu") if asked == "cpu" else simulated.DEVICE
-    )
-    with simulated.Simulation() as mode:
-        yield mode
+def simulation():
+    with Simulation() as gpu:
+        yield gpu
 
 
 @pytest.fixture(params=["cpu", "simulated", "cuda", "mps"])
@@ -19,7 +15,7 @@ def on_device(request):
     """Trainer options for the tensor path: on CPU tensors, on a stand-in for a GPU, or on a real one."""
     if request.param == "simulated":
         request.getfixturevalue("simulation")
-        return {"prefetch": 0, "quiet": True}
+        return {"device": "cuda", "quiet": True}
     if not getattr(torch, request.param).is_available():
         pytest.skip(f"needs a {request.param} device")
     return {"device": request.param, "quiet": True}

@@ -1,7 +1,6 @@
 """The device path against the host's."""
 
 import copy
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -150,7 +149,7 @@ def test_the_plan_places_by_what_fits(simulation):
     data.x = torch.randn(20_000, 512)  # 39 MiB
 
     def setup(budget):
-        trainer = sage_trainer(data, device_memory=budget, prefetch=0, batch_size=128)
+        trainer = sage_trainer(data, device_memory=budget, batch_size=128)
         return trainer._setup.placement, trainer._setup.cached_rows, trainer._setup.accumulate
 
     assert setup("1GiB") == ("device", 0, 1)
@@ -164,21 +163,15 @@ def test_the_plan_places_by_what_fits(simulation):
 
 @pytest.mark.parametrize("name", ["sage", "preaggregated", "gcn", "gat", "gatv2", "gin", "sign"])
 @pytest.mark.parametrize("where", ["device", "cached"])
-def test_no_step_waits_for_the_device(name, where, simulation, monkeypatch):
-    @contextmanager
-    def aside(self):  # here the host waits only for the side stream
-        count = len(simulation.waits)
-        yield
-        del simulation.waits[count:]
-
-    monkeypatch.setattr(link.Link, "aside", aside)
+def test_no_step_waits_for_the_device(name, where, simulation):
+    """Sampling waits for sizes, but only for the side stream, and on a thread of its own."""
     (model, options), sampler = MODELS[name], Neighbor([3, 2], batch_size=8)
-    options = options | {"optimizer": "sgd", "clip": 1.0, "class_weights": "balanced", "prefetch": 0, "quiet": True}
+    options = options | {"clip": 1.0, "class_weights": "balanced", "quiet": True}
     trainer, waits = sg.Trainer(model(), awkward(weighted=True), sampler=sampler, placement=where, **options), []
-    for steps in (1, 2, 8):
+    for steps in (1, 2, 6):
         simulation.waits.clear()
         trainer.fit(max_steps=steps, eval=False)
-        waits.append(list(simulation.waits))
+        waits.append([wait.name for wait in simulation.waits if wait.stream.is_default])
     assert waits[1] == waits[2] != []
 
 
