@@ -75,4 +75,5 @@ class CachedFeatures:
         missed = np.flatnonzero(slots < 0)
         self.hits, self.misses = self.hits + len(ids) - len(missed), self.misses + len(missed)
         rows = self._cache.array.index_select(0, link.upload(slots.clip(min=0)))
-        return self._cache.widen(rows.index_copy_(0, link.upload(missed), _fetch(self.source, ids[missed], link)))
+        rows[link.upload(missed)] = _fetch(self.source, ids[missed], link)  # MPS has no index_copy_ in torch 2.7
+        return self._cache.widen(rows)

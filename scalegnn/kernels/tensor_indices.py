@@ -106,6 +106,9 @@ def sample_by_id(
 
 
 def relabel(known: Tensor, ids: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    if ids.is_mps:  # it cannot scatter the least of int64 values, and the host must wait for the result in any case
+        distinct, numbers = relabel(known.cpu(), ids.cpu(), limit)
+        return distinct.to(ids.device), numbers.to(ids.device)
     every = torch.cat([known.long(), ids.long()])
     places = torch.arange(len(every), device=ids.device)
     first = take(every.new_empty(limit).scatter_reduce_(0, every, places, "amin", include_self=False), every)
@@ -130,7 +133,8 @@ def append_to_rows(
     slots = torch.cat([torch.arange(len(indices), device=indptr.device) + rows, indptr[1:] - 1])
     values = take(scale, rows) * values if len(values) else take(scale, rows)
     indices, values = torch.cat([indices, last_indices.to(indices.dtype)]), torch.cat([values, last_values]).float()
-    return indptr, *(torch.empty_like(part).index_copy_(0, slots, part) for part in (indices, values))  # type: ignore[return-value]
+    indices, values = (torch.empty_like(part).index_put_((slots,), part) for part in (indices, values))
+    return indptr, indices, values
 
 
 def repeat_for_heads(indptr: Tensor, indices: Tensor, heads: int, limit: int) -> tuple[Tensor, Tensor]:
