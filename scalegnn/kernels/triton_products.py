@@ -13,6 +13,7 @@ of an integer argument it notes only whether 16 divides it. So the width is pass
 """
 
 import math
+from collections.abc import Hashable
 from functools import cache
 
 import torch
@@ -311,7 +312,7 @@ def _tiling(indptr: Tensor, indices: Tensor, width: int) -> tuple[tuple[int, int
 
 
 @cache
-def _kept_counters(device: torch.device, stream: torch.cuda.Stream | None) -> Tensor:
+def _kept_counters(device: torch.device, stream: Hashable) -> Tensor:
     return torch.zeros(_KEPT_COUNTERS, dtype=torch.int32, device=device)
 
 
