@@ -1,6 +1,7 @@
 """Real S3 and Redis servers on loopback, and a proxy that delays, counts and cuts. Benchmarks use them too."""
 
 import json
+import re
 import socket
 import socketserver
 import subprocess
@@ -136,6 +137,8 @@ class _Relay(socketserver.BaseRequestHandler):
     def asked(self, data):
         if bytes(data[:4]) in (b"GET ", b"PUT ", b"HEAD", b"POST"):
             self.server.requests.append(bytes(data[:300]).partition(b" HTTP")[0].decode())
+            if signed := re.search(rb"Credential=[^/]+/\d+/([^/]*)/s3/", bytes(data[:4096])):
+                self.server.regions.add(signed[1].decode())
             time.sleep(self.server.delay)
         return len(data)
 
@@ -149,11 +152,14 @@ class _Relay(socketserver.BaseRequestHandler):
 
 @contextmanager
 def proxy(target, delay=0.0):
-    """It notes `requests` and the `sizes` of answers, ends so many `cuts` inside a body, and can be `is_down`."""
+    """It notes `requests`, the `regions` that they are signed for, and the `sizes` of answers.
+
+    It ends so many `cuts` inside a body, and can be `is_down`.
+    """
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Relay) as server:
         server.daemon_threads, server.block_on_close, server.port = True, False, server.server_address[1]
         server.socket.listen(128)
-        vars(server).update(target=target, delay=delay, requests=[], sizes=[], cuts=0, is_down=False)
+        vars(server).update(target=target, delay=delay, requests=[], regions=set(), sizes=[], cuts=0, is_down=False)
         thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01})
         thread.start()
         try:

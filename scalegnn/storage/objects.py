@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -17,6 +16,11 @@ from scalegnn.graph.stored import MANIFEST
 from scalegnn.storage.stores import Entry, WritableStore, chunk_bytes, place_of, span_bytes, total_bytes
 from scalegnn.urls import shown, without_secrets
 
+if TYPE_CHECKING:
+    from obstore import Bytes
+    from obstore.store import ClientConfig
+
+_Answer = TypeVar("_Answer")
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl", "http", "https")
 _ENDPOINTS = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(ENDPOINT|BASE_URL)\w*")
 # An upload that is cut off loses at most one piece of this size.
@@ -29,22 +33,44 @@ _NO_RANGES = "Range request not supported"
 _first_user: list[int] = []
 
 
+def _section(path: str, name: str) -> dict[str, str]:
+    """One section of an INI file. It is empty if the file or the section is missing."""
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        with suppress(configparser.ParsingError):  # the lines that could be read still count
+            parser.read(os.path.expanduser(path))
+    except UnicodeError:
+        return {}
+    return dict(parser[name]) if name in parser else {}
+
+
 def _profile() -> dict[str, str]:
-    """The keys in AWS's shared credentials file, which obstore does not read."""
+    """The chosen profile in AWS's two shared files, which obstore does not read. The credentials file wins."""
+    name = os.environ.get("AWS_PROFILE", "default")
+    config = os.environ.get("AWS_CONFIG_FILE", "~/.aws/config")
+    credentials = os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+    settings = _section(config, "default") if name == "default" else {}
+    return settings | _section(config, f"profile {name}") | _section(credentials, name)
+
+
+def _region(profile: dict[str, str]) -> dict[str, str]:
+    """The profile's region as an argument for obstore, unless the environment names one."""
+    if os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or not profile.get("region"):
+        return {}
+    return {"region": profile["region"]}
+
+
+def _keys(profile: dict[str, str]) -> dict[str, str]:
+    """The profile's keys as arguments for obstore, unless the environment says how to sign."""
     if any(name in os.environ for name in ("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE", "AWS_WEB_IDENTITY_TOKEN_FILE")):
         return {}
-    parser = configparser.RawConfigParser()
-    with suppress(configparser.Error, UnicodeError):
-        parser.read(Path(os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser())
-    section = os.environ.get("AWS_PROFILE", "default")
-    keys = ("access_key_id", "secret_access_key", "session_token")
-    found = {key: parser.get(section, f"aws_{key}", fallback="") for key in keys}
-    if "AWS_PROFILE" in os.environ and not found["access_key_id"]:
+    if "AWS_PROFILE" in os.environ and not profile.get("aws_access_key_id"):
         raise OptionError(
-            f"AWS's credentials file has no keys for the profile {section!r}. Export them, as "
+            f"AWS's credentials file has no keys for the profile {os.environ['AWS_PROFILE']!r}. Export them, as "
             "`aws configure export-credentials --format env` does."
         )
-    return {key: value for key, value in found.items() if value}
+    names = ("access_key_id", "secret_access_key", "session_token")
+    return {name: profile[f"aws_{name}"] for name in names if profile.get(f"aws_{name}")}
 
 
 class ObjectStore(WritableStore):
@@ -62,17 +88,25 @@ class ObjectStore(WritableStore):
         except ImportError as error:
             raise OptionError("Object stores need their package: pip install obstore.") from error
         self._library, self._errors = obstore, obstore.exceptions
-        self._keys: dict[str, Any] = _profile() if scheme.startswith("s3") else {}
-        self._bodies: dict[str, tuple[Iterator[Any], int, bytes]] | None = None
+        self._keys: dict[str, str] = {}
+        region: dict[str, str] = {}
+        if scheme.startswith("s3"):
+            profile = _profile()
+            self._keys, region = _keys(profile), _region(profile)
+        self._bodies: dict[str, tuple[Iterator[bytes], int, bytes]] | None = None
         self._one_body = threading.Lock()
         self._endpoints = sorted(value for name, value in os.environ.items() if _ENDPOINTS.fullmatch(name))
         endpoints = [url, *self._endpoints]
         plain = any(one.startswith("http://") for one in endpoints) or "AZURE_STORAGE_USE_EMULATOR" in os.environ
         silence = timedelta(seconds=min(60, max(5, retry_seconds / 2)))
-        client: Any = {"timeout": timedelta(hours=1), "read_timeout": silence} | ({"allow_http": True} if plain else {})
+        client: ClientConfig = {"timeout": timedelta(hours=1), "read_timeout": silence}
+        if plain:
+            client["allow_http"] = True
+        # Its overloads want to know the kind of store, which only the URL tells.
+        connect: Callable[..., obstore.store.ObjectStore] = obstore.store.from_url
         try:
-            self._store: Any = obstore.store.from_url(
-                self.url, client_options=client, retry_config={"max_retries": 0}, **self._keys
+            self._store = connect(
+                self.url, client_options=client, retry_config={"max_retries": 0}, **self._keys, **region
             )
         except (ValueError, self._errors.BaseError) as error:
             raise OptionError(f"Cannot reach {self.url}: {self._text(error)}.") from None
@@ -99,7 +133,7 @@ class ObjectStore(WritableStore):
             return f"access is denied ({self._text(error)}). Check the credentials in the environment."
         return f"{self._text(error)}." if isinstance(error, self._errors.BaseError | OSError | ValueError) else None
 
-    def _call(self, verb: str, name: str, send: Callable[[], Any]) -> Any:
+    def _call(self, verb: str, name: str, send: Callable[[], _Answer]) -> _Answer:
         _first_user[:] = _first_user or [os.getpid()]
         if _first_user != [os.getpid()]:
             raise StorageError(f"A forked process cannot {verb} {self.url}. Start it by spawning, or use no workers.")
@@ -113,10 +147,10 @@ class ObjectStore(WritableStore):
 
         return self._call("read", name, send)
 
-    def read(self, entry: Entry, chunks: range) -> Any:
+    def read(self, entry: Entry, chunks: range) -> "Bytes | bytes":
         (name, start), size = place_of(entry, chunks.start), span_bytes(entry, chunks)
 
-        def send() -> Any:
+        def send() -> "Bytes | bytes":
             try:
                 if self._bodies is None:
                     return self._library.get_range(self._store, name, start=start, length=size)

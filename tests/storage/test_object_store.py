@@ -146,6 +146,60 @@ def test_the_cache_stays_within_its_size_and_spares_what_is_in_use(s3, tmp_path)
     assert (folder / "mine.txt").read_text() == "kept"
 
 
+CONFIG = """
+[default]
+region = eu-west-1
+s3 =
+  max_concurrent_requests = 4
+[profile work]
+region = ap-south-1
+[profile bare]
+output = json
+"""
+
+
+@pytest.fixture
+def aws_home(s3, monkeypatch, tmp_path):
+    """An empty ~/.aws, and no region in the environment. The endpoint there is still the local server."""
+    (tmp_path / ".aws").mkdir()
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("AWS_REGION")
+    return tmp_path / ".aws"
+
+
+@pytest.mark.parametrize(
+    ("environment", "region"),
+    [
+        ({}, "eu-west-1"),
+        ({"AWS_PROFILE": "work"}, "ap-south-1"),
+        ({"AWS_PROFILE": "bare"}, "us-east-1"),
+        ({"AWS_CONFIG_FILE": "~/.aws/other"}, "sa-east-1"),
+        ({"AWS_CONFIG_FILE": "~/.aws/binary"}, "us-east-1"),
+        ({"AWS_REGION": "us-west-2"}, "us-west-2"),
+        ({"AWS_DEFAULT_REGION": "us-west-1"}, "us-west-1"),
+    ],
+)
+def test_requests_are_signed_for_the_configured_region(s3, aws_home, monkeypatch, environment, region):
+    (aws_home / "config").write_text(CONFIG)
+    (aws_home / "other").write_text("[default]\nregion = sa-east-1\n")
+    (aws_home / "binary").write_bytes(b"\xff\xfe\x81")
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert object_stores.ObjectStore(s3.url, 120).get("absent") is None
+    assert s3.regions == {region}
+
+
+def test_keys_may_be_in_the_config_file(s3, aws_home, monkeypatch):
+    keys = f"aws_access_key_id={servers.ACCESS_KEY}\naws_secret_access_key={servers.SECRET_KEY}"
+    (aws_home / "config").write_text(f"[profile work]\nregion = eu-north-1\n{keys}\n")
+    monkeypatch.setenv("AWS_PROFILE", "work")  # so that missing keys are an error, and no instance's role is sought
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert object_stores.ObjectStore(s3.url, 120).get("absent") is None
+    assert s3.regions == {"eu-north-1"}
+
+
 def test_mistakes_are_named_without_credentials(s3, monkeypatch, tmp_path):
     sg.load(learnable()).save(s3.url)
     with pytest.raises(DataError, match="no stored graph"):
