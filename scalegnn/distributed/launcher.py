@@ -1,6 +1,11 @@
-"""Starting the processes of one host, from a script or a notebook."""
+"""Starting the processes of one host, from a script or a notebook.
+
+Each rank has a pipe from the launcher. A byte on it is the number of a signal, which the rank then raises in itself,
+because Windows has no way to send SIGINT or SIGTERM to one process. When the pipe closes, the rank ends.
+"""
 
 import codecs
+import io
 import os
 import pickle
 import signal
@@ -13,7 +18,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 from scalegnn import ranks
 from scalegnn.checks import whole_number
@@ -23,9 +28,11 @@ from scalegnn.hardware.limits import threads_each
 _Result = TypeVar("_Result")
 # After one rank has failed, the others get this long to end by themselves, and as long again after SIGTERM.
 _GRACE_SECONDS = 8
+# After one rank has ended on Ctrl-C or SIGTERM, the others get this long, since one may be writing a checkpoint.
+_CHECKPOINT_SECONDS = 46
 
 
-def launch(fn: Callable[..., _Result], nprocs: int, *, args: Sequence[Any] = ()) -> _Result:
+def launch(fn: Callable[..., _Result], nprocs: int, *, args: Sequence[object] = ()) -> _Result:
     """Run `fn(*args)` in `nprocs` new processes, as torchrun would, and return what it returns on rank 0.
 
     `fn` may be defined in a notebook cell. It is copied with what it refers to, so objects here do not change:
@@ -56,8 +63,11 @@ def launch(fn: Callable[..., _Result], nprocs: int, *, args: Sequence[Any] = ())
         raise own[0]
     failed = next((rank for rank, worker in enumerate(workers) if worker.returncode == -9), failed)
     code = workers[failed].returncode
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-    raise RankError(f"Rank {failed} {how}." + " The usual cause is too little memory." * (code == -9))
+    if code == -9:
+        raise RankError(f"Rank {failed} was killed by SIGKILL. The usual cause is too little memory.")
+    if code < 0:
+        raise RankError(f"Rank {failed} was killed by {signal.Signals(-code).name}.")
+    raise RankError(f"Rank {failed} ended with status {code}.")
 
 
 def _environment(nprocs: int) -> dict[str, str]:
@@ -68,18 +78,18 @@ def _environment(nprocs: int) -> dict[str, str]:
     if sys.platform != "win32":
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nprocs))
-    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
     return defaults | dict(os.environ) | sizes | store | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 
 
-def _relay(source: Any, target: IO[str]) -> None:
+def _relay(source: io.BufferedReader, target: IO[str]) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     while data := source.read1():
         target.write(decoder.decode(data))
         target.flush()
 
 
-def _destination(stream: IO[str]) -> Any:
+def _destination(stream: IO[str]) -> int:
     """A notebook's output is no file that a process could write to."""
     with suppress(AttributeError, OSError, ValueError):
         if stream in (sys.__stdout__, sys.__stderr__):
@@ -89,7 +99,7 @@ def _destination(stream: IO[str]) -> Any:
 
 @contextmanager
 def _workers(folder: str, nprocs: int) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """They are in a session of their own, so that Ctrl-C reaches each once, through us."""
+    """Each has its own session (on Windows, its own process group), so that Ctrl-C reaches it only through us."""
     environment, streams = _environment(nprocs), (sys.stdout, sys.stderr)
     home = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); "
     command = [sys.executable, "-c", home + "from scalegnn.distributed.worker import main; main()", folder]
@@ -101,7 +111,13 @@ def _workers(folder: str, nprocs: int) -> Iterator[list[subprocess.Popen[bytes]]
             own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             workers.append(
                 subprocess.Popen(
-                    command, env=own, stdin=subprocess.PIPE, stdout=out, stderr=errors, start_new_session=True
+                    command,
+                    env=own,
+                    stdin=subprocess.PIPE,
+                    stdout=out,
+                    stderr=errors,
+                    start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
                 )
             )
             for source, target in zip((workers[-1].stdout, workers[-1].stderr), streams, strict=True):
@@ -124,7 +140,9 @@ def _wait(workers: list[subprocess.Popen[bytes]]) -> int | None:
 
     def pass_on(number: int, frame: object) -> None:
         for worker in workers:
-            worker.send_signal(number)
+            if worker.stdin is not None and worker.poll() is None:
+                with suppress(OSError):  # the rank has just ended
+                    os.write(worker.stdin.fileno(), bytes([number]))
 
     main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM) if main}
@@ -134,12 +152,15 @@ def _wait(workers: list[subprocess.Popen[bytes]]) -> int | None:
             codes = [worker.poll() for worker in workers]
             if failed is None and any(codes):
                 failed, since = next(rank for rank, code in enumerate(codes) if code), time.monotonic()
-            late = 0 if failed is None else time.monotonic() - since
-            if None not in codes or late > 2 * _GRACE_SECONDS + 30 * (codes[failed or 0] in (130, 143)):
+            if None not in codes:
                 return failed
-            if late > _GRACE_SECONDS and not told and codes[failed or 0] not in (130, 143):
-                told = True
-                pass_on(signal.SIGTERM, None)
+            if failed is not None:
+                waited, was_stopped = time.monotonic() - since, codes[failed] in (130, 143)
+                if waited > (_CHECKPOINT_SECONDS if was_stopped else 2 * _GRACE_SECONDS):
+                    return failed
+                if waited > _GRACE_SECONDS and not told and not was_stopped:
+                    told = True
+                    pass_on(signal.SIGTERM, None)
             time.sleep(0.02)
     finally:
         for number, handler in before.items():

@@ -27,7 +27,8 @@ class Watchdog:
 
     def __init__(self, prefix: str, rank: int, size: int) -> None:
         self._host, self._rank, self._size = os.environ["MASTER_ADDR"], rank, size
-        own = dist.TCPStore(self._host, int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=_SILENT_SECONDS))
+        port, timeout = int(os.environ["MASTER_PORT"]), timedelta(seconds=_SILENT_SECONDS)
+        own = dist.TCPStore(self._host, port, timeout=timeout, use_libuv=False)  # torch for Windows has no libuv
         self._store = dist.PrefixStore(prefix, own)
         self._store.set(f"name/{rank}", f"Rank {rank} (process {os.getpid()} on {socket.gethostname()})")
         self._store.set(f"beat/{rank}", "")
