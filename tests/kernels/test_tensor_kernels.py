@@ -1,6 +1,7 @@
 """The kernels for devices. `test_triton.py` runs this file again, with Triton's in place of plain torch."""
 
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,10 +15,11 @@ from scalegnn.kernels.csr import append_to_rows
 from scalegnn.kernels.induce import induce
 from scalegnn.kernels.priority import repeated_entries, sample_by_id
 from scalegnn.kernels.sample import offsets_of, relabel, sample_rows
-from scalegnn.kernels.triton_support import triton_kernels
+from scalegnn.kernels.triton_support import verdicts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+pytestmark = pytest.mark.filterwarnings("error:The Triton kernel")  # or its twin would pass these in its place
 quick = settings(max_examples=12 if INTERPRETED else 40)
 
 
@@ -34,7 +36,7 @@ def assert_twins_agree(function, *arguments):
 
 
 def test_triton_runs_where_it_should():
-    assert (triton_kernels("products", torch.ones(1)) is not None) == INTERPRETED
+    assert set(verdicts("cpu").values()) == {None if INTERPRETED else "Triton does not run on cpu"}
 
 
 @quick
@@ -44,6 +46,7 @@ def test_sampling_draws_what_numba_does(fanout, seed, key):
     random, indptr, indices = matrix(seed)
     rows = random.integers(40, size=seed % 50, dtype=np.int32)
     assert_twins_agree(sample_rows, indptr, rows, fanout, key)
+    assert_twins_agree(sample_rows, indptr, rows, fanout, key, rows + 7)  # int32 names
     assert_twins_agree(sample_by_id, indptr, indices, repeated_entries(indptr, indices), rows, fanout, key)
 
 
@@ -87,3 +90,62 @@ def test_plain_products_work_in_chunks(monkeypatch):
     whole = tensor_products.spmm(*arguments)
     monkeypatch.setattr(tensor_products, "_CHUNK_ELEMENTS", 50)
     torch.testing.assert_close(tensor_products.spmm(*arguments), whole)
+
+
+def with_hubs(degrees, width=5):
+    random, indptr = np.random.default_rng(0), offsets_of(np.array(degrees))
+    arrays = indptr, random.integers(len(degrees), size=indptr[-1]), random.random(indptr[-1], np.float32)
+    return [torch.tensor(one, device=DEVICE) for one in (*arrays, random.random((len(degrees), width), np.float32))]
+
+
+@pytest.mark.parametrize(
+    ("degrees", "width"),
+    [
+        ([513], 5),
+        ([512, 512, 1024, 0, 0, 1, 1023], 5),
+        ([511, 514, 0, 600], 130),
+        ([0] * 127 + [700, 700] + [1] * 130 + [9000], 5),
+    ],
+)
+def test_hubs_are_summed_whole_wherever_their_pieces_meet(degrees, width):
+    indptr, indices, values, x = with_hubs(degrees, width)
+    rows = torch.repeat_interleave(torch.tensor(degrees, device=DEVICE))
+    dense = x.new_zeros(len(x), len(x)).double().index_put((rows, indices), values.double(), accumulate=True)
+    for ours, theirs in [
+        (tensor_products.spmm(indptr, indices, values, x), dense @ x.double()),
+        (tensor_products.spread(indptr, indices, values, x, len(x)), dense.t() @ x.double()),
+    ]:
+        torch.testing.assert_close(ours.double(), theirs, rtol=1e-4, atol=1e-4)
+
+
+if INTERPRETED:
+    from triton.runtime.interpreter import interpreter_builder
+
+    @pytest.mark.parametrize("name", ["spmm", "spread"])
+    @pytest.mark.parametrize("other_rows", [1, 400])
+    def test_no_program_walks_all_of_a_hub(name, other_rows, monkeypatch):
+        indptr, indices, values, x = with_hubs([1] * other_rows + [4000])
+        verdicts("cpu")
+        walked, load = Counter(), interpreter_builder.create_masked_load
+
+        def counting_load(pointers, mask, *others, **keywords):
+            places = (pointers.data.astype(np.int64) - values.data_ptr()) // 4
+            walked[interpreter_builder.grid_idx] += np.sum((places >= 0) & (places < len(values)) & mask.data)
+            return load(pointers, mask, *others, **keywords)
+
+        monkeypatch.setattr(interpreter_builder, "create_masked_load", counting_load)
+        getattr(tensor_products, name)(indptr, indices, values, x, torch.float32 if name == "spmm" else len(x))
+        assert walked.total() == len(values)
+        assert max(walked.values()) < 1024
+
+    def test_a_product_is_the_same_in_whichever_order_its_programs_run(monkeypatch):
+        operands = with_hubs([3, 2000, 0, 3000], width=130)
+        expected, set_place = tensor_products.spmm(*operands), interpreter_builder.set_grid_idx
+
+        def backwards(x, y, z):
+            set_place(interpreter_builder.grid_dim[0] - 1 - x, y, z)
+
+        monkeypatch.setattr(interpreter_builder, "set_grid_idx", backwards)
+        assert torch.equal(tensor_products.spmm(*operands), expected)
+        monkeypatch.setattr("scalegnn.kernels.triton_products._KEPT_COUNTERS", 1)
+        assert torch.equal(tensor_products.spmm(*operands), expected)

@@ -2,68 +2,108 @@
 
 import importlib.util
 import os
+import re
+from itertools import cycle
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
+from scalegnn.kernels import triton_examples
+from scalegnn.kernels.triton_support import declared_kernels
 from tests.processes import python
+from tests.simulated.triton_launches import bind
 
 # CI sets the variable, so that a missing package fails there.
-pytestmark = pytest.mark.skipif(
+needs_triton = pytest.mark.skipif(
     not os.environ.get("SCALEGNN_TEST_TRITON") and importlib.util.find_spec("triton") is None, reason="needs Triton"
 )
+pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
 TESTS = Path(__file__).parents[1]
 
 
 def test_the_interpreter_agrees_with_the_references():
     """Triton reads the variable when it is imported, so this takes a process of its own."""
     models = [
-        f"{TESTS}/hardware/test_placement.py::test_every_model[device-cpu-{name}]" for name in ("gat", "sage-wide")
+        f"{TESTS}/hardware/test_placement.py::test_every_model[device-simulated-{name}]"
+        for name in ("gat", "sage-wide")
     ]
     environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = python("-m", "pytest", "-q", TESTS / "kernels/test_tensor_kernels.py", *models, env=environment)
     assert done.returncode == 0, done.stdout[-4000:]
 
 
-def variants():
-    products = {"indices": "*i32", "values": "*fp32", "count": "i32", "width": "i32", "a": "*fp32"}
-    for rows, step, x, out in [
-        (8, 2, "fp32", "fp32"),
-        (8, 2, "i8", "fp32"),
-        (1, 16, "fp16", "fp16"),
-        (8, 2, "bf16", "bf16"),
-    ]:
-        tile = {"ROWS": rows, "STEP": step, "WIDE": 128}
-        yield "spmm_kernel", products | {"x": f"*{x}", "out": f"*{out}"}, tile
-        yield "spread_kernel", products | {"x": f"*{out}", "out": "*fp32"}, tile
-    yield "sddmm_kernel", products | {"x": "*bf16", "out": "*fp32"}, {"STEP": 32, "WIDE": 64}
-    # Triton makes a constant of an argument that is 1.
-    yield "spmm_kernel", products | {"x": "*fp32", "out": "*fp32"}, {"width": 1, "ROWS": 8, "STEP": 2, "WIDE": 16}
-    yield "sddmm_kernel", products | {"x": "*fp32", "out": "*fp32"}, {"width": 1, "STEP": 32, "WIDE": 16}
-    for key, slots in [("i64", 16), ("i32", 64)]:
-        yield "sample_kernel", {"count": "i32", "fanout": "i32", "key": key}, {"ROWS": 32, "SLOTS": slots}
+@pytest.fixture(scope="module", autouse=True)
+def _compiler_cache(tmp_path_factory):
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))):
+        yield
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability, tmp_path, monkeypatch):
+def launch_of(name, arguments):
+    """The Triton function that a kernel launches for these arguments, and what it passes to it."""
+    from triton.runtime.jit import JITFunction
+
+    with mock.patch.object(JITFunction, "run", autospec=True) as run:
+        declared_kernels()[name].launcher(*arguments)
+    (function, *args), kwargs = run.call_args
+    return function, args, {key: value for key, value in kwargs.items() if key not in ("grid", "warmup")}
+
+
+def ptx_of(name, arguments, capability):
+    """Compiled with the types, constants and alignments that a launch on a GPU would find."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from scalegnn.kernels import triton_products, triton_sample
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernels = {
-        name: one
-        for module in (triton_products, triton_sample)
-        for name, one in vars(module).items()
-        if name.endswith("_kernel")
+    function, args, kwargs = launch_of(name, arguments)
+    bound, specialization = bind(function, args, kwargs, capability)
+    signature = {key: kind for key, (kind, _) in specialization.items()}
+    constants = {key: bound[key] for key in bound if signature[key] == "constexpr"}
+    target = GPUTarget("cuda", capability, 32)
+    backend = triton.compiler.make_backend(target)
+    hints = {
+        (place,): backend.parse_attr(hint)
+        for place, (_, hint) in enumerate(specialization.values())
+        if isinstance(hint, str)
     }
-    assert {name for name, *_ in variants()} == set(kernels)
-    for name, types, constants in variants():
-        signature = {
-            one: "constexpr" if one in constants else types.get(one, "*i64") for one in kernels[name].arg_names
-        }
-        source = triton.compiler.ASTSource(kernels[name], signature, constants)
-        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-        assert f".target sm_{capability}" in compiled.asm["ptx"]
-        assert compiled.asm["cubin"]
+    compiled = triton.compile(triton.compiler.ASTSource(function, signature, constants, hints), target=target)
+    assert compiled.asm["cubin"]
+    return compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize("name", declared_kernels())
+def test_every_example_compiles(name):
+    """The two generations of GPU take turns, since each compilation takes about a second."""
+    for example, capability in zip(declared_kernels()[name].examples(), cycle([80, 90])):
+        assert f".target sm_{capability}" in ptx_of(name, example, capability)
+
+
+@pytest.mark.parametrize("name", ["spmm", "spread", "sddmm"])
+def test_the_examples_reach_every_tile(name):
+    def tile(arguments):
+        return tuple(launch_of(name, arguments)[2].get(key) for key in ("ROWS", "STEP", "WIDE"))
+
+    examples, launched = list(declared_kernels()[name].examples()), set()
+    for example in examples:
+        for width in (1, 16, 17, 33, 65, 129, 1000):
+            launched.add(tile([torch.ones(len(x), width) if getattr(x, "ndim", 0) == 2 else x for x in example]))
+    assert launched == set(map(tile, examples))
+
+
+def vector_loads(ptx):
+    return len(re.findall(r"ld\.global\.v[24]\.", ptx))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", ["spmm", "spread", "sddmm"])
+def test_a_width_of_100_is_loaded_in_vectors(name, capability):
+    example = next(getattr(triton_examples, name)())
+    assert example[3].shape[1] == 100
+    assert vector_loads(ptx_of(name, example, capability))
+
+
+def test_rows_that_start_off_a_boundary_are_not_loaded_in_vectors():
+    """A GPU would stop with a misaligned address."""
+    *matrix, x, dtype = next(triton_examples.spmm())
+    assert vector_loads(ptx_of("spmm", (*matrix, x.half(), dtype), 90))
+    assert not vector_loads(ptx_of("spmm", (*matrix, x.half()[1:], dtype), 90))

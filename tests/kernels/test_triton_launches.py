@@ -55,7 +55,7 @@ def test_a_tensor_that_is_not_contiguous_is_caught():
     [
         ({"groups": 25, "WIDE": 128}, "missing 1 required positional argument: 'GROUP'"),
         ({"groups": 25, "GROUP": 4, "WIDE": 128, "TALL": 2}, "TALL"),
-        ({"groups": np.int64(25), "GROUP": 4, "WIDE": 128}, "int64"),
+        ({"groups": "25", "GROUP": 4, "WIDE": 128}, "str"),
     ],
 )
 def test_a_wrong_argument_list_is_caught(sizes, message, monkeypatch):
