@@ -11,7 +11,7 @@ from hypothesis import settings
 from scalegnn.graph import derived
 from scalegnn.hardware import workspace
 from scalegnn.sparse import propagation
-from scalegnn.training import inference
+from scalegnn.training import inference_plan
 from tests import servers
 
 # Test processes share the cores, and OpenMP's idle threads would spin against the other's work.
@@ -43,7 +43,7 @@ def _isolated(tmp_path, monkeypatch):
 
 @pytest.fixture
 def _tiny_chunks_on_disk(monkeypatch):
-    monkeypatch.setattr(inference, "_LEAST_NODES_TO_ORDER", 0)
+    monkeypatch.setattr(inference_plan, "_LEAST_NODES_TO_ORDER", 0)
     monkeypatch.setattr(propagation, "_LEAST_NODES_TO_ORDER", 0)
     monkeypatch.setattr(propagation, "_CHUNK_BYTES", 5000)
     monkeypatch.setattr(derived, "_LEAST_CACHED_BYTES", 0)

@@ -135,7 +135,7 @@ class LayerwiseExecutor(nn.Module):
         nearly_all = block.sources is None and nodes <= 1.25 * targets
         if self.tables is not None:
             if self.blocks:
-                block = block if nearly_all or block.sources is not None else block.local()[0]
+                block = block if nearly_all or block.sources is not None else block.derived("local", block.local)[0]
                 block, rest = bare(arange(nodes, block.own) if block.sources is None else block.sources), [block, *rest]
             x = tuple(rows_to_project(table, block.targets) for table in sources)
             return Inputs(blocks=(block, *rest), x=x, size=block.size, rows=sample.rows)
@@ -143,10 +143,10 @@ class LayerwiseExecutor(nn.Module):
         if block.sources is None and self.reads_in_place(features) and not self._layers[0].projects(size):
             return Inputs(blocks=sample.blocks, x=(features,), size=size, rows=sample.rows)
         if block.sources is None and self._sends_stored_rows(features) and not self._layers[0].projects(size):
-            block = block.local()[0]
+            block = block.derived("local", block.local)[0]
             return Inputs(blocks=(block, *rest), x=(features.rows(block.sources),), size=size, rows=sample.rows)  # type: ignore[attr-defined]
         if block.sources is None and not nearly_all:
-            block = block.local()[0]
+            block = block.derived("local", block.local)[0]
             size = self.input_size(block.size, features)
         read = rows_to_project if self._layers[0].projects(size) else read_rows
         return Inputs(blocks=(block, *rest), x=(read(features, block.sources),), size=size, rows=sample.rows)

@@ -42,18 +42,27 @@ class World:
 
     def sum(self, values: Sequence[float], call: str = "") -> list[float]:
         """Of a few numbers. All sums have one shape and carry the name of their `call`, so a stray one is noticed."""
+        return self.start_sum(values, call)()
+
+    def start_sum(self, values: Sequence[float], call: str = "") -> Callable[[], list[float]]:
+        """Like `sum`, but nothing waits until the result is called for, which it need never be."""
         if self.size == 1:
-            return list(values)
+            return lambda: list(values)
         tag = xxhash.xxh3_64_intdigest(call.encode()) >> 48
         total = torch.tensor([tag, tag**2, *values, *[0] * (_MOST_SUMMED - len(values))], dtype=torch.float64)
-        dist.all_reduce(total, group=self._control)
-        tags, squares, *sums = total.tolist()
-        if int(tags) ** 2 != self.size * int(squares):
-            what = (
-                f"Rank {self.rank} called `{call}`, and another did not" if call else "Another rank made a call alone"
-            )
-            raise OptionError(f"{what}. Call `fit`, `evaluate` and `predict` on every rank, in callbacks too.")
-        return sums[: len(values)]
+        reduction = dist.all_reduce(total, group=self._control, async_op=True)
+
+        def result() -> list[float]:
+            reduction.wait()
+            tags, squares, *sums = total.tolist()
+            if int(tags) ** 2 != self.size * int(squares):
+                what = "Another rank made a call alone"
+                if call:
+                    what = f"Rank {self.rank} called `{call}`, and another did not"
+                raise OptionError(f"{what}. Call `fit`, `evaluate` and `predict` on every rank, in callbacks too.")
+            return sums[: len(values)]
+
+        return result
 
     def first(self, value: _Value) -> _Value:
         """Rank 0's value."""

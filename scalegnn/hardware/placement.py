@@ -73,6 +73,10 @@ class Placement:
     def chunk_bytes(self, space: Workspace) -> int:
         return space.chunk_bytes
 
+    def may_keep(self, space: Workspace, size: int) -> bool:
+        """Whether validation may keep blocks of this size on the host for the next. A budget has no room for them."""
+        return not space.is_bounded and size <= space.chunk_bytes
+
     def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Any]:
         """Float32 matrices for `store` to fill: tensors, or feature sources if the device has no room for them."""
         return [torch.from_numpy(matrix) for matrix in space.matrices(rows, *widths)]
@@ -147,6 +151,10 @@ class DevicePlacement(Placement):
     def chunk_bytes(self, space: Workspace) -> int:
         most = _MOST_CHUNK_BYTES if self.device.type != "cpu" and not space.is_bounded else space.chunk_bytes
         return max(1, min(most, self.free_bytes() // (2 * _CHUNKS_IN_RESERVE)))
+
+    def may_keep(self, space: Workspace, size: int) -> bool:
+        """Making them again would keep the device waiting."""
+        return not space.is_bounded and space.fits(size)
 
     def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Any]:
         if self.has_room(space, 4 * rows * sum(widths) + _CHUNKS_IN_RESERVE * self.chunk_bytes(space)):

@@ -156,10 +156,16 @@ def evaluation_bytes(
     return round(held + peak + max(chunk - idle / 2, chunk / 2) + _ROW_ID_BYTES * rows)
 
 
+def validation_plan_bytes(work: Workload) -> int:
+    """What one validation keeps for the next, at most: each layer's nodes, and every node's row among them."""
+    return 12 * work.counts.nodes * work.executor.depth
+
+
 def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:
     training = held + training_bytes(work, machine, setup)[0]
     if not evaluates or (scored := work.original) is None:
         return training
+    held, training = held + validation_plan_bytes(scored), training + validation_plan_bytes(scored)
     # Without a budget, the step's idle buffers stay through validation.
     room = _device_room(work, machine, setup)
     idle = held if work.options.memory else training

@@ -25,6 +25,7 @@ from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import TrainerOptions, default_fanout, from_keywords
 from scalegnn.planning.choices import automatic, checked, fit_to
 from scalegnn.planning.machines import Machine, this_machine
+from scalegnn.planning.memory import validation_plan_bytes
 from scalegnn.planning.workload import Workload
 from scalegnn.progress import say
 from scalegnn.sampling import Labor, Neighbor
@@ -157,7 +158,8 @@ class Assembly:
         """Take from the plan what the user left open, and build the run on it."""
         graph, chosen = work.graph, work.options
         self._work, self._executor, self._sampler, self._schedule = work, work.executor, work.sampler, work.schedule
-        setup = self._setup = checked(fit_to(work, self._machine()))
+        setup = self._setup = checked(fitted := fit_to(work, self._machine()))
+        self._spare_bytes = self._memory and self._memory - fitted.least_host_bytes
         self._placement = Placement(graph._topology)
         if setup.placement != "host":
             self._placement = DevicePlacement(
@@ -189,6 +191,7 @@ class Assembly:
             world=self._world,
             seed=work.options.seed,
             smoothing=work.options.correct_and_smooth,
+            keeps_plan=self._spare_bytes is None or validation_plan_bytes(work) <= self._spare_bytes,
         )
 
     def _scorer(self) -> Scorer:

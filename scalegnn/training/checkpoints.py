@@ -87,9 +87,12 @@ class Checkpoints:
             self.saved = from_bytes(self._latest, self.folder)
         self._latest = None
 
-    def is_due(self, step: int) -> bool:
+    def is_step(self, step: int) -> bool:
         every = self._options.checkpoint_steps
-        return bool(every and step % every == 0) or time.monotonic() - self._written >= self._options.checkpoint_seconds
+        return every is not None and step % every == 0
+
+    def is_time(self) -> bool:
+        return time.monotonic() - self._written >= self._options.checkpoint_seconds
 
     def write(self, state: Mapping[str, Any]) -> None:
         """The last whole one stays beside it. Older and damaged ones go."""

@@ -2,9 +2,9 @@
 
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,14 @@ if TYPE_CHECKING:
 
 # On a GPU, losses are read this many steps at a time, so that the host does not wait for each.
 _MOST_PENDING = 128
+
+
+class _News(NamedTuple):
+    """What any rank has to tell the others."""
+
+    stop: bool = False
+    checkpoint: bool = False  # it is time for one
+    signal: int = 0
 
 
 class Fit:
@@ -110,7 +118,7 @@ class Fit:
                 for callback in trainer._callbacks:
                     callback.on_epoch_end(trainer, epoch)
                 try:
-                    number, _ = self._confer()
+                    number = self._confer()().signal
                 except RuntimeError:  # another rank has left, as when a signal reaches it in validation
                     self._checkpoint()
                     raise
@@ -160,6 +168,9 @@ class Fit:
         watch.seconds.update(epoch.seconds)
         trainer.model.train()
         eager = trainer.device.type == "cpu" or any(callback._needs_each_step for callback in trainer._callbacks)
+        eager = any(trainer._world.sum([eager]))
+        # Several GPUs hear of a signal one step late, so that no step waits for a reduction on the host.
+        hears_late, unheard = not eager and trainer._world.size > 1, None
         pending: list[Step] = []
         before = self._traffic()
         with closing(trainer._stepper.epoch(epoch.draw, epoch.steps, at.steps, watch)) as steps, ExitStack() as ending:
@@ -171,12 +182,16 @@ class Fit:
                 progress.advance()
                 if eager or len(pending) == _MOST_PENDING:
                     self._count(pending, epoch, watch)
-                number, due = self._confer()
-                if trainer._stop_requested:
+                hear: Callable[[], _News] | None = self._confer()
+                if hears_late:
+                    hear, unheard = unheard, hear
+                news = hear() if hear else _News()
+                if news.stop:
                     break
-                if number or due:
+                if news.signal or news.checkpoint or (trainer._checkpoints and trainer._checkpoints.is_step(at.steps)):
                     self._count(pending, epoch, watch)
-                    self._checkpoint(number)
+                    self._checkpoint(news.signal)
+                    unheard = None  # it would ask for this checkpoint again
         if before and (after := self._traffic()):
             epoch.traffic = {name: after[name] - before[name] for name in after}
 
@@ -188,23 +203,30 @@ class Fit:
         """Read the losses of the latest steps. This waits for the device."""
         with watch.section("step"):
             totals = torch.stack([step.total for step in pending]).tolist() if pending else []
+            counts = torch.stack([step.counts for step in pending]).tolist() if pending else []
         epoch.seconds = dict(watch.seconds)
-        steps, pending[:] = list(pending), []
-        for number, (step, total) in enumerate(zip(steps, totals, strict=True), self._at.steps - len(steps) + 1):
+        first = self._at.steps - len(pending) + 1
+        pending.clear()
+        for number, (total, (mass, seeds)) in enumerate(zip(totals, counts, strict=True), first):
             check_finite(total, number)
-            epoch.total, epoch.mass, epoch.seeds = epoch.total + total, epoch.mass + step.mass, epoch.seeds + step.seeds
+            epoch.total, epoch.mass, epoch.seeds = epoch.total + total, epoch.mass + mass, epoch.seeds + round(seeds)
             for callback in self._trainer._callbacks:
-                callback.on_step_end(self._trainer, number, total / (step.mass or 1))
+                callback.on_step_end(self._trainer, number, total / (mass or 1))
 
-    def _confer(self) -> tuple[int, bool]:
-        """A signal that any rank has had, and whether a checkpoint is due. One rank's `stop` holds for all."""
+    def _confer(self) -> Callable[[], _News]:
+        """Send this rank's news. Call the result to hear that of all. One rank's `stop` holds for all."""
         trainer, received = self._trainer, self._signals.received
-        due = trainer._checkpoints is not None and trainer._checkpoints.is_due(self._at.steps)
-        flags = trainer._world.sum(
+        due = trainer._checkpoints is not None and trainer._checkpoints.is_time()
+        flags = trainer._world.start_sum(
             [trainer._stop_requested, due, received == signal.SIGINT, received == signal.SIGTERM]
         )
-        trainer._stop_requested = bool(flags[0])
-        return signal.SIGTERM if flags[3] else signal.SIGINT if flags[2] else 0, bool(flags[1])
+
+        def hear() -> _News:
+            stop, checkpoint, interrupted, terminated = map(bool, flags())
+            trainer._stop_requested |= stop
+            return _News(stop, checkpoint, signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0)
+
+        return hear
 
     def _checkpoint(self, number: int = 0) -> None:
         """And stop, if that is for the signal of this `number`."""

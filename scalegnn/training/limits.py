@@ -57,7 +57,7 @@ def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
 def _affordable_interval(trainer: "Trainer") -> int:
     """Epochs between validations, such that training outweighs them. Counted, never timed, so it repeats."""
     scorer = trainer._scorer()
-    validation = scorer.predictor.work(scorer.task.seeds("valid"), trainer._options.eval_fanout)
+    validation = scorer.predictor.work(scorer.validation_nodes, trainer._options.eval_fanout)
     if (is_cheap := validation < _CHEAP_VALIDATION) and trainer._work.graph.coarsening is None:
         return 1
     training = _STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)

@@ -120,13 +120,14 @@ class Optimization:
     def backward(self, loss: torch.Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def step(self, divisor: float) -> None:
-        """Apply the accumulated gradients, divided by `divisor`."""
+    def step(self, divisor: torch.Tensor | None) -> None:
+        """Apply the accumulated gradients, divided by `divisor` unless that is None or zero."""
         groups = self.optimizer.param_groups
         parameters = [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
         if parameters:
             self.scaler.unscale_(self.optimizer)
-        if divisor != 1:
+        if divisor is not None:
+            divisor = divisor.masked_fill(divisor == 0, 1)
             for parameter in parameters:
                 parameter.grad /= divisor
         if self._options.clip is not None:

@@ -2,10 +2,10 @@
 
 import copy
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,12 @@ from scalegnn.algorithms.executors import Execution, Executor, make_executor, re
 from scalegnn.algorithms.label_spreading import LabelExecutor, LabelSpreading
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.probes import evaluating
-from scalegnn.algorithms.reach import layer_nodes, layer_sizes
 from scalegnn.algorithms.subgraph import SubgraphExecutor
 from scalegnn.distributed.world import ALONE, World
 from scalegnn.errors import OptionError
 from scalegnn.files import spill_folder
 from scalegnn.graph.arrays import checksums
+from scalegnn.graph.batch import Sample
 from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import Placement, passing_placement
@@ -39,6 +39,10 @@ from scalegnn.sampling.protocol import Sampler, Schedule
 from scalegnn.storage.rotation import schedule_for
 from scalegnn.training.feed import fetch
 from scalegnn.training.inference import ExactInference
+from scalegnn.training.inference_plan import InferencePlan
+
+# A block and the matrix that a layer makes of it, for each of its edges and targets.
+_KEPT_EDGE_BYTES = 32
 
 
 class Predictor:
@@ -56,6 +60,7 @@ class Predictor:
         seed: int,
         smoothing: Mapping[str, Any] | None = None,
         world: World = ALONE,
+        keeps_plan: bool = True,
     ) -> None:
         self._executor, self._graph, self._outputs = executor, graph, outputs
         self.fallback, self._memory, self._seed = fallback, memory, derive_key(seed, "evaluation")
@@ -65,6 +70,21 @@ class Predictor:
         self._spreading = LabelSpreading(graph) if smoothing or not executor.trains else None
         self._spread: tuple[object, np.ndarray] | None = None  # all nodes' scores, and what they depend on
         self.spilled_bytes = 0
+        self._keeps_plan = keeps_plan
+        self._repeated: np.ndarray | None = None
+        self._plan: InferencePlan | None = None
+        self._samples: dict[object, list[Sample]] = {}
+
+    def expect_again(self, nodes: np.ndarray) -> None:
+        """These sorted, distinct nodes are predicted after every epoch, so keep what depends only on the graph."""
+        self._repeated = nodes if self._keeps_plan else None
+
+    def _plan_for(self, executor: LayerwiseExecutor, nodes: np.ndarray) -> InferencePlan:
+        if nodes is not self._repeated:
+            return InferencePlan(executor, self._graph, nodes)
+        if self._plan is None:
+            self._plan = InferencePlan(executor, self._graph, nodes, kept=True)
+        return self._plan
 
     @property
     def spreads_labels(self) -> bool:
@@ -145,14 +165,16 @@ class Predictor:
         self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
     ) -> np.ndarray:
         order = None
-        if (nodes[1:] <= nodes[:-1]).any():
+        if nodes is not self._repeated and (nodes[1:] <= nodes[:-1]).any():
             nodes, order = np.unique(nodes, return_inverse=True)
         if not len(nodes):
             return np.empty((0, self._outputs), np.float32)
         with evaluating(self._executor):
             plan = None
             if fanout is None and isinstance(self._executor, LayerwiseExecutor):
-                plan = ExactInference(self._executor, self._graph, nodes, self._placement, world)
+                plan = ExactInference(
+                    self._executor, self._graph, self._plan_for(self._executor, nodes), self._placement, world
+                )
                 if any(world.sum([not self._activations_fit(plan, space)])):
                     plan, fanout = None, self.fallback.fanout
             if plan is not None:
@@ -173,9 +195,7 @@ class Predictor:
         if fanout is None and self._graph._shortfall and not isinstance(self._executor, LayerwiseExecutor):
             fanout = self.fallback.fanout
         if fanout is None and isinstance(self._executor, LayerwiseExecutor):
-            return self._executor.work(
-                layer_sizes(self._executor, self._graph, layer_nodes(self._executor, self._graph, nodes))
-            )
+            return self._executor.work(self._plan_for(self._executor, nodes).sizes)
         return epoch_work(self._executor, self.schedule(nodes, fanout))
 
     def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> Schedule:
@@ -212,15 +232,34 @@ class Predictor:
         )
         return False
 
+    def _samples_of(
+        self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World
+    ) -> tuple[Iterable[Sample], int]:
+        """This rank's, and their number. Each rank takes a run of whole batches, so they are those of one process."""
+        key = fanout and tuple(fanout), world.size
+        if nodes is self._repeated and key in self._samples:
+            return self._samples[key], len(self._samples[key])
+        schedule = self.schedule(nodes, fanout)
+        steps = world.run_of(len(schedule))
+        count = steps.stop - steps.start
+        samples = (sample for (sample,) in islice(schedule.epoch(0, start=steps.start), count))
+        if nodes is not self._repeated or self._graph._shortfall or not count:
+            return samples, count
+        first = next(samples)
+        size = count * _KEPT_EDGE_BYTES * sum(sum(block.size[1:]) for block in first.blocks)
+        if not self._placement.may_keep(space, size):
+            return chain([first], samples), count
+        self._samples[key] = [first, *samples]
+        return self._samples[key], count
+
     def _by_batches(
         self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
     ) -> np.ndarray:
-        """Each rank takes a run of whole batches, so that they are those of one process."""
-        schedule, (out,) = self.schedule(nodes, fanout), space.matrices(len(nodes), self._outputs)
-        steps = world.run_of(len(schedule))
+        (out,) = space.matrices(len(nodes), self._outputs)
         out[:] = 0
-        with Progress("Inference", steps.stop - steps.start, unit="step", show=show) as progress:
-            for (sample,) in islice(schedule.epoch(0, start=steps.start), steps.stop - steps.start):
+        samples, count = self._samples_of(nodes, fanout, space, world)
+        with Progress("Inference", count, unit="step", show=show) as progress:
+            for sample in samples:
                 if len(sample.seeds):
                     rows = self._executor(fetch(self._executor, self._graph, self._placement, sample), Stopwatch())
                     out[np.searchsorted(nodes, sample.seeds)] = rows.cpu().numpy()

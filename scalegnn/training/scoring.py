@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 
 from scalegnn.graph.graph import Graph
@@ -16,7 +18,21 @@ class Scorer:
     task: NodeTask
     predictor: Predictor
 
+    @cached_property
+    def validation_nodes(self) -> np.ndarray:
+        self.predictor.expect_again(nodes := self.task.seeds("valid"))
+        return nodes
+
+    @cached_property
+    def _validation_targets(self) -> torch.Tensor:
+        return self.task.targets(self.validation_nodes)
+
     def score(self, split: str, fanout: Sequence[int] | None, *, smoothed: bool, show: bool) -> dict[str, float]:
-        nodes, predict = self.task.seeds(split), self.predictor.predict if smoothed else self.predictor.unsmoothed
+        nodes = self.validation_nodes if split == "valid" else self.task.seeds(split)
+        predict = self.predictor.predict if smoothed else self.predictor.unsmoothed
         with torch.no_grad():
-            return self.task.score(predict(nodes, fanout, show=show), nodes)
+            out = predict(nodes, fanout, show=show)
+            # A copy, since the user's own metrics get it.
+            return self.task.score(
+                out, self._validation_targets.clone() if split == "valid" else self.task.targets(nodes)
+            )

@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Step:
-    total: Tensor  # its mean loss times its mass. Reading it waits for the device
-    mass: float
-    seeds: int
+    """Reading either tensor may wait for the device."""
+
+    total: Tensor  # its mean loss times its mass
+    counts: Tensor  # float64: its mass, and its seeds
 
 
 def check_finite(loss: float, step: int) -> None:
@@ -83,18 +84,22 @@ class Stepper:
                 trainer._optimization.backward(loss if self._is_whole else loss * (batch._mass / self._usual))
                 total = total.add(loss.detach().reshape(()), alpha=batch._mass)
                 mass, seeds = mass + batch._mass, seeds + len(batch.seeds)
-        return Step(total, mass, seeds)
+        return Step(total, torch.tensor([mass, seeds], dtype=torch.float64))
 
     def _over_all_ranks(self, step: Step, replica: Replica) -> Step:
-        """Add up the counts, and average the gradients."""
-        world = self._trainer._world
-        if not step.total.is_cpu:
-            world.add_up(step.total, step.total.device)
-        own = [step.mass, step.seeds, float(step.total) if step.total.is_cpu else 0, bool(replica.unused())]
-        mass, seeds, total, lacking = world.sum(own)
-        if seeds:
+        """Add up the counts, and average the gradients. Both travel on the device, so the host goes on."""
+        world, (mass, seeds) = self._trainer._world, step.counts.tolist()
+        sums = step.total.new_empty(3, dtype=torch.float64)
+        for place, value in enumerate((step.total, mass, seeds)):
+            sums[place].fill_(value)
+        world.add_up(sums, sums.device)
+        lacks = bool(replica.unused())
+        ranks_that = world.start_sum([lacks, seeds > 0])
+        # A rank that has every gradient knows the answers: not all ranks lack one, and some rank has seeds.
+        lacking, with_seeds = ranks_that() if lacks else (0, 1)
+        if with_seeds:
             replica.average_gradients(some_unused=lacking == world.size)
-        return Step(torch.tensor(total) if step.total.is_cpu else step.total, mass, round(seeds))
+        return Step(sums[0].float(), sums[1:])
 
     def _apply(self, step: Step, number: int) -> Step:
         """Each rank's gradient is a sum over its seeds, so their mean over the mass of all is the whole batch's."""
@@ -103,7 +108,8 @@ class Stepper:
             step = self._over_all_ranks(step, trainer._replica) if trainer._replica else step
             if step.total.is_cpu:
                 check_finite(float(step.total), number)
-            trainer._optimization.step(1 if self._is_whole else step.mass / self._usual / trainer._world.size or 1)
+            divisor = None if self._is_whole else step.counts[0] / self._usual / trainer._world.size
+            trainer._optimization.step(divisor)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

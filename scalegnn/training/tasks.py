@@ -154,8 +154,8 @@ class NodeTask:
             each = F.binary_cross_entropy_with_logits(out, y.nan_to_num(), pos_weight=weights, reduction="none")
         return (each if weight is None else each * weight[:, None]).masked_fill(y.isnan(), 0).sum() / (mass or 1)
 
-    def score(self, out: np.ndarray, nodes: np.ndarray) -> dict[str, float]:
-        y, logits = self.targets(nodes), torch.from_numpy(out)
+    def score(self, out: np.ndarray, y: Tensor) -> dict[str, float]:
+        logits = torch.from_numpy(out)
         total = mass = 0.0
         for rows in metrics.chunks(out):
             part = self.mass(y[rows])

@@ -16,6 +16,8 @@ from scalegnn.options import SAMPLERS
 from scalegnn.sampling import Cluster, Neighbor, NeighborLoader
 from scalegnn.sampling import partition as partitioning
 from scalegnn.training.inference import ExactInference
+from scalegnn.training.inference_plan import InferencePlan
+from tests.distributed import simulated_job
 from tests.graphs import awkward, learnable, sage_trainer
 
 
@@ -98,9 +100,8 @@ def agreement(folder):
     trainer = sage_trainer(data, **options)
     result = trainer.fit(3)  # the first launch trains, and later ones find it finished
     found["one checkpoint"] = [result.steps, result.valid, *trainer.evaluate("test").values()]
-    rows = ExactInference(
-        trainer._executor, trainer.graph, torch.arange(400).numpy(), trainer._placement, trainer._world
-    ).rows
+    plan = InferencePlan(trainer._executor, trainer.graph, torch.arange(400).numpy())
+    rows = ExactInference(trainer._executor, trainer.graph, plan, trainer._placement, trainer._world).rows
     own = trainer.predict([sg.distributed.rank()])  # each asks for another node
     torch.testing.assert_close(own, trainer.predict()[[sg.distributed.rank()]])
 
@@ -153,6 +154,10 @@ def faulty(folder, kind="none"):
     )
     result = trainer.fit(4)
     return {"world_size": result.world_size, "weights": [one.flatten().tolist() for one in trainer.model.parameters()]}
+
+
+def on_gpus(folder):
+    return simulated_job.findings(folder)
 
 
 if __name__ == "__main__":

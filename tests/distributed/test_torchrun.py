@@ -4,6 +4,7 @@ from itertools import chain
 import pytest
 
 from scalegnn.hardware.limits import threads_each
+from tests.distributed.simulated_job import findings
 from tests.graphs import learnable, npz_file
 
 
@@ -22,6 +23,20 @@ def test_one_two_and_three_ranks_agree(torchrun, tmp_path):
         assert [one["rows"] for one in each] == pytest.approx([800 / size] * size, abs=2)
         assert all(one["batch norm"] == each[0]["batch norm"] for one in each)
         assert {one["threads"] for one in each} == {threads_each(size)}
+
+
+def test_two_gpus_agree_with_one_and_keep_to_themselves(torchrun, tmp_path):
+    alone = findings(tmp_path / "1")
+    assert alone.pop("each")["stopped at"] == 3
+    assert alone["resumed"] == pytest.approx(alone["weights"], abs=1e-5)
+    for rank, found in enumerate(torchrun.job(2, "on_gpus", tmp_path / "2")):
+        own = found.pop("each")
+        for name, values in alone.items():
+            assert found[name] == pytest.approx(values, abs=1e-4), name
+        assert (own["device"], own["contexts"]) == (f"cuda:{rank}", [rank])
+        assert own["reductions"] > own["blocking"] == 0
+        assert own["device waits"] == []
+        assert own["stopped at"] == 4
 
 
 def test_a_host_imports_and_partitions_once(torchrun, tmp_path):

@@ -11,7 +11,7 @@ import torch
 
 from tests.simulated import triton_launches
 from tests.simulated.streams import Allocation, DeviceFault, Event, Host, Stream, merge
-from tests.simulated.tensors import Dispatch, allow_xla_tensors
+from tests.simulated.tensors import Dispatch, allow_xla_tensors, apply_in_place, tensor_methods
 
 
 class Simulation:
@@ -190,10 +190,10 @@ class Simulation:
             stack.enter_context(mock.patch.multiple(torch.cuda, **self._cuda_functions()))
             stack.enter_context(mock.patch.multiple(threading.Thread, **self._thread_methods()))
             # A build for CUDA would go on to the driver from these.
-            stack.enter_context(mock.patch.object(torch.accelerator, "current_accelerator", lambda *_, **__: None))
-            stack.enter_context(mock.patch.object(torch.distributed, "is_nccl_available", lambda: False))
-            # `model.to` keeps its parameters' identity, as it does on CUDA.
-            stack.enter_context(mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", True))
+            stack.enter_context(mock.patch.object(torch.accelerator, "current_accelerator", return_value=None))
+            stack.enter_context(mock.patch.object(torch.distributed, "is_nccl_available", return_value=False))
+            stack.enter_context(mock.patch.multiple(torch.Tensor, **tensor_methods(self)))
+            stack.enter_context(mock.patch.object(torch.nn.Module, "_apply", apply_in_place))
             triton_launches.install(self, stack)
             stack.enter_context(self._on_this_thread())
             self._stack = stack.pop_all()

@@ -7,6 +7,7 @@ autograd refuses a CUDA tensor where there is no CUDA.
 import ctypes
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
@@ -52,19 +53,6 @@ class DeviceTensor(torch.Tensor):
     def device(self):
         return self.allocation.stream.device
 
-    def to(self, *args, **kwargs):
-        """Nothing is copied if it is on that device already."""
-
-        def translated(value):
-            if isinstance(value, str | torch.device) and torch.device(value).type == "cuda":
-                return torch.device("xla", self.gpu.resolve(value).index)
-            return value
-
-        return super().to(*map(translated, args), **{name: translated(value) for name, value in kwargs.items()})
-
-    def cuda(self, device=None, non_blocking=False):
-        return self.to(self.gpu.resolve(device))
-
     def tolist(self):
         return self.cpu().tolist()
 
@@ -85,6 +73,33 @@ class DeviceTensor(torch.Tensor):
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
         gpu = next(x.gpu for x in _tensors((args, kwargs)) if isinstance(x, DeviceTensor))
         return _run(gpu, function, args, kwargs or {})
+
+
+def tensor_methods(gpu):
+    """For tensors on the host and on the device, so that C++ never sees "cuda" as the place to go to."""
+    real_to = torch.Tensor.to
+
+    def translated(value):
+        if isinstance(value, str | torch.device) and torch.device(value).type == "cuda":
+            return torch.device("xla", gpu.resolve(value).index)
+        return value
+
+    def to(tensor, *args, **kwargs):
+        return real_to(tensor, *map(translated, args), **{name: translated(value) for name, value in kwargs.items()})
+
+    def cuda(tensor, device=None, non_blocking=False):
+        return to(tensor, gpu.resolve(device), non_blocking=non_blocking)
+
+    return {"to": to, "cuda": cuda}
+
+
+def apply_in_place(module, function, recurse=True, *, apply=torch.nn.Module._apply):
+    """`Module._apply`, such that a parameter that changes its device stays the same object, as on CUDA."""
+    with torch.no_grad():
+        own = [one for one in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(one)]
+        moves = any(function(one.new_empty(0)).device != one.device for one in own)
+    with mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", moves):
+        return apply(module, function, recurse)
 
 
 class Dispatch(TorchDispatchMode):
@@ -164,6 +179,8 @@ def _run(gpu, function, args, kwargs):
     if not is_copy and target is not None and not to_device:  # such as x.new_zeros(3, device="cpu")
         return function(*_mapped(lambda x: x.inner, args), **kwargs)
     on_host = [x for x in tensors if not isinstance(x, DeviceTensor) and (x.dim() or is_copy)]
+    if is_copy:  # DDP gets its reduced bucket back from gloo as the inner tensor
+        on_host = [x for x in on_host if not hasattr(x.untyped_storage(), "allocation")]
     may_mix = is_copy or not on_device or (name in _INDEXING and isinstance(args[0], DeviceTensor))
     if (on_host and not may_mix) or (len({x.device for x in on_device}) > 1 and not is_copy):
         raise RuntimeError(f"Expected all tensors to be on the same device, and {function} got several.")

@@ -14,7 +14,7 @@ from torch_geometric.nn import GAT, GIN, GraphSAGE
 import scalegnn as sg
 from scalegnn.hardware.memory import resident_bytes
 from scalegnn.training import limits
-from scalegnn.training.inference import ExactInference
+from scalegnn.training.inference_plan import InferencePlan
 from scalegnn.training.runs import open_run
 from tests.graphs import awkward, learnable, sage_trainer
 
@@ -101,7 +101,7 @@ def test_inference_computes_only_the_nodes_that_it_needs():
 
     data = awkward(edges=200)
     trainer = sage_trainer(data)
-    plan = ExactInference(trainer._executor, trainer.graph, torch.tensor([9]).numpy(), trainer._placement)
+    plan = InferencePlan(trainer._executor, trainer.graph, torch.tensor([9]).numpy())
     assert [size[0] for size in plan.sizes] == [len(k_hop_subgraph(9, k, data.edge_index)[0]) for k in (2, 1)]
 
 
