@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from scalegnn import algorithms, coarsening, datasets, distributed, sampling, sparse
     from scalegnn.comparison.compare import compare
     from scalegnn.datasets.sources import load
-    from scalegnn.graph.graph import Graph
     from scalegnn.planning.plan import plan
+    from scalegnn.public_graph import Graph
     from scalegnn.training.callbacks import Callback
     from scalegnn.training.result import Result
     from scalegnn.training.trainer import Trainer
@@ -37,7 +37,7 @@ __all__ = [
 # Resolved on first use: torch, PyG and Numba take seconds to import, and `scalegnn --help` needs none.
 _HOMES = {
     "Callback": "training.callbacks",
-    "Graph": "graph.graph",
+    "Graph": "public_graph",
     "Result": "training.result",
     "Trainer": "training.trainer",
     "compare": "comparison.compare",

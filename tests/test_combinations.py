@@ -13,6 +13,7 @@ import torch
 import scalegnn as sg
 from scalegnn.algorithms.models import build_model
 from scalegnn.options import MODELS, REPRESENTATIONS, SAMPLERS, TASKS, ModelOptions
+from scalegnn.public_graph import data_of
 from tests.graphs import learnable, npz_file
 from tests.processes import python
 
@@ -87,7 +88,7 @@ def test_each_pair_trains_or_is_refused_with_a_reason(case, tmp_path):
 def test_a_coarse_fp16_graph_on_s3_by_clusters_on_two_ranks_killed_and_resumed(s3, tmp_path):
     graph = sg.load(npz_file(tmp_path / "graph.npz", learnable(2000)), feature_format="fp16")
     sg.coarsening.coarsen(graph, 0.2).save(s3.url)
-    assert sg.load(s3.url)._features.format == "fp16"
+    assert data_of(sg.load(s3.url)).features.format == "fp16"
 
     def line(run):
         flags = "--sampler cluster --parts 16 --parts-per-batch 4 --hidden 16 --layers 2 --epochs 25 --nprocs 2 --json"

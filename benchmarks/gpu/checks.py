@@ -21,6 +21,7 @@ from scalegnn.kernels.priority import repeated_entries, sample_by_id
 from scalegnn.kernels.sample import sample_rows
 from scalegnn.kernels.triton_support import triton_kernels
 from scalegnn.options import SAMPLERS
+from scalegnn.public_graph import data_of
 from scalegnn.training import assembly
 
 _SOURCE = "synthetic:products:0.002"
@@ -47,7 +48,7 @@ def _close(ours: torch.Tensor, theirs: Any, tolerance: float = 1e-4) -> None:
 
 
 def _kernels(device: torch.device, triton: bool) -> None:
-    topology = sg.load(_SOURCE)._topology
+    topology = data_of(sg.load(_SOURCE)).topology
     indptr, indices, nodes = topology.indptr, topology.indices, np.arange(topology.num_nodes)
     repeats, random = repeated_entries(indptr, indices), np.random.default_rng(0)
     there = [torch.tensor(array, device=device) for array in (indptr, indices, repeats, nodes)]

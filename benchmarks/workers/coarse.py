@@ -11,6 +11,7 @@ import scalegnn as sg
 from benchmarks.workers import workload as w
 from scalegnn.algorithms.models import build_model
 from scalegnn.options import ModelOptions
+from scalegnn.public_graph import data_of
 
 
 def scores(source: str, split: str, model: str, coarsen: str, seeds: str) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def race(folder: str, goal: str, coarsen: str, steps: str, checks: str) -> dict[
     Its weights are kept after the coarse steps and at each of `checks`, and validated once the clock has stopped.
     """
     graph, marks, kept = sg.load(folder), [int(one) for one in checks.split(",")], []
-    graph._verify()
+    data_of(graph).verify()
 
     def trainer_on(graph: sg.Graph, coarsen: str, **options: Any) -> sg.Trainer:
         torch.manual_seed(0)

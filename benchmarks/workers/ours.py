@@ -12,7 +12,8 @@ from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import scalegnn as sg
 from benchmarks.workers import workload as w
-from scalegnn.sampling.partition import compute_partition, edges_inside
+from scalegnn.partitioning.partition import compute_partition, edges_inside
+from scalegnn.public_graph import data_of
 
 VERSIONS = f"scalegnn {sg.__version__}, torch {torch.__version__}"
 
@@ -91,15 +92,15 @@ def loader(folder: str) -> dict[str, Any]:
 def partition(folder: str, parts: str, method: str, keep: str | None = None) -> dict[str, Any]:
     """Uncached, and timed from the stored graph, so with the work that makes the input safe."""
     graph = sg.load(folder)
-    graph._verify()
-    compute_partition(sg.load("synthetic:products:0.001")._topology, 10, method)  # loads the compiled code
+    data_of(graph).verify()
+    compute_partition(data_of(sg.load("synthetic:products:0.001")).topology, 10, method)  # loads the compiled code
     start = time.perf_counter()
-    part_of = compute_partition(graph._topology, int(parts), method)
+    part_of = compute_partition(data_of(graph).topology, int(parts), method)
     seconds = time.perf_counter() - start
     if keep:
         np.save(keep, part_of)
     imbalance = np.bincount(part_of).max() * int(parts) / len(part_of) - 1
-    kept = edges_inside(graph._topology, part_of)
+    kept = edges_inside(data_of(graph).topology, part_of)
     return {"seconds": [seconds], "kept": kept, "imbalance": imbalance, "versions": VERSIONS}
 
 

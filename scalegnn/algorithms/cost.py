@@ -7,7 +7,7 @@ from itertools import islice
 from scalegnn.algorithms.executors import Execution, Executor
 from scalegnn.algorithms.label_spreading import LabelExecutor
 from scalegnn.algorithms.tracing import StepSize, flops, trace_step
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.options import TrainerOptions
 from scalegnn.sampling.protocol import Sampler, Schedule
 
@@ -46,7 +46,7 @@ class Cost:
     score_bytes: int  # of spreading labels
 
 
-def drawn_size(schedule: Schedule, graph: Graph, parts: int = 1) -> StepSize:
+def drawn_size(schedule: Schedule, graph: GraphData, parts: int = 1) -> StepSize:
     """The mean size of a micro-batch in an epoch's first few steps. The last may be short, so it counts only alone."""
     with closing(schedule.epoch(0, parts=parts)) as steps:
         drawn = [samples[0] for samples in islice(steps, max(1, min(_STEPS_DRAWN, len(schedule) - 1)))]
@@ -55,11 +55,13 @@ def drawn_size(schedule: Schedule, graph: Graph, parts: int = 1) -> StepSize:
     return StepSize.of([sample for sample in drawn if len(sample.seeds)] or drawn, graph.num_nodes)
 
 
-def _spreading(graph: Graph, steps: int, matrices: int) -> tuple[int, int]:
+def _spreading(graph: GraphData, steps: int, matrices: int) -> tuple[int, int]:
     return 2 * steps * graph.num_edges * graph.num_classes, matrices * 4 * graph.num_nodes * graph.num_classes
 
 
-def count_cost(executor: Executor, graph: Graph, sampler: Sampler, schedule: Schedule, options: TrainerOptions) -> Cost:
+def count_cost(
+    executor: Executor, graph: GraphData, sampler: Sampler, schedule: Schedule, options: TrainerOptions
+) -> Cost:
     time, space = executor.complexity
     spreading, scores = 0, 0
     if smoothing := options.correct_and_smooth:

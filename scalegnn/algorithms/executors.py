@@ -21,8 +21,8 @@ from scalegnn.algorithms.rowwise import rowwise_executor
 from scalegnn.algorithms.steps import has_hooks, is_plain_linear
 from scalegnn.algorithms.subgraph import SubgraphExecutor, weight_arguments
 from scalegnn.errors import OptionError
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import FeatureSource
-from scalegnn.graph.graph import Graph
 from scalegnn.progress import warn
 from scalegnn.sampling.protocol import Request
 from scalegnn.sparse.representations import Representation
@@ -40,7 +40,7 @@ class Execution:
     representation: str | None = None
     preaggregate: bool = False
 
-    def again(self, model: nn.Module, graph: Graph) -> Executor:
+    def again(self, model: nn.Module, graph: GraphData) -> Executor:
         """Another executor for a model that has had its checks and warnings."""
         if not isinstance(model, (*_KNOWN, pyg.LabelPropagation)) and not self.preaggregate:
             return SubgraphExecutor(model, Representation(self.representation or "coo"))
@@ -49,7 +49,7 @@ class Execution:
             return make_executor(model, graph, self)[0]
 
 
-def make_executor(model: nn.Module, graph: Graph, execution: Execution) -> tuple[Executor, int]:
+def make_executor(model: nn.Module, graph: GraphData, execution: Execution) -> tuple[Executor, int]:
     """The executor for `model`, and the width of its output. Lazy parameters are made here."""
     representation, preaggregate = execution.representation, execution.preaggregate
     _check_model(model, graph)
@@ -67,7 +67,7 @@ def make_executor(model: nn.Module, graph: Graph, execution: Execution) -> tuple
     if executor is None:
         executor, outputs = _by_subgraphs(model, graph, Representation(representation or "coo"))
     if executor.tables is not None and max(executor.tables.hops):
-        graph._verify("Propagating features once")
+        graph.verify("Propagating features once")
     edgeless = executor.hops is None and executor.blocks == 0
     if edgeless and representation not in (None, "csr"):
         raise OptionError(f"{type(model).__name__} has no edges in its steps, so `representation` does not apply.")
@@ -79,7 +79,7 @@ def make_executor(model: nn.Module, graph: Graph, execution: Execution) -> tuple
     return executor, outputs
 
 
-def _check_model(model: nn.Module, graph: Graph) -> None:
+def _check_model(model: nn.Module, graph: GraphData) -> None:
     if not isinstance(model, nn.Module):
         raise OptionError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for name, parameter in model.named_parameters():
@@ -91,7 +91,7 @@ def _check_model(model: nn.Module, graph: Graph) -> None:
 
 
 def _by_layers(
-    model: Any, graph: Graph, representation: Representation, preaggregate: bool
+    model: Any, graph: GraphData, representation: Representation, preaggregate: bool
 ) -> LayerwiseExecutor | None:
     executor: LayerwiseExecutor | None = rowwise_executor(model, graph)
     if executor is None:
@@ -115,21 +115,21 @@ def _by_layers(
     return executor if _stays_in_its_rows(executor, graph.num_features) else None
 
 
-def _by_subgraphs(model: nn.Module, graph: Graph, representation: Representation) -> tuple[SubgraphExecutor, int]:
+def _by_subgraphs(model: nn.Module, graph: GraphData, representation: Representation) -> tuple[SubgraphExecutor, int]:
     if representation.name != "coo":
         return SubgraphExecutor(model, representation), probe_matrix(model, graph, representation.name).shape[1]
     outputs = checked_probe(model, graph).shape[1]
-    if graph._topology.weights is not None and not weight_arguments(model):
+    if graph.topology.weights is not None and not weight_arguments(model):
         warn("The graph's edge weights are not used: the model's `forward` has no parameter named `edge_weight`.")
     return SubgraphExecutor(model, representation), outputs
 
 
-def sources_of(executor: Executor, graph: Graph) -> tuple[FeatureSource, ...]:
+def sources_of(executor: Executor, graph: GraphData) -> tuple[FeatureSource, ...]:
     """What the input layer reads. The first call propagates, if the model needs that."""
-    return (graph._features,) if executor.tables is None else executor.tables.sources
+    return (graph.features,) if executor.tables is None else executor.tables.sources
 
 
-def request_for(executor: Executor, graph: Graph, seeds: np.ndarray, seed: int) -> Request:
+def request_for(executor: Executor, graph: GraphData, seeds: np.ndarray, seed: int) -> Request:
     """What a sampler must know of the model."""
     preaggregated = executor.tables is not None and executor.hops is not None
     return Request(

@@ -14,8 +14,8 @@ from torch import nn
 
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Inputs
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
-from scalegnn.graph.graph import Graph
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 from scalegnn.options import SmoothingOptions
@@ -51,16 +51,16 @@ class LabelExecutor(nn.Module):
 class LabelSpreading:
     """Only the labels of the training split are ever read."""
 
-    def __init__(self, graph: Graph) -> None:
-        labels = graph._labels
-        if labels is None or not labels.has_classes or not graph._splits:
+    def __init__(self, graph: GraphData) -> None:
+        labels = graph.labels
+        if labels is None or not labels.has_classes or not graph.splits:
             raise OptionError(
                 "Label propagation and Correct and Smooth spread the training nodes' classes, and "
-                f"{graph.name} has {f'a {graph.task} task' if graph._splits and labels else 'none'}. Use a model alone."
+                f"{graph.name} has {f'a {graph.task} task' if graph.splits and labels else 'none'}. Use a model alone."
             )
-        graph._verify("Spreading labels")
+        graph.verify("Spreading labels")
         self._graph = graph
-        self._known = np.sort(labels.labelled(graph._splits[0]["train"]))
+        self._known = np.sort(labels.labelled(graph.splits[0]["train"]))
         self._classes = labels.read(self._known)
 
     def fingerprint(self) -> str:

@@ -11,7 +11,7 @@ from scalegnn.algorithms.linear_layers import Gcn, Gin, Sage
 from scalegnn.algorithms.stage import Layer, Size, Stage
 from scalegnn.algorithms.steps import has_hooks
 from scalegnn.graph.batch import Block
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.kernels.either import rows_of
 from scalegnn.sparse.matrix import select_rows
 from scalegnn.sparse.operators import Normalisation
@@ -53,7 +53,7 @@ class Bipartite:
         return Stage(propagate=self._propagate, edge_width=5 * widest(self._conv))
 
 
-def make_layers(convs: nn.ModuleList, graph: Graph, representation: Representation) -> list[Layer] | None:
+def make_layers(convs: nn.ModuleList, graph: GraphData, representation: Representation) -> list[Layer] | None:
     """A Layer for each convolution, or None if one of them can only run on a whole subgraph."""
     normalisation = cache(partial(Normalisation.of, graph))
 
@@ -73,7 +73,7 @@ def make_layers(convs: nn.ModuleList, graph: Graph, representation: Representati
                 return GatV2(conv, representation)
             if kind is pyg.GCNConv and aggregation is pyg.SumAggregation:
                 # On an edge_index, PyG applies `improved` only if there are edge weights.
-                fill = 2.0 if conv.improved and graph._topology.weights is not None else 1.0
+                fill = 2.0 if conv.improved and graph.topology.weights is not None else 1.0
                 factors = normalisation(fill if conv.add_self_loops else None) if conv.normalize else None
                 return Gcn(conv, representation, factors)
         return Bipartite(conv) if kind in _BIPARTITE else None

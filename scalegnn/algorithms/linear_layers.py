@@ -13,7 +13,7 @@ from scalegnn.algorithms.stage import LINEAR_COMPLEXITY, Size, Stage, projects_f
 from scalegnn.algorithms.steps import Dense, Step, is_plain_linear, unrolled
 from scalegnn.algorithms.tables import Tables
 from scalegnn.graph.batch import Block
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.sparse import operators
 from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Matrix, select_rows
@@ -75,7 +75,7 @@ class Sage(_Linear):
     def _mean(self) -> bool:
         return type(self._conv.aggr_module) is pyg.MeanAggregation
 
-    def preaggregated(self, graph: Graph) -> tuple[Preaggregated, Tables]:
+    def preaggregated(self, graph: GraphData) -> tuple[Preaggregated, Tables]:
         propagation = partial(Propagation.neighbours, graph, mean=self._mean)
         tables = Tables(graph, [1, 0] if self._conv.root_weight else [1], ("neighbours", self._mean), propagation)
         return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables
@@ -116,7 +116,7 @@ class Gcn(_Linear):
         self._normalisation = normalisation
         self._aggregate = self._product(operators.gcn, normalisation=normalisation)
 
-    def preaggregated(self, graph: Graph) -> tuple[Preaggregated, Tables]:
+    def preaggregated(self, graph: GraphData) -> tuple[Preaggregated, Tables]:
         kind = "adjacency" if self._normalisation is None else ("gcn", self._normalisation.fill)
         tables = Tables(graph, [1], kind, partial(Propagation.gcn, graph, self._normalisation))
         return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from scalegnn.algorithms.subgraph import call_model, edges_for
 from scalegnn.errors import OptionError, ScaleGNNError
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
-from scalegnn.graph.graph import Graph
 from scalegnn.kernels.csr import NO_VALUES, row_sums
 from scalegnn.kernels.priority import repeated_entries
 
@@ -61,8 +61,8 @@ def agree(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(one, other, rtol=0, atol=1e-4 * float(one.nan_to_num().abs().max()))
 
 
-def checked_probe(model: nn.Module, graph: Graph, representation: str = "coo", **quirks: bool) -> Tensor:
-    weighted = graph._topology.weights is not None
+def checked_probe(model: nn.Module, graph: GraphData, representation: str = "coo", **quirks: bool) -> Tensor:
+    weighted = graph.topology.weights is not None
     try:
         return probe(model, graph.num_features, weighted=weighted, representation=representation, **quirks)
     except ScaleGNNError:
@@ -75,10 +75,10 @@ def checked_probe(model: nn.Module, graph: Graph, representation: str = "coo", *
         ) from error
 
 
-def probe_matrix(model: nn.Module, graph: Graph, representation: str) -> Tensor:
+def probe_matrix(model: nn.Module, graph: GraphData, representation: str) -> Tensor:
     """The output of a user's module that is given a matrix, which must not change its result on such a graph."""
-    graph._verify(f"The {representation} representation for a module of your own")
-    indptr, indices = graph._topology.indptr, graph._topology.indices
+    graph.verify(f"The {representation} representation for a module of your own")
+    indptr, indices = graph.topology.indptr, graph.topology.indices
     quirks = {
         "repeats": bool(repeated_entries(indptr, indices).any()),
         "loops": bool(row_sums(indptr, indices, NO_VALUES, 0.0)[1].any()),
@@ -90,7 +90,7 @@ def probe_matrix(model: nn.Module, graph: Graph, representation: str) -> Tensor:
         same = not quirks["repeats"] or representation == "sparse-tensor"
     if not same:
         names = {"repeated edges": quirks["repeats"], "self-loops": quirks["loops"]}
-        found = [name for name, has in (names | {"edge weights": graph._topology.weights is not None}).items() if has]
+        found = [name for name, has in (names | {"edge weights": graph.topology.weights is not None}).items() if has]
         raise OptionError(
             f"The {representation} representation would change this model's result on {graph.name}"
             f"{', which has ' + ' and '.join(found) if found else ''}. A matrix holds the sum of a repeated edge's "

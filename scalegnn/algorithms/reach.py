@@ -6,12 +6,12 @@ from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.norms import needs_moments
 from scalegnn.algorithms.probes import evaluating
 from scalegnn.algorithms.stage import Size
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 
 
-def layer_nodes(executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray) -> list[np.ndarray]:
+def layer_nodes(executor: LayerwiseExecutor, graph: GraphData, nodes: np.ndarray) -> list[np.ndarray]:
     """Layer k reads the rows of entry k, and makes those of entry k + 1. All are sorted and distinct."""
-    found, topology = [nodes], graph._topology
+    found, topology = [nodes], graph.topology
     for number in reversed(range(executor.depth)):
         with evaluating(executor):
             if any(map(needs_moments, executor.stage(number, (1, 1, 1))[1])):
@@ -21,9 +21,9 @@ def layer_nodes(executor: LayerwiseExecutor, graph: Graph, nodes: np.ndarray) ->
     return found
 
 
-def layer_sizes(executor: LayerwiseExecutor, graph: Graph, nodes: list[np.ndarray]) -> list[Size]:
+def layer_sizes(executor: LayerwiseExecutor, graph: GraphData, nodes: list[np.ndarray]) -> list[Size]:
     first = int(executor.tables is not None)
     return [
-        (len(nodes[k]), len(targets), int(graph._topology.degrees(targets).sum()) if k >= first else 0)
+        (len(nodes[k]), len(targets), int(graph.topology.degrees(targets).sum()) if k >= first else 0)
         for k, targets in enumerate(nodes[1:])
     ]

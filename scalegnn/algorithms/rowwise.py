@@ -16,7 +16,7 @@ from scalegnn.algorithms.steps import Dense, Step, fuse, has_hooks, run, unrolle
 from scalegnn.algorithms.subgraph import takes_no_edges
 from scalegnn.algorithms.tables import Tables
 from scalegnn.graph.batch import Block
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.sparse.matrix import Matrix, Rows, select_rows
 from scalegnn.sparse.operators import Normalisation
 from scalegnn.sparse.propagation import Propagation
@@ -101,7 +101,7 @@ class RowwiseExecutor(LayerwiseExecutor):
         return sizes[0][1] * sum(parameter.numel() for parameter in self.model.parameters())
 
 
-def rowwise_executor(model: Any, graph: Graph) -> RowwiseExecutor | None:
+def rowwise_executor(model: Any, graph: GraphData) -> RowwiseExecutor | None:
     def normalised(hops: Sequence[int], fill: float | None) -> Tables:
         return Tables(graph, hops, ("gcn", fill), lambda: Propagation.gcn(graph, Normalisation.of(graph, fill)))
 

@@ -6,9 +6,9 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.derived import derived_matrix
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
-from scalegnn.graph.graph import Graph
 from scalegnn.kernels import products
 from scalegnn.progress import Progress
 from scalegnn.sparse.propagation import Propagation
@@ -21,7 +21,7 @@ _REVISION = 1
 class Tables:
     """P^k X for each k of `hops`, made on first use. `kind` tells this P from all others on the same graph."""
 
-    graph: Graph
+    graph: GraphData
     hops: Sequence[int]
     kind: object = None
     propagation: Callable[[], Propagation] | None = None
@@ -29,8 +29,8 @@ class Tables:
 
     @cached_property
     def sources(self) -> tuple[FeatureSource, ...]:
-        graph, found = self.graph, [self.graph._features]
-        fingerprint = cache(graph._fingerprint)
+        graph, found = self.graph, [self.graph.features]
+        fingerprint = cache(graph.fingerprint)
         propagation = cache(lambda: self.propagation and self.propagation())
 
         def fill(out: np.ndarray) -> None:

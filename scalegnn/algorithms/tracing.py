@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from scalegnn.algorithms.executors import Executor, sources_of
 from scalegnn.algorithms.stage import Size
 from scalegnn.graph.batch import Block, Sample, bare, whole
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.csr import row_of_entries
@@ -101,7 +101,12 @@ def _features_like(features: FeatureSource, rows: int) -> FeatureSource:
 
 
 def trace_step(
-    model: nn.Module, graph: Graph, size: StepSize, make: Callable[[nn.Module, Graph], Executor], *, train: bool = True
+    model: nn.Module,
+    graph: GraphData,
+    size: StepSize,
+    make: Callable[[nn.Module, GraphData], Executor],
+    *,
+    train: bool = True,
 ) -> Ledger:
     """The work of one step, forward and backward. Of `graph`, only the kinds of features and edges are used."""
     widths = {graph.num_features, *(length for parameter in model.parameters() for length in parameter.shape)}
@@ -113,16 +118,16 @@ def trace_step(
     def shrunk(count: int) -> int:
         return ledger.unit * max(count > 0, round(count / ledger.scale / ledger.unit))
 
-    weighted, sizes = graph._topology.weights is not None, [tuple(map(shrunk, block)) for block in size.blocks]
+    weighted, sizes = graph.topology.weights is not None, [tuple(map(shrunk, block)) for block in size.blocks]
     nodes = max(sizes[0][0], shrunk(min(size.graph_nodes, sum(size.blocks[0][1:]))))
     square = _block(nodes, nodes, sizes[0][2], weighted=weighted, global_rows=nodes)
     topology = Topology(square.indptr, square.indices, square.weights)
-    small = Graph(topology, _features_like(graph._features, nodes), None, [], name=graph.name)
+    small = GraphData.of(topology, _features_like(graph.features, nodes), None, [], name=graph.name)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         executor = make(copy.deepcopy(model).cpu(), small).train(train)
         if executor.tables is not None:
-            propagated = ArrayFeatures(np.ones(small._features.shape, np.float32))
-            executor.tables.sources = tuple(propagated if hop else small._features for hop in executor.tables.hops)
+            propagated = ArrayFeatures(np.ones(small.features.shape, np.float32))
+            executor.tables.sources = tuple(propagated if hop else small.features for hop in executor.tables.hops)
         seeds = np.arange(min(max(1, shrunk(size.seeds)), sizes[-1][1]))
         if executor.blocks == 0:
             sample = Sample(blocks=(bare(seeds),))

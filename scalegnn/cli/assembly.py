@@ -16,7 +16,7 @@ from scalegnn.options import (
 if TYPE_CHECKING:
     from torch import nn
 
-    from scalegnn.graph.graph import Graph
+    from scalegnn.graph.data import GraphData
 
 
 def check_together(
@@ -34,7 +34,7 @@ def check_together(
         raise OptionError(f"The {network.model} model samples no neighbours. Leave out --fanout.")
 
 
-def build_network(network: ModelOptions, graph: "Graph", seed: int) -> "nn.Module":
+def build_network(network: ModelOptions, graph: "GraphData", seed: int) -> "nn.Module":
     from scalegnn.algorithms.models import build_model
     from scalegnn.planning.workload import check_trainable
 

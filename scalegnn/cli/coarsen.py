@@ -34,6 +34,7 @@ def coarsen(
     from scalegnn.coarsening import build
     from scalegnn.datasets.sources import load
     from scalegnn.hardware.memory import PeakMemory
+    from scalegnn.public_graph import data_of
 
     if coarsening.ratio is None:
         raise OptionError("Give the share of the nodes to keep, as in --ratio 0.1.")
@@ -42,6 +43,6 @@ def coarsen(
     with quiet_stdout(), PeakMemory() as peak:
         check_graph_free(to, loading, overwrite=overwrite)
         (graph := build.coarsen(load(source, **vars(loading)), **vars(coarsening))).save(to)
-    to, summary = shown(to) if is_url(to) else to, graph._summary()
+    to, summary = shown(to) if is_url(to) else to, data_of(graph).summary()
     document = summary | {"path": to, "peak_private_bytes": peak.private}
     report(document, coarsening_lines(summary["coarsening"]) | {"stored in": to}, as_json=as_json)

@@ -32,7 +32,7 @@ def compare(
     """Train with these flags, and then with each technique in turn, and tabulate score, time and memory."""
     from scalegnn.comparison.compare import compare
     from scalegnn.comparison.results import report_path
-    from scalegnn.datasets.sources import load
+    from scalegnn.datasets.sources import load_data
     from scalegnn.display import check_plotting
 
     check_together(network, sampling, training, smoothing)
@@ -40,7 +40,7 @@ def compare(
         check_plotting()
         check_free(report_path(out), overwrite=overwrite)
     with quiet_stdout():
-        graph, options = load(source, **vars(loading)), trainer_options(training, smoothing) | vars(fitting)
+        graph, options = load_data(source, **vars(loading)), trainer_options(training, smoothing) | vars(fitting)
         model = build_network(network, graph, training.seed)
         found = compare(graph, model, variants=variants, sampler=sampling, nprocs=nprocs, **options)
     print(json.dumps(found.to_dict()) if as_json else found)

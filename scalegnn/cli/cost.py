@@ -22,17 +22,18 @@ def cost(
 ) -> None:
     """Count the FLOPs and bytes of a model and sampler on this graph, and of each representation."""
     from scalegnn.algorithms.cost import LEGEND, count_cost
-    from scalegnn.datasets.sources import load
+    from scalegnn.datasets.sources import load_data
     from scalegnn.planning.workload import Workload
     from scalegnn.progress import format_bytes
+    from scalegnn.public_graph import Graph
     from scalegnn.sparse import footprint
 
     check_together(network, sampling, training, smoothing)
     with quiet_stdout():
-        graph, options = load(source, **vars(loading)), TrainerOptions(**trainer_options(training, smoothing))
+        graph, options = load_data(source, **vars(loading)), TrainerOptions(**trainer_options(training, smoothing))
         work = Workload(build_network(network, graph, training.seed), graph, sampling, options)
         found = count_cost(work.executor, work.graph, work.sampler, work.schedule, options)
-        sizes = footprint(graph, width=network.hidden)
+        sizes = footprint(Graph(graph), width=network.hidden)
     letters = set(re.findall(r"\b\w\b", " ".join([found.time, found.space, found.batch])))
     lines: dict[str, object] = {
         "time": found.time,

@@ -12,7 +12,7 @@ from scalegnn.options import SourceOptions, TableOptions, changed, flag
 from scalegnn.urls import is_url, shown
 
 if TYPE_CHECKING:
-    from scalegnn.graph.graph import Graph
+    from scalegnn.graph.data import GraphData
 
 
 def _lines(summary: dict[str, Any]) -> dict[str, object]:
@@ -28,12 +28,12 @@ def _lines(summary: dict[str, Any]) -> dict[str, object]:
 
 def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> None:
     """Describe a graph: its size, degrees, components, homophily and classes, and what could trouble training."""
-    from scalegnn.datasets.sources import load
+    from scalegnn.datasets.sources import load_data
     from scalegnn.graph.statistics import statistics
 
     with quiet_stdout():
-        graph = load(source, **vars(loading))
-        found = graph._summary() | statistics(graph)
+        graph = load_data(source, **vars(loading))
+        found = graph.summary() | statistics(graph)
     lines = _lines(found) | (coarsening_lines(found["coarsening"]) if graph.coarsening else {})
     lines["degrees"] = "{min:,} to {max:,}, median {median:g}, mean {mean:.1f}".format(**found["degrees"])
     if found["components"] is not None:
@@ -49,7 +49,7 @@ def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> No
 
 
 def _store(
-    graph: "Graph", to: str, parts: int | None, partitioner: str, loading: SourceOptions, overwrite: bool
+    graph: "GraphData", to: str, parts: int | None, partitioner: str, loading: SourceOptions, overwrite: bool
 ) -> None:
     if is_url(to):
         from scalegnn.storage.upload import upload
@@ -58,9 +58,9 @@ def _store(
             graph, to, overwrite=overwrite, parts=parts, partitioner=partitioner, retry_seconds=loading.retry_seconds
         )
     elif parts is not None:
-        from scalegnn.sampling import reorder
+        from scalegnn.partitioning.by_parts import write_by_parts
 
-        reorder(graph, to, parts=parts, partitioner=partitioner)
+        write_by_parts(graph, Path(to).expanduser(), parts, partitioner)
 
 
 def import_(
@@ -82,7 +82,7 @@ def import_(
 ) -> None:
     """Convert a graph, or your own tables, to the stored format, which opens at once and is mapped, not loaded."""
     from scalegnn.datasets.own import import_tables
-    from scalegnn.datasets.sources import import_graph, is_table, load
+    from scalegnn.datasets.sources import import_graph, is_table, load_data
     from scalegnn.hardware.memory import PeakMemory
 
     if parts is None and partitioner != "fast":
@@ -101,8 +101,8 @@ def import_(
             graph, read = import_tables(edges, nodes, table, loading, folder)
             lines = list(summary_lines(read))
         else:
-            graph = import_graph(str(source), folder, loading) if folder else load(source, **vars(loading))
+            graph = import_graph(str(source), folder, loading) if folder else load_data(source, **vars(loading))
         _store(graph, to, parts, partitioner, loading, overwrite)
-    to, summary = shown(to) if is_url(to) else to, graph._summary()
+    to, summary = shown(to) if is_url(to) else to, graph.summary()
     document = summary | {"path": to, "peak_private_bytes": peak.private, "import": read}
     report(document, [*lines, *_lines(summary).items(), ("stored in", to)], as_json=as_json)

@@ -62,7 +62,7 @@ def report(
 
 def check_graph_free(place: str, loading: SourceOptions, *, overwrite: bool) -> None:
     if is_url(place):
-        from scalegnn.storage.stores import open_store
+        from scalegnn.storage.schemes import open_store
         from scalegnn.storage.upload import check_destination
 
         check_destination(open_store(place, loading.retry_seconds), overwrite=overwrite)

@@ -11,15 +11,15 @@ from scalegnn.options import TrainerOptions
 from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
-    from scalegnn.graph.graph import Graph
+    from scalegnn.graph.data import GraphData
     from scalegnn.training.runs import Run
 
 
-def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, caching: dict[str, Any]) -> "Graph":
+def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, caching: dict[str, Any]) -> "GraphData":
     from scalegnn.algorithms.label_spreading import LabelSpreading
     from scalegnn.coarsening.build import original_of
     from scalegnn.datasets.reencoding import encoded_like
-    from scalegnn.datasets.sources import load
+    from scalegnn.datasets.sources import load_data
 
     origin, caching = saved.origin or {}, {name: value for name, value in caching.items() if value is not None}
     if split is not None and not (saved.labels and source):
@@ -27,8 +27,8 @@ def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, ca
     if source is None and not origin:
         raise OptionError(f"{run} trained on a graph in memory. Store that with graph.save(), and pass --graph.")
     if source is None:
-        graph = load(**origin | caching | ({} if saved.labels else {"split": None}))
-        if graph._fingerprint() != saved.fingerprint:
+        graph = load_data(**origin | caching | ({} if saved.labels else {"split": None}))
+        if graph.fingerprint() != saved.fingerprint:
             raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
         if graph.coarsening is not None:
             if (original := original_of(graph)) is None:
@@ -38,11 +38,11 @@ def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, ca
         kept: dict[str, Any] = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
         kept = {name: value for name, value in kept.items() if not saved.encoding and value}
         kept |= {name: origin.get(name) for name in ("cache_dir", "cache_size") if is_url(source)}
-        graph = encoded_like(load(source, split=split, **kept | caching), saved.encoding, run)
+        graph = encoded_like(load_data(source, split=split, **kept | caching), saved.encoding, run)
         if saved.labels and saved.class_names and list(graph.class_names or ()) != saved.class_names:
             raise DataError(f"{run} spreads training labels, and {graph.name} has other classes than it had.")
-    graph._verify(None)
-    same = graph._fingerprint() == saved.fingerprint
+    graph.verify(None)
+    same = graph.fingerprint() == saved.fingerprint
     if saved.labels and same and split is None and saved.labels != LabelSpreading(graph).fingerprint():
         raise DataError(
             f"{run} predicts from its training labels, and {graph.name} has others. Say which to use, with --graph "
@@ -51,11 +51,11 @@ def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, ca
     return graph
 
 
-def _listed(path: str, graph: "Graph") -> Any:
+def _listed(path: str, graph: "GraphData") -> Any:
     from scalegnn.datasets.tables.ids import counted_names, read_nodes
     from scalegnn.graph.names import NodeNames
 
-    return read_nodes(path, graph._names or NodeNames.of(counted_names(graph.num_nodes), are_integers=True))
+    return read_nodes(path, graph.names or NodeNames.of(counted_names(graph.num_nodes), are_integers=True))
 
 
 def predict(

@@ -73,7 +73,7 @@ def _run(
     fitting: FitOptions,
 ) -> dict[str, Any]:
     """What each rank does."""
-    from scalegnn.datasets.sources import load
+    from scalegnn.datasets.sources import load_data
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.devices import peak_device_bytes
     from scalegnn.hardware.memory import PeakMemory
@@ -87,7 +87,7 @@ def _run(
         with world.together("load", steady=False):
             if out is not None:
                 world.on_first(partial(check_out, out, training, overwrite=overwrite))
-            graph = load(source, **vars(loading))
+            graph = load_data(source, **vars(loading))
             model = build_network(network, graph, training.seed)
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
         trainer = Trainer(model, graph, sampler=sampling, **trainer_options(training, smoothing))
@@ -99,7 +99,7 @@ def _run(
         "peak_private_bytes": max(round(world.sum([peak.private])[0]), result.peak_private_bytes),
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
         "peak_device_bytes": peak_device_bytes(trainer.device),
-        "storage": trainer._over_ranks(graph._traffic.counts() if graph._traffic else None),
+        "storage": trainer._over_ranks(graph.traffic.counts() if graph.traffic else None),
         "sampled_evaluation": bool(scores and (training.eval_fanout or trainer._scorer().predictor.has_sampled)),
     }
     if recipe is not None:

@@ -9,9 +9,9 @@ import numpy as np
 from scalegnn.coarsening.pooling import EdgeRows, Groups, Merged
 from scalegnn.graph.arrays import scratch_array
 from scalegnn.graph.batch import incoming
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import dense_chunks
 from scalegnn.graph.features import ArrayFeatures
-from scalegnn.graph.graph import Graph
 from scalegnn.kernels import csr, products
 from scalegnn.kernels.bisection import bisect
 from scalegnn.kernels.merging import keep_heaviest
@@ -36,9 +36,9 @@ def _pool(nodes: int, known: np.ndarray, count: int, random: np.random.Generator
     return np.sort(np.argpartition(priority, size)[:size])
 
 
-def _narrow(graph: Graph, random: np.random.Generator) -> ArrayFeatures:
+def _narrow(graph: GraphData, random: np.random.Generator) -> ArrayFeatures:
     """The features, on their main axes if they are wide. With none, random ones, which propagation makes local."""
-    features, (nodes, width) = graph._features, graph._features.shape
+    features, (nodes, width) = graph.features, graph.features.shape
     if isinstance(features, ArrayFeatures) and 0 < width <= _WIDTH:
         return features
     axes = np.eye(width, dtype=np.float32) if width <= _WIDTH else None
@@ -54,11 +54,11 @@ def _narrow(graph: Graph, random: np.random.Generator) -> ArrayFeatures:
     return ArrayFeatures(out)
 
 
-def _averaged(graph: Graph, pool: np.ndarray, x: ArrayFeatures, places: np.ndarray | None, key: int) -> np.ndarray:
+def _averaged(graph: GraphData, pool: np.ndarray, x: ArrayFeatures, places: np.ndarray | None, key: int) -> np.ndarray:
     """For each of `pool`, the mean over itself and some neighbours. With `places`, x has rows only for the pool."""
     out = scratch_array(len(pool) * x.shape[1], np.float32).reshape(len(pool), -1)
     for start in range(0, len(pool), _ROWS_AT_ONCE):
-        block = incoming(graph._topology, own := pool[start : start + _ROWS_AT_ONCE], _FANOUT, key)
+        block = incoming(graph.topology, own := pool[start : start + _ROWS_AT_ONCE], _FANOUT, key)
         indptr, indices = block.indptr, block.indices
         if places is not None:
             (indptr, indices, _), own = csr.keep_known(indptr, indices, None, places), take(places, own)
@@ -98,9 +98,9 @@ def _heavy(edges: EdgeRows) -> EdgeRows:
         first += len(counts)
 
 
-def alike(graph: Graph, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
-    pool, labels = _pool(graph.num_nodes, known, count, random), graph._labels
-    places = np.full(graph.num_nodes, -1, graph._topology.indices.dtype)
+def alike(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
+    pool, labels = _pool(graph.num_nodes, known, count, random), graph.labels
+    places = np.full(graph.num_nodes, -1, graph.topology.indices.dtype)
     places[pool] = np.arange(len(pool))
     x = _averaged(graph, pool, _narrow(graph, random), None, int(random.integers(1 << 62)))
     x = _averaged(graph, pool, ArrayFeatures(x), places, int(random.integers(1 << 62)))
@@ -114,4 +114,4 @@ def alike(graph: Graph, known: np.ndarray, count: int, random: np.random.Generat
     mapping = np.full(graph.num_nodes, -1)
     mapping[pool] = bisect(x, order, starts, _shares(np.diff(starts), count))
     groups = Groups(mapping, count)
-    return Merged(groups, edges=_heavy(groups.edges(graph._topology)))
+    return Merged(groups, edges=_heavy(groups.edges(graph.topology)))

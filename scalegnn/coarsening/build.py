@@ -4,7 +4,6 @@ import re
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,17 @@ import xxhash
 from scalegnn.coarsening import structural
 from scalegnn.coarsening.alike import alike
 from scalegnn.coarsening.pooling import pooled_labels
-from scalegnn.datasets.sources import load
+from scalegnn.datasets.sources import load_data
 from scalegnn.errors import DataError, OptionError, ScaleGNNError
 from scalegnn.files import locked, spill_folder
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.coarse import Coarsening
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.stored import graph_writer, open_stored
 from scalegnn.kernels.random import derive_key
 from scalegnn.options import CoarseningOptions
 from scalegnn.progress import say, warn
+from scalegnn.public_graph import Graph
 
 _METHODS = {
     "features": alike,
@@ -47,111 +47,112 @@ def coarsen(graph: Any, ratio: float, *, method: str = "features", seed: int = 0
             "matching" merges along heavy edges, as Graclus does. "partition" contracts the parts of a partition.
             "random" keeps random nodes, as a baseline.
     """
-    chosen, graph = CoarseningOptions(ratio=ratio, method=method, seed=seed), load(graph)
+    chosen = CoarseningOptions(ratio=ratio, method=method, seed=seed)
+    return Graph(_coarsened(load_data(graph), chosen, quiet=quiet))
+
+
+def _coarsened(graph: GraphData, chosen: CoarseningOptions, *, quiet: bool) -> GraphData:
     if chosen.ratio is None:
         raise OptionError("Give the share of the nodes to keep as `ratio`, such as 0.1.")
     if graph.coarsening is not None:
         raise OptionError(f"{graph.name} is coarse already. Coarsen its original to the ratio that you want.")
-    graph._verify("Coarsening")
-    labels, known = graph._labels, np.empty(0, np.int64)
-    if labels is not None and graph._splits:
-        known = np.sort(labels.labelled(graph._splits[0]["train"]))
-    ids, count = graph._to_ids(np.arange(graph.num_nodes)), max(1, round(chosen.ratio * graph.num_nodes))
-    identity = _REVISION, graph.name, graph._fingerprint(), checksums(ids), taught_by(graph), count, chosen
+    graph.verify("Coarsening")
+    labels, known = graph.labels, np.empty(0, np.int64)
+    if labels is not None and graph.splits:
+        known = np.sort(labels.labelled(graph.splits[0]["train"]))
+    ids, count = graph.to_ids(np.arange(graph.num_nodes)), max(1, round(chosen.ratio * graph.num_nodes))
+    identity = _REVISION, graph.name, graph.fingerprint(), checksums(ids), taught_by(graph), count, chosen
     with locked(path := spill_folder() / "coarse" / xxhash.xxh3_128_hexdigest(repr(identity).encode())):
         if (coarse := _cached(path)) is None:
             if not quiet:
-                say(f"Coarsening {graph.num_nodes:,} nodes to {count:,} by the {method} method, once.")
+                say(f"Coarsening {graph.num_nodes:,} nodes to {count:,} by the {chosen.method} method, once.")
             _write(graph, known, count, chosen, path)
-            coarse = Graph._mapped(open_stored(path))
-    assert coarse.coarsening is not None
-    coarse.coarsening = replace(coarse.coarsening, _original=coarse.coarsening._original | {"origin": graph._origin})
-    coarse._source = graph
+            coarse = GraphData.from_stored(open_stored(path))
+    coarse = coarse.with_nodes(coarsened_from=coarse.nodes.coarsened_from | {"origin": graph.origin})
+    coarse.original = graph
     return coarse
 
 
-def _cached(path: Path) -> Graph | None:
+def _cached(path: Path) -> GraphData | None:
     with suppress(ScaleGNNError):
-        (graph := Graph._mapped(open_stored(path)))._verify()
+        (graph := GraphData.from_stored(open_stored(path))).verify()
         return graph
     shutil.rmtree(path, ignore_errors=True)
     return None
 
 
-def _write(graph: Graph, known: np.ndarray, count: int, chosen: CoarseningOptions, path: Path) -> None:
+def _write(graph: GraphData, known: np.ndarray, count: int, chosen: CoarseningOptions, path: Path) -> None:
     if graph.num_nodes == 0:
         raise DataError(f"{graph.name} has no nodes.")
     start, random = time.perf_counter(), np.random.default_rng(derive_key(chosen.seed, "coarsening"))
     merged = _METHODS[chosen.method](graph, known, count, random)
     groups, labels, splits, purity = merged.groups, None, [], None
     counts, distribution = np.zeros(count, np.int64), np.empty((count, 0), np.float32)
-    if graph._labels is not None and len(known):
-        labels, counts, distribution = pooled_labels(graph._labels, known, groups)
+    if graph.labels is not None and len(known):
+        labels, counts, distribution = pooled_labels(graph.labels, known, groups)
         splits = [{"train": np.flatnonzero(counts), "valid": known[:0], "test": known[:0]}]
         if labels.has_classes:
             purity = float(np.nan_to_num(distribution).max(1) @ counts / counts.sum())
-    kept = graph._features.format  # a mean of sparse rows is less sparse, and one of codes needs finer steps
+    kept = graph.features.format  # a mean of sparse rows is less sparse, and one of codes needs finer steps
     with graph_writer(path, f"{graph.name}, coarsened", kept if kept in ("fp16", "bf16") else "fp32") as writer:
-        writer.rows(merged.edges or groups.edges(graph._topology), groups.mapping.dtype, weighted=True)
-        writer.features(groups.means(graph._features))
-        spread = groups.spread(graph._features, random)
+        writer.rows(merged.edges or groups.edges(graph.topology), groups.mapping.dtype, weighted=True)
+        writer.features(groups.means(graph.features))
+        spread = groups.spread(graph.features, random)
         report = {
             **vars(chosen),
             "nodes": [graph.num_nodes, count],
             "edges": [graph.num_edges, writer.num_edges],
-            "bytes": [graph._bytes, sum(file.stat().st_size for file in writer.folder.iterdir())],
+            "bytes": [graph.nbytes, sum(file.stat().st_size for file in writer.folder.iterdir())],
             "nodes_mapped": len(groups.members),
             "label_purity": purity,
             "seconds": time.perf_counter() - start,
         }
         coarsening = Coarsening(
-            mapping=groups.mapping[graph._to_rows(np.arange(graph.num_nodes))],
+            mapping=groups.mapping[graph.to_rows(np.arange(graph.num_nodes))],
             sizes=groups.sizes,
             label_counts=counts,
             label_distribution=distribution,
             feature_spread=spread,
             report=report,
-            _original={"origin": None, "fingerprint": graph._fingerprint(), "taught": taught_by(graph)},
         )
-        writer.coarsening(coarsening)
+        writer.coarsening(coarsening, {"origin": None, "fingerprint": graph.fingerprint(), "taught": taught_by(graph)})
         writer.finish(labels, splits)
 
 
-def taught_by(graph: Graph) -> str:
+def taught_by(graph: GraphData) -> str:
     """A hash of the training split and its labels. Under others, a coarse graph's labels would be wrong, or leak."""
-    labels, rows = graph._labels, np.sort(graph._splits[0]["train"]) if graph._splits else np.empty(0, np.int64)
+    labels, rows = graph.labels, np.sort(graph.splits[0]["train"]) if graph.splits else np.empty(0, np.int64)
     known = labels and (labels.task, labels.width, labels.class_names, checksums(labels.values[rows]))
     return xxhash.xxh3_64_hexdigest(repr((checksums(rows), known)).encode())
 
 
-def coarse_graph_for(graph: Graph, asked: Any, seed: int, *, quiet: bool) -> Graph:
+def coarse_graph_for(graph: GraphData, asked: Any, seed: int, *, quiet: bool) -> GraphData:
     """What the checked option `coarsen` names."""
     if isinstance(asked, str) and (made := re.fullmatch(rf"({'|'.join(_METHODS)}):([\d.e-]+)", asked)):
-        return coarsen(graph, float(made[2]), method=made[1], seed=seed, quiet=quiet)
-    asked = asked if isinstance(asked, Graph) else load(asked)
-    if asked.coarsening is None or not _is_original(graph, asked.coarsening):
+        return _coarsened(graph, CoarseningOptions(ratio=float(made[2]), method=made[1], seed=seed), quiet=quiet)
+    asked = load_data(asked)
+    if asked.coarsening is None or not _is_original(graph, asked):
         raise OptionError(f"`coarsen` is {asked.name}, which was not made from {graph.name} and its training labels.")
     return asked
 
 
-def _is_original(graph: Graph, coarsening: Coarsening) -> bool:
-    known = coarsening._original
-    return (graph._fingerprint(), taught_by(graph)) == (known.get("fingerprint"), known.get("taught"))
+def _is_original(graph: GraphData, coarse: GraphData) -> bool:
+    known = coarse.nodes.coarsened_from
+    return (graph.fingerprint(), taught_by(graph)) == (known.get("fingerprint"), known.get("taught"))
 
 
-def original_of(coarse: Graph) -> Graph | None:
+def original_of(coarse: GraphData) -> GraphData | None:
     """The graph that it was made from, if that can still be had."""
-    assert coarse.coarsening is not None
-    origin, problem = coarse.coarsening._original.get("origin"), "was in memory"
-    if coarse._source is None and origin:
+    origin, problem = coarse.nodes.coarsened_from.get("origin"), "was in memory"
+    if coarse.original is None and origin:
         try:
-            graph, problem = load(**origin), f"({origin['source']}) has changed, or had another split or labels"
-            coarse._source = graph if _is_original(graph, coarse.coarsening) else None
+            graph, problem = load_data(**origin), f"({origin['source']}) has changed, or had another split or labels"
+            coarse.original = graph if _is_original(graph, coarse) else None
         except (ScaleGNNError, TypeError) as error:
             problem = f"cannot be loaded ({error})"
-    if coarse._source is None:
+    if coarse.original is None:
         warn(
             f"Scores come from the original of {coarse.name}, which {problem}. To get them, train on the original "
             "with this graph as `coarsen`."
         )
-    return coarse._source
+    return coarse.original

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.sparse.tensors import to_tensor
 
 # Noise is drawn once, in a prime number of rows, and dealt anew to the nodes in each step.
@@ -22,11 +22,11 @@ _SHARE = 0.6
 
 
 class Jitter:
-    def __init__(self, graph: Graph, seed: int, device: torch.device) -> None:
+    def __init__(self, graph: GraphData, seed: int, device: torch.device) -> None:
         assert graph.coarsening is not None
         spread, sizes = (
             graph.coarsening.feature_spread,
-            graph.coarsening.sizes[graph._to_ids(np.arange(graph.num_nodes))],
+            graph.coarsening.sizes[graph.to_ids(np.arange(graph.num_nodes))],
         )
         rows = next((rows for rows in _ROWS if rows * len(spread) <= _MOST_VALUES), _ROWS[-1])
         noise = np.random.default_rng(seed).standard_normal((rows, len(spread)), np.float32) * spread * _SHARE

@@ -4,11 +4,11 @@ import numpy as np
 
 from scalegnn.coarsening.pooling import Groups, Merged
 from scalegnn.graph.arrays import scratch_array
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.merging import pair_up
 from scalegnn.kernels.sample import offsets_of
-from scalegnn.sampling.partition import compute_partition
+from scalegnn.partitioning.partition import compute_partition
 
 # A level that pairs fewer of its nodes than this, as a star does, also pairs some that are not neighbours.
 _STALLED = 0.25
@@ -36,9 +36,9 @@ def _pair_leftovers(partner: np.ndarray, favourite: np.ndarray, sizes: np.ndarra
     partner[one], partner[other] = other, one
 
 
-def matching(graph: Graph, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
+def matching(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
     """Level by level, each node joins the neighbour that lowers the normalised cut most (Dhillon et al. 2007)."""
-    level, mapping, sizes = graph._topology, np.arange(graph.num_nodes), np.ones(graph.num_nodes, np.int64)
+    level, mapping, sizes = graph.topology, np.arange(graph.num_nodes), np.ones(graph.num_nodes, np.int64)
     while (excess := len(sizes) - count) > 0:
         gains = 1 / np.abs(level.row_sums(None)[0]).clip(1e-12, 1e30)
         order = random.permutation(len(sizes))
@@ -54,11 +54,11 @@ def matching(graph: Graph, known: np.ndarray, count: int, random: np.random.Gene
     return Merged(Groups(mapping, count))
 
 
-def partition(graph: Graph, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
-    return Merged(Groups(compute_partition(graph._topology, count, "fast"), count))
+def partition(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
+    return Merged(Groups(compute_partition(graph.topology, count, "fast"), count))
 
 
-def random_nodes(graph: Graph, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
+def random_nodes(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
     """The subgraph among random nodes. Training nodes come first, or a small one could be left with no label."""
     priority, mapping = random.random(graph.num_nodes), np.full(graph.num_nodes, -1)
     priority[known] -= 1

@@ -22,10 +22,10 @@ from scalegnn.algorithms.models import build_model
 from scalegnn.checks import whole_number
 from scalegnn.comparison.results import Comparison, Row
 from scalegnn.comparison.variants import Variant, chosen_variants, sampler_name
-from scalegnn.datasets.sources import load
+from scalegnn.datasets.sources import load_data
 from scalegnn.errors import OptionError
 from scalegnn.files import spill_folder
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.options import (
@@ -88,7 +88,7 @@ def _described(value: Any) -> Any:
     return repr(value) if isinstance(value, Sampler) else jsonable(value)
 
 
-def _run(graph: Graph, variant: Variant, baseline: dict[str, Any]) -> tuple[Row, str | None]:
+def _run(graph: GraphData, variant: Variant, baseline: dict[str, Any]) -> tuple[Row, str | None]:
     """Its row, and the name of its metric."""
     changes = {name: _described(value) for name, value in variant.changes.items()}
     row = Row(name=variant.name, technique=variant.technique, changes=changes, status="skipped")
@@ -127,7 +127,9 @@ def compare(
     if isinstance(graph, nn.Module):
         raise OptionError("`compare` takes the graph first: compare(graph, model).")
     _check(options | ({} if model is None else {"model": model}))
-    graph = load(graph, **{one.name: options.pop(one.name) for one in fields(SourceOptions) if one.name in options})
+    graph = load_data(
+        graph, **{one.name: options.pop(one.name) for one in fields(SourceOptions) if one.name in options}
+    )
     check_trainable(graph, needs_features=model is None)
     if model is None:
         model = build_model(ModelOptions(), graph.num_features, graph.num_classes, options.get("seed", 0))

@@ -10,7 +10,7 @@ from torch_geometric.nn import LabelPropagation
 from scalegnn.algorithms.models import build_model
 from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import allowed_cores
 from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions
@@ -46,7 +46,7 @@ class Variant:
         return merged | ({"epochs": COMPARED_EPOCHS} if is_open else {})
 
 
-def chosen_variants(wanted: Any, graph: Graph, baseline: dict[str, Any]) -> list[Variant]:
+def chosen_variants(wanted: Any, graph: GraphData, baseline: dict[str, Any]) -> list[Variant]:
     """For the `variants` of `compare`."""
     if isinstance(wanted, Mapping):
         return [_own(str(name), changes) for name, changes in wanted.items()]
@@ -79,14 +79,14 @@ def sampler_name(sampler: Any) -> str:
     return name if isinstance(name, str) else "neighbor" if name is None else name_of(name)
 
 
-def _is_in(baseline: dict[str, Any], variant: Variant, graph: Graph) -> bool:
+def _is_in(baseline: dict[str, Any], variant: Variant, graph: GraphData) -> bool:
     if variant.technique == "sampling":
         return sampler_name(baseline.get("sampler")) == variant.name
-    held = baseline | {"feature_format": graph._features.format}
+    held = baseline | {"feature_format": graph.features.format}
     return not variant.obstacle and all(held.get(name) == value for name, value in variant.changes.items())
 
 
-def _usual(graph: Graph, baseline: dict[str, Any]) -> Iterator[Variant]:
+def _usual(graph: GraphData, baseline: dict[str, Any]) -> Iterator[Variant]:
     machine = this_machine(choose_device(baseline.get("device", "auto"), baseline["model"]))
     best = machine.precisions[-1]
     lacking = "This device has only fp32." if best == "fp32" else None
@@ -108,8 +108,8 @@ def _usual(graph: Graph, baseline: dict[str, Any]) -> Iterator[Variant]:
         yield Variant(name, "sampling", {"sampler": name})
     ranks = torch.cuda.device_count() if machine.kind == "cuda" else min(2, allowed_cores())
     yield Variant("ranks", "distributed", {"nprocs": ranks}, "There is only one device or core." if ranks < 2 else None)
-    small = "The graph is too small to stream." if graph._bytes < _LEAST_STREAMED_BYTES else None
-    yield Variant("streamed", "storage", {"cache_size": graph._bytes // 3}, small)
+    small = "The graph is too small to stream." if graph.nbytes < _LEAST_STREAMED_BYTES else None
+    yield Variant("streamed", "storage", {"cache_size": graph.nbytes // 3}, small)
     coarse, remark = {"coarsen": _COARSE_RATIO}, ""
     if not baseline.get("max_steps"):
         coarse["epochs"] = _COARSE_EPOCHS * (baseline.get("epochs") or COMPARED_EPOCHS)

@@ -7,9 +7,9 @@ import scipy.sparse
 
 from scalegnn.datasets.npz_file import NpzFile
 from scalegnn.errors import DataError
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, checked_sparse
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import find_splits
@@ -75,7 +75,7 @@ def _count_nodes(edges: np.ndarray, where: str) -> int:
     return count
 
 
-def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -> Graph:
+def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -> GraphData:
     file, where = NpzFile(path), str(path)
     edges, weights, num_nodes = _edges(file)
     x = _features(file)
@@ -89,7 +89,7 @@ def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -
             say(f"{path}: leaving out the class names, which are pickled.")
         else:
             names = file["class_names"].astype(str).ravel().tolist()
-    return Graph(
+    return GraphData.of(
         build_topology(edges, weights, num_nodes, "keep" if directed else "symmetrise", where),
         ArrayFeatures(np.empty((num_nodes, 0), np.float32)) if x is None else x,
         None if y is None else make_labels(y, num_nodes, where, task=task, class_names=names),

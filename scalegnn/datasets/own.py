@@ -11,10 +11,11 @@ import xxhash
 
 from scalegnn.errors import OptionError
 from scalegnn.files import PathLike, locked, spill_folder
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.stored import graph_writer, open_stored
 from scalegnn.options import SourceOptions, TableOptions, documented, fields, from_keywords
 from scalegnn.progress import say
+from scalegnn.public_graph import Graph
 from scalegnn.urls import is_url
 
 _LOADING = ("split", "directed", "task", "feature_format")
@@ -22,7 +23,7 @@ _LOADING = ("split", "directed", "task", "feature_format")
 
 def import_tables(
     edges: Any, nodes: Any, options: TableOptions, loading: SourceOptions, to: Path | None
-) -> tuple[Graph, dict[str, Any]]:
+) -> tuple[GraphData, dict[str, Any]]:
     """The graph, and the summary of its import. Without `to` it is kept in the cache, under a hash of its content."""
     from scalegnn.datasets.tables.importing import Import
 
@@ -35,8 +36,8 @@ def import_tables(
             key = xxhash.xxh3_128_hexdigest((path / "manifest.json").read_bytes())
             with locked(kept := spill_folder() / "graphs" / f"tables-{key}"):
                 path = kept if kept.exists() else Path(shutil.move(path, kept))
-    graph = Graph._mapped(open_stored(path))
-    graph._origin = {"source": str(path.resolve())}
+    graph = GraphData.from_stored(open_stored(path))
+    graph.origin = {"source": str(path.resolve())}
     return graph, job.summary
 
 
@@ -58,9 +59,10 @@ def from_tables(edges: Any, nodes: Any = None, *, to: PathLike | None = None, **
     if unused := options.keys() & {field.name for field in fields(SourceOptions)}:
         raise OptionError(f"`{unused.pop()}` is for `scalegnn.load`, and not for tables.")
     chosen = from_keywords(TableOptions, options)
-    graph, summary = import_tables(
+    data, summary = import_tables(
         edges, nodes, chosen, loading, None if to is None or is_url(to) else Path(to).expanduser()
     )
+    graph = Graph(data)
     if is_url(to):
         graph.save(str(to))
     for title, text in () if chosen.quiet else summary_lines(summary):

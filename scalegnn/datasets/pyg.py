@@ -8,9 +8,9 @@ from torch_geometric.data import Data, Dataset, HeteroData
 from torch_geometric.utils import to_edge_index
 
 from scalegnn.errors import DataError
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import Direction, build_topology
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, checked_sparse
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.ids import as_array
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import find_splits
@@ -41,7 +41,7 @@ def _features(x: Any, where: str) -> FeatureSource:
     return ArrayFeatures(checked_rows(as_array(x), where))
 
 
-def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction: Direction = "keep") -> Graph:
+def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction: Direction = "keep") -> GraphData:
     """The graph of a `Data`, or of a dataset that holds one. Float32 features are shared, not copied."""
     name, data = type(source).__name__, source
     if isinstance(source, Dataset):
@@ -61,7 +61,7 @@ def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction
     weights = None if weights is None else as_array(weights)
     # OGB's datasets keep their split beside the Data.
     split = source.get_idx_split() if hasattr(source, "get_idx_split") else data.to_dict()
-    return Graph(
+    return GraphData.of(
         build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index"),
         x,
         None if data.y is None else make_labels(as_array(data.y), num_nodes, f"{name}.y", task=task),

@@ -7,7 +7,7 @@ from typing import Any
 
 from scalegnn.errors import DataError, ScaleGNNError, StorageError
 from scalegnn.files import spill_folder
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 
 # Our name: PyG's class, and the arguments that follow its root.
 NAMES: dict[str, tuple[str, ...]] = {
@@ -79,7 +79,7 @@ def _screen(path: str) -> None:
         raise DataError(f"{path} is not a Planetoid file ({error}). Delete it to download it again.") from error
 
 
-def read_named(name: str, root: Path, *, directed: bool) -> Graph:
+def read_named(name: str, root: Path, *, directed: bool) -> GraphData:
     """`root` is what PyG's class takes. Only missing raw files are written to it."""
     import torch_geometric.datasets
 

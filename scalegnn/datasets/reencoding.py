@@ -6,36 +6,33 @@ import numpy as np
 
 from scalegnn.errors import DataError
 from scalegnn.graph.arrays import checksums, scratch_array
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
-from scalegnn.graph.graph import Graph
 
 
-def encoded_like(graph: Graph, wanted: dict[str, Any] | None, where: object) -> Graph:
+def encoded_like(graph: GraphData, wanted: dict[str, Any] | None, where: object) -> GraphData:
     """Each import scales by its own training nodes and lists its own categories, which a model cannot know."""
-    if wanted is None or graph._encoding == wanted:
+    if wanted is None or graph.encoding == wanted:
         return graph
     from scalegnn.datasets.tables import encoders, features
 
     theirs = encoders.read_encoders(wanted, where)
-    graph._verify("Encoding features anew")
-    if theirs[0].kind == "structure" and graph._names is not None:
-        names = graph._names.texts().take(graph._to_ids(np.arange(graph.num_nodes)))
-        raw = features.structure(graph._topology, names, with_places=features.has_places(theirs[0]))
+    graph.verify("Encoding features anew")
+    if theirs[0].kind == "structure" and graph.names is not None:
+        names = graph.names.texts().take(graph.to_ids(np.arange(graph.num_nodes)))
+        raw = features.structure(graph.topology, names, with_places=features.has_places(theirs[0]))
         chunks = features.scaled_structure(raw, np.empty(0), theirs[0])[1]
-    elif graph._encoding is None:
+    elif graph.encoding is None:
         raise DataError(
             f"{where} trained on features made from tables, and those of {graph.name} were not. Import its tables."
         )
     else:
         chunks = encoders.translated(
-            graph._features, encoders.read_encoders(graph._encoding, graph.name), theirs, graph.name
+            graph.features, encoders.read_encoders(graph.encoding, graph.name), theirs, graph.name
         )
     width, done = sum(one.width for one in theirs), 0
     rows = scratch_array(graph.num_nodes * width, np.float32).reshape(-1, width)
     for chunk in chunks:
         rows[done : done + len(chunk)] = chunk
         done += len(chunk)
-    again = graph._with(graph._labels, graph._splits)
-    again._features, again._encoding = ArrayFeatures(rows), wanted
-    again._feature_sums = {"features": checksums(rows)}
-    return again
+    return graph.with_nodes(features=ArrayFeatures(rows), encoding=wanted, feature_checksums=checksums(rows))

@@ -20,11 +20,12 @@ from scalegnn.datasets.download import download
 from scalegnn.datasets.own import from_tables
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import cache_folder, locked
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import converted
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, open_stored
 from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
 from scalegnn.progress import say
+from scalegnn.public_graph import Graph, data_of
 from scalegnn.ranks import local_size
 from scalegnn.urls import is_url, named, shown
 
@@ -52,42 +53,53 @@ def load(source: Any, **options: Any) -> Graph:
             Data or dataset, taken as it is; or PyG's (FeatureStore, GraphStore).
 
     Options (`split` may also be a dict of ids or masks under "train", "valid" and "test"):"""
-    chosen = from_keywords(SourceOptions, options)
-    found = _resolve(source, chosen)
-    graph = found if isinstance(found, Graph) else _cached(found)
-    graph = _within_cache(graph, chosen)
-    if chosen.task not in (None, graph.task):
-        graph._verify(None)
-    labels, splits = annotate((graph._labels, graph._splits), graph.num_nodes, graph.name, chosen, graph._names)
-    if not keeps_split(chosen):
-        splits = [{part: graph._to_rows(ids) for part, ids in split.items()} for split in splits]
-    graph = graph._with(labels, splits)
-    if not isinstance(source, Graph):
-        graph._origin = _origin(source, chosen)
-    elif source._origin is not None:
-        changed = _origin(source._origin["source"], chosen) or {}
-        graph._origin = source._origin | {
-            name: changed[name] for name in ("split", "task", "feature_format") if name in options
-        }
-    return graph
+    if isinstance(source, Graph) and not options:
+        return source
+    return Graph(load_data(source, **options))
 
 
 load.__doc__ = (load.__doc__ or "") + documented(SourceOptions)
 
 
-def _within_cache(graph: Graph, options: SourceOptions) -> Graph:
+def load_data(source: Any, **options: Any) -> GraphData:
+    """`load` for the other packages. It also takes a GraphData."""
+    if isinstance(source, Graph):
+        source = data_of(source)
+    if isinstance(source, GraphData) and not options:
+        return source
+    chosen = from_keywords(SourceOptions, options)
+    found = _resolve(source, chosen)
+    graph = found if isinstance(found, GraphData) else _cached(found)
+    graph = _within_cache(graph, chosen)
+    if chosen.task not in (None, graph.task):
+        graph.verify(None)
+    labels, splits = annotate((graph.labels, graph.splits), graph.num_nodes, graph.name, chosen, graph.names)
+    if not keeps_split(chosen):
+        splits = [{part: graph.to_rows(ids) for part, ids in split.items()} for split in splits]
+    graph = graph.with_nodes(labels=labels, splits=splits)
+    if not isinstance(source, GraphData):
+        graph.origin = _origin(source, chosen)
+    elif source.origin is not None:
+        changed = _origin(source.origin["source"], chosen) or {}
+        graph.origin = source.origin | {
+            name: changed[name] for name in ("split", "task", "feature_format") if name in options
+        }
+    return graph
+
+
+def _within_cache(graph: GraphData, options: SourceOptions) -> GraphData:
     """A local graph that is larger than `cache_size` is streamed like a remote one, from a copy by partition."""
-    if graph._traffic is not None or graph._bytes <= (options.cache_size or graph._bytes):
+    if graph.traffic is not None or graph.nbytes <= (options.cache_size or graph.nbytes):
         return graph
     from scalegnn.storage.remote import load_remote
     from scalegnn.storage.upload import parts_for_streaming, stored_copy
 
-    if graph._stored and graph._layout and graph._contents() == Graph._mapped(graph._stored)._contents():
-        return load_remote(str(Path(graph._stored.path).resolve()), options)
-    return load_remote(str(stored_copy(graph, None if graph._layout else parts_for_streaming(graph))), options)
+    if graph.stored and graph.layout and graph.contents() == GraphData.from_stored(graph.stored).contents():
+        return load_remote(str(Path(graph.stored.path).resolve()), options)
+    return load_remote(str(stored_copy(graph, None if graph.layout else parts_for_streaming(graph))), options)
 
 
-def import_graph(source: str, destination: Path, options: SourceOptions) -> Graph:
+def import_graph(source: str, destination: Path, options: SourceOptions) -> GraphData:
     """Like `load(source).save(destination)`, without a second copy in the cache."""
     found = _resolve(source, options)
     if isinstance(found, _Import) and not _cache_path(found).exists():
@@ -95,8 +107,10 @@ def import_graph(source: str, destination: Path, options: SourceOptions) -> Grap
             annotations = found.write(writer)
             writer.finish(*annotate(annotations, writer.num_nodes, found.name, options))
     else:
-        load(found if isinstance(found, Graph) else _cached(found), **dataclasses.asdict(options)).save(destination)
-    return Graph._mapped(open_stored(destination))
+        load_data(found if isinstance(found, GraphData) else _cached(found), **dataclasses.asdict(options)).save(
+            destination
+        )
+    return GraphData.from_stored(open_stored(destination))
 
 
 def _digest(identity: object) -> str:
@@ -108,7 +122,7 @@ def _cache_path(job: _Import) -> Path:
     return cache_folder() / "graphs" / f"{label}-{_digest((VERSION, job.identity, job.feature_format))}"
 
 
-def _cached(job: _Import) -> Graph:
+def _cached(job: _Import) -> GraphData:
     path = _cache_path(job)
     if not path.exists():
         with locked(path):
@@ -116,30 +130,23 @@ def _cached(job: _Import) -> Graph:
                 say(f"Preparing {job.name}, once, in {path}")
                 with graph_writer(path, job.name, job.feature_format) as writer:
                     writer.finish(*job.write(writer))
-    return Graph._mapped(open_stored(path))
+    return GraphData.from_stored(open_stored(path))
 
 
-def _resolve(source: Any, options: SourceOptions) -> Graph | _Import:
+def _resolve(source: Any, options: SourceOptions) -> GraphData | _Import:
     found, format = _find(source, options), options.feature_format
     if isinstance(found, _Import):
         return dataclasses.replace(found, feature_format=format)
-    if format in (None, found._features.format):
+    if format in (None, found.features.format):
         return found
-    found._verify("Another `feature_format`")
-    graph = found._with(found._labels, found._splits)
-    if found._stored is None:
-        graph._features = converted(found._features, format, found.name)
-        return graph
-
-    def write(writer: GraphWriter) -> Annotations:
-        graph._write(writer)
-        return graph._labels, graph._splits
-
-    return _Import(graph.name, graph._contents(), write, format)
+    found.verify("Another `feature_format`")
+    if found.stored is None:
+        return found.with_nodes(features=converted(found.features, format, found.name))
+    return _Import(found.name, found.contents(), found.write, format)
 
 
-def _find(source: Any, options: SourceOptions) -> Graph | _Import:
-    if isinstance(source, Graph):
+def _find(source: Any, options: SourceOptions) -> GraphData | _Import:
+    if isinstance(source, GraphData):
         return source
     if hasattr(source, "tocoo") or type(source).__module__.partition(".")[0] in (
         "networkx",
@@ -147,7 +154,7 @@ def _find(source: Any, options: SourceOptions) -> Graph | _Import:
         "polars",
         "pyarrow",
     ):
-        return from_tables(source, directed=options.directed)
+        return data_of(from_tables(source, directed=options.directed))
     if not isinstance(source, str | os.PathLike):
         from scalegnn.datasets.pyg import from_pyg
         from scalegnn.storage.pyg_stores import from_stores, is_pair
@@ -219,7 +226,7 @@ def _fetch(url: str) -> Path:
     return path
 
 
-def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
+def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     if (path / MANIFEST).exists():
@@ -230,7 +237,7 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
                 from scalegnn.storage.remote import load_remote
 
                 return load_remote(str(path.resolve()), options)
-        return Graph._mapped(open_stored(path))
+        return GraphData.from_stored(open_stored(path))
 
     # The readers need SciPy and Arrow, which a stored graph should not wait for.
     from scalegnn.datasets import npz, ogb
@@ -242,8 +249,7 @@ def _from_path(path: Path, options: SourceOptions) -> Graph | _Import:
             return read()
 
         def write(writer: GraphWriter) -> Annotations:  # so that the ranks of a host map one copy
-            (graph := read())._write(writer)
-            return graph._labels, graph._splits
+            return read().write(writer)
 
         return _Import(path.name, (_stamps([path]), settings), write)
     if path.is_file() and path.suffix.lower() == ".zip":
@@ -280,7 +286,7 @@ def _root(options: SourceOptions, default: str) -> Path:
     return Path(options.root).expanduser().resolve() if options.root else cache_folder() / "downloads" / default
 
 
-def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> Graph | _Import:
+def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> GraphData | _Import:
     root = _root(options, "ogb")
     if (folder := root / entry.name.replace("-", "_") / "raw").is_dir():  # left by ogb's own loader
         return _from_path(folder.parent, options)
@@ -301,11 +307,10 @@ def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
 
     def write(writer: GraphWriter) -> Annotations:
         graph = pyg_catalogue.read_named(name, root, directed=options.directed)
-        x = graph._features.arrays.get("features")
+        x = graph.features.arrays.get("features")
         if writer.feature_format is None and x is not None and np.count_nonzero(x) < _BAG_OF_WORDS * x.size:
             writer.feature_format = "sparse"
-        graph._write(writer)
-        return graph._labels, graph._splits
+        return graph.write(writer)
 
     return _Import(name, (options.root and root, options.directed), write)
 

@@ -40,7 +40,6 @@ class Coarsening:
     label_distribution: np.ndarray = field(repr=False)
     feature_spread: np.ndarray = field(repr=False)
     report: dict[str, Any]
-    _original: dict[str, Any] = field(repr=False)  # its "origin", if it has one, and its "fingerprint"
 
     def lift(self, values: Any, *, fill: float = float("nan")) -> "torch.Tensor":
         """A row for each original node, from one for each coarse node, such as logits or embeddings.

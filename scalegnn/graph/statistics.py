@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.kernels import structure
 
 _FEW_LABELS, _RARE = 20, 0.01
 
 
-def statistics(graph: Graph) -> dict[str, Any]:
+def statistics(graph: GraphData) -> dict[str, Any]:
     """What needs the edges is None for a remote graph, which would have to be fetched."""
-    topology, labels, is_local = graph._topology, graph._labels, graph._traffic is None
+    topology, labels, is_local = graph.topology, graph.labels, graph.traffic is None
     if is_local:
-        graph._verify()
+        graph.verify()
     degrees = np.diff(topology.indptr) if graph.num_nodes else np.zeros(1, np.int64)
     found: dict[str, Any] = dict.fromkeys(("components", "largest_component", "isolated", "self_loops", "homophily"))
     found["degrees"] = {"min": int(degrees.min()), "median": float(np.median(degrees))}
@@ -37,16 +37,16 @@ def statistics(graph: Graph) -> dict[str, Any]:
     return found | {"warnings": list(_warnings(graph, found, classes))}
 
 
-def _warnings(graph: Graph, found: dict[str, Any], classes: np.ndarray) -> Iterator[str]:
+def _warnings(graph: GraphData, found: dict[str, Any], classes: np.ndarray) -> Iterator[str]:
     if not found["labelled"]:
         yield "No node has a label, so there is nothing to train on."
     if not graph.num_features:
         yield "There are no features. Only label propagation can run."
     if (found["isolated"] or 0) > graph.num_nodes / 10:
         yield f"{found['isolated'] / graph.num_nodes:.0%} of the nodes have no neighbour: only their features can help."
-    if not graph._splits or graph._labels is None:
+    if not graph.splits or graph.labels is None:
         return
-    split = {part: graph._labels.labelled(rows) for part, rows in graph._splits[0].items()}
+    split = {part: graph.labels.labelled(rows) for part, rows in graph.splits[0].items()}
     if len(split["valid"]) < _FEW_LABELS and graph.coarsening is None:
         yield f"There are {len(split['valid'])} labelled validation nodes, too few to pick the best epoch by."
     if found["class_counts"] is None:

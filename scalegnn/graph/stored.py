@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,9 +86,9 @@ class GraphWriter:
         arrays = [map_array(self.folder, self._edges[name], _IDS, (1,)).array for name in ("indptr", "indices")]
         return Topology(*arrays)
 
-    def coarsening(self, coarsening: Coarsening) -> None:
+    def coarsening(self, coarsening: Coarsening, coarsened_from: dict[str, Any]) -> None:
         arrays = {name: self._write(name, getattr(coarsening, name)) for name in coarse.ARRAYS}
-        self._nodes["coarsening"] = {"report": coarsening.report, "original": coarsening._original, **arrays}
+        self._nodes["coarsening"] = {"report": coarsening.report, "original": coarsened_from, **arrays}
 
     def features(self, chunks: Iterator[np.ndarray]) -> None:
         """Write checked rows from one or more chunks."""
@@ -170,18 +171,19 @@ class StoredGraph:
     layout: Layout | None
     hot: Hot | None
     coarsening: Coarsening | None
+    coarsened_from: dict[str, Any]
     names: NodeNames | None
     encoding: dict[str, Any] | None
     files: dict[str, Any]  # each has `array`, `checksums` and `verify()`
     verified: bool = False
     layout_is_checked: bool = False
     traffic: Traffic | None = None  # of one that lies elsewhere
-    shortfall: str | None = None  # why its edges are not at hand
+    why_streamed: str | None = None  # why its edges are not at hand
     disk_bytes: int | None = None  # what inference may spill, if that is bounded
 
-    def reopening(self) -> tuple[Callable[..., "StoredGraph"], tuple[Any, ...]]:
+    def opener(self) -> Callable[[], "StoredGraph"]:
         """How another process gets this graph."""
-        return open_stored, (Path(self.path).resolve(),)
+        return partial(open_stored, Path(self.path).resolve())
 
     def verify(self) -> None:
         """Read everything once: checksums, then the ids, which a faulty writer could have got wrong."""
@@ -274,6 +276,7 @@ def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Store
         if kinds[0] != kinds[1] or copied.shape[0] != len(rows):
             raise ValueError("the hottest nodes are not held as the others are")
     coarsening = node_names = None
+    coarsened_from = {}
     if entry := nodes.get("ids"):
         offsets = array("id_offsets", entry["offsets"], ("int64",), rows=count + 1)
         node_names = NodeNames(offsets, array("id_text", entry["text"], ("uint8",)), bool(entry["are_integers"]))
@@ -284,7 +287,8 @@ def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Store
             )
             for name, kinds in coarse.ARRAYS.items()
         }
-        coarsening = Coarsening(**arrays, report=dict(entry["report"]), _original=dict(entry["original"]))
+        coarsening = Coarsening(**arrays, report=dict(entry["report"]))
+        coarsened_from = dict(entry["original"])
         if labels and coarsening.label_distribution.shape[1] != labels.width:
             raise ValueError("the label distribution has another width than the labels")
     return StoredGraph(
@@ -297,6 +301,7 @@ def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Store
         layout,
         hot,
         coarsening,
+        coarsened_from,
         node_names,
         nodes.get("encoding"),
         files,

@@ -70,7 +70,7 @@ def fit_to(work: Workload, machine: Machine, held: int | None = None) -> Fitted:
     if options.device_memory and (options.placement or machine.kind) in ("host", "cpu"):
         raise OptionError("`device_memory` is for a GPU, and this run is on the CPU. Use `memory`.")
     if options.placement == "device":
-        work.graph._verify("placement='device'")
+        work.graph.verify("placement='device'")
     if work.buffer_bytes:
         len(work.schedule)  # it loads the first window
     held = memory.held_bytes(machine) if held is None else held

@@ -6,8 +6,8 @@ from statistics import NormalDist
 import numpy as np
 
 from scalegnn.errors import OptionError
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.features import row_bytes
@@ -31,15 +31,15 @@ class Counts:
     seed_degrees: np.ndarray
 
     @classmethod
-    def of(cls, graph: Graph) -> "Counts":
-        topology, split = graph._topology, graph._splits[0]
+    def of(cls, graph: GraphData) -> "Counts":
+        topology, split = graph.topology, graph.splits[0]
         return cls(
             nodes=graph.num_nodes,
             edges=graph.num_edges,
             splits={part: len(ids) for part, ids in split.items()},
             edge_bytes=sum(array.nbytes for array in topology.arrays.values()),
-            feature_bytes=sum(array.nbytes for array in graph._features.arrays.values()),
-            row_bytes=row_bytes(graph._features),
+            feature_bytes=sum(array.nbytes for array in graph.features.arrays.values()),
+            row_bytes=row_bytes(graph.features),
             degrees=_binned(topology.degrees(np.arange(0, graph.num_nodes, 1 + graph.num_nodes // _MOST_SORTED))),
             seed_degrees=_binned(topology.degrees(split["train"][:: 1 + len(split["train"]) // _MOST_SORTED])),
         )
@@ -54,7 +54,7 @@ def _binned(degrees: np.ndarray) -> np.ndarray:
     return np.array([part.mean() for part in np.array_split(np.sort(degrees), min(_BINS, len(degrees)))])
 
 
-def imagined(given: CountOptions, feature_format: str | None) -> tuple[Graph, Counts]:
+def imagined(given: CountOptions, feature_format: str | None) -> tuple[GraphData, Counts]:
     """A tiny graph with the right widths, to build a model for, and the counts that it stands for."""
     nodes, edges, features = given.nodes, given.edges, given.features
     if nodes is None or edges is None or features is None:
@@ -80,7 +80,7 @@ def imagined(given: CountOptions, feature_format: str | None) -> tuple[Graph, Co
         seed_degrees=degrees,
     )
     ids = np.arange(3)
-    graph = Graph(
+    graph = GraphData.of(
         Topology(np.arange(4), np.roll(ids, 1).astype(np.int32)),
         ArrayFeatures(np.ones((3, features), np.float32)),
         Labels(ids % 2, "multiclass", given.classes or 10),

@@ -91,7 +91,7 @@ def training_bytes(work: Workload, machine: Machine, setup: Setup) -> tuple[int,
 
 def _kept_widths(work: Workload, executor: LayerwiseExecutor, part: str) -> list[int]:
     """The floats that inference keeps of each source of each layer."""
-    features, widths = work.graph._features, []
+    features, widths = work.graph.features, []
     with evaluating(executor):
         for number, size in enumerate(work.inference(part)):
             width = executor.model.hidden_channels if number else work.graph.num_features

@@ -10,10 +10,10 @@ from torch import nn
 
 from scalegnn.algorithms.models import build_model, describe_model
 from scalegnn.checks import whole_number
-from scalegnn.datasets.sources import load
+from scalegnn.datasets.sources import load_data
 from scalegnn.display import html_lines, html_table, text_table
 from scalegnn.errors import OptionError
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.memory import release_idle
@@ -137,16 +137,16 @@ def _is_default(name: str, value: Any) -> bool:
     return value is default or (isinstance(value, float) and value == default)  # a split may be an array
 
 
-def graph_or_counts(source: Any, given: CountOptions, options: SourceOptions) -> tuple[Graph, Counts | None]:
+def graph_or_counts(source: Any, given: CountOptions, options: SourceOptions) -> tuple[GraphData, Counts | None]:
     loading = {name: value for name, value in vars(options).items() if not _is_default(name, value)}
     if source is not None and changed(given):
         raise OptionError(f"Give a graph or its counts, not both. Leave out `{next(iter(changed(given)))}`.")
     if source is not None:
-        return load(source, **loading), None
+        return load_data(source, **loading), None
     if others := loading.keys() - {"feature_format"}:
         raise OptionError(f"`{others.pop()}` is for loading a graph, and there are only counts. Leave it out.")
     graph, counts = imagined(given, loading.get("feature_format"))
-    graph._origin = {"source": "SOURCE", **loading}
+    graph.origin = {"source": "SOURCE", **loading}
     return graph, counts
 
 
@@ -212,7 +212,7 @@ def _command(option: Option, machine: Machine, flags: dict[str, Any]) -> str | N
     model, sampler = describe_model(work.model, work.graph.num_features), flags_of(work.sampler)
     if model is None or sampler is None:
         return None
-    origin, settings = dict(work.given._origin or {"source": "SOURCE"}), changed(work.options)
+    origin, settings = dict(work.given.origin or {"source": "SOURCE"}), changed(work.options)
     if not all(isinstance(settings.get(name, ""), str) for name in ("optimizer", "scheduler", "coarsen")):
         return None
     if smoothing := settings.pop("correct_and_smooth", None):

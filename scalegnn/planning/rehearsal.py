@@ -21,11 +21,11 @@ _WARM_UP_STEPS, _LEAST_STEPS = 2, 2
 
 def _steps(work: Workload, parts: int, precision: Precision) -> Generator[tuple[int, bool], None, None]:
     """Take steps without end. Yield each one's seeds, and whether it ends an epoch."""
-    schedule, labels = work.schedule, work.graph._labels
+    schedule, labels = work.schedule, work.graph.labels
     assert labels is not None
     executor = work.execution.again(copy.deepcopy(work.model).cpu(), work.graph).train()
     optimizer = torch.optim.Adam(executor.parameters(), lr=0)
-    sources = [work.graph._features] * len(work.table_hops)  # they stand in for tables that are not made yet
+    sources = [work.graph.features] * len(work.table_hops)  # they stand in for tables that are not made yet
     for epoch in itertools.count():
         with closing(
             prefetched(schedule.epoch(epoch, parts=parts), work.options.prefetch * schedule.threadsafe)
@@ -44,11 +44,11 @@ def _steps(work: Workload, parts: int, precision: Precision) -> Generator[tuple[
 
 def rehearsed_epoch(work: Workload, found: Candidate) -> float | None:
     """An epoch's seconds on this CPU. None if a step does not fit, takes long, or cannot be stood in for."""
-    if not (found.fits and found.steps and found.config["placement"] == "host") or work.graph._traffic:
+    if not (found.fits and found.steps and found.config["placement"] == "host") or work.graph.traffic:
         return None
     if found.epoch_seconds > _LONGEST_STEP * found.steps:
         return None
-    if any(work.table_hops) and not isinstance(work.graph._features, ArrayFeatures):
+    if any(work.table_hops) and not isinstance(work.graph.features, ArrayFeatures):
         return None
     precision = Precision(found.config["precision"], torch.device("cpu"))
     whole = found.epoch_seconds < _SECONDS / 2 or found.steps <= _WARM_UP_STEPS + _LEAST_STEPS  # time whole epochs

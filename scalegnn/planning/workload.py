@@ -20,7 +20,7 @@ from scalegnn.algorithms.stage import Size
 from scalegnn.algorithms.tracing import StepSize, trace_step
 from scalegnn.coarsening.build import coarse_graph_for, original_of
 from scalegnn.errors import DataError, OptionError
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.kernels.ledger import Ledger, counting
 from scalegnn.options import SamplerOptions, TrainerOptions
 from scalegnn.planning.batches import Batches, estimated, hops
@@ -28,15 +28,15 @@ from scalegnn.planning.counts import Counts
 from scalegnn.sampling.adapters import Loader, is_loader
 from scalegnn.sampling.named import build_sampler, for_depth
 from scalegnn.sampling.protocol import Sampler, Schedule
-from scalegnn.storage.rotation import buffer_of, schedule_for
+from scalegnn.sampling.streaming import buffer_of, schedule_for
 
 
-def check_trainable(graph: Graph, *, needs_features: bool) -> None:
-    if graph._labels is None:
+def check_trainable(graph: GraphData, *, needs_features: bool) -> None:
+    if graph.labels is None:
         raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
     if graph.num_features == 0 and needs_features:
         raise DataError(f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz.")
-    if not graph._splits:
+    if not graph.splits:
         raise DataError(f"No node of {graph.name} has a label: all are -1 or NaN.")
 
 
@@ -47,7 +47,7 @@ class Workload:
     """
 
     def __init__(
-        self, model: nn.Module, graph: Graph, sampler: Any, options: TrainerOptions, counts: Counts | None = None
+        self, model: nn.Module, graph: GraphData, sampler: Any, options: TrainerOptions, counts: Counts | None = None
     ) -> None:
         check_trainable(graph, needs_features=not isinstance(model, LabelPropagation))
         self.given, self._asked = graph, sampler
@@ -56,7 +56,7 @@ class Workload:
                 clash = "counts" if counts else "a loader" if is_loader(sampler) else "label propagation"
                 raise OptionError(f"`coarsen` makes another graph to train on, which does not go with {clash}.")
             graph = coarse_graph_for(graph, options.coarsen, options.seed, quiet=options.quiet)
-        graph._verify(None)
+        graph.verify(None)
         self.model, self.graph, self.options = model, graph, options
         self.least_parts = 1  # of a step
         self.is_real = self._draws = counts is None
@@ -78,10 +78,10 @@ class Workload:
 
     def _weighs_edges(self) -> bool:
         """A coarse graph has a few heavy edges among many light ones, which uniform sampling would mostly miss."""
-        graph, weights = self.graph, self.graph._topology.weights
+        graph, weights = self.graph, self.graph.topology.weights
         if graph.coarsening is None or weights is None or self.executor.blocks == 0:
             return False
-        return bool(graph._shortfall) or weights.min(initial=0) >= 0
+        return bool(graph.why_streamed) or weights.min(initial=0) >= 0
 
     def _resolved(self, sampler: Any) -> Sampler:
         if isinstance(sampler, SamplerOptions):
@@ -126,8 +126,8 @@ class Workload:
         return Counts.of(self.graph)
 
     def seeds(self, part: str) -> np.ndarray:
-        assert self.graph._labels is not None
-        return np.sort(self.graph._labels.labelled(self.graph._splits[0][part]))
+        assert self.graph.labels is not None
+        return np.sort(self.graph.labels.labelled(self.graph.splits[0][part]))
 
     @cached_property
     def schedule(self) -> Schedule:

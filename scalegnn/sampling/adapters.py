@@ -50,7 +50,7 @@ class Loader:
             )
         if len(loader) == 0:
             raise OptionError("The loader has no batch. Give it input nodes, a smaller batch_size, or drop_last=False.")
-        if graph._layout is not None:
+        if graph.layout is not None:
             raise OptionError(f"{graph.name} is reordered by partition. With a loader, pass the loader's own Data.")
         if isinstance(loader, _NEIGHBOR):
             if not isinstance(loader.data, Data) or loader.data.edge_index is None:
@@ -112,7 +112,7 @@ class _NeighborBatches:
         data, size = self.loader.data, self.request.graph.num_nodes
         if "n_id" in data and not np.array_equal(as_array(data.n_id), np.arange(size)):
             raise OptionError("The Data's own `n_id` hides the loader's node ids. Give it another name.")
-        if not _same_edges(data, self.request.graph._topology):
+        if not _same_edges(data, self.request.graph.topology):
             raise OptionError("The loader's edges or edge weights are not the Trainer's. Give both the same Data.")
         if getattr(getattr(self.loader, "node_sampler", self.loader), "weight_attr", None) is not None:
             warn(
@@ -149,7 +149,7 @@ class _NeighborBatches:
         nodes = check_ids(as_array(batch.n_id), self.request.graph.num_nodes, "the loader's n_id")
         sources, targets = check_ids(as_array(batch.edge_index), len(nodes), "the loader's edge_index")
         indptr, order = group(np.ascontiguousarray(targets), len(nodes))
-        weighted = self.request.graph._topology.weights is not None
+        weighted = self.request.graph.topology.weights is not None
         weights = as_array(batch.edge_weight).astype(np.float32).ravel()[order] if weighted else None
         rows = np.flatnonzero(self._is_seed[nodes[: batch.batch_size]])
         # With the weights given, the edges' positions are not read.

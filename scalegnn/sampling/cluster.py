@@ -10,7 +10,7 @@ from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample
 from scalegnn.kernels.csr import group
 from scalegnn.options import PARTITIONERS
-from scalegnn.sampling.partition import cached_partition, edges_inside
+from scalegnn.partitioning.partition import cached_partition, edges_inside
 from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
 from scalegnn.sampling.subgraphs import InducedSchedule
 
@@ -51,12 +51,12 @@ class Cluster:
         return self.parts or -(-nodes // _NODES_PER_PART)
 
     def _schedule(self, request: Request) -> UnitSchedule:
-        graph, stored = request.graph, request.graph._layout
+        graph, stored = request.graph, request.graph.layout
         if stored is not None and self.parts in (None, stored.num_parts):
             parts, part_of = stored.num_parts, stored.part_of_rows()
         else:
             parts = self._parts(graph.num_nodes)
-            part_of = cached_partition(graph._topology, parts, self.partitioner, memory=request.memory)
+            part_of = cached_partition(graph.topology, parts, self.partitioner, memory=request.memory)
         useful = np.unique(part_of[request.seeds])
 
         def batches(epoch: int) -> list[np.ndarray]:
@@ -74,7 +74,7 @@ class PartSchedule(InducedSchedule):
         super().__init__(request)
         self._batches = batches
         self.divisible = request.layers is None  # `Sample.part` could save such a model nothing
-        topology = request.graph._topology
+        topology = request.graph.topology
         self._starts, self._nodes = group(part_of, parts)
         step_of = np.full(parts, -1, np.int32)
         for step, units in enumerate(batches(0)):

@@ -26,7 +26,7 @@ class _FullSchedule(UnitSchedule):
     def __init__(self, request: Request) -> None:
         self._seeds, self._needs_edges = request.seeds, request.layers != 0
         self._layers = request.layers
-        self._take(request.graph._topology)
+        self._take(request.graph.topology)
 
     def _take(self, topology: Topology) -> None:
         if self._needs_edges:

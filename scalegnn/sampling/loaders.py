@@ -24,9 +24,9 @@ from scalegnn.kernels.priority import sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import offsets_of, sample_rows, take
 from scalegnn.options import PARTITIONERS
+from scalegnn.partitioning.partition import cached_partition
 from scalegnn.sampling.cluster import members
 from scalegnn.sampling.frontier import grow
-from scalegnn.sampling.partition import cached_partition
 from scalegnn.sampling.subgraphs import Subgraph
 from scalegnn.sparse.matrix import select_rows
 from scalegnn.threads import prefetched

@@ -9,7 +9,7 @@ import numpy as np
 from scalegnn.checks import parse_fanout, whole_number
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample, bare, chosen_block
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.either import like
@@ -25,11 +25,11 @@ from scalegnn.sampling.subgraphs import Subgraph
 _Method = Callable[[Topology], Chooser]
 
 
-def _uniformly(graph: Graph, topology: Topology) -> Chooser:
+def _uniformly(graph: GraphData, topology: Topology) -> Chooser:
     """Draws go by the user's ids, so that storing a graph by partition does not change its batches."""
-    if graph._layout is None:
+    if graph.layout is None:
         return partial(sample_rows, topology.indptr)
-    ids = like(graph._layout.ids, topology.indptr)
+    ids = like(graph.layout.ids, topology.indptr)
     return lambda rows, fanout, key: sample_rows(topology.indptr, rows, fanout, key, take(ids, rows))
 
 
@@ -71,7 +71,7 @@ class Neighbor(_FromSeeds):
     _complexity = "n = min(N, b k^L), m = n"
 
     def _schedule(self, request: Request) -> UnitSchedule:
-        topology = request.graph._topology
+        topology = request.graph.topology
         if not self.weighted:
             return _Hops(self, request, partial(_uniformly, request.graph))
         if topology.weights is None or topology.weights.min(initial=0) < 0:
@@ -92,7 +92,7 @@ class Labor(_FromSeeds):
     _complexity = "n < min(N, b k^L), m = b k^L; choosing reads all edges of each target"
 
     def _schedule(self, request: Request) -> UnitSchedule:
-        repeats = repeated_entries(request.graph._topology.indptr, request.graph._topology.indices)
+        repeats = repeated_entries(request.graph.topology.indptr, request.graph.topology.indices)
 
         def by_id(topology: Topology) -> Chooser:
             return partial(sample_by_id, topology.indptr, topology.indices, like(repeats, topology.indptr))
@@ -121,13 +121,13 @@ class _SeedBatches(UnitSchedule):
 
     def __init__(self, sampler: _FromSeeds, request: Request, method: _Method, *, same_key: bool = False) -> None:
         self._sampler, self._request, self._method, self._same_key = sampler, request, method, same_key
-        self._topology, self._choose = request.graph._topology, method(request.graph._topology)
+        self._topology, self._choose = request.graph.topology, method(request.graph.topology)
 
     def steps(self, epoch: int) -> list[np.ndarray]:
         seeds = self._request.seeds
         if self._sampler.shuffle:
             graph = self._request.graph
-            seeds = graph._to_rows(self._request.random("shuffle", epoch).permutation(np.sort(graph._to_ids(seeds))))
+            seeds = graph.to_rows(self._request.random("shuffle", epoch).permutation(np.sort(graph.to_ids(seeds))))
         return in_batches(seeds, self._sampler.batch_size)
 
     def _chooser(self, epoch: int, step: int) -> Chooser:
@@ -174,7 +174,7 @@ class _Hops(_SeedBatches):
 
 class _Scopes(_SeedBatches):
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        topology = self._request.graph._topology
+        topology = self._request.graph.topology
         growth = grow(topology, units, self._sampler.fanout, self._chooser(epoch, step), disjoint=True)
         assert growth.owners is not None
         starts, order = group(growth.owners, len(units))

@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from scalegnn.graph.batch import Sample
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.random import derive_key
 
@@ -21,7 +21,7 @@ WHOLE = 0, 1
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    graph: Graph
+    graph: GraphData
     seeds: np.ndarray  # the distinct nodes to predict, sorted
     # The model's layers that need edges, each of which gets a block. None: the model takes one whole subgraph.
     layers: int | None

@@ -1,22 +1,11 @@
-"""Storing a graph part by part, so that a part's edges and features are each one run of bytes."""
+"""`scalegnn.sampling.reorder`."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from scalegnn.errors import OptionError
 from scalegnn.files import PathLike
-from scalegnn.graph.batch import incoming
-from scalegnn.graph.graph import Graph
-from scalegnn.graph.layout import Layout
-from scalegnn.graph.stored import graph_writer, open_stored
-from scalegnn.kernels.csr import NO_VALUES, group
-from scalegnn.kernels.sample import take
-from scalegnn.sampling.partition import cached_partition
-
-_CHUNK_ELEMENTS = 1 << 22
+from scalegnn.partitioning.by_parts import write_by_parts
+from scalegnn.public_graph import Graph, data_of
 
 
 def reorder(graph: Graph, path: PathLike, *, parts: int, partitioner: str = "fast") -> Graph:
@@ -27,27 +16,4 @@ def reorder(graph: Graph, path: PathLike, *, parts: int, partitioner: str = "fas
     """
     if not isinstance(graph, Graph):
         raise OptionError(f"`reorder` takes a Graph, not a {type(graph).__name__}. Get one from scalegnn.load.")
-    graph._verify("Partitioning")
-    topology, labels, path = graph._topology, graph._labels, Path(path).expanduser()
-    starts, order = group(cached_partition(topology, parts, partitioner), parts)
-    order = order.astype(np.int64)
-    new_row = np.empty(graph.num_nodes, topology.indices.dtype)
-    new_row[order] = np.arange(graph.num_nodes)
-    ends = np.cumsum(topology.degrees(order) + 1)
-    chunks = np.split(order, np.searchsorted(ends, np.arange(_CHUNK_ELEMENTS, ends[-1], _CHUNK_ELEMENTS)))
-
-    def edges() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        for block in (incoming(topology, nodes) for nodes in chunks):
-            weights = NO_VALUES if block.weights is None else block.weights
-            yield np.diff(block.indptr), take(new_row, block.indices), weights
-
-    with graph_writer(path, graph.name) as writer:
-        writer.rows(edges(), new_row.dtype, weighted=topology.weights is not None)
-        writer.copy_features(graph._features, order)
-        graph._write_extras(writer)
-        writer.layout(Layout(graph._to_ids(order), starts))
-        splits = [{part: new_row[rows].astype(np.int64) for part, rows in split.items()} for split in graph._splits]
-        writer.finish(labels and replace(labels, values=labels.values[order]), splits)
-    stored = Graph._mapped(open_stored(path))
-    stored._origin = {"source": str(path.resolve())}
-    return stored
+    return Graph(write_by_parts(data_of(graph), Path(path).expanduser(), parts, partitioner))

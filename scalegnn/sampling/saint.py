@@ -69,7 +69,7 @@ class Saint:
 
 class _SaintSchedule(UnitSchedule):
     def __init__(self, sampler: Saint, request: Request) -> None:
-        self._request, self._topology, self._is_seed = request, request.graph._topology, request.seed_mask()
+        self._request, self._topology, self._is_seed = request, request.graph.topology, request.seed_mask()
         size = self._topology.num_nodes
         self._budget, self._length = sampler._draws(size)
         self._steps = sampler.steps or -(-size // len(self._draw("size")))

@@ -53,7 +53,7 @@ class Subgraph:
         `topology` is the copy of the graph's that this came from, and `weights` replaces its own.
         `chances` is each edge's chance of being here, given that its target is.
         """
-        topology, nodes = topology or request.graph._topology, self.nodes
+        topology, nodes = topology or request.graph.topology, self.nodes
         if request.layers == 0:
             return Sample(blocks=(bare(nodes[rows]),), loss_weights=loss_weights)
         if weights is None and topology.weights is not None:
@@ -103,7 +103,7 @@ class InducedSchedule(UnitSchedule):
     """Each step is the subgraph among some nodes, to predict the seeds in it."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._topology, self._is_seed = request, request.graph._topology, request.seed_mask()
+        self._request, self._topology, self._is_seed = request, request.graph.topology, request.seed_mask()
 
     def move_to(self, topology: Topology) -> bool:
         if self._request.layers:

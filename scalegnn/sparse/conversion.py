@@ -9,10 +9,10 @@ import torch
 from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.edges import build_topology
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.ids import as_array
 from scalegnn.graph.topology import Topology
 from scalegnn.options import REPRESENTATIONS
+from scalegnn.public_graph import Graph, data_of
 from scalegnn.sparse.footprint import check_fits, held_bytes
 
 _FORMS = (*REPRESENTATIONS, "torch-coo", "scipy")
@@ -49,12 +49,13 @@ def convert(edges: Any, to: str, *, num_nodes: int | None = None, rows: str = "t
         raise unknown("value of rows", rows, _SIDES)
     flip = rows == "sources" and to != "coo"
     if isinstance(edges, Graph):
-        edges._verify()
-        topology, size, count = edges._topology, edges.num_nodes, edges.num_edges
+        edges = data_of(edges)
+        edges.verify()
+        topology, size, count = edges.topology, edges.num_nodes, edges.num_edges
         _check(to, size, count, topology.weights, num_nodes)
-        if not flip and edges._layout is None:
+        if not flip and edges.layout is None:
             return from_topology(topology, to)
-        edge_index, weights = edges._to_ids(topology.edge_index()), topology.weights
+        edge_index, weights = edges.to_ids(topology.edge_index()), topology.weights
     else:
         edge_index, weights, stated = _edge_list(edges, rows)
         size = stated if stated is not None else _count_nodes(edge_index, num_nodes)

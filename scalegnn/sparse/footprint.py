@@ -2,10 +2,10 @@
 
 from scalegnn.checks import whole_number
 from scalegnn.errors import BudgetError, OptionError
-from scalegnn.graph.graph import Graph
 from scalegnn.hardware.memory import available_bytes
 from scalegnn.options import REPRESENTATIONS
 from scalegnn.progress import format_bytes
+from scalegnn.public_graph import Graph, data_of
 
 # Asking the system what is free takes longer than allocating less than this.
 _ALWAYS_FITS = 1 << 24
@@ -36,7 +36,7 @@ def footprint(graph: Graph, *, width: int = 256) -> dict[str, dict[str, int]]:
     """
     if not isinstance(graph, Graph):
         raise OptionError(f"`footprint` takes a Graph, not a {type(graph).__name__}. Get one from scalegnn.load.")
-    nodes, edges, weighted = graph.num_nodes, graph.num_edges, graph._topology.weights is not None
+    nodes, edges, weighted = graph.num_nodes, graph.num_edges, data_of(graph).topology.weights is not None
     return {
         name: {
             "edges": held_bytes(name, nodes, nodes, edges, weighted=weighted),

@@ -6,7 +6,7 @@ import numpy as np
 
 from scalegnn.errors import DataError
 from scalegnn.graph.batch import Block
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.kernels import csr
 from scalegnn.kernels.either import Array, cast, full, is_tensor, lengths, like, repeat, rows_of
 from scalegnn.kernels.sample import offsets_of, take
@@ -127,11 +127,11 @@ class Normalisation:
         return self._copies[array.device]
 
     @classmethod
-    def of(cls, graph: Graph, fill: float | None) -> "Normalisation":
+    def of(cls, graph: GraphData, fill: float | None) -> "Normalisation":
         """As in PyG, a node's own last self-loop, if it has any, takes the place of the added one."""
-        degree, loop = graph._topology.row_sums(fill)
+        degree, loop = graph.topology.row_sums(fill)
         if (degree < 0).any():
-            (node,) = graph._to_ids(degree.argmin(0, keepdims=True))
+            (node,) = graph.to_ids(degree.argmin(0, keepdims=True))
             raise DataError(
                 f"Normalising divides by the square root of a node's summed edge weights, and node {node} has "
                 f"{degree.min():g}. Make the weights positive, or use a GCN with normalize=False."

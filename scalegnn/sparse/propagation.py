@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import buffers, csr, products
 from scalegnn.kernels.locality import neighbourly_order
@@ -30,23 +30,23 @@ class Propagation:
     diagonal: np.ndarray = field(default_factory=lambda: csr.NO_VALUES)
 
     @classmethod
-    def gcn(cls, graph: Graph, normalisation: Normalisation | None) -> "Propagation":
+    def gcn(cls, graph: GraphData, normalisation: Normalisation | None) -> "Propagation":
         """D^-1/2 A D^-1/2 with the normalisation's self-loops, or A itself."""
         if normalisation is None:
-            return cls(graph._topology, np.ones(graph.num_nodes, np.float32))
+            return cls(graph.topology, np.ones(graph.num_nodes, np.float32))
         factor, loop = normalisation.factor, normalisation.loop
-        return cls(graph._topology, factor, factor, csr.NO_VALUES if loop is None else loop * factor**2)
+        return cls(graph.topology, factor, factor, csr.NO_VALUES if loop is None else loop * factor**2)
 
     @classmethod
-    def weighted_mean(cls, graph: Graph) -> "Propagation":
-        return cls(graph._topology, Normalisation.of(graph, None).factor ** 2)
+    def weighted_mean(cls, graph: GraphData) -> "Propagation":
+        return cls(graph.topology, Normalisation.of(graph, None).factor ** 2)
 
     @classmethod
-    def neighbours(cls, graph: Graph, *, mean: bool) -> "Propagation":
+    def neighbours(cls, graph: GraphData, *, mean: bool) -> "Propagation":
         """The mean or sum over each node's neighbours, whatever the edges' weights."""
-        indptr = graph._topology.indptr
+        indptr = graph.topology.indptr
         counts = np.maximum(np.diff(indptr), 1).astype(np.float32)
-        return cls(Topology(indptr, graph._topology.indices), 1 / counts if mean else np.ones_like(counts))
+        return cls(Topology(indptr, graph.topology.indices), 1 / counts if mean else np.ones_like(counts))
 
     @cached_property
     def _order(self) -> np.ndarray:

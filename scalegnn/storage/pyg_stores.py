@@ -10,9 +10,9 @@ from torch_geometric.data import EdgeAttr, FeatureStore, GraphStore, TensorAttr
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.batch import incoming
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.features import ArrayFeatures, checked_rows
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.ids import as_array, select_nodes
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import KEYS, find_splits
@@ -51,7 +51,7 @@ def _edges(store: GraphStore) -> tuple[np.ndarray, int]:
     return np.stack([sources, targets]), max(first.size or [0])
 
 
-def from_stores(pair: Any, *, task: str | None, own_split: bool, cache_size: int | None) -> Graph:
+def from_stores(pair: Any, *, task: str | None, own_split: bool, cache_size: int | None) -> GraphData:
     """Edges, labels and splits are read at once. Rows of `x` are fetched as they are needed."""
     store, name, traffic = pair[0], type(pair[0]).__name__, Traffic()
     attributes = {one.attr_name: copy.copy(one) for one in store.get_all_tensor_attrs()}
@@ -95,8 +95,8 @@ def from_stores(pair: Any, *, task: str | None, own_split: bool, cache_size: int
     features = HotRows(described, fetch, topology, cache_size or available_bytes() // 4, traffic)
     labels = make_labels(get("y"), nodes, f"{name}'s y", task=task) if "y" in attributes else None
     splits = find_splits({key: get(key) for key in attributes if key in KEYS}, nodes, name) if own_split else []
-    graph = Graph(topology, features, labels, splits, name=name)
-    graph._traffic, graph._feature_sums = traffic, {"features": checksums(some)}
+    graph = GraphData.of(topology, features, labels, splits, name=name).with_nodes(feature_checksums=checksums(some))
+    graph.traffic = traffic
     return graph
 
 
@@ -110,27 +110,27 @@ class _ReadOnly:
 class GraphFeatureStore(_ReadOnly, FeatureStore):
     """`x`, and where the graph has them `y` and the three masks, under the group None."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: GraphData) -> None:
         super().__init__()
         self._graph = graph
-        self._masks = {key: np.zeros(graph.num_nodes, bool) for key in _MASKS if graph._splits}
+        self._masks = {key: np.zeros(graph.num_nodes, bool) for key in _MASKS if graph.splits}
         for key, mask in self._masks.items():
-            mask[graph._splits[0][_MASKS[key]]] = True
+            mask[graph.splits[0][_MASKS[key]]] = True
 
     def get_all_tensor_attrs(self) -> list[TensorAttr]:
-        return [TensorAttr(None, name) for name in ["x", *["y"] * bool(self._graph._labels), *self._masks]]
+        return [TensorAttr(None, name) for name in ["x", *["y"] * bool(self._graph.labels), *self._masks]]
 
     def _get_tensor(self, attr: TensorAttr) -> torch.Tensor:
         graph, index = self._graph, slice(None) if attr.index is None else attr.index
         if attr.group_name is not None or attr.attr_name not in [one.attr_name for one in self.get_all_tensor_attrs()]:
             raise KeyError(f"{graph.name} has no {attr.attr_name!r} in the group {attr.group_name!r}.")
         ids = np.arange(graph.num_nodes)[index] if isinstance(index, slice) else index
-        rows = graph._to_rows(select_nodes(ids, graph.num_nodes, "index"))
+        rows = graph.to_rows(select_nodes(ids, graph.num_nodes, "index"))
         if attr.attr_name == "y":
-            assert graph._labels is not None
-            out = graph._labels.read(rows).reshape(len(rows), *graph._labels.values.shape[1:])
+            assert graph.labels is not None
+            out = graph.labels.read(rows).reshape(len(rows), *graph.labels.values.shape[1:])
         else:
-            out = graph._features.read(rows) if attr.attr_name == "x" else self._masks[attr.attr_name][rows]
+            out = graph.features.read(rows) if attr.attr_name == "x" else self._masks[attr.attr_name][rows]
         return torch.from_numpy(out)[0 if isinstance(index, int) else slice(None)]
 
     def _get_tensor_size(self, attr: TensorAttr) -> tuple[int, ...]:
@@ -141,10 +141,10 @@ class GraphFeatureStore(_ReadOnly, FeatureStore):
 class GraphEdgeStore(_ReadOnly, GraphStore):
     """The edges, of the type None. `edge_weight` has their weights, in the order of the csc layout."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: GraphData) -> None:
         super().__init__()
-        block = incoming(graph._topology, graph._to_rows(np.arange(graph.num_nodes)))
-        self._csc = torch.from_numpy(graph._to_ids(block.indices).astype(np.int64)), torch.from_numpy(block.indptr)
+        block = incoming(graph.topology, graph.to_rows(np.arange(graph.num_nodes)))
+        self._csc = torch.from_numpy(graph.to_ids(block.indices).astype(np.int64)), torch.from_numpy(block.indptr)
         self._size = graph.num_nodes, graph.num_nodes
         self.edge_weight = None if block.weights is None else torch.from_numpy(block.weights)
 

@@ -22,8 +22,8 @@ import xxhash
 from scalegnn.errors import BudgetError, DataError
 from scalegnn.files import atomic_file, locked, parse_document, spill_folder
 from scalegnn.graph.arrays import check_entry, checksums, map_for_writing
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import SparseFeatures
-from scalegnn.graph.graph import Graph
 from scalegnn.graph.stored import FORMAT, MANIFEST, VERSION, StoredGraph, assemble
 from scalegnn.options import SourceOptions
 from scalegnn.progress import Progress, format_bytes
@@ -32,7 +32,8 @@ from scalegnn.storage.buffer import Buffer
 from scalegnn.storage.cache import Cache
 from scalegnn.storage.chunks import ChunkedArray, Mirror
 from scalegnn.storage.hot_rows import HotRows
-from scalegnn.storage.stores import Entry, FolderStore, Store, chunk_bytes, open_store, total_bytes
+from scalegnn.storage.schemes import open_store
+from scalegnn.storage.stores import Entry, FolderStore, Store, chunk_bytes, total_bytes
 from scalegnn.storage.streamed import StreamedFeatures, StreamedTopology
 from scalegnn.urls import is_url
 
@@ -58,8 +59,8 @@ class RemoteGraph(StoredGraph):
                     mirror.fill(progress.advance)
         super().verify()
 
-    def reopening(self) -> tuple[Callable[..., StoredGraph], tuple[Any, ...]]:
-        return open_remote, (self.address, self.options)
+    def opener(self) -> Callable[[], StoredGraph]:
+        return partial(open_remote, self.address, self.options)
 
 
 def read_manifest(store: Store) -> tuple[dict[str, Any], dict[str, Entry], str]:
@@ -85,8 +86,8 @@ class _Nothing:
     array: np.ndarray
 
 
-def load_remote(address: str, options: SourceOptions) -> Graph:
-    return Graph._mapped(open_remote(address, options))
+def load_remote(address: str, options: SourceOptions) -> GraphData:
+    return GraphData.from_stored(open_remote(address, options))
 
 
 def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
@@ -148,7 +149,7 @@ def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
         graph.features = StreamedFeatures(graph.features)
         graph.buffer = Buffer(graph, min(spare, _MOST_BUFFER_BYTES), folder, store)
         graph.disk_bytes = 0 if options.cache_size else None
-        graph.shortfall = (
+        graph.why_streamed = (
             f"{graph.name} takes {format_bytes(sum(sizes.values()))}, and its cache holds {format_bytes(cache.size)}"
         )
     return graph

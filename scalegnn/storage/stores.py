@@ -178,13 +178,3 @@ class FolderStore(Store):
 
     def _refusal(self, error: Exception) -> str | None:
         return f"{error.strerror}." if isinstance(error, OSError) else None
-
-
-def open_store(url: str, retry_seconds: float) -> WritableStore:
-    if url.lower().startswith(("redis://", "rediss://", "valkey://", "valkeys://")):
-        from scalegnn.storage.redis_store import RedisStore
-
-        return RedisStore(url, retry_seconds)
-    from scalegnn.storage.objects import ObjectStore
-
-    return ObjectStore(url, retry_seconds)

@@ -11,12 +11,13 @@ import xxhash
 
 from scalegnn.errors import DataError, StorageError
 from scalegnn.files import locked, spill_folder
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.stored import MANIFEST, open_stored
 from scalegnn.options import SourceOptions
 from scalegnn.progress import Progress
 from scalegnn.storage.remote import read_manifest
-from scalegnn.storage.stores import FolderStore, WritableStore, open_store, total_bytes
+from scalegnn.storage.schemes import open_store
+from scalegnn.storage.stores import FolderStore, WritableStore, total_bytes
 
 # Larger parts keep more edges, but a part is mostly of one class, and a window must mix dozens to train well.
 _PART_BYTES, _LEAST_PARTS, _LEAST_PART_NODES = 3 << 19, 256, 100
@@ -24,19 +25,19 @@ _PART_BYTES, _LEAST_PARTS, _LEAST_PART_NODES = 3 << 19, 256, 100
 _LEAST_BYTES_TO_ORDER = 16 << 20
 
 
-def parts_for_streaming(graph: Graph) -> int:
-    return min(-(-graph.num_nodes // _LEAST_PART_NODES), max(_LEAST_PARTS, graph._bytes // _PART_BYTES))
+def parts_for_streaming(graph: GraphData) -> int:
+    return min(-(-graph.num_nodes // _LEAST_PART_NODES), max(_LEAST_PARTS, graph.nbytes // _PART_BYTES))
 
 
-def stored_copy(graph: Graph, parts: int | None, partitioner: str = "fast", folder: str = "ordered") -> Path:
+def stored_copy(graph: GraphData, parts: int | None, partitioner: str = "fast", folder: str = "ordered") -> Path:
     """A stored copy on this machine, made once; with `parts`, by partition."""
-    graph._verify()
-    key = xxhash.xxh3_128_hexdigest(repr((graph.name, graph._contents(), parts, partitioner)).encode())
+    graph.verify()
+    key = xxhash.xxh3_128_hexdigest(repr((graph.name, graph.contents(), parts, partitioner)).encode())
     with locked(path := spill_folder() / folder / key):
         if not path.exists() and parts:
-            from scalegnn.sampling.reorder import reorder
+            from scalegnn.partitioning.by_parts import write_by_parts
 
-            reorder(graph, path, parts=parts, partitioner=partitioner)
+            write_by_parts(graph, path, parts, partitioner)
         elif not path.exists():
             graph.save(path)
     return path
@@ -56,12 +57,12 @@ def check_destination(store: WritableStore, *, overwrite: bool) -> set[str]:
 
 
 @contextmanager
-def _on_disk(graph: Graph, parts: int | None, partitioner: str) -> Iterator[Path]:
+def _on_disk(graph: GraphData, parts: int | None, partitioner: str) -> Iterator[Path]:
     """A copy outlives a failure, so that the next try need not make it again."""
-    stored = graph._stored
-    is_as_stored = stored and not stored.traffic and graph._contents() == Graph._mapped(stored)._contents()
+    stored = graph.stored
+    is_as_stored = stored and not stored.traffic and graph.contents() == GraphData.from_stored(stored).contents()
     if stored and is_as_stored and not parts:
-        graph._verify()
+        graph.verify()
         yield Path(stored.path)
         return
     path = stored_copy(graph, parts, partitioner, "uploads")
@@ -71,7 +72,7 @@ def _on_disk(graph: Graph, parts: int | None, partitioner: str) -> Iterator[Path
 
 
 def upload(
-    graph: Graph,
+    graph: GraphData,
     url: str,
     *,
     overwrite: bool,
@@ -86,8 +87,8 @@ def upload(
     """
     store = open_store(url, retry_seconds)
     replaced = check_destination(store, overwrite=overwrite)
-    graph._verify()
-    if parts is None and graph._layout is None and graph._bytes > _LEAST_BYTES_TO_ORDER and not hasattr(store, "rows"):
+    graph.verify()
+    if parts is None and graph.layout is None and graph.nbytes > _LEAST_BYTES_TO_ORDER and not hasattr(store, "rows"):
         parts = parts_for_streaming(graph)
     with _on_disk(graph, parts if parts != 1 else None, partitioner) as path:
         (manifest, entries, _), files = read_manifest(FolderStore(path)), open_stored(path).files

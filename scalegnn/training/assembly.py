@@ -28,6 +28,7 @@ from scalegnn.planning.machines import Machine, this_machine
 from scalegnn.planning.memory import validation_plan_bytes
 from scalegnn.planning.workload import Workload
 from scalegnn.progress import say
+from scalegnn.public_graph import data_of
 from scalegnn.sampling import Labor, Neighbor
 from scalegnn.training.callbacks import Callback, TensorBoard
 from scalegnn.training.checkpoints import Checkpoints
@@ -73,8 +74,9 @@ class Assembly:
         limit_threads()
         with self._world.together("Trainer", steady=False):
             self.graph = load(graph)
+            self._data = data_of(self.graph)
             with self._preprocessing.section("all" if chosen.coarsen is not None else None):
-                work = Workload(model, self.graph, sampler, chosen)
+                work = Workload(model, self._data, sampler, chosen)
             check_options(work)
             self._outputs = work.outputs
             self.device = choose_device(chosen.device if work.executor.trains else "cpu", model, ranks.local_rank())
@@ -97,7 +99,7 @@ class Assembly:
                 )
             self._set_up_model(work)
             self._train_on(work)
-            if (self._checkpoints or self.graph._traffic) and self._executor.trains:
+            if (self._checkpoints or self._data.traffic) and self._executor.trains:
                 self._identity["training"] |= identity_of_objects(self._optimization, self._metric, loss)
             if self._checkpoints and (saved := self._checkpoints.saved):
                 self._check_resumable(saved)
@@ -132,7 +134,7 @@ class Assembly:
             picked = automatic(work, self._machine()) if world.rank == 0 else work
             choices = world.first(choices_of(picked, self.device, "", 1, 0))
             work = picked if world.rank == 0 else with_choices(work, choices, self.device, world.size)
-        if self._checkpoints or world.size > 1 or self.graph._traffic:
+        if self._checkpoints or world.size > 1 or self._data.traffic:
             self._identity = identity_of(work)
             for other in world.every(self._identity):
                 check_same(self._identity, other, "Another rank", "Give every rank the same.")
@@ -160,15 +162,15 @@ class Assembly:
         self._work, self._executor, self._sampler, self._schedule = work, work.executor, work.sampler, work.schedule
         setup = self._setup = checked(fitted := fit_to(work, self._machine()))
         self._spare_bytes = self._memory and self._memory - fitted.least_host_bytes
-        self._placement = Placement(graph._topology)
+        self._placement = Placement(graph.topology)
         if setup.placement != "host":
             self._placement = DevicePlacement(
-                graph._topology, self.device, setup.placement, setup.cached_rows, chosen.device_memory
+                graph.topology, self.device, setup.placement, setup.cached_rows, chosen.device_memory
             )
         self._feed = Feed(work.executor, graph, self._placement, self._task, self._schedule, chosen)
         self._stepper = Stepper(self, setup.accumulate)
         self._scorers = [Scorer(graph, self._task, self._predictor_on(work, self._placement))] + [
-            one for one in self._scorers if one.graph is self.graph is not graph
+            one for one in self._scorers if one.graph is self._data is not graph
         ]
         if chosen.eval_fanout:  # refuse a wrong depth now, not after an epoch
             self._scorers[0].predictor.schedule(self._task.training_seeds, chosen.eval_fanout)
@@ -197,9 +199,9 @@ class Assembly:
     def _scorer(self) -> Scorer:
         """Scores come from the original of a coarse graph, which is opened only when one is wanted."""
         if (work := self._work.original) is None:
-            raise OptionError(f"Scores come from the original of {self.graph.name}, which is not at hand.")
+            raise OptionError(f"Scores come from the original of {self._data.name}, which is not at hand.")
         if all(one.graph is not work.graph for one in self._scorers):
-            predictor = self._predictor_on(work, passing_placement(work.graph._topology, self.device))
+            predictor = self._predictor_on(work, passing_placement(work.graph.topology, self.device))
             self._scorers.append(Scorer(work.graph, self._task_on(work.graph), predictor))
         return next(one for one in self._scorers if one.graph is work.graph)
 
@@ -209,7 +211,7 @@ class Assembly:
     @property
     def _predictor(self) -> Predictor:
         """For the graph that the Trainer was given."""
-        return (next((one for one in self._scorers if one.graph is self.graph), None) or self._scorer()).predictor
+        return (next((one for one in self._scorers if one.graph is self._data), None) or self._scorer()).predictor
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:

@@ -17,7 +17,7 @@ from scalegnn.options import FitOptions, changed
 from scalegnn.planning.workload import Workload
 from scalegnn.progress import warn
 from scalegnn.sampling import Neighbor
-from scalegnn.storage.rotation import schedule_for
+from scalegnn.sampling.streaming import schedule_for
 from scalegnn.training.limits import check_ending
 from scalegnn.training.optimization import Optimization
 from scalegnn.training.result import Result
@@ -107,23 +107,23 @@ def warn_of_lost_edges(work: Workload) -> None:
     if (kept := work.schedule.facts.get("edges_in_window", 1)) < 0.5 and work.executor.blocks != 0:
         advice = (
             "Raise `cache_size`."
-            if work.graph._layout
+            if work.graph.layout
             else "`scalegnn import --to URL` stores it by partition, which keeps more."
         )
-        warn(f"{work.graph._shortfall}, and the nodes at hand keep only {kept:.0%} of their edges. {advice}")
+        warn(f"{work.graph.why_streamed}, and the nodes at hand keep only {kept:.0%} of their edges. {advice}")
     elif (
-        work.graph._layout
+        work.graph.layout
         and (parts := work.schedule.facts.get("parts_in_window", _LEAST_PARTS_MIXED)) < _LEAST_PARTS_MIXED
     ):
         warn(
-            f"{work.graph._shortfall}, so a batch draws on only {max(1, parts)} parts, and may lack most classes. That "
-            "slows learning. Raise `cache_size`."
+            f"{work.graph.why_streamed}, so a batch draws on only {max(1, parts)} parts, and may lack most classes. "
+            "That slows learning. Raise `cache_size`."
         )
 
 
 def warn_of_direction(work: Workload) -> None:
     seeds = work.seeds("train")
-    alone = np.count_nonzero(work.graph._topology.degrees(seeds) == 0)
+    alone = np.count_nonzero(work.graph.topology.degrees(seeds) == 0)
     if 2 * alone > len(seeds) and not takes_no_edges(work.model):
         warn(
             f"{alone} of the {len(seeds)} training nodes have no incoming edge. Messages flow from source to "

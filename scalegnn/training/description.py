@@ -30,7 +30,7 @@ def announcement(trainer: "Trainer") -> Iterator[str]:
         yield f"{where}{threads}, in {setup}; inference in chunks of {chunk}."
     if "windows" in (facts := trainer._schedule.facts):
         yield (
-            f"{graph._shortfall}: an epoch goes through {facts['windows']:,} windows of parts, with "
+            f"{graph.why_streamed}: an epoch goes through {facts['windows']:,} windows of parts, with "
             f"{facts['resident_nodes']:,} hot nodes in each, and keeps about "
             f"{facts['edges_in_window']:.0%} of the edges."
         )
@@ -42,11 +42,11 @@ def announcement(trainer: "Trainer") -> Iterator[str]:
 
 
 def configuration(trainer: "Trainer", fit: FitOptions | None) -> dict[str, Any]:
-    graph, sampler = trainer.graph, trainer._sampler
+    graph, sampler = trainer._data, trainer._sampler
     rebuilt = describe_model(trainer.model, graph.num_features)
     return jsonable(
         {
-            "graph": graph._summary() | {"origin": graph._origin},
+            "graph": graph.summary() | {"origin": graph.origin},
             "model": {
                 "class": type(trainer.model).__name__,
                 "outputs": trainer._outputs,

@@ -14,7 +14,7 @@ import torch
 
 from scalegnn.errors import OptionError
 from scalegnn.files import atomic_file
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.training.prediction import Predictor
 from scalegnn.training.tasks import probabilities
 from scalegnn.urls import is_url
@@ -91,7 +91,7 @@ def _write_parquet(tables: Iterator[Any], path: Path) -> None:
 def write_predictions(
     path: Path,
     predictor: Predictor,
-    graph: Graph,
+    graph: GraphData,
     nodes: np.ndarray | None,
     *,
     task: str,
@@ -103,7 +103,7 @@ def write_predictions(
     """One row a node: `id`, `prediction`, a score for each class or target, then any embedding. Returns the rows."""
     hidden = predictor.embed_ids(nodes, show=show) if embeddings else None
     logits = predictor.predict_ids(nodes, None, show=show)
-    ids = pa.array(np.arange(graph.num_nodes)) if graph._names is None else graph._names.typed()
+    ids = pa.array(np.arange(graph.num_nodes)) if graph.names is None else graph.names.typed()
     tables = _tables(
         ids if nodes is None else ids.take(nodes),
         task,

@@ -13,8 +13,8 @@ import torch
 from scalegnn.algorithms.executors import Executor, sources_of
 from scalegnn.coarsening.jitter import Jitter
 from scalegnn.graph.batch import Batch, Inputs, Sample, bare
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import RemoteFeatures
-from scalegnn.graph.graph import Graph
 from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.either import is_tensor, to_host
@@ -26,13 +26,13 @@ from scalegnn.threads import prefetched
 from scalegnn.training.tasks import NodeTask
 
 
-def placed_sources(executor: Executor, graph: Graph, placement: Placement) -> list[Any]:
+def placed_sources(executor: Executor, graph: GraphData, placement: Placement) -> list[Any]:
     return [placement.source(source) for source in sources_of(executor, graph)]
 
 
 def fetch(
     executor: Executor,
-    graph: Graph,
+    graph: GraphData,
     placement: Placement,
     sample: Sample,
     change: Callable[[Any], Any] = lambda source: source,
@@ -49,7 +49,7 @@ class Feed:
     def __init__(
         self,
         executor: Executor,
-        graph: Graph,
+        graph: GraphData,
         placement: Placement,
         task: NodeTask,
         schedule: Schedule,
@@ -59,7 +59,7 @@ class Feed:
         self.schedule, self._prefetch = schedule, options.prefetch if schedule.threadsafe else 0
         self._seed, self._jitter = options.seed, None
         # Propagated tables have lost their noise on the original graph too.
-        if graph.coarsening and options.jitter and graph.coarsening.feature_spread.any() and not graph._shortfall:
+        if graph.coarsening and options.jitter and graph.coarsening.feature_spread.any() and not graph.why_streamed:
             self._jitter = Jitter(graph, options.seed, placement.device) if executor.tables is None else None
         self._is_ready = False
 
@@ -78,7 +78,7 @@ class Feed:
                 if not is_out_of_memory(error):
                     raise
                 reason = str(error)
-            self.schedule.move_to(self._graph._topology)
+            self.schedule.move_to(self._graph.topology)
             shrunk = may_shrink and placement.shrink()
             release_all(placement.device)
             if not shrunk:
@@ -103,7 +103,7 @@ class Feed:
         soft, counted = self._task.pooled(rows)
         weights = counted if weights is None else weights if counted is None else weights * counted
         return Batch(
-            seeds=torch.tensor(self._graph._to_ids(rows), dtype=torch.int64),
+            seeds=torch.tensor(self._graph.to_ids(rows), dtype=torch.int64),
             y=move(y.numpy()),
             weight=None if weights is None else move(weights),
             _sample=sample,
@@ -144,7 +144,7 @@ class Feed:
         self, steps: Iterator[list[Sample]], parts: int, keys: Iterator[int]
     ) -> Iterator[tuple[list[Batch], Any]]:
         placement = self._placement
-        ahead = placement.name != "host" or isinstance(self._graph._features, RemoteFeatures)
+        ahead = placement.name != "host" or isinstance(self._graph.features, RemoteFeatures)
         for key in keys:
             with placement.aside():
                 if (samples := next(steps, None)) is None:

@@ -134,7 +134,7 @@ class Fit:
         try:
             yield
         except (StorageError, DataError, RuntimeError) as error:
-            if trainer.graph._traffic is None or (isinstance(error, RuntimeError) and trainer._world.size == 1):
+            if trainer._data.traffic is None or (isinstance(error, RuntimeError) and trainer._world.size == 1):
                 raise
             if trainer._world.rank or not self._at.steps:
                 raise
@@ -196,7 +196,7 @@ class Fit:
             epoch.traffic = {name: after[name] - before[name] for name in after}
 
     def _traffic(self) -> dict[str, float] | None:
-        traffic = self._trainer.graph._traffic
+        traffic = self._trainer._data.traffic
         return traffic.counts() if traffic else None
 
     def _count(self, pending: list[Step], epoch: OpenEpoch, watch: Stopwatch) -> None:

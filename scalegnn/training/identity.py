@@ -39,10 +39,10 @@ def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
         (name, type(part).__name__, [getattr(part, key, None) for key in ("p", "dropout", "aggr", "heads")])
         for name, part in model.named_modules()
     ]
-    split, labels = work.given._splits[0], work.given._labels  # those that scores come from
+    split, labels = work.given.splits[0], work.given.labels  # those that scores come from
     assert labels is not None
     hashed = (
-        graph._fingerprint(),
+        graph.fingerprint(),
         checksums(labels.values),
         [checksums(split[part]) for part in ("train", "valid")],
         (shapes, None if built else re.sub(r"0x\w+", "", repr(jsonable(settings)))),

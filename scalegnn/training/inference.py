@@ -21,8 +21,8 @@ from scalegnn.algorithms.stage import Stage
 from scalegnn.algorithms.steps import Step, run
 from scalegnn.distributed.world import ALONE, World
 from scalegnn.graph.batch import Block, bare, incoming
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import FeatureSource
-from scalegnn.graph.graph import Graph
 from scalegnn.hardware.features import CachedFeatures, DeviceFeatures
 from scalegnn.hardware.placement import Placement
 from scalegnn.hardware.workspace import Workspace
@@ -47,7 +47,12 @@ class ExactInference:
     """One pass through a plan. Make and run it in evaluation mode."""
 
     def __init__(
-        self, executor: LayerwiseExecutor, graph: Graph, plan: InferencePlan, placement: Placement, world: World = ALONE
+        self,
+        executor: LayerwiseExecutor,
+        graph: GraphData,
+        plan: InferencePlan,
+        placement: Placement,
+        world: World = ALONE,
     ) -> None:
         self._world = world
         self._executor, self._graph, self._plan, self._placement = executor, graph, plan, placement
@@ -129,7 +134,7 @@ class ExactInference:
         If the rows were picked from `among` more, a rank's lie anywhere, and zeros stand in for the others'.
         """
         world = self._sharing(among or count)
-        placement = Placement(self._graph._topology) if last else self._placement
+        placement = Placement(self._graph.topology) if last else self._placement
         whole: list[Any] = []
         for rows, parts in chunks:
             if not whole:
@@ -194,7 +199,7 @@ class ExactInference:
             ("keeps blocks", number),
             lambda: (
                 plan.is_kept
-                and not (edges_on_device or self._graph._shortfall)
+                and not (edges_on_device or self._graph.why_streamed)
                 and placement.may_keep(self._space, per_edge * sum(size[2] for size in self.sizes))
             ),
         )
@@ -226,13 +231,13 @@ class ExactInference:
 
     def _positions(self, sources: np.ndarray, *, on_device: bool) -> Array:
         """For each node of `sources`, its row."""
-        position = np.empty(self._graph.num_nodes, self._graph._topology.indices.dtype)
+        position = np.empty(self._graph.num_nodes, self._graph.topology.indices.dtype)
         position[sources] = np.arange(len(sources))
         return self._placement.move(position) if on_device else position
 
     def _cuts(self, targets: np.ndarray, per_row: int, per_edge: int) -> list[slice]:
         """This rank's targets, in runs that each fit in a chunk."""
-        ends = np.cumsum(self._graph._topology.degrees(targets) * per_edge + self._row_bytes + per_row)
+        ends = np.cumsum(self._graph.topology.degrees(targets) * per_edge + self._row_bytes + per_row)
         (start, stop), cuts = self._own(len(targets)).indices(len(targets))[:2], []
         while start < stop:
             limit = (ends[start - 1] if start else 0) + self._chunk_bytes

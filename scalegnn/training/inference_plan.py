@@ -7,7 +7,7 @@ import numpy as np
 
 from scalegnn.algorithms.layerwise import LayerwiseExecutor
 from scalegnn.algorithms.reach import layer_nodes, layer_sizes
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.locality import neighbourly_order
 
@@ -19,7 +19,9 @@ _LEAST_NODES_TO_ORDER = 100_000
 class InferencePlan:
     """For computing `wanted`, which are sorted and distinct. Only one that is `kept` remembers its parts."""
 
-    def __init__(self, executor: LayerwiseExecutor, graph: Graph, wanted: np.ndarray, *, kept: bool = False) -> None:
+    def __init__(
+        self, executor: LayerwiseExecutor, graph: GraphData, wanted: np.ndarray, *, kept: bool = False
+    ) -> None:
         self.wanted, self.is_kept, self._graph = wanted, kept, graph
         self._nodes, self._is_ordered = layer_nodes(executor, graph, wanted), False
         self.sizes = layer_sizes(executor, graph, self._nodes)
@@ -31,8 +33,8 @@ class InferencePlan:
 
         Neighbours are put together where that pays, which halves the time of aggregation on the host.
         """
-        topology = self._graph._topology
-        small = topology.num_nodes < _LEAST_NODES_TO_ORDER or self._graph._shortfall  # or read in its own order
+        topology = self._graph.topology
+        small = topology.num_nodes < _LEAST_NODES_TO_ORDER or self._graph.why_streamed  # or read in its own order
         few_edges = sum(size[2] for size in self.sizes) < topology.num_edges
         if not (self._is_ordered or small or few_edges or placement.name == "device"):
             order = neighbourly_order(topology.indptr, topology.indices)

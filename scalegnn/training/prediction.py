@@ -25,7 +25,7 @@ from scalegnn.errors import OptionError
 from scalegnn.files import spill_folder
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.batch import Sample
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.hardware.stopwatch import Stopwatch
@@ -36,7 +36,7 @@ from scalegnn.options import SmoothingOptions, TrainerOptions, default_fanout
 from scalegnn.progress import Progress, format_bytes, warn
 from scalegnn.sampling import Full, Neighbor
 from scalegnn.sampling.protocol import Sampler, Schedule
-from scalegnn.storage.rotation import schedule_for
+from scalegnn.sampling.streaming import schedule_for
 from scalegnn.training.feed import fetch
 from scalegnn.training.inference import ExactInference
 from scalegnn.training.inference_plan import InferencePlan
@@ -51,7 +51,7 @@ class Predictor:
     def __init__(
         self,
         executor: Executor,
-        graph: Graph,
+        graph: GraphData,
         outputs: int,
         placement: Placement,
         *,
@@ -93,7 +93,7 @@ class Predictor:
     def predict_ids(self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """`predict` for the user's own checked ids, or for all of them."""
         return self.predict(
-            self._graph._to_rows(np.arange(self._graph.num_nodes) if ids is None else ids), fanout, show=show
+            self._graph.to_rows(np.arange(self._graph.num_nodes) if ids is None else ids), fanout, show=show
         )
 
     def embed_ids(self, ids: np.ndarray | None, *, show: bool) -> np.ndarray:
@@ -192,7 +192,7 @@ class Predictor:
 
     def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
         """The cost of predicting the sorted `nodes`, in the executor's unit."""
-        if fanout is None and self._graph._shortfall and not isinstance(self._executor, LayerwiseExecutor):
+        if fanout is None and self._graph.why_streamed and not isinstance(self._executor, LayerwiseExecutor):
             fanout = self.fallback.fanout
         if fanout is None and isinstance(self._executor, LayerwiseExecutor):
             return self._executor.work(self._plan_for(self._executor, nodes).sizes)
@@ -207,8 +207,8 @@ class Predictor:
 
     def _activations_fit(self, plan: ExactInference, space: Workspace) -> bool:
         """A streamed graph is one that the disk has no room for, so its activations may have none either."""
-        stored = self._graph._stored
-        if stored is None or not stored.shortfall or space.fits(plan.peak_bytes):
+        stored = self._graph.stored
+        if stored is None or not stored.why_streamed or space.fits(plan.peak_bytes):
             return True
         room = shutil.disk_usage(spill_folder()).free // 2 if stored.disk_bytes is None else stored.disk_bytes
         if plan.peak_bytes > room:
@@ -225,10 +225,10 @@ class Predictor:
     def _whole_graph_fits(self, space: Workspace) -> bool:
         assert isinstance(self._executor, SubgraphExecutor)
         needed = self._executor.peak_bytes(self._graph.num_nodes, self._graph.num_edges)
-        if not self._graph._shortfall and self._placement.has_room(space, needed):
+        if not self._graph.why_streamed and self._placement.has_room(space, needed):
             return True
         self._say_sampled(
-            self._graph._shortfall or f"This model would need about {format_bytes(needed)} for the whole graph"
+            self._graph.why_streamed or f"This model would need about {format_bytes(needed)} for the whole graph"
         )
         return False
 
@@ -243,7 +243,7 @@ class Predictor:
         steps = world.run_of(len(schedule))
         count = steps.stop - steps.start
         samples = (sample for (sample,) in islice(schedule.epoch(0, start=steps.start), count))
-        if nodes is not self._repeated or self._graph._shortfall or not count:
+        if nodes is not self._repeated or self._graph.why_streamed or not count:
             return samples, count
         first = next(samples)
         size = count * _KEPT_EDGE_BYTES * sum(sum(block.size[1:]) for block in first.blocks)
@@ -268,7 +268,7 @@ class Predictor:
         return out
 
 
-def predictor_for(model: nn.Module, graph: Graph, options: TrainerOptions) -> Predictor:
+def predictor_for(model: nn.Module, graph: GraphData, options: TrainerOptions) -> Predictor:
     """For a model that is not being trained."""
     executor, outputs = make_executor(model, graph, Execution())
     device = choose_device(options.device if executor.trains else "cpu", model)
@@ -277,7 +277,7 @@ def predictor_for(model: nn.Module, graph: Graph, options: TrainerOptions) -> Pr
         executor,
         graph,
         outputs,
-        passing_placement(graph._topology, device),
+        passing_placement(graph.topology, device),
         fallback=Neighbor(default_fanout(max(1, executor.depth))),
         memory=options.memory,
         seed=0,

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.training.prediction import Predictor
 from scalegnn.training.tasks import NodeTask
 
 
 @dataclass(frozen=True)
 class Scorer:
-    graph: Graph
+    graph: GraphData
     task: NodeTask
     predictor: Predictor
 

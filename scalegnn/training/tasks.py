@@ -10,7 +10,7 @@ from torch import Tensor
 
 from scalegnn.checks import unknown
 from scalegnn.errors import DataError, OptionError
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.splits import KEYS, PARTS
 from scalegnn.progress import warn
 from scalegnn.training import metrics
@@ -42,7 +42,7 @@ class NodeTask:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: GraphData,
         outputs: int,
         *,
         class_weights: str | Sequence[float] | None,
@@ -50,9 +50,9 @@ class NodeTask:
         extra_metrics: Mapping[str, Metric] | None,
         device: torch.device,
     ) -> None:
-        assert graph._labels is not None
-        labels = self._labels = graph._labels
-        self._graph, self._split, self._custom_loss = graph, graph._splits[0], loss
+        assert graph.labels is not None
+        labels = self._labels = graph.labels
+        self._graph, self._split, self._custom_loss = graph, graph.splits[0], loss
         if loss is not None and not callable(loss):
             raise OptionError(f"`loss` is a function of (out, y), not {loss!r}.")
         if not isinstance(extra_metrics, Mapping | None) or not all(map(callable, (extra_metrics or {}).values())):
@@ -102,19 +102,19 @@ class NodeTask:
         """On a coarse graph: the nodes' label distributions, and their training nodes over the mean of those."""
         if (coarsening := self._graph.coarsening) is None or self._custom_loss is not None:
             return None, None
-        ids = self._graph._to_ids(nodes)
+        ids = self._graph.to_ids(nodes)
         return coarsening.label_distribution[ids], (coarsening.label_counts[ids] / self._usual_count).astype(np.float32)
 
     @cached_property
     def _usual_count(self) -> float:
         assert self._graph.coarsening is not None
-        return float(self._graph.coarsening.label_counts[self._graph._to_ids(self.training_seeds)].mean())
+        return float(self._graph.coarsening.label_counts[self._graph.to_ids(self.training_seeds)].mean())
 
     def _class_weights(self, given: str | Sequence[float], outputs: int) -> Tensor:
         if self.name == "regression" or self._custom_loss is not None:
             raise OptionError("class_weights goes with the built-in classification losses only. Leave it out.")
         width, y = self._labels.width, self._labels.read(self.training_seeds)
-        pooled, ids = self._graph.coarsening, self._graph._to_ids(self.training_seeds)
+        pooled, ids = self._graph.coarsening, self._graph.to_ids(self.training_seeds)
         nodes, means = (pooled.label_counts[ids], pooled.label_distribution[ids]) if pooled else (np.ones(len(y)), y)
         if not isinstance(given, str):
             if len(given) != width:

@@ -138,14 +138,14 @@ class Trainer(Assembly):
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
         `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
         """
-        ids = self.graph._select(nodes, "predict")
+        ids = self._data.select(nodes, "predict")
         hops = None if fanout is None else parse_fanout(fanout)
         with self._inference("predict"):
             return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
 
     def embed(self, nodes: Any = None) -> Tensor:
         """Like `predict`, for the last hidden rows: float32 [nodes, width]."""
-        ids = self.graph._select(nodes, "embed")
+        ids = self._data.select(nodes, "embed")
         with self._inference("embed"):
             return torch.from_numpy(self._predictor.embed_ids(ids, show=not self._options.quiet))
 
@@ -158,10 +158,10 @@ class Trainer(Assembly):
             write_predictions(
                 Path(path).expanduser(),
                 self._predictor,
-                self.graph,
-                self.graph._select(nodes, "write_predictions"),
+                self._data,
+                self._data.select(nodes, "write_predictions"),
                 task=self._task.name,
-                class_names=self.graph.class_names,
+                class_names=self._data.class_names,
                 embeddings=embeddings,
                 show=not self._options.quiet,
                 writes=self._world.rank == 0,
@@ -212,10 +212,10 @@ class Trainer(Assembly):
         if self._world.rank:
             return
         config = self.result.config if self.result else configuration(self, None)
-        graph = config["graph"] | {"fingerprint": self.graph._fingerprint()}
-        graph |= {"class_names": self.graph.class_names, "encoding": (self.graph._source or self.graph)._encoding}
+        graph = config["graph"] | {"fingerprint": self._data.fingerprint()}
+        graph |= {"class_names": self._data.class_names, "encoding": (self._data.original or self._data).encoding}
         if self._predictor.spreads_labels:
-            graph["training_labels"] = LabelSpreading(self.graph).fingerprint()
+            graph["training_labels"] = LabelSpreading(self._data).fingerprint()
         save_run(path, self.model, config | {"graph": graph}, history, patience)
 
 

@@ -10,6 +10,7 @@ import scalegnn as sg
 from scalegnn.coarsening import alike, coarsen, pooling
 from scalegnn.errors import DataError, OptionError
 from scalegnn.options import COARSENINGS
+from scalegnn.public_graph import data_of
 from tests.graphs import awkward, edge_list, learnable, with_split
 
 
@@ -69,7 +70,7 @@ def test_other_labels_than_the_training_ones_change_nothing(method, task, tmp_pa
         y = torch.where(data.train_mask, data.y, others)
         data.y = {"multiclass": y, "multilabel": torch.eye(4)[y], "regression": y + 0.5}[task]
         graph = coarsen(data, 0.1, method=method, quiet=True)
-        found.append({name: file.checksums for name, file in graph._stored.files.items()})
+        found.append({name: file.checksums for name, file in data_of(graph).stored.files.items()})
     assert found[0] == found[1]
 
 
@@ -97,8 +98,8 @@ def test_it_is_cached_saved_and_reordered_with_its_mapping(tmp_path):
     data = awkward(weighted=True)
     original = sg.sampling.reorder(sg.load(data), tmp_path / "original", parts=3)
     graph = coarsen(original, 0.2, method="matching")
-    assert coarsen(original, 0.2, method="matching")._stored.path == graph._stored.path
-    assert coarsen(original, 0.2, method="matching", seed=1)._stored.path != graph._stored.path
+    assert data_of(coarsen(original, 0.2, method="matching")).stored.path == data_of(graph).stored.path
+    assert data_of(coarsen(original, 0.2, method="matching", seed=1)).stored.path != data_of(graph).stored.path
     graph.save(tmp_path / "saved")
     for again in (sg.load(tmp_path / "saved"), sg.sampling.reorder(graph, tmp_path / "ordered", parts=2)):
         assert edge_list(again.to_pyg()) == edge_list(graph.to_pyg())

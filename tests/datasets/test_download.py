@@ -5,6 +5,7 @@ import pytest
 import scalegnn as sg
 from scalegnn.datasets import download as module
 from scalegnn.datasets.download import download
+from scalegnn.public_graph import data_of
 from tests.graphs import awkward, npz_file
 from tests.processes import http_server
 
@@ -48,5 +49,5 @@ def test_a_missing_file_is_asked_for_once_and_its_token_is_not_shown(server):
 def test_a_graph_by_url(server, tmp_path):
     server.files["/graph.npz"] = npz_file(tmp_path / "graph.npz", awkward()).read_bytes()
     graph = sg.load(f"{server.url}/graph.npz?token=secret")
-    assert graph._fingerprint() == sg.load(tmp_path / "graph.npz")._fingerprint()
-    assert "secret" not in str(graph._origin)
+    assert data_of(graph).fingerprint() == data_of(sg.load(tmp_path / "graph.npz")).fingerprint()
+    assert "secret" not in str(data_of(graph).origin)

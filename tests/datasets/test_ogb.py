@@ -14,6 +14,7 @@ from torch_geometric.utils import to_undirected
 
 import scalegnn as sg
 from scalegnn.datasets import npz_file, numeric_csv
+from scalegnn.public_graph import data_of
 from tests.graphs import awkward, edge_list, ogb_folder, write_csv
 from tests.processes import http_server, python
 
@@ -84,7 +85,7 @@ def test_by_name_from_a_server_and_then_from_the_cache(folder, monkeypatch):
         server.cuts = [3000]
         first, second = sg.load("ogbn-products"), sg.load("ogbn-products")
         assert server.ranges == [None, "bytes=3000-"]
-    assert first._fingerprint() == second._fingerprint() == sg.load(folder)._fingerprint()
+    assert data_of(first).fingerprint() == data_of(second).fingerprint() == data_of(sg.load(folder)).fingerprint()
     assert first.num_classes == 47
 
 
@@ -106,7 +107,7 @@ def refuse(event, arguments):
         raise SystemExit("opened the pickle")
 sys.addaudithook(refuse)
 import scalegnn as sg
-print(len({sg.load(sys.argv[1])._fingerprint() for _ in range(2)}), "ogb" in sys.modules)
+print(len({data_of(sg.load(sys.argv[1])).fingerprint() for _ in range(2)}), "ogb" in sys.modules)
 """
     done = python("-c", script, folder)
     assert done.stdout.split() == ["1", "False"], done.stderr

@@ -13,8 +13,9 @@ from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import scalegnn as sg
 from scalegnn.options import SAMPLERS
+from scalegnn.partitioning import partition as partitioning
+from scalegnn.public_graph import data_of
 from scalegnn.sampling import Cluster, Neighbor, NeighborLoader
-from scalegnn.sampling import partition as partitioning
 from scalegnn.training.inference import ExactInference
 from scalegnn.training.inference_plan import InferencePlan
 from tests.distributed import simulated_job
@@ -121,7 +122,7 @@ def once(folder):
     partitioning.compute_partition = slowly
     graph = sg.load(folder / "graph.npz")
     sage_trainer(graph, sampler=Cluster(7), device="cpu").fit(1)
-    return {"mapped": str(graph._stored.path)}
+    return {"mapped": str(data_of(graph).stored.path)}
 
 
 class Fault(sg.Callback):

@@ -26,7 +26,7 @@ graph = sg.load("synthetic:products:0.001")
 
 def train(epochs):
     model = GCN(graph.num_features, 8, 2, graph.num_classes)
-    return sg.Trainer(model, graph, device="cpu").fit(epochs), model, graph._stored is not None
+    return sg.Trainer(model, graph, device="cpu").fit(epochs), model, data_of(graph).stored is not None
 
 result, model, mapped = sg.distributed.launch(train, 2, args=(2,))
 print(result.world_size, len(result.epochs), type(model).__name__, mapped)

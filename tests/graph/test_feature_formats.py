@@ -12,6 +12,7 @@ import scalegnn as sg
 from scalegnn.algorithms import SIGN, ResidualGNN
 from scalegnn.kernels import products
 from scalegnn.kernels.narrow import to_bfloat16
+from scalegnn.public_graph import data_of
 from tests.graphs import awkward, npz_file, ogb_folder
 from tests.oracles import assert_close, assert_same_gradients, oracle
 
@@ -67,7 +68,7 @@ def test_every_way_to_a_format_gives_the_same_values(name, tmp_path):
     graphs = [sg.load(source, feature_format=name) for source in sources] + [sg.load(tmp_path / name)]
     graphs.append(sg.sampling.reorder(graphs[-1], tmp_path / "parts", parts=3))
     for graph in graphs:
-        assert graph._summary()["feature_format"] == name
+        assert data_of(graph).summary()["feature_format"] == name
         assert_rounded(graph.to_pyg().x, data.x, name)
     stored = sum(file.stat().st_size for file in (tmp_path / name).glob("feature*"))
     assert stored < {"int8": 0.27, "sparse": 0.1}.get(name, 0.51) * data.x.nbytes
@@ -108,7 +109,7 @@ def test_sparse_sources_stay_sparse(tmp_path):
 
 
 def test_real_bags_of_words_are_sparse(real_data):
-    assert sg.load(real_data / "amazon-computers/graph.npz")._features.format == "sparse"
+    assert data_of(sg.load(real_data / "amazon-computers/graph.npz")).features.format == "sparse"
 
 
 def test_values_that_a_format_cannot_hold():
@@ -133,5 +134,5 @@ def test_a_sparse_column_out_of_range_never_reaches_a_kernel(tmp_path):
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_fixtures_open(name):
     graph = sg.load(FIXTURES / f"graph-v1-{name}")
-    assert graph._features.format == name
+    assert data_of(graph).features.format == name
     assert_rounded(graph.to_pyg().x, torch.tensor([[0, 0.1], [2.5, 0], [-1, 7]]), name)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import scalegnn as sg
+from scalegnn.public_graph import data_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -29,9 +30,10 @@ def test_coarse():
 @pytest.mark.filterwarnings("ignore:.*its cache holds")
 def test_uploaded_by_partition_in_pieces(cache_size):
     graph = sg.load(FIXTURES / "graph-v1-uploaded", cache_size=cache_size)
-    graph._verify(None)
-    assert bool(graph._shortfall) == bool(cache_size)
-    assert graph._to_ids(graph._stored.hot.rows.read(0, 1)).tolist() == [0]
+    data_of(graph).verify(None)
+    assert bool(data_of(graph).why_streamed) == bool(cache_size)
+    assert data_of(graph).to_ids(data_of(graph).stored.hot.rows.read(0, 1)).tolist() == [0]
     assert torch.equal(
-        torch.from_numpy(graph._features.read(graph._to_rows(slice(None)))), torch.arange(600.0).view(50, 12)
+        torch.from_numpy(data_of(graph).features.read(data_of(graph).to_rows(slice(None)))),
+        torch.arange(600.0).view(50, 12),
     )

@@ -13,6 +13,7 @@ from torch_geometric.utils import to_torch_csr_tensor, to_undirected
 
 import scalegnn as sg
 from scalegnn.graph import arrays, edges
+from scalegnn.public_graph import data_of
 from tests.graphs import awkward, edge_list, sage_trainer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/graph-v1"
@@ -34,7 +35,7 @@ def test_a_data_is_taken_as_it_is_and_survives_saving(tmp_path, weighted, monkey
     graph.save(tmp_path / "graph")
     sg.load(tmp_path / "graph").save(tmp_path / "graph")
     assert_same(sg.load(tmp_path / "graph"), data)
-    assert sg.load(tmp_path / "graph")._fingerprint() == graph._fingerprint()
+    assert data_of(sg.load(tmp_path / "graph")).fingerprint() == data_of(graph).fingerprint()
     assert [path.name for path in tmp_path.iterdir()] == ["graph"]
 
 

@@ -12,6 +12,7 @@ import scalegnn as sg
 from scalegnn.algorithms import SIGN, ResidualGNN
 from scalegnn.hardware import features, link, placement
 from scalegnn.kernels.either import is_tensor, to_host
+from scalegnn.public_graph import data_of
 from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes, Saint, Shadow
 from scalegnn.training import assembly
 from tests.graphs import awkward, learnable, sage_trainer
@@ -136,8 +137,8 @@ def test_the_cache_holds_the_hottest_rows_and_only_misses_travel(on_device):
     data.edge_index[0, ::2] = torch.randint(100, (data.num_edges // 2,)) * 20  # half of all edges start at 100 nodes
     data.x = torch.arange(2000.0)[:, None].repeat(1, 8)
     graph, device = sg.load(data), sage_trainer(data, **on_device).device
-    placed = placement.DevicePlacement(graph._topology, device, "cached", 100)
-    source, ids = placed.source(graph._features), data.edge_index[0].numpy()
+    placed = placement.DevicePlacement(data_of(graph).topology, device, "cached", 100)
+    source, ids = placed.source(data_of(graph).features), data.edge_index[0].numpy()
     before = placed.link.sent_bytes
     assert torch.equal(source.read(ids).cpu(), data.x[ids])
     assert source.hits == np.count_nonzero(ids % 20 == 0) > len(ids) / 2

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import scalegnn as sg
 from scalegnn.graph.edges import build_topology
-from scalegnn.sampling import Cluster, ClusterData, ClusterLoader, partition, reorder
-from scalegnn.sampling.partition import compute_partition, edges_inside
+from scalegnn.partitioning import partition
+from scalegnn.partitioning.partition import compute_partition, edges_inside
+from scalegnn.public_graph import data_of
+from scalegnn.sampling import Cluster, ClusterData, ClusterLoader, reorder
 from tests.graphs import awkward, edge_list, learnable, npz_file, sage_trainer
 from tests.processes import python
 
@@ -102,7 +104,7 @@ def test_reordering_keeps_every_id(tmp_path):
     data = awkward(weighted=True)
     reorder(reorder(sg.load(data), tmp_path / "once", parts=3), tmp_path / "twice", parts=6).save(tmp_path / "graph")
     graph = sg.load(tmp_path / "graph")
-    assert not np.array_equal(graph._layout.ids, np.arange(120))
+    assert not np.array_equal(data_of(graph).layout.ids, np.arange(120))
     ours = graph.to_pyg()
     assert edge_list(ours) == edge_list(data)
     assert all(torch.equal(ours[key], data[key]) for key in ("x", "y", "train_mask", "val_mask", "test_mask"))
@@ -114,13 +116,13 @@ def test_reordering_keeps_every_id(tmp_path):
     assert trainer.evaluate("test") == pytest.approx(plain.evaluate("test"))
     for batch in trainer.batches():
         assert torch.equal(batch.y, data.y[batch.seeds])
-        assert len(set(graph._layout.part_of_rows()[graph._to_rows(batch.seeds.numpy())])) == 1
+        assert len(set(data_of(graph).layout.part_of_rows()[data_of(graph).to_rows(batch.seeds.numpy())])) == 1
     assert trainer._schedule.facts["parts"] == 6
 
 
 def test_a_version_1_graph_stored_by_partition_opens_whole():
     ours, plain = (sg.load(Path(__file__).parents[1] / "fixtures" / name) for name in ("graph-v1-parts", "graph-v1"))
-    assert ours._layout.ids.tolist() != list(range(6))
+    assert data_of(ours).layout.ids.tolist() != list(range(6))
     assert edge_list(ours.to_pyg()) == edge_list(plain.to_pyg())
     assert all(torch.equal(ours.to_pyg()[key], plain.to_pyg()[key]) for key in ("x", "y", "val_mask"))
 

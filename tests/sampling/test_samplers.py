@@ -20,6 +20,7 @@ from scalegnn.kernels import threads
 from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.induce import random_walks
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
+from scalegnn.public_graph import data_of
 from scalegnn.sampling import Cluster, Labor, Neighbor, RandomNodes, Saint, Shadow
 from scalegnn.sampling.subgraphs import Subgraph
 from scalegnn.threads import prefetched
@@ -89,7 +90,7 @@ def test_each_seed_comes_once_an_epoch_in_a_new_order(sampler):
 @given(st.integers(0, 999), st.integers(1, 120))
 def test_induced_subgraphs_equal_pygs(seed, size):
     data = awkward(weighted=True, seed=seed)
-    nodes, topology = np.random.default_rng(seed).permutation(120)[:size], sg.load(data)._topology
+    nodes, topology = np.random.default_rng(seed).permutation(120)[:size], data_of(sg.load(data)).topology
     part = Subgraph.induced(topology, nodes)
     ours = Data(
         edge_index=np.stack([part.indices, row_of_entries(part.indptr)]), edge_weight=topology.weights[part.positions]

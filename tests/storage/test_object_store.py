@@ -9,6 +9,7 @@ import torch
 
 import scalegnn as sg
 from scalegnn.errors import DataError, OptionError, StorageError
+from scalegnn.public_graph import data_of
 from scalegnn.storage import objects as object_stores
 from scalegnn.storage import upload
 from tests import servers
@@ -27,13 +28,13 @@ def test_losses_equal_the_local_ones_and_only_the_first_epoch_fetches(s3, by_par
     local = sg.load(communities(weighted=True))
     local.save(s3.url)
     remote = sg.load(s3.url)
-    assert (remote._layout is not None) == by_partition
+    assert (data_of(remote).layout is not None) == by_partition
     assert not [one for one in s3.requests if one.startswith("GET") and "/features" in one]
     expected, (found, result, trainer) = losses(local), losses(remote)
     assert found == expected[0]
     torch.testing.assert_close(trainer.predict(), expected[2].predict())
     assert [epoch.storage["requests"] for epoch in result.epochs] == [0, 0]
-    assert result.storage["fetched_bytes"] >= local._bytes
+    assert result.storage["fetched_bytes"] >= data_of(local).nbytes
     assert expected[1].storage is None
 
     s3.requests.clear()
@@ -95,7 +96,7 @@ def test_an_upload_that_was_cut_off_shows_no_graph_and_goes_on(s3, monkeypatch):
     upload.upload(local, s3.url, overwrite=False)
     sent = [one.rpartition("/")[2] for one in s3.requests if one.startswith("PUT")]
     assert (len(there), there & set(sent), sent[-1]) == (3, set(), "manifest.json")
-    assert sg.load(s3.url)._fingerprint() == local._fingerprint()
+    assert data_of(sg.load(s3.url)).fingerprint() == data_of(local).fingerprint()
     with pytest.raises(StorageError, match="already exists"):
         upload.upload(local, s3.url, overwrite=False)
     s3.bucket.put(f"{s3.prefix}/notes.txt", b"mine")
@@ -111,7 +112,7 @@ def test_a_damaged_cache_is_fetched_again_and_a_damaged_object_is_named(s3, tmp_
         file.write(b"spoilt")
     remote = sg.load(s3.url, cache_dir=tmp_path / "cache")
     assert torch.equal(remote.to_pyg().x, local.to_pyg().x)
-    assert remote._traffic.counts()["fetched_bytes"] == 1024
+    assert data_of(remote).traffic.counts()["fetched_bytes"] == 1024
 
     name = features_object(s3)
     content = bytes(s3.bucket.get(name).bytes())
@@ -127,7 +128,7 @@ def test_a_connection_that_drops_inside_a_body(s3):
     (local := sg.load(communities())).save(s3.url)
     remote, s3.cuts = sg.load(s3.url), 3
     assert torch.equal(remote.to_pyg().x, local.to_pyg().x)
-    assert remote._traffic.counts()["retries"] >= 1
+    assert data_of(remote).traffic.counts()["retries"] >= 1
 
 
 def test_the_cache_stays_within_its_size_and_spares_what_is_in_use(s3, tmp_path):

@@ -6,6 +6,7 @@ import torch
 
 import scalegnn as sg
 from scalegnn.errors import DataError, OptionError, StorageError
+from scalegnn.public_graph import data_of
 from tests import servers
 from tests.graphs import learnable
 from tests.storage.graphs import bytes_in, communities, losses
@@ -27,7 +28,7 @@ def test_losses_equal_the_local_ones(redis_server, name, feature_format, size, t
     torch.testing.assert_close(trainer.predict(), expected[2].predict())
     traffic = result.epochs[1].storage
     if size and feature_format != "sparse":
-        assert size / local._features.array.nbytes < traffic["memory_hit_rate"] < 0.9
+        assert size / data_of(local).features.array.nbytes < traffic["memory_hit_rate"] < 0.9
         assert traffic["requests"] == 12
     else:
         assert traffic["requests"] == 0
@@ -75,7 +76,7 @@ def test_the_password_is_in_no_error_run_or_checkpoint(redis_server, name, tmp_p
     graph = sg.load(url, cache_size=1000)
     losses(graph, checkpoint=tmp_path / "checkpoints", quiet=False)[2].save(tmp_path / "run")
     texts = [path.read_bytes() + bytes(path) for path in tmp_path.rglob("*") if path.is_file()]
-    texts += [str(part).encode() for part in (capsys.readouterr(), graph, graph._origin, sg.plan(graph))]
+    texts += [str(part).encode() for part in (capsys.readouterr(), graph, data_of(graph).origin, sg.plan(graph))]
     for wrong, kind in {
         url.replace("@", "x@"): StorageError,
         url.replace("@", "/?#@"): OptionError,
@@ -87,4 +88,4 @@ def test_the_password_is_in_no_error_run_or_checkpoint(redis_server, name, tmp_p
         texts.append(str(caught.value).encode())
     assert not [text for text in texts if servers.PASSWORD.encode() in text]
     monkeypatch.setenv("REDIS_PASSWORD", servers.PASSWORD)
-    assert sg.load(**graph._origin).num_nodes == 400
+    assert sg.load(**data_of(graph).origin).num_nodes == 400

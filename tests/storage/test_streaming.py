@@ -12,6 +12,7 @@ import scalegnn as sg
 from scalegnn.errors import BudgetError, DataError, OptionError, OutageError, StorageError
 from scalegnn.graph.arrays import describe_array
 from scalegnn.hardware.workspace import Workspace
+from scalegnn.public_graph import data_of
 from scalegnn.sampling import Cluster, Labor, Neighbor, Shadow
 from scalegnn.storage import remote
 from scalegnn.storage.chunks import ChunkedArray
@@ -32,7 +33,7 @@ def streamed(tmp_path, data=None, size=CACHE, **options):
     graph = sg.load(data or communities(), **options)
     sg.sampling.reorder(graph, tmp_path / "graph", parts=40)
     found = sg.load(tmp_path / "graph", cache_size=size)
-    assert found._shortfall
+    assert data_of(found).why_streamed
     return found, graph.to_pyg()
 
 
@@ -61,7 +62,7 @@ def test_an_epoch_has_each_seed_once_reads_each_chunk_about_once_and_learns(s3, 
     facts = result.config["sampler"]["facts"]
     assert facts["windows"] > 4
     assert facts["resident_nodes"] > 10
-    assert all(0.7 < epoch.storage["fetched_bytes"] / ordered._bytes < 1.3 for epoch in result.epochs)
+    assert all(0.7 < epoch.storage["fetched_bytes"] / data_of(ordered).nbytes < 1.3 for epoch in result.epochs)
     assert result.valid > losses(ordered, 4, lr=0.01)[1].valid - 0.03 > 0.85
     assert bytes_in(tmp_path / "cache") + facts["buffer_bytes"] <= CACHE + 1000
     one, other = (list(trainer.batches()) for _ in range(2))

@@ -17,6 +17,7 @@ import scalegnn as sg
 from scalegnn.cli.app import app
 from scalegnn.datasets.tables.ids import read_nodes
 from scalegnn.graph.arrays import checksums
+from scalegnn.public_graph import data_of
 from tests.graphs import awkward, learnable, sage_trainer
 from tests.tables.frames import FUZZ_ROUNDS, imported, named_edges
 
@@ -153,7 +154,7 @@ def test_airports_from_two_files_to_a_state_for_each(real_data, tmp_path):
 def test_a_list_of_nodes(tmp_path, content, nodes):
     graph = sg.datasets.from_tables([("a b", "x,y")], {"key": ["a b", "x,y", "id", "7"]}, quiet=True)
     (tmp_path / "list.txt").write_text(content)
-    assert read_nodes(tmp_path / "list.txt", graph._names).tolist() == (nodes or [3])
+    assert read_nodes(tmp_path / "list.txt", data_of(graph).names).tolist() == (nodes or [3])
 
 
 def test_info(tmp_path):

@@ -13,6 +13,7 @@ from torch_geometric.nn import GAT, GIN, GraphSAGE
 
 import scalegnn as sg
 from scalegnn.hardware.memory import resident_bytes
+from scalegnn.public_graph import data_of
 from scalegnn.training import limits
 from scalegnn.training.inference_plan import InferencePlan
 from scalegnn.training.runs import open_run
@@ -219,7 +220,7 @@ def test_saved_weights_load_into_the_plain_model(tmp_path, build, rebuilds):
 def test_a_version_1_run_opens():
     run, graph = open_run(FIXTURES / "run-v1"), sg.load(FIXTURES / "graph-v1")
     history = json.loads((FIXTURES / "run-v1/history.json").read_text())
-    assert run.fingerprint == graph._fingerprint()
+    assert run.fingerprint == data_of(graph).fingerprint()
     assert sg.Trainer(run.model, graph).evaluate("valid") == pytest.approx(
         history["epochs"][-1]["valid_metrics"], abs=1e-5
     )

@@ -32,6 +32,7 @@ from scalegnn.kernels.csr import count_ids
 from scalegnn.kernels.priority import repeated_entries
 from scalegnn.options import SourceOptions, TableOptions
 from scalegnn.progress import Progress
+from scalegnn.public_graph import Graph, data_of
 
 # Features that are wider than this, and mostly zero, are stored sparse.
 _WIDE, _BAG_OF_WORDS = 256, 0.1
@@ -43,7 +44,7 @@ def _several(given: Any) -> list[Any]:
 
 def encoding_of(place: Any) -> list[Encoder]:
     """That of a Graph, a stored graph or a run."""
-    stored = getattr(place, "_encoding", None)
+    stored = data_of(place).encoding if isinstance(place, Graph) else None
     if isinstance(place, str | os.PathLike):
         for name, keys in (("config.json", ("graph",)), ("manifest.json", ("node_sets", "nodes"))):
             try:

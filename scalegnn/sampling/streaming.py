@@ -11,11 +11,11 @@ import numpy as np
 
 from scalegnn.errors import OptionError
 from scalegnn.graph.batch import Sample, Window, bare
-from scalegnn.graph.graph import Graph
+from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.random import derive_key
-from scalegnn.sampling import Cluster, Labor, Neighbor, Shadow
-from scalegnn.sampling.cluster import PartSchedule
+from scalegnn.sampling.cluster import Cluster, PartSchedule
+from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
 from scalegnn.sampling.protocol import WHOLE, Request, Sampler, Schedule, Share, UnitSchedule
 from scalegnn.storage.buffer import Buffer
 
@@ -23,8 +23,8 @@ from scalegnn.storage.buffer import Buffer
 _STEPS_BEFORE_LOADING = 4
 
 
-def buffer_of(graph: Graph) -> Buffer | None:
-    return getattr(graph._stored, "buffer", None)
+def buffer_of(graph: GraphData) -> Buffer | None:
+    return getattr(graph.stored, "buffer", None)
 
 
 def schedule_for(sampler: Sampler, request: Request) -> Schedule:
@@ -46,7 +46,7 @@ class Rotation:
     threadsafe = True
 
     def __init__(self, sampler: Sampler, request: Request, buffer: Buffer) -> None:
-        graph, layout = request.graph, request.graph._layout
+        graph, layout = request.graph, request.graph.layout
         self._sampler: Any = sampler
         self._request, self._buffer, self._division = request, buffer, buffer.divide(request.memory)
         cuts = self._division.cuts
@@ -58,9 +58,9 @@ class Rotation:
             units, each, self.divisible = request.seeds, sampler.batch_size, True
         else:
             raise OptionError(
-                f"{graph._shortfall}, so batches come from a few parts at a time. That works with the neighbor, labor "
-                f"and shadow samplers, and with cluster on the parts that the graph is stored in; not with {sampler}. "
-                "Use one of those, or raise `cache_size`."
+                f"{graph.why_streamed}, so batches come from a few parts at a time. That works with the neighbor, "
+                "labor and shadow samplers, and with cluster on the parts that the graph is stored in; not with "
+                f"{sampler}. Use one of those, or raise `cache_size`."
             )
         self._units = np.diff(np.searchsorted(units, cuts))
         self._useful = np.flatnonzero(self._units)
@@ -103,7 +103,7 @@ class Rotation:
         seeds = np.concatenate([request.seeds[start:stop] for start, stop in np.searchsorted(request.seeds, runs)])
         small = replace(
             request,
-            graph=Graph(window.topology, window.features, None, [], name=request.graph.name),
+            graph=GraphData.of(window.topology, window.features, None, [], name=request.graph.name),
             seeds=window.first + np.searchsorted(rows, seeds),
             seed=derive_key(request.seed, "window", number),
         )

@@ -1,0 +1,285 @@
+"""A graph as the other packages see it: sets of nodes, and sets of edges between them. Users get `sg.Graph`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+import numpy as np
+import xxhash
+
+from scalegnn.errors import BudgetError, DataError
+from scalegnn.graph.arrays import checksums
+from scalegnn.graph.coarse import Coarsening
+from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.ids import as_array, select_nodes
+from scalegnn.graph.labels import Labels
+from scalegnn.graph.layout import Layout
+from scalegnn.graph.names import NodeNames
+from scalegnn.graph.splits import PARTS, Split
+from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer
+from scalegnn.graph.topology import Topology
+from scalegnn.graph.traffic import Traffic
+
+# What a graph with one type of node and one type of edge calls its sets, as its manifest does.
+NODES, EDGES = "nodes", "edges"
+
+
+@dataclass(frozen=True, eq=False)
+class NodeSet:
+    """The nodes of one type. Features, labels and splits count in rows; names and the coarsening count in ids."""
+
+    features: FeatureSource
+    labels: Labels | None = None
+    splits: list[Split] = field(default_factory=list)  # the first is the one in use
+    names: NodeNames | None = None  # what the user's tables call each node
+    encoding: dict[str, Any] | None = None  # how those tables' columns became the features
+    coarsening: Coarsening | None = None
+    # For a coarse graph: its original's "fingerprint", the hash of what that "taught", and any "origin".
+    coarsened_from: dict[str, Any] = field(default_factory=dict)
+    feature_checksums: list[str] | None = None  # of features that are not at hand, or are not the stored ones
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeSet:
+    """The edges of one type, from the node set named `source` to the one named `target`."""
+
+    source: str
+    target: str
+    topology: Topology
+
+
+@dataclass(eq=False, repr=False)
+class GraphData:
+    """Today a graph has one node set and one edge set, and the properties below are theirs.
+
+    A node's id is its number for the user, and its row is its place in the arrays. The two differ only if the graph
+    is stored by partition.
+    """
+
+    name: str
+    node_sets: dict[str, NodeSet]
+    edge_sets: dict[str, EdgeSet]
+    origin: dict[str, Any] | None = None  # the arguments of `load` that give this graph again
+    stored: StoredGraph | None = None
+    traffic: Traffic | None = None  # what was fetched, if the graph lies elsewhere
+    original: "GraphData | None" = None  # what a coarse graph was made from, once that is at hand
+
+    @classmethod
+    def of(
+        cls,
+        topology: Topology,
+        features: FeatureSource,
+        labels: Labels | None = None,
+        splits: Sequence[Split] = (),
+        *,
+        name: str,
+    ) -> "GraphData":
+        if features.shape[0] != topology.num_nodes:
+            raise DataError(f"{name}: there are {features.shape[0]} feature rows for {topology.num_nodes} nodes.")
+        return cls(name, {NODES: NodeSet(features, labels, list(splits))}, {EDGES: EdgeSet(NODES, NODES, topology)})
+
+    @classmethod
+    def from_stored(cls, stored: StoredGraph) -> "GraphData":
+        nodes = NodeSet(
+            stored.features,
+            stored.labels,
+            stored.splits,
+            stored.names,
+            stored.encoding,
+            stored.coarsening,
+            stored.coarsened_from,
+        )
+        edges = EdgeSet(NODES, NODES, stored.topology)
+        return cls(stored.name, {NODES: nodes}, {EDGES: edges}, stored=stored, traffic=stored.traffic)
+
+    def with_nodes(self, **changes: object) -> "GraphData":
+        """A copy in which some fields of the node set are replaced. It shares all other arrays."""
+        return replace(self, node_sets={NODES: replace(self.nodes, **changes)})  # type: ignore[arg-type]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        """A stored graph goes to another process as its path and what differs from it, and is mapped there."""
+        if self.stored is None:
+            return super().__reduce_ex__(protocol)
+        as_stored = vars(GraphData.from_stored(self.stored).nodes)
+        changes = {name: value for name, value in vars(self.nodes).items() if value is not as_stored[name]}
+        return _reopened, (self.stored.opener(), changes), {"origin": self.origin, "original": self.original}
+
+    @property
+    def nodes(self) -> NodeSet:
+        return self.node_sets[NODES]
+
+    @property
+    def topology(self) -> Topology:
+        return self.edge_sets[EDGES].topology
+
+    @property
+    def features(self) -> FeatureSource:
+        return self.nodes.features
+
+    @property
+    def labels(self) -> Labels | None:
+        return self.nodes.labels
+
+    @property
+    def splits(self) -> list[Split]:
+        return self.nodes.splits
+
+    @property
+    def names(self) -> NodeNames | None:
+        return self.nodes.names
+
+    @property
+    def encoding(self) -> dict[str, Any] | None:
+        return self.nodes.encoding
+
+    @property
+    def coarsening(self) -> Coarsening | None:
+        return self.nodes.coarsening
+
+    @property
+    def layout(self) -> Layout | None:
+        if self.stored is None:
+            return None
+        self.stored.check_layout()
+        return self.stored.layout
+
+    @property
+    def why_streamed(self) -> str | None:
+        """Why the edges are streamed, if they are."""
+        return self.stored.why_streamed if self.stored else None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the edges and features."""
+        return sum(array.nbytes for array in (self.topology.arrays | self.features.arrays).values())
+
+    @property
+    def num_nodes(self) -> int:
+        return self.topology.num_nodes
+
+    @property
+    def num_edges(self) -> int:
+        return self.topology.num_edges
+
+    @property
+    def num_features(self) -> int:
+        return self.features.shape[1]
+
+    @property
+    def num_classes(self) -> int:
+        return self.labels.width if self.labels else 0
+
+    @property
+    def task(self) -> str | None:
+        return self.labels.task if self.labels else None
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.labels.class_names if self.labels else None
+
+    def verify(self, needed_by: str | None = "This") -> None:
+        """Call before a kernel sees the graph. Opening a stored one reads nothing, so this is its check.
+
+        A caller that can do with streamed edges passes None.
+        """
+        if needed_by and self.why_streamed:
+            raise BudgetError(f"{needed_by} needs the whole graph at hand. {self.why_streamed}. Raise `cache_size`.")
+        if self.stored is not None:
+            self.stored.verify()
+
+    def to_ids(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.layout is None else self.layout.ids[rows]
+
+    def to_rows(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.layout is None else self.layout.rows[ids]
+
+    def index_of(self, names: Any) -> np.ndarray:
+        """The int64 id of each node that the user's tables call by one of `names`."""
+        if self.names is None:
+            return select_nodes(names, self.num_nodes, "index_of")
+        import pyarrow as pa
+
+        if hasattr(names, "tolist"):
+            names = names.tolist()
+        if isinstance(names, str | int):
+            names = [names]
+        texts = [str(name) for name in names]
+        ids = self.names.find(pa.array(texts, pa.string()))
+        if (ids < 0).any():
+            raise DataError(f"{self.name} has no node {texts[ids.argmin()]!r}.")
+        return ids
+
+    def select(self, nodes: object, where: str) -> np.ndarray | None:
+        """The ids of `nodes`, which are ids, a mask, or names as text. `where` names their place for an error."""
+        if nodes is None:
+            return None
+        if self.names is not None and as_array(nodes).dtype.kind in "OUT":
+            return self.index_of(nodes)
+        return select_nodes(nodes, self.num_nodes, where)
+
+    def fingerprint(self) -> str:
+        """A hash of the edges and features, the same in memory and stored."""
+        sums = []
+        for name, array in (self.topology.arrays | self.features.arrays).items():
+            if name == "features" and self.nodes.feature_checksums:
+                sums.append(self.nodes.feature_checksums)
+            elif self.stored:
+                sums.append(self.stored.files[name].checksums)
+            else:
+                sums.append(checksums(array))
+        return xxhash.xxh3_128_hexdigest(repr((self.features.shape, sums)).encode())
+
+    def contents(self) -> object:
+        """Equal for graphs that would be stored alike."""
+        labels = self.labels
+        arrays = [rows for split in self.splits for rows in split.values()]
+        if labels:
+            arrays.append(labels.values)
+        if self.layout:
+            arrays += [self.layout.ids, self.layout.starts]
+        if self.names:
+            arrays += [self.names.offsets, self.names.text]
+        described = labels and (labels.task, labels.width, labels.class_names), self.nodes.coarsened_from or None
+        return self.fingerprint(), described, self.encoding, list(map(checksums, arrays))
+
+    def summary(self) -> dict[str, Any]:
+        summary = {
+            "name": self.name,
+            "nodes": self.num_nodes,
+            "edges": self.num_edges,
+            "features": self.num_features,
+            "feature_format": self.features.format,
+            "classes": self.num_classes,
+            "task": self.task,
+            "weighted": self.topology.weights is not None,
+            "splits": {part: len(split[part]) for split in self.splits[:1] for part in PARTS},
+        }
+        if self.coarsening:
+            summary["coarsening"] = self.coarsening.report
+        return summary
+
+    def save(self, folder: Path) -> None:
+        self.verify("Saving")
+        with graph_writer(folder, self.name) as writer:
+            writer.finish(*self.write(writer))
+
+    def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
+        """Write all but the labels and splits, and return those for `writer.finish`."""
+        writer.topology(self.topology)
+        if self.layout is not None:
+            writer.layout(self.layout)
+        writer.copy_features(self.features)
+        self.write_extras(writer)
+        return self.labels, self.splits
+
+    def write_extras(self, writer: GraphWriter) -> None:
+        """Write what counts in ids, and so is the same in any order of rows."""
+        if self.coarsening is not None:
+            writer.coarsening(self.coarsening, self.nodes.coarsened_from)
+        if self.names is not None:
+            writer.names(self.names, self.encoding)
+
+
+def _reopened(open_again: Callable[[], StoredGraph], changes: dict[str, object]) -> GraphData:
+    return GraphData.from_stored(open_again()).with_nodes(**changes)

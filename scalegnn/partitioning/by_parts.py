@@ -1,0 +1,45 @@
+"""Storing a graph part by part, so that a part's edges and features are each one run of bytes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from scalegnn.graph.batch import incoming
+from scalegnn.graph.data import GraphData
+from scalegnn.graph.layout import Layout
+from scalegnn.graph.stored import graph_writer, open_stored
+from scalegnn.kernels.csr import NO_VALUES, group
+from scalegnn.kernels.sample import take
+from scalegnn.partitioning.partition import cached_partition
+
+_CHUNK_ELEMENTS = 1 << 22
+
+
+def write_by_parts(graph: GraphData, path: Path, parts: int, partitioner: str) -> GraphData:
+    """Store `graph` at `path` with each part's nodes together, and return it mapped."""
+    graph.verify("Partitioning")
+    topology, labels = graph.topology, graph.labels
+    starts, order = group(cached_partition(topology, parts, partitioner), parts)
+    order = order.astype(np.int64)
+    new_row = np.empty(graph.num_nodes, topology.indices.dtype)
+    new_row[order] = np.arange(graph.num_nodes)
+    ends = np.cumsum(topology.degrees(order) + 1)
+    chunks = np.split(order, np.searchsorted(ends, np.arange(_CHUNK_ELEMENTS, ends[-1], _CHUNK_ELEMENTS)))
+
+    def edges() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        for block in (incoming(topology, nodes) for nodes in chunks):
+            weights = NO_VALUES if block.weights is None else block.weights
+            yield np.diff(block.indptr), take(new_row, block.indices), weights
+
+    with graph_writer(path, graph.name) as writer:
+        writer.rows(edges(), new_row.dtype, weighted=topology.weights is not None)
+        writer.copy_features(graph.features, order)
+        graph.write_extras(writer)
+        writer.layout(Layout(graph.to_ids(order), starts))
+        splits = [{part: new_row[rows].astype(np.int64) for part, rows in split.items()} for split in graph.splits]
+        writer.finish(labels and replace(labels, values=labels.values[order]), splits)
+    stored = GraphData.from_stored(open_stored(path))
+    stored.origin = {"source": str(path.resolve())}
+    return stored
