@@ -23,7 +23,16 @@ from scalegnn.errors import OptionError
 from scalegnn.urls import is_url, named, shown
 
 TASKS = ("multiclass", "binary", "multilabel", "regression")
-SAMPLERS = ("neighbor", "labor", "shadow", "cluster", "saint", "random-nodes", "full")
+# Each sampler's name, and its class as text, since importing one takes seconds.
+SAMPLERS = {
+    "neighbor": "scalegnn.sampling.neighbor:Neighbor",
+    "labor": "scalegnn.sampling.neighbor:Labor",
+    "shadow": "scalegnn.sampling.neighbor:Shadow",
+    "cluster": "scalegnn.sampling.cluster:Cluster",
+    "saint": "scalegnn.sampling.saint:Saint",
+    "random-nodes": "scalegnn.sampling.cluster:RandomNodes",
+    "full": "scalegnn.sampling.full:Full",
+}
 PARTITIONERS = ("fast", "metis")
 FEATURE_FORMATS = ("fp32", "fp16", "bf16", "int8", "sparse")
 REPRESENTATIONS = ("csr", "coo", "dense", "sparse-tensor")

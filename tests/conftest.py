@@ -10,8 +10,8 @@ from hypothesis import settings
 
 from scalegnn.graph import derived
 from scalegnn.hardware import workspace
+from scalegnn.inference import plan as inference_plan
 from scalegnn.sparse import propagation
-from scalegnn.training import inference_plan
 from tests import servers
 
 # Test processes share the cores, and OpenMP's idle threads would spin against the other's work.

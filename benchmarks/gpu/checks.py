@@ -22,7 +22,7 @@ from scalegnn.kernels.sample import sample_rows
 from scalegnn.kernels.triton_support import triton_kernels
 from scalegnn.options import SAMPLERS
 from scalegnn.public_graph import data_of
-from scalegnn.training import assembly
+from scalegnn.training import settling
 
 _SOURCE = "synthetic:products:0.002"
 
@@ -77,10 +77,10 @@ def _kernels(device: torch.device, triton: bool) -> None:
 def _training(device: torch.device, name: str, placement: str, feature_format: str = "fp32", **options: Any) -> None:
     graph, precision = sg.load(_SOURCE, feature_format=feature_format), options.pop("precision", "fp32")
     torch.manual_seed(0)
-    model, checked = _MODELS[name](graph.num_features, 32, 2, graph.num_classes), assembly.checked
+    model, checked = _MODELS[name](graph.num_features, 32, 2, graph.num_classes), settling.checked
     options |= {"optimizer": "sgd", "lr": 0.01, "quiet": True}
     host = sg.Trainer(copy.deepcopy(model), graph, device="cpu", **options)
-    with mock.patch.object(assembly, "checked", lambda fitted: replace(checked(fitted), cached_rows=1000)):
+    with mock.patch.object(settling, "checked", lambda fitted: replace(checked(fitted), cached_rows=1000)):
         ours = sg.Trainer(model, graph, device=str(device), placement=placement, precision=precision, **options)
     tolerance = 1e-3 if precision == "fp32" else 5e-2
     _close(

@@ -40,7 +40,7 @@ def race(folder: str, goal: str, coarsen: str, steps: str, checks: str) -> dict[
 
     class Keep(sg.Callback):
         def on_step_end(self, trainer: sg.Trainer, step: int, loss: float) -> None:
-            is_coarse = trainer._work.graph.coarsening is not None
+            is_coarse = trainer._run.graph.coarsening is not None
             if step == int(steps) if is_coarse else step in marks:
                 kept.append(
                     (0 if is_coarse else step, time.perf_counter() - start, copy.deepcopy(trainer.model.state_dict()))

@@ -38,7 +38,7 @@ def step(folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str
         graph, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), kind=kind, callbacks=[Clock()]
     )
     result = trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
-    inputs = [len(batch._sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]
+    inputs = [len(batch._work.sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]
     return {
         "seconds": np.diff(marks)[w.WARM_UP_STEPS - 1 :].tolist(),
         "inputs": np.mean(inputs),
@@ -52,7 +52,7 @@ def step(folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str
 def products(folder: str) -> dict[str, Any]:
     """The reference step's dense products alone, forward and backward, by torch into reused buffers."""
     trainer = _trainer(folder)
-    rows = [len(block.targets) for block in next(trainer.batches())._sample.blocks]
+    rows = [len(block.targets) for block in next(trainer.batches())._work.sample.blocks]
     widths = [trainer.graph.num_features, *[w.HIDDEN] * (w.LAYERS - 1), trainer.graph.num_classes]
     shapes = [((n, 2 * a), (2 * a, b), (n, b)) for n, (a, b) in zip(rows, pairwise(widths), strict=True)]
     layers = [[torch.randn(shape) for shape in (*three, *three)] for three in shapes]

@@ -1,30 +1,27 @@
 """GATConv and GATv2Conv on fused kernels. They hold a few numbers for each edge and head, never a message."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from scalegnn.algorithms.stage import GATHER_COST, Size, Stage
-from scalegnn.algorithms.steps import Dense
-from scalegnn.graph.batch import Block
+from scalegnn.algorithms.row_steps import Dense
+from scalegnn.algorithms.stage import GATHER_COST, LayerContext, Stage
+from scalegnn.graph.blocks import Block, Size
 from scalegnn.sparse import operators
 from scalegnn.sparse.attention import attend, entries_for_heads, for_heads, pair_scores
 from scalegnn.sparse.dense import by_heads, dense
-from scalegnn.sparse.matrix import Matrix, select_rows
-from scalegnn.sparse.representations import Representation
+from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, select_rows
 from scalegnn.sparse.tensors import to_tensor
 
 
 class _Attention:
     fused, complexity = True, ("L (m H + n H^2)", "L (m heads + n H)")
 
-    def __init__(self, conv: Any, representation: Representation) -> None:
-        self._conv, self._representation = conv, representation
+    def __init__(self, conv: pyg.MessagePassing, context: LayerContext) -> None:
+        self._conv, self._representation = conv, context.representation
 
     def projects(self, size: Size) -> bool:
         return True
@@ -49,14 +46,16 @@ class _Attention:
             return dense(alpha.view(-1, conv.heads), None, dropout=conv.dropout).view(-1)
         return F.dropout(alpha, conv.dropout, conv.training)
 
-    def _stage(self, project: Callable[[Any], tuple[Tensor, ...]], heads_of: Callable[..., Tensor]) -> Stage:
+    def _stage(
+        self, project: Callable[[Rows], tuple[Tensor, ...]], heads_of: Callable[[Sequence[Tensor], Block], Tensor]
+    ) -> Stage:
         """`heads_of(z, block)` gives [targets, heads, width]."""
         conv = self._conv
 
-        def propagate(z: tuple[Tensor, ...], block: Block) -> Tensor:
-            out = heads_of(z, block)
+        def propagate(z: tuple[Rows, ...], block: Block) -> Tensor:
+            out = heads_of(list(map(as_tensor, z)), block)
             out = out.reshape(-1, conv.heads * conv.out_channels) if conv.concat else out.mean(1)
-            return out if conv.res is None else out + select_rows(z[-1], block.own)
+            return out if conv.res is None else out + select_rows(z[-1], block.target_rows)
 
         return Stage(
             project=project if conv.res is None else lambda x: (*project(x), dense(x, conv.res.weight)),
@@ -67,10 +66,12 @@ class _Attention:
 
 
 class Gat(_Attention):
-    @staticmethod
-    def supports(conv: pyg.GATConv) -> bool:
-        fill = conv.fill_value
-        return conv.lin is not None and (conv.edge_dim != 1 or isinstance(fill, int | float) or fill == "mean")
+    @classmethod
+    def of(cls, conv: pyg.GATConv, context: LayerContext) -> "Gat | None":
+        if type(conv.aggr_module) is not pyg.SumAggregation or conv.lin is None:
+            return None
+        fills_loops = isinstance(conv.fill_value, int | float) or conv.fill_value == "mean"
+        return cls(conv, context) if conv.edge_dim != 1 or fills_loops else None
 
     def _coefficients(self, source: Tensor, target: Tensor, block: Block) -> tuple[Matrix, Tensor]:
         conv, heads, (edges, matrix) = self._conv, self._conv.heads, self._matrices(block)
@@ -78,7 +79,9 @@ class Gat(_Attention):
         if conv.edge_dim == 1 and block.weights is not None:
             gains = (conv.lin_edge.weight.view(heads, -1) * conv.att_edge[0]).sum(1)
             entry = torch.outer(to_tensor(edges.values), gains).view(-1)[entries_for_heads(edges, heads)]
-        alpha = attend(matrix, source.view(-1), select_rows(target, block.own).view(-1), entry, conv.negative_slope)
+        alpha = attend(
+            matrix, source.view(-1), select_rows(target, block.target_rows).view(-1), entry, conv.negative_slope
+        )
         return matrix, self._dropped(alpha)
 
     def stage(self, size: Size) -> Stage:
@@ -91,13 +94,12 @@ class Gat(_Attention):
         cost_before = sources * inputs * width + GATHER_COST * (edges + targets) * width
         first = cost_before <= targets * inputs * width + GATHER_COST * (edges + targets) * inputs / heads**0.5
 
-        def project(x: Tensor | Matrix) -> tuple[Tensor, ...]:
-            rows = dense(x, conv.lin.weight) if first else x
-            rows = rows if isinstance(rows, Tensor) else select_rows(rows, np.arange(len(rows)))
+        def project(x: Rows) -> tuple[Tensor, ...]:
+            rows = dense(x, conv.lin.weight) if first else as_tensor(x)
             scores = dense(x, torch.cat([to_source, to_target]))  # one pass over x
             return rows, scores[:, :heads].contiguous(), scores[:, heads:].contiguous()
 
-        def heads_of(z: tuple[Tensor, ...], block: Block) -> Tensor:
+        def heads_of(z: Sequence[Tensor], block: Block) -> Tensor:
             (matrix, alpha), multiply = self._coefficients(z[1], z[2], block), self._representation.multiply
             if first:
                 return multiply(matrix, z[0].view(-1, width), alpha).view(-1, heads, width)
@@ -110,14 +112,21 @@ class Gat(_Attention):
 class GatV2(_Attention):
     """Its scores are not linear in x, so every source is projected."""
 
-    def _project(self, x: Tensor | Matrix) -> tuple[Tensor, ...]:
+    @classmethod
+    def of(cls, conv: pyg.GATv2Conv, context: LayerContext) -> "GatV2 | None":
+        return cls(conv, context) if type(conv.aggr_module) is pyg.SumAggregation and conv.edge_dim is None else None
+
+    def _project(self, x: Rows) -> tuple[Tensor, ...]:
         conv = self._conv
         sides = [conv.lin_l] if conv.share_weights else [conv.lin_l, conv.lin_r]
         return tuple(dense(x, side.weight, side.bias) for side in sides)
 
-    def _heads(self, z: tuple[Tensor, ...], block: Block) -> Tensor:
+    def _heads(self, z: Sequence[Tensor], block: Block) -> Tensor:
         conv, width, matrix = self._conv, self._conv.out_channels, self._matrices(block)[1]
-        left, right = z[0].view(-1, width), select_rows(z[0 if conv.share_weights else 1], block.own).view(-1, width)
+        left, right = (
+            z[0].view(-1, width),
+            select_rows(z[0 if conv.share_weights else 1], block.target_rows).view(-1, width),
+        )
         scores = pair_scores(matrix, left, right, conv.att[0], conv.negative_slope)
         alpha = attend(matrix, scores.new_zeros(len(left)), scores.new_zeros(len(right)), scores, 1.0)
         return self._representation.multiply(matrix, left, self._dropped(alpha)).view(-1, conv.heads, width)

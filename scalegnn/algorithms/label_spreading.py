@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-import torch_geometric.nn as pyg
 import xxhash
-from torch import nn
+from torch_geometric.nn import LabelPropagation
 
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Inputs
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
 from scalegnn.hardware.workspace import Workspace
@@ -29,23 +27,6 @@ _LEAST_SCORE = np.float32(1e-30)
 
 # Changes a chunk of P @ state, in place, into those nodes' next state.
 _Update = Callable[[np.ndarray, np.ndarray], None]
-
-
-class LabelExecutor(nn.Module):
-    """Owns PyG's LabelPropagation, which has nothing to train."""
-
-    path = "label propagation"
-    complexity = "K E C, once", "2 N C"
-    trains = False
-    depth = blocks = 0
-    hops = tables = None
-
-    def __init__(self, model: pyg.LabelPropagation) -> None:
-        super().__init__()
-        self.model = model
-
-    def fetch(self, *arguments: object) -> Inputs:
-        raise OptionError("Label propagation has no weights and no batches. Call `evaluate` or `predict`.")
 
 
 class LabelSpreading:
@@ -109,15 +90,14 @@ class LabelSpreading:
 
         return update
 
-    def propagate(self, steps: int, alpha: float, space: Workspace, *, show: bool) -> np.ndarray:
+    def propagate(self, model: LabelPropagation, space: Workspace, *, show: bool) -> np.ndarray:
         """The logarithm of every node's scores."""
         truth = self._truth(self._graph.num_classes)
         state, spare = self._zeros(truth.shape[1], space), self._zeros(truth.shape[1], space)
         state[self._known] = truth
-        update = self._from_known(truth, alpha, (0, 1))
-        return _logarithm(
-            self._iterate("Label propagation" if show else None, self._symmetric(), state, spare, steps, update)[0]
-        )
+        update = self._from_known(truth, model.alpha, (0, 1))
+        title = "Label propagation" if show else None
+        return _logarithm(self._iterate(title, self._symmetric(), state, spare, model.num_layers, update)[0])
 
     def correct_and_smooth(
         self, logits: np.ndarray, options: SmoothingOptions, space: Workspace, *, show: bool

@@ -2,83 +2,66 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from torch import Tensor, nn
+from torch import Tensor
 
-from scalegnn.algorithms.stage import LINEAR_COMPLEXITY, Size, Stage, projects_first
-from scalegnn.algorithms.steps import Dense, Step, is_plain_linear, unrolled
-from scalegnn.algorithms.tables import Tables
-from scalegnn.graph.batch import Block
+from scalegnn.algorithms.inputs import PropagatedFeatures
+from scalegnn.algorithms.row_steps import Dense, RowStep, is_plain_linear, unrolled
+from scalegnn.algorithms.stage import LayerContext, Stage, projects_first
+from scalegnn.graph.blocks import Block, Size
 from scalegnn.graph.data import GraphData
 from scalegnn.sparse import operators
 from scalegnn.sparse.dense import dense
-from scalegnn.sparse.matrix import Matrix, select_rows
+from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, select_rows
 from scalegnn.sparse.propagation import Propagation
-from scalegnn.sparse.representations import Representation
 
-# A size at which no layer projects first.
-_AGGREGATE_FIRST = 1, 0, 0
+_Aggregate = Callable[[Rows, Block], Tensor]
 
 
 class _Linear:
-    fused, complexity = True, LINEAR_COMPLEXITY
+    fused, complexity = True, ("L (m H + n H^2)", "L (m + n H)")
 
-    def __init__(self, conv: Any, representation: Representation) -> None:
-        self._conv, self._representation = conv, representation
+    def __init__(self, conv: pyg.MessagePassing, context: LayerContext) -> None:
+        self._conv, self._representation = conv, context.representation
 
-    def _product(self, operator: Callable[..., Matrix], **settings: object) -> Callable[[Any, Block], Tensor]:
+    def _product(self, operator: Callable[..., Matrix], **settings: object) -> _Aggregate:
         key = operator, *settings.items()
         return lambda x, block: self._representation.multiply(
             block.derived(key, lambda: operator(block, **settings)), x
         )
 
 
-class Preaggregated:
-    """An input layer whose tables, side by side, are what its aggregate-first stage would propagate."""
-
-    fused, complexity = True, LINEAR_COMPLEXITY
-
-    def __init__(self, steps: Callable[[], Sequence[Step | None]]) -> None:
-        self._steps = steps
-
-    def projects(self, size: Size) -> bool:
-        return False
-
-    def stage(self, size: Size) -> Stage:
-        def join(z: tuple[Any, ...], block: Block) -> Tensor:
-            parts = [x if isinstance(x, Tensor) else select_rows(x, block.own) for x in z]
-            return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-        return Stage(propagate=join, steps=self._steps())
-
-
 def _linear_stage(
-    aggregate: Callable[[Tensor, Block], Tensor],
-    weight: Tensor,
-    bias: Tensor | None,
-    rest: Sequence[Step],
-    first: bool,
+    aggregate: _Aggregate, weight: Tensor, bias: Tensor | None, rest: Sequence[RowStep], *, projects: bool
 ) -> Stage:
     return Stage(
-        project=(lambda x: (dense(x, weight),)) if first else None,
+        project=(lambda x: (dense(x, weight),)) if projects else None,
         propagate=lambda z, block: aggregate(z[0], block),
-        steps=[Dense(None if first else weight, bias), *rest],
+        steps=[Dense(None if projects else weight, bias), *rest],
     )
 
 
 class Sage(_Linear):
+    @classmethod
+    def of(cls, conv: pyg.SAGEConv, context: LayerContext) -> "Sage | None":
+        is_linear = type(conv.aggr_module) in (pyg.MeanAggregation, pyg.SumAggregation) and not conv.project
+        return cls(conv, context) if is_linear else None
+
     @property
     def _mean(self) -> bool:
         return type(self._conv.aggr_module) is pyg.MeanAggregation
 
-    def preaggregated(self, graph: GraphData) -> tuple[Preaggregated, Tables]:
-        propagation = partial(Propagation.neighbours, graph, mean=self._mean)
-        tables = Tables(graph, [1, 0] if self._conv.root_weight else [1], ("neighbours", self._mean), propagation)
-        return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables
+    def aggregated(self, graph: GraphData, *, quiet: bool) -> PropagatedFeatures:
+        return PropagatedFeatures(
+            graph=graph,
+            hops=[1, 0] if self._conv.root_weight else [1],
+            kind=("neighbours", self._mean),
+            propagation=partial(Propagation.neighbours, graph, mean=self._mean),
+            quiet=quiet,
+        )
 
     def projects(self, size: Size) -> bool:
         outputs, inputs = self._conv.lin_l.weight.shape
@@ -90,15 +73,14 @@ class Sage(_Linear):
         outputs, inputs = weight.shape
         rest = [partial(F.normalize, dim=-1)] if conv.normalize else []
         if not conv.root_weight:
-            return _linear_stage(
-                self._product(operators.neighbours, mean=mean), weight, bias, rest, self.projects(size)
-            )
+            neighbours = self._product(operators.neighbours, mean=mean)
+            return _linear_stage(neighbours, weight, bias, rest, projects=self.projects(size))
         if self.projects(size):
             stacked = torch.cat([weight, conv.lin_r.weight])
             combine = self._product(operators.neighbours_plus_self, mean=mean, paired=True)
             return Stage(
                 project=lambda x: (dense(x, stacked),),
-                propagate=lambda z, block: combine(z[0].view(-1, outputs), block),
+                propagate=lambda z, block: combine(as_tensor(z[0]).view(-1, outputs), block),
                 steps=[Dense(None, bias), *rest],
             )
         beside = self._product(operators.neighbours_beside_self, mean=mean)
@@ -109,39 +91,49 @@ class Sage(_Linear):
 
 
 class Gcn(_Linear):
-    def __init__(
-        self, conv: pyg.GCNConv, representation: Representation, normalisation: operators.Normalisation | None
-    ) -> None:
-        super().__init__(conv, representation)
-        self._normalisation = normalisation
-        self._aggregate = self._product(operators.gcn, normalisation=normalisation)
+    def __init__(self, conv: pyg.GCNConv, context: LayerContext) -> None:
+        super().__init__(conv, context)
+        # On an edge_index, PyG applies `improved` only if there are edge weights.
+        fill = 2.0 if conv.improved and context.graph.topology.weights is not None else 1.0
+        self._normalisation = context.normalisation(fill if conv.add_self_loops else None) if conv.normalize else None
 
-    def preaggregated(self, graph: GraphData) -> tuple[Preaggregated, Tables]:
+    @classmethod
+    def of(cls, conv: pyg.GCNConv, context: LayerContext) -> "Gcn | None":
+        return cls(conv, context) if type(conv.aggr_module) is pyg.SumAggregation else None
+
+    def aggregated(self, graph: GraphData, *, quiet: bool) -> PropagatedFeatures:
         kind = "adjacency" if self._normalisation is None else ("gcn", self._normalisation.fill)
-        tables = Tables(graph, [1], kind, partial(Propagation.gcn, graph, self._normalisation))
-        return Preaggregated(lambda: self.stage(_AGGREGATE_FIRST).steps), tables
+        propagation = partial(Propagation.gcn, graph, self._normalisation)
+        return PropagatedFeatures(graph=graph, hops=[1], kind=kind, propagation=propagation, quiet=quiet)
 
     def projects(self, size: Size) -> bool:
         outputs, inputs = self._conv.lin.weight.shape
         return projects_first(size, inputs, outputs)
 
     def stage(self, size: Size) -> Stage:
-        return _linear_stage(self._aggregate, self._conv.lin.weight, self._conv.bias, [], self.projects(size))
+        aggregate = self._product(operators.gcn, normalisation=self._normalisation)
+        return _linear_stage(aggregate, self._conv.lin.weight, self._conv.bias, [], projects=self.projects(size))
 
 
 class Gin(_Linear):
     """Sums are not rescaled for sampling: that was seen to wreck training."""
 
-    def _aggregate(self, x: Tensor, block: Block) -> Tensor:
+    @classmethod
+    def of(cls, conv: pyg.GINConv, context: LayerContext) -> "Gin | None":
+        return cls(conv, context) if type(conv.aggr_module) is pyg.SumAggregation else None
+
+    def _aggregate(self, x: Rows, block: Block) -> Tensor:
         out, eps = self._product(operators.neighbours_plus_self)(x, block), self._conv.eps
-        return out.addcmul(select_rows(x, block.own), eps) if eps.requires_grad or not eps.is_cpu or eps.item() else out
+        if eps.is_cpu and not eps.requires_grad and eps.item() == 0:  # on a device, asking would mean a wait
+            return out
+        return out.addcmul(select_rows(x, block.target_rows), eps)
 
     def projects(self, size: Size) -> bool:
-        first: Any = unrolled(self._conv.nn)[0]
+        first = unrolled(self._conv.nn)[0]
         return is_plain_linear(first) and projects_first(size, first.weight.shape[1], first.weight.shape[0])
 
     def stage(self, size: Size) -> Stage:
-        first, *rest = steps = unrolled(self._conv.nn)
-        if isinstance(first, nn.Linear | pyg.Linear) and is_plain_linear(first):
-            return _linear_stage(self._aggregate, first.weight, first.bias, rest, self.projects(size))
-        return Stage(propagate=lambda z, block: self._aggregate(z[0], block), steps=steps)
+        first, *rest = unrolled(self._conv.nn)
+        if is_plain_linear(first):
+            return _linear_stage(self._aggregate, first.weight, first.bias, rest, projects=self.projects(size))
+        return Stage(propagate=lambda z, block: self._aggregate(z[0], block), steps=[first, *rest])

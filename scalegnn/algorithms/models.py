@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
+from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from scalegnn.algorithms.modules import SIGN, ResidualGNN
 from scalegnn.algorithms.probes import probe
@@ -34,7 +35,7 @@ _TAKES = {
 }
 _HOPS = {"sgc": 2, "sign": 3, "label-propagation": 50}
 # PyG's layer norm spans the whole graph unless it is told otherwise.
-_NORMS: dict[str | None, dict[str, Any]] = {
+_NORMS: dict[str | None, dict[str, object]] = {
     None: {"norm": None},
     "batch": {"norm": "batch_norm"},
     "layer": {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}},
@@ -84,7 +85,7 @@ def build_model(options: ModelOptions, inputs: int, outputs: int, seed: int = 0)
         raise OptionError(f"PyG cannot build this {options.model} model: {error}") from error
 
 
-def _guess(model: Any) -> dict[str, Any] | None:
+def _guess(model: BasicGNN) -> dict[str, Any] | None:
     name = next((name for name, kind in _CLASSES.items() if type(model) is kind), None)
     if name == "label-propagation":
         return {"model": name, "hops": model.num_layers, "alpha": model.alpha}
@@ -109,7 +110,7 @@ def _guess(model: Any) -> dict[str, Any] | None:
     return found | ({"jk": model.jk_mode} if name else {"residual": True})
 
 
-def describe_model(model: Any, inputs: int) -> ModelOptions | None:
+def describe_model(model: BasicGNN, inputs: int) -> ModelOptions | None:
     """Options that rebuild `model`, proven by loading its weights and comparing outputs; None if none do."""
     if (guess := _guess(model)) is None:
         return None

@@ -1,8 +1,7 @@
 """Models built of PyG's layers. Their `forward` is plain PyG, so they also run without scalegnn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,7 +63,11 @@ class ResidualGNN(nn.Module):
         self.in_channels, self.hidden_channels, self.out_channels = in_channels, hidden_channels, out_channels
         self.num_layers, self.conv = num_layers, conv
         widths = list(pairwise([in_channels, *[hidden_channels] * num_layers]))
-        norms: dict[str | None, Any] = {"layer": nn.LayerNorm, "batch": pyg.BatchNorm, None: nn.Identity}
+        norms: dict[str | None, Callable[[int], nn.Module]] = {
+            "layer": nn.LayerNorm,
+            "batch": pyg.BatchNorm,
+            None: nn.Identity,
+        }
         self.convs = nn.ModuleList(_convolution(conv, *pair, heads) for pair in widths)
         self.skips = nn.ModuleList(pyg.Linear(*pair) for pair in widths)
         self.norms = nn.ModuleList(norms[norm](hidden_channels) for _ in widths)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
-from scalegnn.algorithms.steps import Step, has_hooks
+from scalegnn.algorithms.row_steps import RowStep, has_hooks
 
 
 @dataclass(frozen=True)
@@ -29,35 +28,35 @@ class Moments:
         return Moments(rows, self.mean + theirs * shift, variance)
 
 
-def _affine(norm: Any, centre: Tensor, spread: Tensor) -> Step:
+def _affine(norm: nn.Module, centre: Tensor, spread: Tensor) -> RowStep:
     centre, spread = centre.float(), spread.float()
-    if getattr(norm, "weight", None) is None:
+    if (weight := getattr(norm, "weight", None)) is None:
         return lambda x: (x - centre) / spread
-    return lambda x: (x - centre) / spread * norm.weight + norm.bias
+    return lambda x: (x - centre) / spread * weight + norm.bias
 
 
-def _by_column(norm: Any, moments: Moments) -> Step:
+def _by_column(norm: pyg.InstanceNorm, moments: Moments) -> RowStep:
     return _affine(norm, moments.mean, (moments.variance + norm.eps).sqrt())
 
 
-def _layer(norm: Any, moments: Moments) -> Step:
+def _layer(norm: pyg.LayerNorm, moments: Moments) -> RowStep:
     variance = moments.variance.mean() + moments.mean.var(unbiased=False)
     return _affine(norm, moments.mean.mean(), variance.sqrt() + norm.eps)
 
 
-def _graph(norm: Any, moments: Moments) -> Step:
+def _graph(norm: pyg.GraphNorm, moments: Moments) -> RowStep:
     centre = moments.mean * norm.mean_scale
     return _affine(norm, centre, (moments.variance + (moments.mean - centre) ** 2 + norm.eps).sqrt())
 
 
-def _pair(norm: Any, moments: Moments) -> Step:
+def _pair(norm: pyg.PairNorm, moments: Moments) -> RowStep:
     if not norm.scale_individually:
         return _affine(norm, moments.mean, (norm.eps + moments.variance.sum()).sqrt() / norm.scale)
     mean = moments.mean.float()
     return lambda x: norm.scale * (x - mean) / (norm.eps + (x - mean).norm(dim=-1, keepdim=True))
 
 
-_WITH_MOMENTS: dict[type, Callable[[Any, Moments], Step]] = {
+_WITH_MOMENTS: dict[type, Callable[..., RowStep]] = {
     nn.BatchNorm1d: _by_column,
     pyg.BatchNorm: lambda norm, moments: _by_column(norm.module, moments),
     pyg.InstanceNorm: _by_column,
@@ -69,13 +68,13 @@ _WITH_MOMENTS: dict[type, Callable[[Any, Moments], Step]] = {
 }
 
 
-def needs_moments(step: Any) -> bool:
+def needs_moments(step: RowStep) -> bool:
     """Whether `step` is one of the norms here, and looks across nodes even in evaluation."""
-    if type(step) not in _WITH_MOMENTS or has_hooks(step):
+    if not isinstance(step, nn.Module) or type(step) not in _WITH_MOMENTS or has_hooks(step):
         return False
     inner = getattr(step, "module", step)
     return not getattr(inner, "track_running_stats", False) and getattr(inner, "mode", "graph") == "graph"
 
 
-def with_moments(norm: Step, moments: Moments) -> Step:
+def with_moments(norm: RowStep, moments: Moments) -> RowStep:
     return _WITH_MOMENTS[type(norm)](norm, moments)

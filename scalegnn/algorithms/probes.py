@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scalegnn.algorithms.subgraph import call_model, edges_for
+from scalegnn.algorithms.whole_model import call_model, edges_for
 from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
@@ -44,7 +43,8 @@ def probe(
     """The model's output on a small fixed graph, beside `extra_nodes` that are not connected to it."""
     generator = torch.Generator().manual_seed(0)
     edges = np.unique(torch.randint(_NODES, (2, 3 * _NODES), generator=generator).numpy(), axis=1)
-    edges = np.concatenate([edges[:, edges[0] != edges[1]], np.tile(np.arange(3 * loops), (2, 1))], axis=1)
+    edges = edges[:, edges[0] != edges[1]]
+    edges = np.concatenate([edges, np.tile(np.arange(3), (2, 1))], axis=1) if loops else edges
     edges = np.concatenate([edges, edges[:, ::-3]], axis=1) if repeats else edges
     weights = torch.rand(edges.shape[1], generator=generator).numpy() if weighted else None
     x = torch.randn(_NODES, num_features, generator=generator)
@@ -52,8 +52,7 @@ def probe(
     with evaluating(model):
         topology = build_topology(edges, weights, len(x), "keep", "probe")
         device = next((parameter.device for parameter in model.parameters()), x.device)
-        arguments: list[Any] = [x, *edges_for(topology, representation)]
-        arguments = [None if one is None else one.to(device) for one in arguments]
+        arguments = [one.to(device) for one in (x, *edges_for(topology, representation)) if one is not None]
         return call_model(model, *arguments)[:_NODES].cpu()
 
 

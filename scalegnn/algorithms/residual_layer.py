@@ -1,13 +1,12 @@
 """A layer with a linear skip connection around it."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from scalegnn.algorithms.stage import Layer, Size, Stage
-from scalegnn.algorithms.steps import fuse, run
-from scalegnn.graph.batch import Block
+from scalegnn.algorithms.row_steps import apply_steps, fuse
+from scalegnn.algorithms.stage import LayerKernel, Stage
+from scalegnn.graph.blocks import Block, Size
 from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Rows, select_rows
 
@@ -16,8 +15,8 @@ from scalegnn.sparse.matrix import Rows, select_rows
 class Residual:
     """`propagate` gets the skipped rows last: projected if the inner layer's are."""
 
-    inner: Layer
-    skip: Any
+    inner: LayerKernel
+    skip: nn.Linear
 
     @property
     def fused(self) -> bool:
@@ -27,7 +26,7 @@ class Residual:
     def complexity(self) -> tuple[str, str]:
         return self.inner.complexity
 
-    def _skipped(self, x: Any) -> Tensor:
+    def _skipped(self, x: Rows) -> Tensor:
         return dense(x, self.skip.weight, self.skip.bias)
 
     def projects(self, size: Size) -> bool:
@@ -38,8 +37,8 @@ class Residual:
         steps, project = fuse(inner.steps), inner.project
 
         def propagate(z: tuple[Rows, ...], block: Block) -> Tensor:
-            own = select_rows(z[-1], block.own)
-            out = run(steps, inner.propagate(z[:-1] if project else z, block))
+            own = select_rows(z[-1], block.target_rows)
+            out = apply_steps(steps, inner.propagate(z[:-1] if project else z, block))
             return out + (own if project else self._skipped(own))
 
         return Stage(

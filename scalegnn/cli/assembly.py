@@ -36,7 +36,7 @@ def check_together(
 
 def build_network(network: ModelOptions, graph: "GraphData", seed: int) -> "nn.Module":
     from scalegnn.algorithms.models import build_model
-    from scalegnn.planning.workload import check_trainable
+    from scalegnn.engine.run import check_trainable
 
     check_trainable(graph, needs_features=network.model != "label-propagation")
     return build_model(network, graph.num_features, graph.num_classes, seed)

@@ -21,9 +21,9 @@ def cost(
     smoothing: SmoothingOptions,
 ) -> None:
     """Count the FLOPs and bytes of a model and sampler on this graph, and of each representation."""
-    from scalegnn.algorithms.cost import LEGEND, count_cost
     from scalegnn.datasets.sources import load_data
-    from scalegnn.planning.workload import Workload
+    from scalegnn.engine.run import build_run
+    from scalegnn.planning.cost import LEGEND, count_cost
     from scalegnn.progress import format_bytes
     from scalegnn.public_graph import Graph
     from scalegnn.sparse import footprint
@@ -31,8 +31,7 @@ def cost(
     check_together(network, sampling, training, smoothing)
     with quiet_stdout():
         graph, options = load_data(source, **vars(loading)), TrainerOptions(**trainer_options(training, smoothing))
-        work = Workload(build_network(network, graph, training.seed), graph, sampling, options)
-        found = count_cost(work.executor, work.graph, work.sampler, work.schedule, options)
+        found = count_cost(build_run(build_network(network, graph, training.seed), graph, options, sampling))
         sizes = footprint(Graph(graph), width=network.hidden)
     letters = set(re.findall(r"\b\w\b", " ".join([found.time, found.space, found.batch])))
     lines: dict[str, object] = {

@@ -17,8 +17,8 @@ def _resolved(path: str) -> Any:
 
 
 def _check_remote(out: str, training: TrainerOptions, *, overwrite: bool) -> None:
-    from scalegnn.training.runs import check_destination
-    from scalegnn.training.shelves import Bucket
+    from scalegnn.training.run_store import Bucket
+    from scalegnn.training.saved_runs import check_destination
 
     check_destination(out)
     if Bucket(out).names() and not (overwrite or training.resume or ranks.may_restart()):
@@ -28,8 +28,8 @@ def _check_remote(out: str, training: TrainerOptions, *, overwrite: bool) -> Non
 def check_out(place: str, training: TrainerOptions, *, overwrite: bool) -> None:
     """Before any work. An earlier run stays as it is until the new one has something to put in its place."""
     from scalegnn.training.checkpoints import checkpoints_in
-    from scalegnn.training.runs import CHECKPOINTS, CONFIG, check_destination
-    from scalegnn.training.shelves import shelf_at
+    from scalegnn.training.run_store import run_store_at
+    from scalegnn.training.saved_runs import CHECKPOINTS, CONFIG, check_destination
 
     if is_url(place):
         _check_remote(place, training, overwrite=overwrite)
@@ -49,8 +49,8 @@ def check_out(place: str, training: TrainerOptions, *, overwrite: bool) -> None:
     with suppress(OSError, KeyError, TypeError, ValueError):
         own.append(_resolved(json.loads((out / CONFIG).read_text())["trainer"]["checkpoint"]))
     folder = training.checkpoint and _resolved(training.checkpoint)
-    goes_on = folder in own and bool(checkpoints_in(shelf_at(folder))) and (training.resume or ranks.may_restart())
-    if checkpoints_in(shelf_at(inside)) and not (goes_on or overwrite):
+    goes_on = folder in own and bool(checkpoints_in(run_store_at(folder))) and (training.resume or ranks.may_restart())
+    if checkpoints_in(run_store_at(inside)) and not (goes_on or overwrite):
         raise StorageError(f"{out} already exists. Pass --resume to go on with that run, or --overwrite.")
     # A run that was killed before its first checkpoint leaves nothing to protect.
     check_free(out, overwrite=overwrite or goes_on or (out.is_dir() and not (out / CONFIG).exists()))

@@ -43,15 +43,16 @@ def plan(
     fitting: FitOptions,
 ) -> None:
     """Say whether `train` would fit with these flags, how long an epoch would take, and what would be better."""
+    from scalegnn.engine.run import build_run
     from scalegnn.planning.plan import graph_or_counts, make_plan
-    from scalegnn.planning.workload import Workload
+    from scalegnn.planning.work import Work
     from scalegnn.training.checks import check_planned
 
     check_together(network, sampling, training, smoothing)
     with quiet_stdout():
-        graph, imagined = graph_or_counts(source, counts, loading)
+        graph, imagined = graph_or_counts(source, counts, loading, coarsens=training.coarsen is not None)
         options = TrainerOptions(**trainer_options(training, smoothing))
-        work = Workload(build_network(network, graph, training.seed), graph, sampling, options, imagined)
-        check_planned(work, fitting)
-        found = make_plan(work, hardware, nprocs, evaluates=fitting.eval, flags=changed(fitting))
+        run = build_run(build_network(network, graph, training.seed), graph, options, sampling)
+        check_planned(run, fitting)
+        found = make_plan(Work(run, imagined), hardware, nprocs, evaluates=fitting.eval, flags=changed(fitting))
     print(json.dumps(found.to_dict()) if as_json else found)

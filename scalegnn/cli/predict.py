@@ -12,10 +12,12 @@ from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
     from scalegnn.graph.data import GraphData
-    from scalegnn.training.runs import Run
+    from scalegnn.training.saved_runs import SavedRun
 
 
-def _graph_for(saved: "Run", run: str, source: str | None, split: str | None, caching: dict[str, Any]) -> "GraphData":
+def _graph_for(
+    saved: "SavedRun", run: str, source: str | None, split: str | None, caching: dict[str, Any]
+) -> "GraphData":
     from scalegnn.algorithms.label_spreading import LabelSpreading
     from scalegnn.coarsening.build import original_of
     from scalegnn.datasets.reencoding import encoded_like
@@ -81,9 +83,9 @@ def predict(
 ) -> None:
     """Write each node's id, exact prediction and scores."""
     from scalegnn.hardware.memory import PeakMemory
-    from scalegnn.training.export import check_format, write_predictions
-    from scalegnn.training.prediction import predictor_for
-    from scalegnn.training.runs import open_run
+    from scalegnn.inference.export import check_format, write_predictions
+    from scalegnn.inference.predictor import Predictor
+    from scalegnn.training.saved_runs import open_run
 
     check_format(out)
     check_free(path := Path(out).expanduser(), overwrite=overwrite)
@@ -91,10 +93,10 @@ def predict(
         saved = open_run(run)
         graph = _graph_for(saved, run, source, split, {"cache_dir": cache_dir, "cache_size": cache_size})
         options = TrainerOptions(device=device, memory=memory, correct_and_smooth=saved.smoothing)  # type: ignore[arg-type]
-        predictor = predictor_for(saved.model, graph, options)
+        predictor = Predictor.for_model(saved.model, graph, options)
         asked, names = None if nodes is None else _listed(nodes, graph), saved.class_names
         count = write_predictions(
-            path, predictor, graph, asked, task=saved.task, class_names=names, embeddings=embeddings, show=True
+            path, predictor, asked, task=saved.task, class_names=names, embeddings=embeddings, show=True
         )
     document = {
         "path": str(out),

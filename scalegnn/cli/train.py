@@ -77,8 +77,8 @@ def _run(
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.devices import peak_device_bytes
     from scalegnn.hardware.memory import PeakMemory
-    from scalegnn.training.result import jsonable
-    from scalegnn.training.trainer import Trainer
+    from scalegnn.training.result import jsonable, traffic_of_all
+    from scalegnn.training.trainer import Trainer, final_test, save_with
 
     plain_warnings()
     check_together(network, sampling, training, smoothing)
@@ -92,25 +92,26 @@ def _run(
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
         trainer = Trainer(model, graph, sampler=sampling, **trainer_options(training, smoothing))
         result = _fit(trainer, fitting, out, overwrite, loading.retry_seconds)
-        scores = trainer.evaluate("test") if fitting.eval and trainer._has("test") else None
+        scores, is_sampled = final_test(trainer) if fitting.eval else (None, False)
     document = result.to_dict() | {
         "test": jsonable(scores[result.metric]) if scores else None,
         "test_metrics": jsonable(scores),
         "peak_private_bytes": max(round(world.sum([peak.private])[0]), result.peak_private_bytes),
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
         "peak_device_bytes": peak_device_bytes(trainer.device),
-        "storage": trainer._over_ranks(graph.traffic.counts() if graph.traffic else None),
-        "sampled_evaluation": bool(scores and (training.eval_fanout or trainer._scorer().predictor.has_sampled)),
+        "storage": traffic_of_all(world, graph.traffic.counts() if graph.traffic else None),
+        "sampled_evaluation": is_sampled,
     }
     if recipe is not None:
         document["recipe"] = look_up(recipe).outcome(loading, network, sampling, training, smoothing, fitting)
     if out is not None:
-        trainer._save(out, document, loading.retry_seconds)
+        save_with(trainer, out, document, loading.retry_seconds)
     return document
 
 
-def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bool, patience: float) -> "Result":
+def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bool, retry_seconds: float) -> "Result":
     from scalegnn.progress import say
+    from scalegnn.training.trainer import save_with
 
     try:
         result = trainer.fit(**vars(fitting))
@@ -122,13 +123,14 @@ def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bo
             trainer.save(out)
             say(f"Saved the {'best' if ended.best_epoch else 'last'} weights so far in {out}.")
         raise
-    if out is not None:
-        trainer._save(out, result.to_dict(), patience)  # now, so that a failure in testing cannot lose the weights
+    if out is not None:  # now, so that a failure in testing cannot lose the weights
+        save_with(trainer, out, result.to_dict(), retry_seconds)
     return result
 
 
 def _lines(run: dict[str, Any]) -> dict[str, object]:
     from scalegnn.progress import format_bytes
+    from scalegnn.training.result import format_peaks
 
     lines: dict[str, object] = {"graph": run["config"]["graph"]["name"]}
     lines |= coarsening_lines(run["coarsening"]) if run["coarsening"] else {}
@@ -136,7 +138,7 @@ def _lines(run: dict[str, Any]) -> dict[str, object]:
         epoch = f"epoch {run['best_epoch']}, " if run["epochs"] else ""
         lines[f"valid {run['metric']}"] = f"{run['valid']:.4f} ({epoch}after {run['seconds_to_best']:.1f} s)"
     if run["test"] is not None:
-        lines[f"test {run['metric']}"] = f"{run['test']:.4f}" + " (sampled)" * run["sampled_evaluation"]
+        lines[f"test {run['metric']}"] = f"{run['test']:.4f}" + (" (sampled)" if run["sampled_evaluation"] else "")
     if recipe := run.get("recipe"):
         changes = f"; this run changed {', '.join(map(flag, recipe['changed']))}" if recipe["changed"] else ""
         lines["published test"] = f"{recipe['published']:.4f} ({recipe['method']} on {recipe['graph']}{changes})"
@@ -155,9 +157,5 @@ def _lines(run: dict[str, Any]) -> dict[str, object]:
             f"{traffic['memory_hit_rate']:.0%}, disk {traffic['disk_hit_rate']:.0%}; "
             f"waited {traffic['waiting_seconds']:.1f} s"
         )
-    return lines | {
-        "peak memory": f"{format_bytes(run['peak_private_bytes'])} private, "
-        f"{format_bytes(run['peak_mapped_bytes'])} mapped"
-        + f", {format_bytes(run['peak_device_bytes'])} on the device"
-        * bool(run["peak_device_bytes"]),
-    }
+    peaks = format_peaks(run["peak_private_bytes"], run["peak_mapped_bytes"], run["peak_device_bytes"])
+    return lines | {"peak memory": peaks}

@@ -8,7 +8,7 @@ import numpy as np
 
 from scalegnn.coarsening.pooling import EdgeRows, Groups, Merged
 from scalegnn.graph.arrays import scratch_array
-from scalegnn.graph.batch import incoming
+from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import dense_chunks
 from scalegnn.graph.features import ArrayFeatures

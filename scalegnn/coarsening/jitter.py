@@ -5,13 +5,14 @@ features, and then fails on the original's.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalegnn.graph.data import GraphData
+from scalegnn.hardware.features import RowSource
+from scalegnn.kernels.index_ops import Array
 from scalegnn.sparse.tensors import to_tensor
 
 # Noise is drawn once, in a prime number of rows, and dealt anew to the nodes in each step.
@@ -33,7 +34,7 @@ class Jitter:
         self.noise = torch.from_numpy(noise).to(device)
         self.gains = torch.from_numpy(np.sqrt(1 - 1 / sizes.clip(min=1)).astype(np.float32)[:, None]).to(device)
 
-    def on(self, source: Any, key: int) -> "Jittered":
+    def on(self, source: RowSource, key: int) -> "Jittered":
         return Jittered(source, self, key)
 
 
@@ -41,7 +42,7 @@ class Jitter:
 class Jittered:
     """A source of features. A node's noise depends only on `key`, so on neither ranks nor micro-batches."""
 
-    source: Any
+    source: RowSource
     jitter: Jitter
     key: int
 
@@ -49,7 +50,7 @@ class Jittered:
     def shape(self) -> tuple[int, ...]:
         return self.source.shape
 
-    def read(self, ids: Any) -> Tensor:
+    def read(self, ids: Array) -> Tensor:
         noise, x = self.jitter.noise, to_tensor(self.source.read(ids))
         nodes = to_tensor(ids).to(x.device).long()
         dealt = (nodes * (self.key >> 32 | 1) % (2**31 - 1) + self.key % 2**31) % len(noise)

@@ -23,6 +23,7 @@ from scalegnn.checks import whole_number
 from scalegnn.comparison.results import Comparison, Row
 from scalegnn.comparison.variants import Variant, chosen_variants, sampler_name
 from scalegnn.datasets.sources import load_data
+from scalegnn.engine.run import check_trainable
 from scalegnn.errors import OptionError
 from scalegnn.files import spill_folder
 from scalegnn.graph.data import GraphData
@@ -39,7 +40,6 @@ from scalegnn.options import (
     from_keywords,
     unknown_option,
 )
-from scalegnn.planning.workload import check_trainable
 from scalegnn.progress import say
 from scalegnn.sampling.protocol import Sampler
 from scalegnn.training.result import jsonable

@@ -20,7 +20,8 @@ def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
     from scalegnn.datasets.sources import load
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.memory import PeakMemory
-    from scalegnn.training.trainer import Trainer
+    from scalegnn.training.result import jsonable
+    from scalegnn.training.trainer import Trainer, final_test, prepare
 
     loading, fitting = (
         {one.name: settings.pop(one.name) for one in fields(group) if one.name in settings}
@@ -33,12 +34,12 @@ def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
         graph, converting = load(graph, **loading), time.perf_counter() - start
         settings["quiet"] = True
         trainer = Trainer(settings.pop("model"), graph, **settings)
-        trainer._prepare()  # so that it is not in the time of `fit` as well
+        prepare(trainer)  # so that it is not in the time of `fit` as well
         result = trainer.fit(**fitting).to_dict()
-        test = trainer.evaluate("test")[result["metric"]] if trainer._has("test") else None
+        scores = final_test(trainer)[0]
     return result | {
         "compiling_share": sum(compiling) / (time.perf_counter() - start),
-        "test": test if test == test else None,
+        "test": scores and jsonable(scores[result["metric"]]),
         "preprocessing_seconds": result["preprocessing_seconds"] + converting,
         "peak_private_bytes": max(result["peak_private_bytes"], round(current_world().sum([peak.private])[0])),
         "warnings": [str(one.message) for one in caught if issubclass(one.category, ScaleGNNWarning)],

@@ -1,4 +1,4 @@
-"""The executor under DistributedDataParallel."""
+"""The model under DistributedDataParallel."""
 
 from collections.abc import Callable
 
@@ -10,9 +10,9 @@ from scalegnn.distributed.world import World
 
 
 class _Anchored(nn.Module):
-    def __init__(self, executor: nn.Module) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.executor = executor
+        self.model = model
 
     def forward(self, compute: Callable[[], Tensor] | None) -> Tensor:
         """Every parameter is in the result, times zero: DDP waits for the gradient of each, on every rank."""
@@ -23,23 +23,23 @@ class _Anchored(nn.Module):
 class Replica:
     """Making one gives every rank the weights of rank 0. So does each reduction, for buffers such as batch norm's."""
 
-    def __init__(self, executor: nn.Module, world: World) -> None:
-        self._executor, self._world = executor, world
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self._model, self._world = model, world
         self._trained: list[bool] = []
         self._current()
 
     def _current(self) -> DistributedDataParallel:
         """DDP fixes the parameters that it reduces, and users freeze and thaw some between fits."""
-        if (trained := [one.requires_grad for one in self._executor.parameters()]) != self._trained:
-            self._trained, self._wrapped = trained, DistributedDataParallel(_Anchored(self._executor))
+        if (trained := [one.requires_grad for one in self._model.parameters()]) != self._trained:
+            self._trained, self._wrapped = trained, DistributedDataParallel(_Anchored(self._model))
         return self._wrapped
 
     def unused(self) -> set[int]:
         """The parameters that have no gradient on this rank."""
-        return {k for k, one in enumerate(self._executor.parameters()) if one.requires_grad and one.grad is None}
+        return {k for k, one in enumerate(self._model.parameters()) if one.requires_grad and one.grad is None}
 
     def share_buffers(self) -> None:
-        if buffers := list(self._executor.buffers()):
+        if buffers := list(self._model.buffers()):
             for own, first in zip(buffers, self._world.first([one.cpu() for one in buffers]), strict=True):
                 own.data.copy_(first)
 
@@ -50,7 +50,7 @@ class Replica:
         """
         unused = set.intersection(*self._world.every(self.unused())) if some_unused else set()
         self._current()(None).backward()
-        for k, parameter in enumerate(self._executor.parameters()):
+        for k, parameter in enumerate(self._model.parameters()):
             if k in unused:  # as on one process, where weight decay passes them by
                 parameter.grad = None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalegnn.graph.batch import incoming
+from scalegnn.graph.blocks import incoming
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import count_ids, keep_known

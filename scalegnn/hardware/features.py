@@ -1,5 +1,7 @@
 """Feature sources whose rows arrive on a device. They travel, and are held, in their stored type."""
 
+from typing import Protocol
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,10 +9,20 @@ from torch import Tensor
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.hardware.link import Link, torch_dtype
 from scalegnn.kernels import products
-from scalegnn.kernels.either import Array, is_tensor, to_host
+from scalegnn.kernels.index_ops import Array, is_tensor, to_host
 from scalegnn.kernels.sample import take
 
 _PIECE_BYTES = 64 << 20
+
+
+class RowSource(Protocol):
+    """A table that rows are read from: on the host, on a device, or on its way there."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, ids: Array) -> Array:
+        """The float32 rows of `ids`."""
 
 
 def row_bytes(source: FeatureSource) -> int:

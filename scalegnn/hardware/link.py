@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 # A large array goes in pieces, so that it is never pinned whole.
 _PIECE_BYTES = 64 << 20
+# Where the side stream had got to; None on a device that has no streams.
+Mark: TypeAlias = "torch.cuda.Event | None"
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
@@ -46,18 +48,19 @@ class Link:
         return out
 
     def move(self, thing: Any) -> Any:
-        """`thing`, with every array in it on the device."""
+        """`thing`, with every array in it on the device. It is the same object if it holds none on the host."""
         if isinstance(thing, np.ndarray):
             return self.upload(thing)
-        if isinstance(thing, tuple):
-            once = {key: self.move(part) for key, part in {id(part): part for part in thing}.items()}
-            return tuple(once[id(part)] for part in thing)  # a whole graph is the same block at every layer
         if isinstance(thing, Tensor) or hasattr(thing, "sparse_sizes"):
             return thing.to(self.device)
-        if not (parts := _parts(thing)):
+        parts = dict(enumerate(thing)) if isinstance(thing, tuple) else _parts(thing)
+        # A whole graph is the same block at every layer, and goes only once.
+        moved = {key: self.move(part) for key, part in {id(part): part for part in parts.values()}.items()}
+        if all(moved[id(part)] is part for part in parts.values()):
             return thing
-        moved = {name: self.move(part) for name, part in parts.items()}
-        return thing if all(_same(moved[name], parts[name]) for name in parts) else dataclasses.replace(thing, **moved)
+        if isinstance(thing, tuple):
+            return tuple(moved[id(part)] for part in thing)
+        return dataclasses.replace(thing, **{str(name): moved[id(part)] for name, part in parts.items()})
 
     def drain(self) -> None:
         """Wait for what this thread has started on the device."""
@@ -74,11 +77,11 @@ class Link:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         """Call after the work done `aside`, and pass the result to `receive`."""
         return None if self._stream is None else self._stream.record_event()
 
-    def receive(self, mark: Any, made: object) -> None:
+    def receive(self, mark: Mark, made: object) -> None:
         """Make this thread's stream, and not the host, wait for the mark, and keep `made` alive for that stream."""
         if mark is not None:
             stream = torch.cuda.current_stream(self.device)
@@ -88,22 +91,18 @@ class Link:
                     tensor.record_stream(stream)
 
 
-def _parts(thing: Any) -> dict[str, Any]:
+def _parts(thing: object) -> dict[str, object]:
     if not dataclasses.is_dataclass(thing):
         return {}
     return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing) if field.init}
 
 
-def _same(one: Any, other: Any) -> bool:
-    return all(map(_same, one, other)) if isinstance(one, tuple) else one is other
-
-
-def _tensors(thing: Any) -> Iterator[Tensor]:
+def _tensors(thing: object) -> Iterator[Tensor]:
     if isinstance(thing, Tensor):
         strided = thing.layout == torch.strided
         yield from [thing] if strided else [thing.crow_indices(), thing.col_indices(), thing.values()]
     elif hasattr(thing, "sparse_sizes"):
-        yield from _tensors(list(vars(thing.storage).values()))
+        yield from _tensors(list(vars(vars(thing)["storage"]).values()))
     else:
         for part in thing if isinstance(thing, tuple | list) else _parts(thing).values():
             yield from _tensors(part)

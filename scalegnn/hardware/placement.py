@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,14 +12,17 @@ from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.graph.hot import hottest
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.devices import free_device_bytes
-from scalegnn.hardware.features import CachedFeatures, DeviceFeatures
-from scalegnn.hardware.link import Link
+from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource
+from scalegnn.hardware.link import Link, Mark
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 
 # Inference leaves this many chunks of the device's memory free, and none is larger than the second.
 # Both are assumed: they have not been measured on a GPU.
 _CHUNKS_IN_RESERVE, _MOST_CHUNK_BYTES = 8, 512 << 20
+_Thing = TypeVar("_Thing")
+# A matrix of inference: a tensor, or rows on the host if the device has no room for them.
+Activations = Tensor | CachedFeatures
 
 
 class Placement:
@@ -41,14 +44,14 @@ class Placement:
         """Drop what is on the device, and hold less there from now on. False if there is no less."""
         return False
 
-    def source(self, features: FeatureSource) -> Any:
+    def source(self, features: FeatureSource) -> RowSource:
         return features
 
-    def passing(self, features: FeatureSource) -> Any:
+    def passing(self, features: FeatureSource) -> RowSource:
         """Like `source`, for features that will not be read for long."""
         return features
 
-    def move(self, thing: Any) -> Any:
+    def move(self, thing: _Thing) -> _Thing:
         return thing
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -58,13 +61,13 @@ class Placement:
     def drain(self) -> None:
         """This and the next three are a `Link`'s."""
 
-    def aside(self) -> AbstractContextManager[Any]:
+    def aside(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         return None
 
-    def receive(self, mark: Any, made: object) -> None:
+    def receive(self, mark: Mark, made: object) -> None:
         return
 
     def has_room(self, space: Workspace, size: int) -> bool:
@@ -77,11 +80,12 @@ class Placement:
         """Whether validation may keep blocks of this size on the host for the next. A budget has no room for them."""
         return not space.is_bounded and size <= space.chunk_bytes
 
-    def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Any]:
-        """Float32 matrices for `store` to fill: tensors, or feature sources if the device has no room for them."""
+    def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Activations]:
+        """Float32 matrices for `store` to fill."""
         return [torch.from_numpy(matrix) for matrix in space.matrices(rows, *widths)]
 
-    def store(self, x: Tensor, rows: slice | np.ndarray, matrix: Any) -> None:
+    def store(self, x: Tensor, rows: slice | np.ndarray, matrix: Activations) -> None:
+        assert isinstance(matrix, Tensor)
         products.scatter(x.cpu().numpy(), rows, matrix.numpy())
 
 
@@ -124,7 +128,7 @@ class DevicePlacement(Placement):
     def passing(self, features: FeatureSource) -> CachedFeatures:
         return CachedFeatures(features, np.empty(0, np.int64), self.link)
 
-    def move(self, thing: Any) -> Any:
+    def move(self, thing: _Thing) -> _Thing:
         return self.link.move(thing)
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -133,13 +137,13 @@ class DevicePlacement(Placement):
     def drain(self) -> None:
         self.link.drain()
 
-    def aside(self) -> AbstractContextManager[Any]:
+    def aside(self) -> AbstractContextManager[None]:
         return self.link.aside()
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         return self.link.mark()
 
-    def receive(self, mark: Any, made: object) -> None:
+    def receive(self, mark: Mark, made: object) -> None:
         self.link.receive(mark, made)
 
     def free_bytes(self) -> int:
@@ -156,13 +160,13 @@ class DevicePlacement(Placement):
         """Making them again would keep the device waiting."""
         return not space.is_bounded and space.fits(size)
 
-    def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Any]:
+    def matrices(self, space: Workspace, rows: int, *widths: int) -> list[Activations]:
         if self.has_room(space, 4 * rows * sum(widths) + _CHUNKS_IN_RESERVE * self.chunk_bytes(space)):
             return [torch.empty(rows, width, device=self.device) for width in widths]
         none = np.empty(0, np.int64)
         return [CachedFeatures(ArrayFeatures(matrix), none, self.link) for matrix in space.matrices(rows, *widths)]
 
-    def store(self, x: Tensor, rows: slice | np.ndarray, matrix: Any) -> None:
+    def store(self, x: Tensor, rows: slice | np.ndarray, matrix: Activations) -> None:
         if isinstance(matrix, CachedFeatures):
             products.scatter(x.cpu().numpy(), rows, matrix.source.arrays["features"])
         else:

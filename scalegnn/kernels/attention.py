@@ -3,7 +3,7 @@
 import numpy as np
 
 from scalegnn.kernels.csr import index_dtype
-from scalegnn.kernels.either import or_on_device
+from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import inline, kernel
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.sample import offsets_of

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from scalegnn.kernels.either import or_on_device
+from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import kernel, prefetch
 from scalegnn.kernels.sample import offsets_of
 from scalegnn.kernels.threads import run_parallel

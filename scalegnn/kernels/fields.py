@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scalegnn.kernels.jit import inline, kernel
-from scalegnn.kernels.lanes import lowest_bit
+from scalegnn.kernels.simd import lowest_bit
 from scalegnn.kernels.words import load_word, marks_of, store_word
 
 BLANKS = 32  # as the separator: any run of spaces and tabs

@@ -10,8 +10,8 @@ import numpy as np
 from scalegnn.kernels import buffers
 from scalegnn.kernels.activation import activate_row, dropout_constants
 from scalegnn.kernels.jit import inline, kernel, prefetch
-from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, lowest_bit, store, zeros
 from scalegnn.kernels.ledger import counting, record
+from scalegnn.kernels.simd import REGISTER_FLOATS, add_scaled, load, lowest_bit, store, zeros
 from scalegnn.kernels.threads import run_parallel, thread_count
 
 # Forward: 6 rows of this many columns fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.

@@ -3,14 +3,14 @@
 import numpy as np
 
 from scalegnn.kernels.jit import inline, kernel
-from scalegnn.kernels.lanes import add_scaled, load, store, zeros
+from scalegnn.kernels.simd import add_scaled, load, store, zeros
 from scalegnn.kernels.threads import run_parallel
 
 NO_AFFINE = np.empty((0, 0), np.float32)
 
 
 def as_codes(x: np.ndarray) -> np.ndarray:
-    """float16 as int16. Then `lanes.load` widens int16 as fp16, uint16 as bf16 and int8 as a whole number."""
+    """float16 as int16. Then `simd.load` widens int16 as fp16, uint16 as bf16 and int8 as a whole number."""
     return x.view(np.int16) if x.dtype == np.float16 else x
 
 

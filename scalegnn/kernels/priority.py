@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from scalegnn.kernels.either import or_on_device
+from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, draw32, uniform
@@ -131,7 +131,7 @@ def _by_weight(
     independent: bool,
     offsets: np.ndarray,
     positions: np.ndarray,
-    chances: np.ndarray,
+    probabilities: np.ndarray,
 ) -> None:
     longest = degrees[start:stop].max() if stop > start else 0
     priorities, kept, out = np.empty(longest), np.empty(longest), np.empty(longest, np.int64)
@@ -146,7 +146,7 @@ def _by_weight(
             position = out[k] if wanted < degree else first + k
             positions[offsets[i] + k] = position
             certain = wanted == degree or kept[wanted] == np.inf
-            chances[offsets[i] + k] = 1 if certain else -np.expm1(-weights[position] * kept[wanted])
+            probabilities[offsets[i] + k] = 1 if certain else -np.expm1(-weights[position] * kept[wanted])
 
 
 def sample_by_weight(
@@ -157,8 +157,8 @@ def sample_by_weight(
     Also returns each choice's chance given the other draws. Dividing by it makes a sum unbiased.
     """
     firsts, degrees, offsets = row_extents(indptr, rows, fanout)
-    positions, chances = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
-    arguments = firsts, degrees, weights, key, independent, offsets, positions, chances
+    positions, probabilities = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
+    arguments = firsts, degrees, weights, key, independent, offsets, positions, probabilities
     record("sampled", int(degrees.sum()))
     run_parallel(_by_weight, len(rows), *arguments, work=8 * int(degrees.sum()))
-    return offsets, positions, degrees, chances
+    return offsets, positions, degrees, probabilities

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from scalegnn.kernels.jit import element_bytes, inline, kernel, prefetch
-from scalegnn.kernels.lanes import REGISTER_FLOATS, add_scaled, load, store, zeros
 from scalegnn.kernels.ledger import record_reads
 from scalegnn.kernels.narrow import NO_AFFINE, add_row, as_codes, decode_row, widen_row
+from scalegnn.kernels.simd import REGISTER_FLOATS, add_scaled, load, store, zeros
 from scalegnn.kernels.threads import run_parallel
 
 # Bytes of rows requested ahead of the one being summed.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from scalegnn.kernels.either import or_on_device
+from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, uniform

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scalegnn.kernels import triton_examples
-from scalegnn.kernels.either import lengths, rows_of
+from scalegnn.kernels.index_ops import lengths, rows_of
 from scalegnn.kernels.triton_support import triton_kernel
 
 # Triton holds a row's choices in registers.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scalegnn.kernels import triton_examples
-from scalegnn.kernels.either import rows_of
+from scalegnn.kernels.index_ops import rows_of
 from scalegnn.kernels.triton_support import triton_kernel
 
 _CHUNK_ELEMENTS = 1 << 24

@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from scalegnn.kernels.either import rows_of
+from scalegnn.kernels.index_ops import rows_of
 
 # Both are assumed: they have not been tuned on a GPU.
 _PIECE = 512

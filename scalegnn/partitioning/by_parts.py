@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scalegnn.graph.batch import incoming
+from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.stored import graph_writer, open_stored

@@ -7,16 +7,16 @@ from scalegnn.planning.candidates import Candidate
 from scalegnn.planning.choices import fit_to
 from scalegnn.planning.machines import CARDS, Machine, named_machine
 from scalegnn.planning.timing import DISK, OVERHEAD, mapped_bytes
-from scalegnn.planning.workload import Workload
+from scalegnn.planning.work import Work
 from scalegnn.progress import format_bytes
 
 _USUAL_DISK = 1 << 40
 _SLOW_EPOCH, _VERY_SLOW_EPOCH = 30, 600
 
 
-def advice(work: Workload, machine: Machine, asked: Candidate, best: Candidate) -> Iterator[str]:
-    files, seconds = mapped_bytes(work), best.epoch_seconds if best.fits and work.executor.trains else 0
-    unwritten = files - (work.counts.edge_bytes + work.counts.feature_bytes) * work.is_real
+def advice(work: Work, machine: Machine, asked: Candidate, best: Candidate) -> Iterator[str]:
+    files, seconds = mapped_bytes(work), best.epoch_seconds if best.fits and work.run.program.trains else 0
+    unwritten = files - work.counts.edge_bytes - work.counts.feature_bytes if work.is_real else files
     if unwritten > (disk := _USUAL_DISK if machine.disk_bytes is None else machine.disk_bytes):
         yield (
             f"Remote storage: training reads {format_bytes(files)} of files, and a disk has {format_bytes(disk)} "
@@ -39,14 +39,14 @@ def advice(work: Workload, machine: Machine, asked: Candidate, best: Candidate) 
         yield "Coarsening: an epoch is long even so, and --coarsen 0.01 would shorten it greatly."
 
 
-def smallest_hardware(work: Workload, held: int, here: Machine) -> str:
+def smallest_hardware(work: Work, held: int, here: Machine) -> str:
     """The least host memory for the CPU alone, and the first cards that run it and that hold it whole."""
     free = work.variant(memory=None, device_memory=None, placement=None, accumulate=None, precision=None)
     least = fit_to(free.variant(memory=1), here, held).least_host_bytes
     ample = format_bytes(least + mapped_bytes(work))
     text = f"a CPU with {format_bytes(least)} of memory, or {ample} to keep off the disk"
     runs = None
-    for name in CARDS if work.executor.trains else ():
+    for name in CARDS if work.run.program.trains else ():
         fitted = fit_to(free, card := named_machine(name), memory.held_bytes(card))
         runs = runs or (None if fitted.problem else name)
         if not fitted.problem and fitted.setup.placement == "device":

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scalegnn.errors import OptionError
+from scalegnn.options import default_fanout
 from scalegnn.planning import memory
 from scalegnn.planning.choices import fit_to
 from scalegnn.planning.machines import Machine
 from scalegnn.planning.timing import epoch_seconds, mapped_bytes
-from scalegnn.planning.workload import Workload
+from scalegnn.planning.work import Work
 from scalegnn.sampling import Cluster, Full, Labor, Neighbor, Saint
 from scalegnn.sampling.named import name_of
+from scalegnn.sampling.protocol import Sampler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,19 +40,22 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Option:
-    work: Workload
+    work: Work
     name: str = "as asked"
-    changes: dict[str, Any] = field(default_factory=dict)  # as flags
+    changes: dict[str, str | bool] = field(default_factory=dict)  # as flags
     reasons: tuple[str, ...] = ()
     same_steps: bool = True  # so that its epoch compares with the one asked for
 
-    def then(self, work: Workload, reason: str, **changes: Any) -> "Option":
+    def then(self, work: Work, reason: str, **changes: str | bool) -> "Option":
         changes = self.changes | changes
-        name = ", ".join(
-            key if value is True else f"{value} features" if key == "feature_format" else value
-            for key, value in changes.items()
-        )
+        name = ", ".join(_named(option, value) for option, value in changes.items())
         return replace(self, work=work, name=name, changes=changes, reasons=(*self.reasons, reason))
+
+
+def _named(option: str, value: str | bool) -> str:
+    if option == "feature_format":
+        return f"{value} features"
+    return value if isinstance(value, str) else option
 
 
 def judge(option: Option, machine: Machine, held: int, *, evaluates: bool) -> Candidate:
@@ -59,16 +64,16 @@ def judge(option: Option, machine: Machine, held: int, *, evaluates: bool) -> Ca
     setup = fitted.setup
     private = memory.peak_host_bytes(work, machine, setup, held, evaluates=evaluates)
     seconds, bottleneck = epoch_seconds(work, machine, setup, fitted.least_host_bytes)
-    config = {"device": machine.kind, "sampler": name_of(work.sampler), **vars(setup)}
+    config = {"device": machine.kind, "sampler": name_of(work.run.sampler), **vars(setup)}
     return Candidate(
         name=option.name,
         fits=fitted.problem is None,
-        config=config | {"preaggregate": work.options.preaggregate} | option.changes,
+        config=config | {"preaggregate": work.run.options.preaggregate} | option.changes,
         peak_private_bytes=machine.processes * private,
         peak_device_bytes=memory.peak_device_bytes(work, machine, setup, evaluates=evaluates),
         least_private_bytes=machine.processes * fitted.least_host_bytes,
         epoch_seconds=seconds,
-        steps=work.batches(setup.accumulate * machine.processes).steps if work.executor.trains else 0,
+        steps=work.batches(setup.accumulate * machine.processes).steps if work.run.program.trains else 0,
         bottleneck="memory" if fitted.problem else bottleneck,
         problem=fitted.problem,
     )
@@ -76,22 +81,22 @@ def judge(option: Option, machine: Machine, held: int, *, evaluates: bool) -> Ca
 
 def _samplers(asked: Option) -> Iterator[Option]:
     work = asked.work
-    sampler, depth = work.sampler, work.executor.depth
-    if work.executor.blocks == 0:
+    sampler, depth = work.run.sampler, work.run.program.depth
+    if work.run.program.blocks == 0:
         return
-    from_seeds = isinstance(sampler, Neighbor | Labor)
     if isinstance(sampler, Neighbor) and not sampler.weighted:
         labor = work.variant(Labor(sampler.fanout, batch_size=sampler.batch_size))
         yield asked.then(labor, "LABOR has the same fan-outs, and reads fewer nodes.", sampler="labor")
-    others = {
-        "Neighbour sampling bounds a step's size, whatever the graph's.": Neighbor((15, 10, *[5] * depth)[:depth]),
-        "ClusterGCN's steps are the cheapest.": Cluster(),
-        "GraphSAINT's steps do not grow with the model's depth.": Saint(),
-        "The whole graph fits, so nothing needs sampling.": Full(),
-    }
-    for reason, other in list(others.items())[from_seeds:]:
-        if type(other) is not type(sampler) and (isinstance(other, Neighbor) or not work.buffer_bytes):
-            variant = work.variant(other, draws=isinstance(other, Neighbor | Full))  # type: ignore[arg-type]
+    others: dict[str, Sampler] = {}
+    if not isinstance(sampler, Neighbor | Labor):
+        others["Neighbour sampling bounds a step's size, whatever the graph's."] = Neighbor(default_fanout(depth))
+    if not work.buffer_bytes:
+        others["ClusterGCN's steps are the cheapest."] = Cluster()
+        others["GraphSAINT's steps do not grow with the model's depth."] = Saint()
+        others["The whole graph fits, so nothing needs sampling."] = Full()
+    for reason, other in others.items():
+        if type(other) is not type(sampler):
+            variant = work.variant(other, draws=isinstance(other, Neighbor | Full))
             yield replace(asked.then(variant, reason, sampler=name_of(other)), same_steps=False)
 
 
@@ -99,17 +104,17 @@ def alternatives(asked: Option) -> Iterator[Option]:
     """Other samplers; and each that keeps the steps, with the input layer aggregated once where that is exact."""
     options = [asked, *_samplers(asked)]
     yield from options[1:]
-    if asked.work.executor.blocks and asked.work.executor.tables is None and not asked.work.buffer_bytes:
+    if asked.work.run.program.blocks and not asked.work.run.program.is_preaggregated and not asked.work.buffer_bytes:
         reason = "Aggregating the input layer once is exact, and takes a hop out of every batch."
         with suppress(OptionError):
             for option in options:
-                if option.same_steps or isinstance(option.work.sampler, Neighbor):
+                if option.same_steps or isinstance(option.work.run.sampler, Neighbor):
                     yield option.then(option.work.variant(preaggregate=True), reason, preaggregate=True)
 
 
 def lower_precision(option: Option, machine: Machine, found: Candidate) -> Iterator[Option]:
     work = option.work
-    if work.executor.trains and (best := machine.precisions[-1]) != found.config["precision"]:
+    if work.run.program.trains and (best := machine.precisions[-1]) != found.config["precision"]:
         reason = f"The device has {best} arithmetic. Weights and evaluation stay in fp32."
         yield option.then(work.variant(precision=best), reason, precision=best)
 
@@ -120,8 +125,8 @@ def narrower_features(option: Option, machine: Machine, found: Candidate) -> Ite
     if (
         cramped
         and not work.buffer_bytes
-        and work.counts.feature_bytes == 4 * work.counts.nodes * work.graph.num_features
-        and 0 in work.table_hops
+        and work.counts.feature_bytes == 4 * work.counts.nodes * work.run.graph.num_features
+        and 0 in work.run.input.hops
     ):
         work = work.variant()
         work.counts = replace(

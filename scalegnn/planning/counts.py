@@ -1,6 +1,5 @@
 """A graph as the planner sees it: a few counts, and the spread of its degrees."""
 
-from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
@@ -12,6 +11,7 @@ from scalegnn.graph.labels import Labels
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.features import row_bytes
 from scalegnn.options import CountOptions
+from scalegnn.sampling.estimates import Counts
 
 _BINS, _MOST_SORTED = 1024, 1 << 20
 # With only counts, degrees are taken as log-normal with the spread of ogbn-products: mean 50.5, median 26.
@@ -19,35 +19,18 @@ _SPREAD = 1.15
 _VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Counts:
-    nodes: int
-    edges: int
-    splits: dict[str, int]
-    edge_bytes: int  # as stored
-    feature_bytes: int
-    row_bytes: int  # on a device
-    degrees: np.ndarray  # the mean of each of some equal shares of the nodes, rising
-    seed_degrees: np.ndarray
-
-    @classmethod
-    def of(cls, graph: GraphData) -> "Counts":
-        topology, split = graph.topology, graph.splits[0]
-        return cls(
-            nodes=graph.num_nodes,
-            edges=graph.num_edges,
-            splits={part: len(ids) for part, ids in split.items()},
-            edge_bytes=sum(array.nbytes for array in topology.arrays.values()),
-            feature_bytes=sum(array.nbytes for array in graph.features.arrays.values()),
-            row_bytes=row_bytes(graph.features),
-            degrees=_binned(topology.degrees(np.arange(0, graph.num_nodes, 1 + graph.num_nodes // _MOST_SORTED))),
-            seed_degrees=_binned(topology.degrees(split["train"][:: 1 + len(split["train"]) // _MOST_SORTED])),
-        )
-
-    def share_of_edges(self, hottest: int) -> float:
-        """The share of the edges that start at so many nodes of the highest degrees."""
-        shares = np.cumsum([0, *self.degrees[::-1]]) / max(self.degrees.sum(), 1e-9)
-        return float(np.interp(hottest / self.nodes, np.linspace(0, 1, len(shares)), shares))
+def counts_of(graph: GraphData) -> Counts:
+    topology, split = graph.topology, graph.splits[0]
+    return Counts(
+        nodes=graph.num_nodes,
+        edges=graph.num_edges,
+        splits={part: len(ids) for part, ids in split.items()},
+        edge_bytes=sum(array.nbytes for array in topology.arrays.values()),
+        feature_bytes=sum(array.nbytes for array in graph.features.arrays.values()),
+        row_bytes=row_bytes(graph.features),
+        degrees=_binned(topology.degrees(np.arange(0, graph.num_nodes, 1 + graph.num_nodes // _MOST_SORTED))),
+        seed_degrees=_binned(topology.degrees(split["train"][:: 1 + len(split["train"]) // _MOST_SORTED])),
+    )
 
 
 def _binned(degrees: np.ndarray) -> np.ndarray:

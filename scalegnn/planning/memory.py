@@ -5,17 +5,19 @@ from itertools import accumulate
 
 import torch
 
-from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.algorithms.fetching import in_place, input_size
 from scalegnn.algorithms.probes import evaluating
-from scalegnn.algorithms.subgraph import SubgraphExecutor
-from scalegnn.algorithms.tracing import StepSize
+from scalegnn.algorithms.reach import held_matrices, plan_bytes
+from scalegnn.algorithms.stage import widest
+from scalegnn.engine.setup import Setup
+from scalegnn.graph.blocks import Size
 from scalegnn.hardware.memory import resident_bytes
 from scalegnn.hardware.workspace import Limits, least_room
 from scalegnn.kernels import buffers
 from scalegnn.kernels.ledger import Ledger
 from scalegnn.planning.machines import Machine
-from scalegnn.planning.setup import Setup
-from scalegnn.planning.workload import Workload
+from scalegnn.planning.work import Work
+from scalegnn.sampling.estimates import StepSize
 
 MIB = 2**20
 # glibc maps a larger block anew each time.
@@ -32,17 +34,14 @@ _CUDA_SLACK = 1.4  # rounding in torch's allocator, and blocks that wait for ano
 
 def held_bytes(machine: Machine) -> int:
     """The process before its first step: this one, on any machine."""
-    driver = _CUDA_HOST_BYTES // (1 + torch.cuda.is_initialized()) if machine.kind == "cuda" else 0
+    driver = 0
+    if machine.kind == "cuda":
+        driver = _CUDA_HOST_BYTES // 2 if torch.cuda.is_initialized() else _CUDA_HOST_BYTES
     return resident_bytes()[0] + _NOT_YET_LOADED + driver
 
 
-def budget(work: Workload, machine: Machine) -> int | None:
-    return work.options.memory and max(1, work.options.memory // machine.neighbours)
-
-
-def table_row_bytes(work: Workload) -> int:
-    """One node's rows of all that the input layer reads, on a device."""
-    return sum(4 * work.graph.num_features if hop else work.counts.row_bytes for hop in work.table_hops)
+def budget(work: Work, machine: Machine) -> int | None:
+    return work.run.options.memory and max(1, work.run.options.memory // machine.neighbours)
 
 
 def _on_host(ledger: Ledger) -> float:
@@ -51,124 +50,114 @@ def _on_host(ledger: Ledger) -> float:
     return buffers.footprint([change for change in ledger.changes if change.pooled]) + fresh + _MALLOC_SLACK * reused
 
 
-def _samples(work: Workload, parts: int) -> float:
+def _samples(work: Work, shares: int) -> float:
     """Those made ahead, the one in use, and the sampler's temporaries."""
-    batches = work.batches(parts)
-    kept = parts * sum(4 * edges + 28 * targets for _, targets, edges in batches.size.blocks)
+    batches = work.batches(shares)
+    each = sum(4 * edges + 28 * targets for _, targets, edges in batches.size.blocks)
     if not batches.sampled:  # the whole graph, which is not copied
-        return 0 if batches.size.is_whole else 3 * kept / parts
-    temporary = (_SAMPLE_EDGE_BYTES * batches.sampled + _SCANNED_BYTES * batches.scanned) / parts
-    return kept * (min(work.options.prefetch, batches.steps - 1) + 1) + temporary
+        return 0 if batches.size.is_whole else 3 * each
+    temporary = (_SAMPLE_EDGE_BYTES * batches.sampled + _SCANNED_BYTES * batches.scanned) / shares
+    return shares * each * (min(work.run.options.prefetch, batches.steps - 1) + 1) + temporary
 
 
-def _fetched(work: Workload, parts: int) -> int:
-    """The input rows of the steps that are on their way, as stored."""
-    return (
-        work.batches(parts).size.blocks[0][0] * table_row_bytes(work) * (work.options.prefetch + 2 if parts == 1 else 1)
-    )
-
-
-def training_bytes(work: Workload, machine: Machine, setup: Setup) -> tuple[int, int]:
+def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int]:
     """What a step adds on the host, and what the run holds on the device. Weights come with Adam's and the best."""
-    if not work.executor.trains:
+    if not work.run.program.trains:
         return 0, 0
-    parts = setup.accumulate * machine.processes  # one of a buffer's two windows is held already
-    ledger = work.ledger(work.batches(parts).size, halves=machine.kind == "cpu" and setup.precision == "bf16")
-    samples = _samples(work, parts) / machine.processes + work.buffer_bytes * (machine.neighbours == 1) / 2
+    shares, prefetch = setup.accumulate * machine.processes, work.run.options.prefetch
+    size = work.batches(shares).size
+    ledger = work.ledger(size, autocast=machine.kind == "cpu" and setup.precision == "bf16")
+    samples = _samples(work, shares) / machine.processes
+    if machine.neighbours == 1:
+        samples += work.buffer_bytes / 2  # one of a streamed graph's two windows is held already
     if setup.placement == "host":
         return round(4 * work.parameter_bytes + samples + _on_host(ledger)), 0
-    step = 5 * work.parameter_bytes + _CUDA_SLACK * (samples + ledger.peak_bytes)
-    if setup.placement == "device":
-        host, device = samples, step + work.counts.edge_bytes + work.counts.nodes * table_row_bytes(work)
-    else:
-        fetched = _fetched(work, parts)
-        widened = 4 * work.graph.num_features * len(work.table_hops) / max(1, table_row_bytes(work))
-        step += work.counts.edge_bytes * (work.options.prefetch + 1) * work.batches(parts).size.is_whole
-        host = samples + 2 * fetched + 4 * work.counts.nodes  # pinned buffers come in powers of two
-        device = step + _CUDA_SLACK * fetched * (1 + widened) + setup.cached_rows * table_row_bytes(work)
-    return round(host + device * (machine.kind != "cuda")), round(device)
+    host = samples
+    device = 5 * work.parameter_bytes + _CUDA_SLACK * (samples + ledger.peak_bytes) + _resident(work, setup)
+    if setup.placement == "cached":
+        # The input rows of the steps that are on their way, as stored.
+        fetched = size.blocks[0].sources * work.node_bytes * (prefetch + 2 if shares == 1 else 1)
+        widened = 4 * work.run.graph.num_features * len(work.run.input.hops) / max(1, work.node_bytes)
+        host += 2 * fetched + 4 * work.counts.nodes  # pinned buffers come in powers of two
+        device += _CUDA_SLACK * fetched * (1 + widened)
+        if size.is_whole:
+            device += work.counts.edge_bytes * (prefetch + 1)
+    return round(host if machine.kind == "cuda" else host + device), round(device)
 
 
-def _kept_widths(work: Workload, executor: LayerwiseExecutor, part: str) -> list[int]:
-    """The floats that inference keeps of each source of each layer."""
-    features, widths = work.graph.features, []
-    with evaluating(executor):
-        for number, size in enumerate(work.inference(part)):
-            width = executor.model.hidden_channels if number else work.graph.num_features
-            stage = executor.stage(number, size if number else executor.input_size(size, features))[0]
-            if number == 0 and (executor.tables or (stage.project is None and executor.reads_in_place(features))):
+def _layer_inputs(work: Work, split: str) -> list[int]:
+    """The floats that inference keeps of each source of each graph layer."""
+    program, features, kept = work.run.program, work.run.graph.features, []
+    with evaluating(program.model):
+        for number, size in enumerate(work.inference(split)):
+            width = program.operations[number - 1].width if number else features.shape[1]
+            stage = program.prepare(number, size if number else input_size(size, features))[0]
+            if stage is None or (number == 0 and stage.project is None and in_place(program, features) is not None):
                 width = 0
             elif stage.project is not None:
-                device = next(executor.parameters()).device
+                device = next(program.model.parameters()).device
                 width = sum(x.shape[1] for x in stage.project(torch.zeros(1, width, device=device)))
-            widths.append(width)
-    return widths
+            kept.append(width)
+    return kept
 
 
-def _matrices(work: Workload, part: str) -> list[list[int]]:
+def _matrices(work: Work, split: str) -> list[list[int]]:
     """The bytes of the matrices that exist together, at each stage of inference, the oldest first."""
-    executor, counts = work.executor, work.counts
-    scores = [4 * counts.nodes * work.outputs]
-    if not executor.trains:
-        return [scores * 2]
-    smoothing = [scores * 3] if part == "all" else []
-    out = 4 * counts.splits.get(part, counts.nodes) * work.outputs
-    if not isinstance(executor, LayerwiseExecutor):
-        return [[out], *smoothing]
-    sizes = work.inference(part)
-    kept = [4 * size[0] * width for size, width in zip(sizes, _kept_widths(work, executor, part), strict=True)]
-    last = 4 * sizes[-1][1] * executor.model.hidden_channels if executor.has_head else out
-    stages = [[kept[k], (*kept[1:], last)[k]] for k in range(len(kept))]
-    if executor.jumps:
-        stages = [[k * last, *stage, stage[1]] for k, stage in enumerate(stages)]
-    return [*stages, [last * executor.has_head, out], *smoothing]
+    program, counts = work.run.program, work.counts
+    scores = 4 * counts.nodes * program.outputs
+    if not program.trains:
+        return [[scores] * 2]
+    out = 4 * counts.splits.get(split, counts.nodes) * program.outputs
+    stages = [[out]]
+    if not program.whole_model:
+        stages = held_matrices(program, work.inference(split), _layer_inputs(work, split), out)
+    return [*stages, [scores] * 3] if split == "all" else stages
 
 
-def evaluation_bytes(
-    work: Workload, machine: Machine, part: str, held: int, idle: int = 0, device_room: int = -1
-) -> int:
+def evaluation_bytes(work: Work, machine: Machine, split: str, held: int, idle: int = 0, device_room: int = -1) -> int:
     """The host's peak while a split is scored, in a process that holds so much. What does not fit spills.
 
     Chunks mostly reuse the `idle` bytes of that. Activations stay on a GPU that has the room.
     """
-    counts, executor = work.counts, work.executor
-    if not counts.splits.get(part, 1):
+    counts, program = work.counts, work.run.program
+    if not counts.splits.get(split, 1):
         return held
-    part = "all" if work.options.correct_and_smooth else part
+    split = "all" if work.run.options.correct_and_smooth else split
     limits = Limits(budget(work, machine), counts.nodes, held, max(0, machine.host_bytes - held))
     peak = 0
-    for stage in _matrices(work, part):
-        if executor.trains and sum(stage) <= device_room:
-            stage = [4 * counts.splits.get(part, counts.nodes) * work.outputs * (3 if part == "all" else 1)]
+    for stage in _matrices(work, split):
+        if program.trains and sum(stage) <= device_room:
+            stage = [
+                4 * counts.splits.get(split, counts.nodes) * work.run.program.outputs * (3 if split == "all" else 1)
+            ]
         private = 0
         for size in stage:
             private += size if held + private + size <= limits.ceiling else 0
         peak = max(peak, private)
-    if isinstance(executor, SubgraphExecutor):
-        whole = StepSize(((counts.nodes, counts.nodes, counts.edges),), counts.nodes, counts.nodes)
-        fits = held + executor.peak_bytes(counts.nodes, counts.edges) <= limits.ceiling
-        ledger = work.ledger(whole if fits else work.batches(1).size, train=False)
-        return round(held + peak + (_on_host(ledger) + 24 * counts.edges * fits) * (machine.kind != "cuda"))
-    sizes = work.inference(part) if executor.trains else [(counts.nodes, counts.nodes, counts.edges)]
-    rows, edges = (max(size[k] for size in sizes) for k in (1, 2))
-    width = max([work.graph.num_features, *(max(p.shape, default=1) for p in work.model.parameters())])
+    everything = Size(counts.nodes, counts.nodes, counts.edges)
+    if program.whole_model and machine.kind == "cuda":
+        return held + peak
+    if program.whole_model:
+        if held + program.whole_model.peak_bytes(counts.nodes, counts.edges) > limits.ceiling:
+            return round(held + peak + _on_host(work.ledger(work.batches(1).size, train=False)))
+        ledger = work.ledger(StepSize((everything,), counts.nodes, counts.nodes), train=False)
+        return round(held + peak + _on_host(ledger) + 24 * counts.edges)
+    sizes = work.inference(split) if program.trains else [everything]
+    rows, edges = max(size.targets for size in sizes), max(size.edges for size in sizes)
+    width = max(work.run.graph.num_features, widest(program.model))
     chunk = min(limits.chunk_bytes, 8 * rows * width + 12 * edges) * _CHUNK_COPIES
     return round(held + peak + max(chunk - idle / 2, chunk / 2) + _ROW_ID_BYTES * rows)
 
 
-def validation_plan_bytes(work: Workload) -> int:
-    """What one validation keeps for the next, at most: each layer's nodes, and every node's row among them."""
-    return 12 * work.counts.nodes * work.executor.depth
-
-
-def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:
+def peak_host_bytes(work: Work, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:
     training = held + training_bytes(work, machine, setup)[0]
-    if not evaluates or (scored := work.original) is None:
+    if not evaluates or (scored := work.scored) is None:
         return training
-    held, training = held + validation_plan_bytes(scored), training + validation_plan_bytes(scored)
+    kept = plan_bytes(scored.run.program, scored.counts.nodes)
+    held, training = held + kept, training + kept
     # Without a budget, the step's idle buffers stay through validation.
     room = _device_room(work, machine, setup)
-    idle = held if work.options.memory else training
+    idle = held if work.run.options.memory else training
     return max(
         training,
         evaluation_bytes(scored, machine, "valid", idle, idle - held, room),
@@ -176,26 +165,27 @@ def peak_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int, *
     )
 
 
-def _device_room(work: Workload, machine: Machine, setup: Setup) -> int:
+def _device_room(work: Work, machine: Machine, setup: Setup) -> int:
     """What a GPU has left for inference's activations."""
     if machine.kind != "cuda":
         return -1
     return (device_limit(work, machine) - _resident(work, setup)) // 2
 
 
-def _resident(work: Workload, setup: Setup) -> int:
-    rows = work.counts.nodes if setup.placement == "device" else setup.cached_rows
-    return rows * table_row_bytes(work) + work.counts.edge_bytes * (setup.placement == "device")
+def _resident(work: Work, setup: Setup) -> int:
+    if setup.placement == "device":
+        return work.counts.nodes * work.node_bytes + work.counts.edge_bytes
+    return setup.cached_rows * work.node_bytes
 
 
-def device_limit(work: Workload, machine: Machine) -> int:
-    return min(machine.device_bytes, work.options.device_memory or machine.device_bytes)
+def device_limit(work: Work, machine: Machine) -> int:
+    return min(machine.device_bytes, work.run.options.device_memory or machine.device_bytes)
 
 
-def peak_device_bytes(work: Workload, machine: Machine, setup: Setup, *, evaluates: bool = True) -> int:
+def peak_device_bytes(work: Work, machine: Machine, setup: Setup, *, evaluates: bool = True) -> int:
     training, room = training_bytes(work, machine, setup)[1], _device_room(work, machine, setup)
-    parts = [part for part in ("valid", "test") if evaluates and training and work.counts.splits[part]]
-    kept = [sum(stage) for part in parts for stage in _matrices(work, part) if sum(stage) <= room]
+    splits = [split for split in ("valid", "test") if evaluates and training and work.counts.splits[split]]
+    kept = [sum(stage) for split in splits for stage in _matrices(work, split) if sum(stage) <= room]
     return max(training, _resident(work, setup) + max(kept, default=0))
 
 
@@ -203,7 +193,7 @@ def with_margin(held: int, estimated: int) -> float:
     return 1.05 * held + 1.15 * estimated
 
 
-def least_host_bytes(work: Workload, machine: Machine, setup: Setup, held: int) -> int:
+def least_host_bytes(work: Work, machine: Machine, setup: Setup, held: int) -> int:
     """The smallest budget to allow, with a margin for the estimate's error."""
-    evaluation = least_room(max(work.counts.nodes, work.given.num_nodes)) + 4 * work.parameter_bytes
+    evaluation = least_room(max(work.counts.nodes, work.run.given.num_nodes)) + 4 * work.parameter_bytes
     return math.ceil(with_margin(held, max(training_bytes(work, machine, setup)[0], evaluation)))

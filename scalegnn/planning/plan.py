@@ -12,6 +12,8 @@ from scalegnn.algorithms.models import build_model, describe_model
 from scalegnn.checks import whole_number
 from scalegnn.datasets.sources import load_data
 from scalegnn.display import html_lines, html_table, text_table
+from scalegnn.engine.run import build_run, check_trainable
+from scalegnn.engine.setup import Setup
 from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import choose_device
@@ -32,11 +34,12 @@ from scalegnn.planning import memory
 from scalegnn.planning.advice import advice, smallest_hardware
 from scalegnn.planning.candidates import Candidate, Option, alternatives, judge, lower_precision, narrower_features
 from scalegnn.planning.choices import WORTH_IT, automatic
-from scalegnn.planning.counts import Counts, imagined
+from scalegnn.planning.counts import imagined
 from scalegnn.planning.machines import Machine, named_machine, shared, this_machine
 from scalegnn.planning.rehearsal import rehearsed_epoch
-from scalegnn.planning.workload import Workload, check_trainable
+from scalegnn.planning.work import Work
 from scalegnn.progress import format_bytes
+from scalegnn.sampling.estimates import Counts
 from scalegnn.sampling.named import flags_of
 
 
@@ -64,23 +67,14 @@ class Plan(Candidate):
         epoch = "epoch (estimate)" if self.estimated else "epoch"
         rows: list[tuple[str, ...]] = [(f"On {self.hardware}", "fits", "host", "device", epoch, "steps", "bottleneck")]
         for one in self.candidates:
-            parts = one.config["accumulate"]
-            fits = "no" if not one.fits else "yes" if parts == 1 else f"in {parts} parts"
-            device = (
-                f"{format_bytes(one.peak_device_bytes)} ({one.config['placement']})" if one.peak_device_bytes else "-"
-            )
+            fits = "yes" if one.fits else "no"
+            if one.fits and one.config["accumulate"] > 1:
+                fits = f"in {one.config['accumulate']} parts"
+            host, device = format_bytes(one.peak_private_bytes), "-"
+            if one.peak_device_bytes:
+                device = f"{format_bytes(one.peak_device_bytes)} ({one.config['placement']})"
             seconds = f"{one.epoch_seconds:,.0f} s" if one.epoch_seconds >= 100 else f"{one.epoch_seconds:.2g} s"
-            rows.append(
-                (
-                    one.name,
-                    fits,
-                    format_bytes(one.peak_private_bytes),
-                    device,
-                    seconds,
-                    f"{one.steps:,}",
-                    one.bottleneck,
-                )
-            )
+            rows.append((one.name, fits, host, device, seconds, f"{one.steps:,}", one.bottleneck))
         return rows
 
     def __repr__(self) -> str:
@@ -90,17 +84,17 @@ class Plan(Candidate):
         return html_table(self._table()) + html_lines(self._lines())
 
     def _lines(self) -> list[str]:
-        lines = [f"As asked: {self.problem}"] * (not self.fits)
+        lines = [] if self.fits else [f"As asked: {self.problem}"]
         if best := self.recommended:
             lines += [f"Recommended: {best.name}", *(f"  {line}" for line in (*best.reasons, best.command) if line)]
         return [*lines, *self.advice, f"Smallest hardware: {self.smallest_hardware}."]
 
 
 def plan(
-    graph: Any = None,
+    graph: object = None,
     model: nn.Module | None = None,
     *,
-    sampler: Any = None,
+    sampler: object = None,
     hardware: str | None = None,
     nprocs: int | None = None,
     eval: bool = True,
@@ -122,27 +116,31 @@ def plan(
     given = CountOptions(**{field.name: options.pop(field.name, None) for field in fields(CountOptions)})
     loading = SourceOptions(**{one.name: options.pop(one.name) for one in fields(SourceOptions) if one.name in options})
     chosen = from_keywords(TrainerOptions, options)
-    found, counts = graph_or_counts(graph, given, loading)
+    found, counts = graph_or_counts(graph, given, loading, coarsens=chosen.coarsen is not None)
     if model is None:
         check_trainable(found, needs_features=True)
         model = build_model(ModelOptions(), found.num_features, found.num_classes)
-    return make_plan(Workload(model, found, sampler, chosen, counts), hardware, nprocs, evaluates=eval)
+    return make_plan(Work(build_run(model, found, chosen, sampler), counts), hardware, nprocs, evaluates=eval)
 
 
 plan.__doc__ = (plan.__doc__ or "") + documented(CountOptions)
 
 
-def _is_default(name: str, value: Any) -> bool:
+def _is_default(name: str, value: object) -> bool:
     default = getattr(SourceOptions, name)
     return value is default or (isinstance(value, float) and value == default)  # a split may be an array
 
 
-def graph_or_counts(source: Any, given: CountOptions, options: SourceOptions) -> tuple[GraphData, Counts | None]:
+def graph_or_counts(
+    source: object, given: CountOptions, options: SourceOptions, *, coarsens: bool
+) -> tuple[GraphData, Counts | None]:
     loading = {name: value for name, value in vars(options).items() if not _is_default(name, value)}
     if source is not None and changed(given):
         raise OptionError(f"Give a graph or its counts, not both. Leave out `{next(iter(changed(given)))}`.")
     if source is not None:
         return load_data(source, **loading), None
+    if coarsens:
+        raise OptionError("`coarsen` makes another graph to train on, which does not go with counts.")
     if others := loading.keys() - {"feature_format"}:
         raise OptionError(f"`{others.pop()}` is for loading a graph, and there are only counts. Leave it out.")
     graph, counts = imagined(given, loading.get("feature_format"))
@@ -151,21 +149,21 @@ def graph_or_counts(source: Any, given: CountOptions, options: SourceOptions) ->
 
 
 def make_plan(
-    work: Workload, hardware: str | None, nprocs: int | None, *, evaluates: bool, flags: dict[str, Any] | None = None
+    work: Work, hardware: str | None, nprocs: int | None, *, evaluates: bool, flags: dict[str, object] | None = None
 ) -> Plan:
     """`flags` are passed on to the recommended command."""
     limit_threads()
     if hardware is None:
-        machine = this_machine(choose_device(work.options.device, work.model))
+        machine = this_machine(choose_device(work.run.options.device, work.run.model))
         machine = shared(machine, 1 if nprocs is None else whole_number("nprocs", nprocs, 1))
-    elif work.options.device == "auto" and nprocs is None:
+    elif work.run.options.device == "auto" and nprocs is None:
         machine = named_machine(hardware)
     else:
         raise OptionError("`device` and `nprocs` are for this machine, and `hardware` names another, as in 4xA100.")
-    work = automatic(work, machine) if work.options.auto else work
-    if work.executor.trains:
+    work = automatic(work, machine) if work.run.options.auto else work
+    if work.run.program.trains:
         work.batches(1)
-        torch.optim.Adam(work.model.parameters())  # it imports a large part of torch, which a run will hold too
+        torch.optim.Adam(work.run.model.parameters())  # it imports a large part of torch, which a run will hold too
     release_idle()
     held = memory.held_bytes(machine)
     options = [Option(work), *alternatives(Option(work))]
@@ -177,7 +175,8 @@ def make_plan(
             found.append(judge(option, machine, held, evaluates=evaluates))
         best = _best(options, found)
     is_checked = machine.is_here and machine.kind == "cpu" and work.is_real
-    if is_checked and machine.processes == 1 and (seconds := rehearsed_epoch(work, found[0])):
+    setup = Setup(**{one.name: found[0].config[one.name] for one in fields(Setup)})
+    if is_checked and machine.processes == 1 and (seconds := rehearsed_epoch(work.run, found[0], setup)):
         gain = seconds / found[0].epoch_seconds
         found = [dataclasses.replace(one, epoch_seconds=gain * one.epoch_seconds) for one in found]
         release_idle()
@@ -207,17 +206,17 @@ def _best(options: list[Option], found: list[Candidate]) -> int | None:
     return min(pool, key=lambda k: found[k].epoch_seconds / WORTH_IT ** len(options[k].changes), default=None)
 
 
-def _command(option: Option, machine: Machine, flags: dict[str, Any]) -> str | None:
+def _command(option: Option, machine: Machine, flags: dict[str, object]) -> str | None:
     work = option.work
-    model, sampler = describe_model(work.model, work.graph.num_features), flags_of(work.sampler)
+    model, sampler = describe_model(work.run.model, work.run.graph.num_features), flags_of(work.run.sampler)
     if model is None or sampler is None:
         return None
-    origin, settings = dict(work.given.origin or {"source": "SOURCE"}), changed(work.options)
+    origin, settings = dict(work.run.given.origin or {"source": "SOURCE"}), changed(work.run.options)
     if not all(isinstance(settings.get(name, ""), str) for name in ("optimizer", "scheduler", "coarsen")):
         return None
     if smoothing := settings.pop("correct_and_smooth", None):
         settings |= {"correct_and_smooth": True, **smoothing}
-    if work.executor.hops is None and work.executor.blocks == 0:
+    if work.run.program.hops is None and work.run.program.blocks == 0:
         sampler.pop("fanout", None)
     launch = {"nprocs": machine.processes} if machine.processes > 1 else {}
     words = as_flags(changed(model) | sampler | settings | flags | launch | origin | option.changes | {"source": None})

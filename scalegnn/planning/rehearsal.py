@@ -4,61 +4,63 @@ import copy
 import itertools
 import time
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import torch
 
+from scalegnn.algorithms.compiling import compile_again
+from scalegnn.algorithms.inputs import StoredFeatures
+from scalegnn.distributed.world import ALONE
+from scalegnn.engine.loop import Loop
+from scalegnn.engine.optimization import Optimization
+from scalegnn.engine.run import Run
+from scalegnn.engine.setup import Setup
+from scalegnn.errors import OptionError, TrainingError
 from scalegnn.graph.features import ArrayFeatures
-from scalegnn.hardware.precision import Precision
+from scalegnn.hardware.placement import Placement
 from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.options import TrainerOptions
 from scalegnn.planning.candidates import Candidate
-from scalegnn.planning.workload import Workload
-from scalegnn.threads import prefetched
+from scalegnn.tasks.nodes import NodeTask
 
 _SECONDS, _LONGEST_STEP = 2.0, 3.0
 _WARM_UP_STEPS, _LEAST_STEPS = 2, 2
 
 
-def _steps(work: Workload, parts: int, precision: Precision) -> Generator[tuple[int, bool], None, None]:
-    """Take steps without end. Yield each one's seeds, and whether it ends an epoch."""
-    schedule, labels = work.schedule, work.graph.labels
-    assert labels is not None
-    executor = work.execution.again(copy.deepcopy(work.model).cpu(), work.graph).train()
-    optimizer = torch.optim.Adam(executor.parameters(), lr=0)
-    sources = [work.graph.features] * len(work.table_hops)  # they stand in for tables that are not made yet
+def _steps(run: Run, setup: Setup) -> Generator[tuple[float, bool], None, None]:
+    """Take steps without end. Yield each one's items, and whether it ends an epoch."""
+    program = compile_again(run.program, copy.deepcopy(run.model).cpu().train(), run.graph, run.options)[1]
+    # The features stand in for tables that are not made yet, and this loss suits outputs of any width.
+    tables = StoredFeatures((run.graph.features,) * len(run.input.hops))
+    task = NodeTask(run.graph, program.outputs, loss=lambda out, y: out.log_softmax(1)[:, 0].mean())
+    run = replace(run, input=tables, program=program, task=task, setup=setup, device=torch.device("cpu"))
+    optimization = Optimization(run.model, TrainerOptions(lr=0), run.precision)
+    loop = Loop(run, Placement(run.graph.topology), ALONE, optimization)
     for epoch in itertools.count():
-        with closing(
-            prefetched(schedule.epoch(epoch, parts=parts), work.options.prefetch * schedule.threadsafe)
-        ) as steps:
-            for number, samples in enumerate(steps, 1):
-                optimizer.zero_grad()
-                pieces = samples if schedule.divisible else (samples[0].part(k, parts) for k in range(parts))
-                for piece in (piece for piece in pieces if len(piece.seeds)):
-                    labels.read(piece.seeds)
-                    with precision.forward():
-                        out = executor(executor.fetch(piece, sources), Stopwatch())
-                    out.float().log_softmax(1)[:, 0].mean().backward()
-                optimizer.step()
-                yield sum(len(sample.seeds) for sample in samples), number == len(schedule)
+        with closing(loop.steps(epoch, 0, 0, Stopwatch())) as steps:
+            for number, step in enumerate(steps, 1):
+                yield float(step.counts[1]), number == len(run.schedule)
 
 
-def rehearsed_epoch(work: Workload, found: Candidate) -> float | None:
-    """An epoch's seconds on this CPU. None if a step does not fit, takes long, or cannot be stood in for."""
-    if not (found.fits and found.steps and found.config["placement"] == "host") or work.graph.traffic:
+def rehearsed_epoch(run: Run, found: Candidate, setup: Setup) -> float | None:
+    """An epoch's seconds on this CPU. None if a step does not fit, takes long, fails, or cannot be stood in for."""
+    if not (found.fits and found.steps and setup.placement == "host") or run.graph.traffic:
         return None
     if found.epoch_seconds > _LONGEST_STEP * found.steps:
         return None
-    if any(work.table_hops) and not isinstance(work.graph.features, ArrayFeatures):
+    if any(run.input.hops) and not isinstance(run.graph.features, ArrayFeatures):
         return None
-    precision = Precision(found.config["precision"], torch.device("cpu"))
     whole = found.epoch_seconds < _SECONDS / 2 or found.steps <= _WARM_UP_STEPS + _LEAST_STEPS  # time whole epochs
-    steps = _steps(work, found.config["accumulate"], precision)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), closing(steps):
+    steps = _steps(run, setup)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), closing(steps), suppress(OptionError, TrainingError):
         next(k for k, (_, last) in enumerate(steps, 1) if k >= _WARM_UP_STEPS and (last or not whole))
-        start, count, seeds, seconds = time.perf_counter(), 0, 0, 0.0
+        start, count, items, seconds = time.perf_counter(), 0, 0.0, 0.0
         for taken, last in steps:
-            count, seeds, seconds = count + 1, seeds + taken, time.perf_counter() - start
+            count, items, seconds = count + 1, items + taken, time.perf_counter() - start
             if count >= _LEAST_STEPS and seconds > _SECONDS and (last or not whole):
                 break
-    by_seeds = work.schedule.divisible and not whole and seeds  # an epoch's last batch is short
-    return seconds * (len(work.seeds("train")) / seeds if by_seeds else found.steps / count)
+        if run.schedule.divisible and not whole and items:  # an epoch's last batch is short
+            return seconds * len(run.task.items("train")) / items
+        return seconds * found.steps / count
+    return None

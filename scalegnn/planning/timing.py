@@ -2,12 +2,13 @@
 
 from collections import Counter
 
-from scalegnn.algorithms.tracing import flops
+from torch_geometric.nn import LabelPropagation
+
+from scalegnn.engine.setup import Setup
 from scalegnn.planning.machines import Machine
-from scalegnn.planning.memory import REUSED_BYTES, table_row_bytes
-from scalegnn.planning.setup import Setup
-from scalegnn.planning.workload import Workload
-from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes
+from scalegnn.planning.memory import REUSED_BYTES
+from scalegnn.planning.tracing import flops
+from scalegnn.planning.work import Work
 
 MATMUL, MEMORY, SAMPLING, OVERHEAD = "matrix products", "memory traffic", "sampling", "Python and kernel launches"
 COPIES, DISK = "copies to the device", "reading from disk"
@@ -34,16 +35,16 @@ _HOST = {
 _LAUNCH_SECONDS, _LAUNCHES_A_LAYER, _SAMPLED_BYTES, _DISK_READS = 1e-5, 60, 400, 2e5
 
 
-def host_work(work: Workload, machine: Machine, setup: Setup) -> dict[str, float]:
+def host_work(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
     """The seconds that each kind of a step's work would take at the calibrated rates."""
-    parts, rates = setup.accumulate * machine.processes, machine.host_rates()
-    batches, halves = work.batches(parts), machine.kind == "cpu" and setup.precision == "bf16"
-    ledger = work.ledger(batches.size, halves=halves)
+    shares, rates = setup.accumulate * machine.processes, machine.host_rates()
+    batches, autocast = work.batches(shares), machine.kind == "cpu" and setup.precision == "bf16"
+    ledger = work.ledger(batches.size, autocast=autocast)
     counts = Counter({kind: setup.accumulate * count for kind, count in ledger.counts.items()})
     large = setup.accumulate * sum(c.size for c in ledger.changes if c.size > REUSED_BYTES and not c.pooled)
     return {
         "dense": 2 * counts["dense"] / rates.matmul,
-        "library": 2 * counts["library"] / rates.library["bf16" if halves else "fp32"],
+        "library": 2 * counts["library"] / rates.library["bf16" if autocast else "fp32"],
         "near": 4 * (counts["sparse"] + counts["gathered"] - counts["far"]) / rates.gather,
         "far": 4 * counts["far"] / rates.gather,
         "scattered": 4 * counts["scattered"] / rates.gather,
@@ -58,48 +59,50 @@ def host_work(work: Workload, machine: Machine, setup: Setup) -> dict[str, float
     }
 
 
-def _on_host(work: Workload, machine: Machine, setup: Setup) -> dict[str, float]:
+def _on_host(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
     seconds = dict.fromkeys((MATMUL, MEMORY, SAMPLING, OVERHEAD), 0.0)
     for kind, amount in host_work(work, machine, setup).items():
         seconds[_HOST[kind][0]] += _HOST[kind][1] * amount
     return seconds
 
 
-def _on_device(work: Workload, machine: Machine, setup: Setup) -> dict[str, float]:
-    parts, rates = setup.accumulate, machine.device_rates()
-    batches = work.batches(parts * machine.processes)
-    ledger, sampler = work.ledger(batches.size), work.sampler
+def _on_device(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
+    micro_batches, rates = setup.accumulate, machine.device_rates()
+    batches = work.batches(micro_batches * machine.processes)
+    ledger, sampler = work.ledger(batches.size), work.run.sampler
     counts, narrower = ledger.counts, 0.6 if setup.precision in ("bf16", "fp16") else 1
     moved = 4 * (counts["sparse"] + counts["gathered"]) + 2 * (counts["pooled_bytes"] + counts["fresh_bytes"])
     seconds = {
-        MATMUL: parts * flops(ledger) / rates.matmul[setup.precision],
-        MEMORY: parts * narrower * moved / rates.gather,
-        OVERHEAD: parts * _LAUNCH_SECONDS * (counts["operations"] / 2 + _LAUNCHES_A_LAYER * len(batches.size.blocks)),
+        MATMUL: micro_batches * flops(ledger) / rates.matmul[setup.precision],
+        MEMORY: micro_batches * narrower * moved / rates.gather,
+        OVERHEAD: micro_batches
+        * _LAUNCH_SECONDS
+        * (counts["operations"] / 2 + _LAUNCHES_A_LAYER * len(batches.size.blocks)),
         SAMPLING: _on_host(work, machine, setup)[SAMPLING] / max(1, machine.threads / 2) ** 0.5,
-        COPIES: parts * sum(8 * edges for *_, edges in batches.size.blocks) / rates.upload,
+        COPIES: micro_batches * sum(8 * edges for *_, edges in batches.size.blocks) / rates.upload,
     }
-    portable = isinstance(sampler, Neighbor | Labor | Cluster | RandomNodes | Full) and work.executor.blocks
-    if setup.placement == "device" and portable and not getattr(sampler, "weighted", False):
+    if setup.placement == "device" and sampler.runs_on_device and work.run.program.blocks:
         seconds[SAMPLING] = _SAMPLED_BYTES * (batches.sampled + batches.scanned) / machine.processes / rates.gather
         seconds[COPIES] = 0
     if setup.placement == "cached":
-        missed = parts * batches.size.blocks[0][0] * (1 - work.counts.share_of_edges(setup.cached_rows))
-        seconds[COPIES] += missed * table_row_bytes(work) * (1 / rates.upload + 2 / machine.host_rates().gather)
+        missed = micro_batches * batches.size.blocks[0].sources * (1 - work.counts.share_of_edges(setup.cached_rows))
+        seconds[COPIES] += missed * work.node_bytes * (1 / rates.upload + 2 / machine.host_rates().gather)
     return seconds
 
 
-def mapped_bytes(work: Workload) -> int:
+def mapped_bytes(work: Work) -> int:
     """The files that training reads."""
     tables = sum(
-        4 * work.counts.nodes * work.graph.num_features if hop else work.counts.feature_bytes for hop in work.table_hops
+        4 * work.counts.nodes * work.run.graph.num_features if hop else work.counts.feature_bytes
+        for hop in work.run.input.hops
     )
-    return tables + work.counts.edge_bytes * (work.executor.blocks != 0)
+    return tables if work.run.program.blocks == 0 else tables + work.counts.edge_bytes
 
 
-def epoch_seconds(work: Workload, machine: Machine, setup: Setup, private: int) -> tuple[float, str]:
+def epoch_seconds(work: Work, machine: Machine, setup: Setup, private: int) -> tuple[float, str]:
     """The time, and what most of it goes to. Label propagation's one pass counts as its epoch."""
-    if not work.executor.trains:
-        read = 4 * work.counts.edges * work.outputs * work.model.num_layers  # type: ignore[operator]
+    if isinstance(work.run.model, LabelPropagation):
+        read = 4 * work.counts.edges * work.run.program.outputs * work.run.model.num_layers
         return float(read / machine.host_rates().gather), MEMORY
     batches = work.batches(setup.accumulate * machine.processes)
     if machine.kind == "cpu":
@@ -111,11 +114,8 @@ def epoch_seconds(work: Workload, machine: Machine, setup: Setup, private: int) 
         step = max(seconds[MATMUL] + seconds[MEMORY], seconds[OVERHEAD], seconds[SAMPLING] + seconds[COPIES])
     if setup.placement != "device" and not batches.size.is_whole:
         cached = max(0, machine.cache_bytes - machine.processes * private) / max(1, mapped_bytes(work))
-        rows = setup.accumulate * machine.processes * batches.size.blocks[0][0]
-        seconds[DISK] = (
-            rows
-            * max(0, 1 - work.counts.share_of_edges(round(cached * work.counts.nodes)))
-            / _DISK_READS
-            * (cached < 1)
-        )
+        if cached < 1:
+            rows = setup.accumulate * machine.processes * batches.size.blocks[0].sources
+            missed = max(0, 1 - work.counts.share_of_edges(round(cached * work.counts.nodes)))
+            seconds[DISK] = rows * missed / _DISK_READS
     return batches.steps * (step + seconds.get(DISK, 0)), max(seconds, key=seconds.__getitem__)

@@ -1,9 +1,8 @@
 """A NeighborLoader or ClusterLoader, PyG's or ours, as a Trainer's sampler."""
 
-from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ import torch_geometric.loader as pyg
 from torch_geometric.data import Data
 
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Sample
+from scalegnn.graph.blocks import Sample
 from scalegnn.graph.ids import as_array, check_ids
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
@@ -19,7 +18,7 @@ from scalegnn.kernels.random import derive_key
 from scalegnn.progress import warn
 from scalegnn.sampling import loaders
 from scalegnn.sampling.cluster import PartSchedule
-from scalegnn.sampling.protocol import WHOLE, Request, Schedule, Share
+from scalegnn.sampling.protocol import WHOLE, Request, Sampler, Schedule, Share
 from scalegnn.sampling.subgraphs import Subgraph
 
 _NEIGHBOR = (pyg.NeighborLoader, loaders.NeighborLoader)
@@ -31,17 +30,17 @@ def is_loader(sampler: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Loader:
+class Loader(Sampler):
     """The loader chooses nodes and edges. Features, labels and the split are the graph's."""
 
-    loader: Any
+    loader: pyg.NeighborLoader | pyg.ClusterLoader
 
-    _complexity = "n and m are those of the loader's batches"
+    complexity = "n and m are those of the loader's batches"
 
     def __repr__(self) -> str:
         return f"{type(self.loader).__module__.partition('.')[0]}'s {type(self.loader).__name__}"
 
-    def _schedule(self, request: Request) -> Schedule:
+    def schedule(self, request: Request) -> Schedule:
         loader, graph = self.loader, request.graph
         if getattr(loader, "transform", None) is not None:
             raise OptionError(
@@ -96,19 +95,14 @@ def _same_edges(data: Data, topology: Topology) -> bool:
     return bool(np.isclose(as_array(data.edge_weight).sum(dtype=float), topology.weights.sum(dtype=float), rtol=1e-6))
 
 
-@dataclass
-class _NeighborBatches:
+class _NeighborBatches(Schedule):
     """Batches come from the loader's own iterator and workers, so `prefetch` does not apply."""
 
-    loader: Any
-    request: Request
-    exact: bool = False
-    divisible: bool = False
-    threadsafe: bool = False
-    weighs_loss: bool = False
-    facts: Mapping[str, float] = field(default_factory=dict)
+    threadsafe = False
 
-    def __post_init__(self) -> None:
+    def __init__(self, loader: pyg.NeighborLoader, request: Request) -> None:
+        # A loader does not tell where its edges lie in our topology.
+        self.loader, self.request = loader, replace(request, edge_ids=False)
         data, size = self.loader.data, self.request.graph.num_nodes
         if "n_id" in data and not np.array_equal(as_array(data.n_id), np.arange(size)):
             raise OptionError("The Data's own `n_id` hides the loader's node ids. Give it another name.")
@@ -116,7 +110,7 @@ class _NeighborBatches:
             raise OptionError("The loader's edges or edge weights are not the Trainer's. Give both the same Data.")
         if getattr(getattr(self.loader, "node_sampler", self.loader), "weight_attr", None) is not None:
             warn(
-                "This loader draws edges by weight without telling their chances, so a GCN's sums will be biased. "
+                "This loader draws edges by weight and does not say how, so a GCN's sums will be biased. "
                 "sampling.Neighbor(weighted=True) corrects for that."
             )
         self._is_seed = self.request.seed_mask()
@@ -124,13 +118,10 @@ class _NeighborBatches:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def move_to(self, topology: Topology) -> bool:
-        return False
-
     def epoch(
-        self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
+        self, number: int, *, start: int = 0, share: Share = WHOLE, micro_batches: int = 1
     ) -> Generator[list[Sample], None, None]:
-        return ([self._sample(batch).part(*share)] for batch in islice(self._batches(number), start, None))
+        return ([self._sample(batch).share(*share)] for batch in islice(self._batches(number), start, None))
 
     def _batches(self, number: int) -> Iterator[Data]:
         state = torch.Generator().manual_seed(derive_key(self.request.seed, "loader", number)).get_state()

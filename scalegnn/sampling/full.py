@@ -4,44 +4,45 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalegnn.graph.batch import Sample, bare, whole
+from scalegnn.graph.blocks import Sample, bare, whole
 from scalegnn.graph.topology import Topology
-from scalegnn.kernels.either import like
-from scalegnn.sampling.protocol import Request, UnitSchedule
+from scalegnn.kernels.index_ops import like
+from scalegnn.sampling.estimates import Batches, Counts, subgraph_size
+from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule
 
 
 @dataclass(frozen=True)
-class Full:
+class Full(Sampler):
     """No sampling: one step an epoch, on the whole graph. Memory grows as nodes * width * layers."""
 
-    _complexity = "n = N, m = E"
+    complexity = "n = N, m = E"
+    runs_on_device = True
 
-    def _schedule(self, request: Request) -> UnitSchedule:
+    def schedule(self, request: Request) -> UnitSchedule:
         return _FullSchedule(request)
+
+    def estimate(self, counts: Counts, layers: int | None, shares: int) -> Batches:
+        seeds = max(1, round(counts.splits["train"] / shares))
+        return Batches(subgraph_size(counts, layers, counts.nodes, counts.edges, seeds, uncut=shares == 1), 1, 0, 0)
 
 
 class _FullSchedule(UnitSchedule):
     exact = True
 
     def __init__(self, request: Request) -> None:
-        self._seeds, self._needs_edges = request.seeds, request.layers != 0
-        self._layers = request.layers
-        self._take(request.graph.topology)
+        self._request = request
+        self.move_to(request.graph.topology)
 
-    def _take(self, topology: Topology) -> None:
-        if self._needs_edges:
-            blocks, rows = (whole(topology),) * (self._layers or 1), like(self._seeds, topology.indptr)
-            self._sample = Sample(blocks=blocks, rows=rows, is_subgraph=self._layers is None)
+    def move_to(self, topology: Topology) -> None:
+        seeds, layers = self._request.seeds, self._request.layers
+        if layers == 0:
+            self._sample = Sample(blocks=(bare(seeds),))
         else:
-            self._sample = Sample(blocks=(bare(self._seeds),))
-
-    def move_to(self, topology: Topology) -> bool:
-        if self._layers:
-            self._take(topology)
-        return bool(self._layers)
+            blocks = (whole(topology, with_edge_ids=self._request.edge_ids),) * (layers or 1)
+            self._sample = Sample(blocks=blocks, rows=like(seeds, topology.indptr), is_subgraph=layers is None)
 
     def steps(self, epoch: int) -> list[np.ndarray]:
-        return [self._seeds]
+        return [self._request.seeds]
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
         return self._sample

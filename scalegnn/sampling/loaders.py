@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torch_geometric.data import Data
+from torch_geometric.sampler.base import SubgraphType
+from torch_geometric.typing import InputNodes
 from torch_geometric.utils import select
 
 from scalegnn.checks import unknown, whole_number
@@ -45,13 +46,13 @@ _WORKERS = (
 )
 
 
-def _refuse(owner: str, **given: Any) -> None:
+def _refuse(owner: str, **given: object) -> None:
     for name, value in given.items():
         if value is not None:
             raise OptionError(f"scalegnn's {owner} does not support `{name}`. Leave it out, or use PyG's.")
 
 
-def _sorted_edges(data: Any, *, by_source: bool = False) -> tuple[Topology, np.ndarray]:
+def _sorted_edges(data: Data, *, by_source: bool = False) -> tuple[Topology, np.ndarray]:
     """The edges grouped by target, and the column of `edge_index` that each came from."""
     if not isinstance(data, Data) or data.edge_index is None:
         raise DataError(
@@ -64,7 +65,7 @@ def _sorted_edges(data: Any, *, by_source: bool = False) -> tuple[Topology, np.n
     return Topology(indptr, take(sources.astype(index_dtype(size)), order)), order
 
 
-def _select(data: Data, key: str, ids: Tensor) -> Any:
+def _select(data: Data, key: str, ids: Tensor) -> object:
     value = (
         torch.as_tensor(data[key])
         if isinstance(data[key], np.ndarray) and data[key].dtype.kind in "biuf"
@@ -103,10 +104,10 @@ def _long(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(np.int64, copy=False))
 
 
-class _ThreadedLoader(DataLoader[Any]):
+class _ThreadedLoader(DataLoader[Data]):
     """A DataLoader over positions, whose batches `make(positions, key)` builds on a thread, not in workers."""
 
-    def __init__(self, count: int, make: Callable[[np.ndarray, int], Data], settings: dict[str, Any]) -> None:
+    def __init__(self, count: int, make: Callable[[np.ndarray, int], Data], settings: dict[str, object]) -> None:
         _refuse(
             type(self).__name__, **{k: v for k, v in settings.items() if k not in (*_BATCHING, *_WORKERS, "pin_memory")}
         )
@@ -115,7 +116,7 @@ class _ThreadedLoader(DataLoader[Any]):
         kept = {name: value for name, value in settings.items() if name in (*_BATCHING, "pin_memory")}
         super().__init__(range(count), **kept)  # type: ignore[arg-type]
         self._make, self._depth = make, whole_number("prefetch_factor", settings.get("prefetch_factor") or 1, 1)
-        self.transform: Callable[[Data], Any] | None = None
+        self.transform: Callable[[Data], Data] | None = None
         self.collate_fn = self.__call__
 
     def enable_cpu_affinity(self, loader_cores: object = None) -> AbstractContextManager[None]:
@@ -125,15 +126,15 @@ class _ThreadedLoader(DataLoader[Any]):
     def _new_key(self) -> int:
         return int(torch.randint(1 << 62, (), generator=self.generator))
 
-    def _finish(self, batch: Data) -> Any:
+    def _finish(self, batch: Data) -> Data:
         batch = batch if self.transform is None else self.transform(batch)
         return batch.pin_memory() if self.pin_memory and torch.cuda.is_available() else batch
 
-    def __call__(self, index: Sequence[int] | Tensor) -> Any:
+    def __call__(self, index: Sequence[int] | Tensor) -> Data:
         """The batch of these positions."""
         return self._finish(self._make(select_nodes(index, len(self.dataset), "index"), self._new_key()))  # type: ignore[arg-type]
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Data]:  # type: ignore[override]
         # All that reads torch's generator, the transform included, stays on this thread, so a seed fixes it.
         key, count = self._new_key(), len(self.dataset)  # type: ignore[arg-type]
         steps = [select_nodes(positions, count, "sampler") for positions in self.batch_sampler or ()]
@@ -151,22 +152,22 @@ class NeighborLoader(_ThreadedLoader):
         self,
         data: Data,
         num_neighbors: Sequence[int],
-        input_nodes: Any = None,
+        input_nodes: InputNodes = None,
         input_time: Tensor | None = None,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
         weight_attr: str | None = None,
-        transform: Callable[[Data], Any] | None = None,
-        transform_sampler_output: Any = None,
+        transform: Callable[[Data], Data] | None = None,
+        transform_sampler_output: object = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: Any = None,
+        neighbor_sampler: object = None,
         directed: bool = True,
         input_id: Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         _refuse("NeighborLoader", input_time=input_time, time_attr=time_attr, neighbor_sampler=neighbor_sampler)
         _refuse("NeighborLoader", transform_sampler_output=transform_sampler_output)
@@ -192,7 +193,7 @@ class NeighborLoader(_ThreadedLoader):
         if len(self._input_ids) != len(self._seeds):
             raise OptionError(f"input_id has {len(self._input_ids)} entries, for {len(self._seeds)} input nodes.")
         self.weight_attr = weight_attr
-        self._choose: Callable[..., Any] = partial(
+        self._choose: Callable[..., tuple[np.ndarray, ...]] = partial(
             _with_replacement if replace else _without_replacement, self._topology.indptr
         )
         if weight_attr is not None:
@@ -303,7 +304,7 @@ class ClusterData(Dataset[Data]):
 class ClusterLoader(_ThreadedLoader):
     """`torch_geometric.loader.ClusterLoader`: `batch_size` parts at a time, with the edges between them."""
 
-    def __init__(self, cluster_data: ClusterData, **kwargs: Any) -> None:
+    def __init__(self, cluster_data: ClusterData, **kwargs: object) -> None:
         if not isinstance(cluster_data, ClusterData):
             raise OptionError("scalegnn's ClusterLoader takes scalegnn's ClusterData. Import both from one place.")
         self.cluster_data = cluster_data

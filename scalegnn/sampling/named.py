@@ -1,61 +1,38 @@
-"""Samplers by the names and flags of the command line."""
+"""Samplers by the names and flags of the command line. `options.SAMPLERS` registers them."""
 
-from dataclasses import replace
-from typing import Any
+from pkgutil import resolve_name
 
 from scalegnn.errors import OptionError
-from scalegnn.options import DEFAULT_FANOUT, SamplerOptions, changed, default_fanout, fields
-from scalegnn.sampling.cluster import Cluster, RandomNodes
-from scalegnn.sampling.full import Full
-from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
+from scalegnn.options import DEFAULT_FANOUT, SAMPLERS, SamplerOptions, changed, fields, flag
 from scalegnn.sampling.protocol import Sampler
-from scalegnn.sampling.saint import Saint
 
-_CLASSES: dict[str, Any] = {
-    "neighbor": Neighbor,
-    "labor": Labor,
-    "shadow": Shadow,
-    "cluster": Cluster,
-    "saint": Saint,
-    "random-nodes": RandomNodes,
-    "full": Full,
-}
-# Flags that would be unclear under their arguments' short names.
-_ARGUMENTS = {"saint_mode": "mode", "saint_budget": "budget", "saint_steps": "steps"}
+_DEFAULT = "neighbor"
 
 
 def name_of(sampler: object) -> str:
-    return next((name for name, kind in _CLASSES.items() if type(sampler) is kind), "loader")
+    """Any other object is taken for a loader."""
+    return next((name for name, place in SAMPLERS.items() if type(sampler) is resolve_name(place)), "loader")
 
 
-def flags_of(sampler: Any) -> dict[str, Any] | None:
+def flags_of(sampler: Sampler) -> dict[str, object] | None:
     """The options that build `sampler`; None if none do."""
-    flags = {argument: name for name, argument in _ARGUMENTS.items()}
-    if name_of(sampler) not in _CLASSES or "shuffle" in (given := changed(sampler)):
+    if (name := name_of(sampler)) not in SAMPLERS:
         return None
-    if given.get("fanout") == DEFAULT_FANOUT and type(sampler) is not Shadow:
-        del given["fanout"]
-    name = {} if type(sampler) is Neighbor else {"sampler": name_of(sampler)}
-    return name | {flags.get(argument, argument): value for argument, value in given.items()}
+    flags = {sampler.flag_names.get(field, field): value for field, value in changed(sampler).items()}
+    if not flags.keys() <= vars(SamplerOptions()).keys():
+        return None
+    if flags.get("fanout") == DEFAULT_FANOUT and not getattr(type(sampler), "fanout", ()):
+        del flags["fanout"]
+    return flags if name == _DEFAULT else {"sampler": name} | flags
 
 
 def build_sampler(options: SamplerOptions, depth: int) -> Sampler:
-    kind = _CLASSES[chosen := options.sampler or "neighbor"]
-    takes = {field.name for field in fields(kind)}
-    given = {name: value for name, value in vars(options).items() if value is not None and value is not False}
+    given, name = changed(options), options.sampler or _DEFAULT
     given.pop("sampler", None)
-    for name in given:
-        if _ARGUMENTS.get(name, name) not in takes:
-            flags = ["--" + other.replace("_", "-") for other in vars(options) if _ARGUMENTS.get(other, other) in takes]
-            raise OptionError(
-                f"The {chosen} sampler does not take --{name.replace('_', '-')}. "
-                f"Its flags are: {', '.join(flags) or 'none'}."
-            )
-    return for_depth(kind(**{_ARGUMENTS.get(name, name): value for name, value in given.items()}), depth)
-
-
-def for_depth(sampler: Sampler, depth: int) -> Sampler:
-    """With a fan-out for each layer, if it takes some and was given none."""
-    if isinstance(sampler, Neighbor | Labor | Shadow) and not sampler.fanout:
-        return replace(sampler, fanout=default_fanout(depth))
-    return sampler
+    kind: type[Sampler] = resolve_name(SAMPLERS[name])
+    field_of = {kind.flag_names.get(field.name, field.name): field.name for field in fields(kind)}
+    for option in given:
+        if option not in field_of:
+            takes = ", ".join(flag(other) for other in vars(options) if other in field_of)
+            raise OptionError(f"The {name} sampler does not take {flag(option)}. Its flags are: {takes or 'none'}.")
+    return kind(**{field_of[option]: value for option, value in given.items()}).for_depth(depth)

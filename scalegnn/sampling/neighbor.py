@@ -1,24 +1,27 @@
 """Samplers that start from a batch of seeds: neighbour sampling, LABOR and ShaDow."""
 
+import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from scalegnn.checks import parse_fanout, whole_number
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Sample, bare, chosen_block
+from scalegnn.graph.blocks import Block, Sample, Size, bare, chosen_block
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
-from scalegnn.kernels.either import like
+from scalegnn.kernels.index_ops import Array, like
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import sample_rows, take
-from scalegnn.options import DEFAULT_BATCH_SIZE
+from scalegnn.options import DEFAULT_BATCH_SIZE, default_fanout
+from scalegnn.sampling.estimates import Batches, Counts, StepSize, hop_sizes, subgraph_size
 from scalegnn.sampling.frontier import Chooser, grow
-from scalegnn.sampling.protocol import Request, UnitSchedule, in_batches
+from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule, in_batches
 from scalegnn.sampling.subgraphs import Subgraph
 
 # Gives the Chooser for a copy of the edges. That takes a random key where others take the hop.
@@ -39,7 +42,9 @@ def _by_weight(topology: Topology) -> Chooser:
 
 
 @dataclass(frozen=True)
-class _FromSeeds:
+class FromItems(Sampler):
+    """A sampler that takes the task's items in batches, and samples outward from the nodes that those need."""
+
     fanout: Sequence[int] = ()
     _: KW_ONLY
     batch_size: int = DEFAULT_BATCH_SIZE
@@ -50,9 +55,25 @@ class _FromSeeds:
         object.__setattr__(self, "fanout", type(self).fanout if is_open else parse_fanout(self.fanout))
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
 
+    def for_depth(self, depth: int) -> "FromItems":
+        return self if self.fanout else replace(self, fanout=default_fanout(depth))
+
+    def _seeds_and_steps(self, counts: Counts, shares: int) -> tuple[int, int]:
+        train = counts.splits["train"]
+        return max(1, min(train, self.batch_size) // shares), math.ceil(train / self.batch_size)
+
+    def _estimate_by_hops(self, counts: Counts, layers: int | None, shares: int, *, labor: bool) -> Batches:
+        seeds, steps = self._seeds_and_steps(counts, shares)
+        sizes, scanned = hop_sizes(counts, seeds, self.fanout[:layers], labor=labor)
+        sampled = 2 * sum(size.edges for size in sizes)
+        if layers is None:
+            sizes = [sizes[0]._replace(targets=sizes[0].sources)]
+        size = StepSize(tuple(sizes) or (Size(seeds, seeds, 0),), seeds, counts.nodes)
+        return Batches(size, steps, shares * sampled, shares * scanned if labor else 0)
+
 
 @dataclass(frozen=True)
-class Neighbor(_FromSeeds):
+class Neighbor(FromItems):
     """Sample incoming edges uniformly and without replacement (Hamilton, Ying and Leskovec 2017).
 
     A step's time and memory grow as `batch_size * prod(1 + fanout)`, whatever the size of the graph.
@@ -68,20 +89,27 @@ class Neighbor(_FromSeeds):
     _: KW_ONLY
     weighted: bool = False
 
-    _complexity = "n = min(N, b k^L), m = n"
+    complexity = "n = min(N, b k^L), m = n"
 
-    def _schedule(self, request: Request) -> UnitSchedule:
+    @property
+    def runs_on_device(self) -> bool:
+        return not self.weighted
+
+    def estimate(self, counts: Counts, layers: int | None, shares: int) -> Batches:
+        return self._estimate_by_hops(counts, layers, shares, labor=False)
+
+    def schedule(self, request: Request) -> UnitSchedule:
         topology = request.graph.topology
         if not self.weighted:
             return _Hops(self, request, partial(_uniformly, request.graph))
         if topology.weights is None or topology.weights.min(initial=0) < 0:
             problem = "has none" if topology.weights is None else f"has the weight {topology.weights.min():g}"
             raise OptionError(f"Weighted sampling needs edge weights of 0 or more, and {request.graph.name} {problem}.")
-        return _Hops(self, request, _by_weight, portable=False)
+        return _Hops(self, request, _by_weight)
 
 
 @dataclass(frozen=True)
-class Labor(_FromSeeds):
+class Labor(FromItems):
     """The fan-outs of neighbour sampling, with far fewer distinct nodes (LABOR-0, Balin and Catalyurek 2023).
 
     In each step every node draws one random number, and each target takes its neighbours with the lowest. A
@@ -89,9 +117,13 @@ class Labor(_FromSeeds):
     holds a bit for each edge of the graph. The arguments are those of `Neighbor`.
     """
 
-    _complexity = "n < min(N, b k^L), m = b k^L; choosing reads all edges of each target"
+    complexity = "n < min(N, b k^L), m = b k^L; choosing reads all edges of each target"
+    runs_on_device = True
 
-    def _schedule(self, request: Request) -> UnitSchedule:
+    def estimate(self, counts: Counts, layers: int | None, shares: int) -> Batches:
+        return self._estimate_by_hops(counts, layers, shares, labor=True)
+
+    def schedule(self, request: Request) -> UnitSchedule:
         repeats = repeated_entries(request.graph.topology.indptr, request.graph.topology.indices)
 
         def by_id(topology: Topology) -> Chooser:
@@ -101,7 +133,7 @@ class Labor(_FromSeeds):
 
 
 @dataclass(frozen=True)
-class Shadow(_FromSeeds):
+class Shadow(FromItems):
     """Each seed gets a small subgraph of its own, and all layers run inside it (ShaDow, Zeng et al. 2021).
 
     The subgraph holds all edges among the nodes that `fanout` reaches. Its hops need not match the model's
@@ -110,72 +142,79 @@ class Shadow(_FromSeeds):
 
     fanout: Sequence[int] = (10, 5)
 
-    _complexity = "n = b k^h for h hops, whatever L; m <= n d"
+    complexity = "n = b k^h for h hops, whatever L; m <= n d"
 
-    def _schedule(self, request: Request) -> UnitSchedule:
+    def estimate(self, counts: Counts, layers: int | None, shares: int) -> Batches:
+        seeds, steps = self._seeds_and_steps(counts, shares)
+        nodes = seeds * hop_sizes(counts, 1, self.fanout)[0][0].sources
+        edges, scanned = 4.0 * nodes, 4 * shares * nodes * counts.edges / counts.nodes
+        size = subgraph_size(counts, layers, nodes, edges, seeds)
+        return Batches(size, steps, 2 * edges if layers else 0, 0 if layers == 0 else scanned)
+
+    def schedule(self, request: Request) -> UnitSchedule:
         return _Scopes(self, request, partial(_uniformly, request.graph))
 
 
-class _SeedBatches(UnitSchedule):
+class _ItemBatches(UnitSchedule):
     divisible = True
 
-    def __init__(self, sampler: _FromSeeds, request: Request, method: _Method, *, same_key: bool = False) -> None:
+    def __init__(self, sampler: FromItems, request: Request, method: _Method, *, same_key: bool = False) -> None:
         self._sampler, self._request, self._method, self._same_key = sampler, request, method, same_key
         self._topology, self._choose = request.graph.topology, method(request.graph.topology)
 
     def steps(self, epoch: int) -> list[np.ndarray]:
-        seeds = self._request.seeds
-        if self._sampler.shuffle:
-            graph = self._request.graph
-            seeds = graph.to_rows(self._request.random("shuffle", epoch).permutation(np.sort(graph.to_ids(seeds))))
-        return in_batches(seeds, self._sampler.batch_size)
+        random = self._request.random("shuffle", epoch) if self._sampler.shuffle else None
+        return in_batches(self._request.items.in_order(random), self._sampler.batch_size)
 
-    def _chooser(self, epoch: int, step: int) -> Chooser:
-        key = partial(derive_key, self._request.seed, epoch, step)
-        return lambda targets, fanout, hop: self._choose(targets, fanout, key(0 if self._same_key else hop))
+    def move_to(self, topology: Topology) -> None:
+        if self._sampler.runs_on_device:
+            self._topology, self._choose = topology, self._method(topology)
+
+    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
+        def choose(targets: Array, fanout: int, hop: int) -> tuple[Array, ...]:
+            key = derive_key(self._request.seed, epoch, step, 0 if self._same_key else hop)
+            return self._choose(targets, fanout, key)
+
+        seeds = like(self._request.items.nodes_of(units), self._topology.indptr)
+        return replace(self._around(seeds, choose), items=units)
+
+    @abstractmethod
+    def _around(self, seeds: Array, choose: Chooser) -> Sample: ...
 
 
-class _Hops(_SeedBatches):
-    def __init__(
-        self, sampler: _FromSeeds, request: Request, method: _Method, *, same_key: bool = False, portable: bool = True
-    ) -> None:
-        self._fanout, self._portable = sampler.fanout, portable and bool(request.layers)
-        if request.preaggregated and len(sampler.fanout) - 1 == request.hops:
-            self._fanout = sampler.fanout[:-1]
+class _Hops(_ItemBatches):
+    def __init__(self, sampler: FromItems, request: Request, method: _Method, *, same_key: bool = False) -> None:
+        self._fanout, layers = sampler.fanout, request.hops
+        if request.preaggregated and request.hops is not None:
+            layers = request.hops + 1
+            if len(sampler.fanout) == layers:
+                self._fanout = sampler.fanout[:-1]
         if request.hops not in (None, len(self._fanout)):
             raise OptionError(
-                f"There are {len(sampler.fanout)} fan-outs, and the model has "
-                f"{(request.hops or 0) + request.preaggregated} layers. "
+                f"There are {len(sampler.fanout)} fan-outs, and the model has {layers} layers. "
                 "Give one fan-out for each layer."
             )
         super().__init__(sampler, request, method, same_key=same_key)
         self.exact = request.layers == 0 or max(self._fanout) < 0
 
-    def move_to(self, topology: Topology) -> bool:
-        if self._portable:
-            self._topology, self._choose = topology, self._method(topology)
-        return self._portable
-
-    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        request, fanout, choose = self._request, self._fanout, self._chooser(epoch, step)
-        topology = self._topology
-        units = like(units, topology.indptr)
+    def _around(self, seeds: Array, choose: Chooser) -> Sample:
+        request, fanout, topology = self._request, self._fanout, self._topology
         if request.layers == 0:
-            return Sample(blocks=(bare(units),))
+            return Sample(blocks=(bare(seeds),))
         if request.layers is None:
-            return grow(topology, units, fanout, choose).subgraph.sample(request, np.arange(len(units)))
+            return grow(topology, seeds, fanout, choose).subgraph.sample(request, np.arange(len(seeds)))
         # Every target is sampled anew at each hop, as in DGL. The outermost hop keeps global ids.
-        blocks = [chosen_block(topology, units, *choose(units, fanout[0], 0))]
-        for hop, limit in enumerate(fanout[1:], 1):
-            blocks[-1], nodes = blocks[-1].local()
-            blocks.append(chosen_block(topology, nodes, *choose(nodes, limit, hop)))
+        blocks, targets = list[Block](), seeds
+        for hop, limit in enumerate(fanout):
+            if blocks:
+                blocks[-1], targets = blocks[-1].local()
+            blocks.append(chosen_block(topology, targets, *choose(targets, limit, hop), with_edge_ids=request.edge_ids))
         return Sample(blocks=tuple(reversed(blocks)))
 
 
-class _Scopes(_SeedBatches):
-    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
-        topology = self._request.graph.topology
-        growth = grow(topology, units, self._sampler.fanout, self._chooser(epoch, step), disjoint=True)
+class _Scopes(_ItemBatches):
+    def _around(self, seeds: Array, choose: Chooser) -> Sample:
+        growth = grow(self._topology, seeds, self._sampler.fanout, choose, disjoint=True)
         assert growth.owners is not None
-        starts, order = group(growth.owners, len(units))
-        return Subgraph.induced(topology, growth.subgraph.nodes[order], starts).sample(self._request, starts[:-1])
+        starts, order = group(growth.owners, len(seeds))
+        return Subgraph.induced(self._topology, growth.subgraph.nodes[order], starts).sample(self._request, starts[:-1])

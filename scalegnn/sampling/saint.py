@@ -1,17 +1,20 @@
 """GraphSAINT."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
 
 import numpy as np
 
 from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Sample
+from scalegnn.graph.blocks import Sample
 from scalegnn.kernels.induce import count_induced, random_walks
 from scalegnn.kernels.sample import take
 from scalegnn.options import SAINT_MODES
 from scalegnn.progress import Progress
-from scalegnn.sampling.protocol import Request, UnitSchedule
+from scalegnn.sampling.estimates import Batches, Counts, induced_batches
+from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule
 from scalegnn.sampling.subgraphs import Subgraph
 
 # Draws in a subgraph, by default: those of ogbn-products' leaderboard recipe, and on a small graph a share of it.
@@ -22,11 +25,11 @@ _MOST_TRIALS = 65_000
 
 
 @dataclass(frozen=True)
-class Saint:
+class Saint(Sampler):
     """Train on the subgraph among randomly drawn nodes (GraphSAINT, Zeng et al. 2020).
 
     Subgraphs drawn beforehand tell how often each node and edge appears. The loss, and the aggregations of
-    GraphSAGE (mean) and GCN, are divided by those chances, which makes them unbiased. That costs `coverage`
+    GraphSAGE (mean) and GCN, are divided by those probabilities, which makes them unbiased. That costs `coverage`
     passes over the edges, once, and 2 bytes an edge.
 
     Args:
@@ -46,7 +49,8 @@ class Saint:
     steps: int | None = None
     coverage: int = 50
 
-    _complexity = "n <= budget * (1 + walk_length), m <= n d; the normalisation takes O(coverage * E), once"
+    complexity = "n <= budget * (1 + walk_length), m <= n d; the normalisation takes O(coverage * E), once"
+    flag_names = MappingProxyType({"mode": "saint_mode", "budget": "saint_budget", "steps": "saint_steps"})
 
     def __post_init__(self) -> None:
         if self.mode not in SAINT_MODES:
@@ -63,7 +67,16 @@ class Saint:
         length = {"node": 0, "edge": 1, "walk": self.walk_length or _WALK_LENGTH}[self.mode]
         return self.budget or max(1, round(min(_MOST_DRAWS, _SHARE_DRAWN * nodes) / (1 + length))), length
 
-    def _schedule(self, request: Request) -> UnitSchedule:
+    def estimate(self, counts: Counts, layers: int | None, shares: int) -> Batches:
+        budget, length = self._draws(counts.nodes)
+        relative_degrees = counts.degrees / max(counts.edges / counts.nodes, 1e-9)
+        drawn = -np.expm1(-budget * (1 + length * relative_degrees) / counts.nodes)  # a node's probability
+        nodes, ends = counts.nodes * drawn.mean(), counts.nodes * (drawn * counts.degrees).mean()
+        edges = min(counts.edges, 2 * budget * length + ends**2 / max(counts.edges, 1))
+        steps = self.steps or math.ceil(counts.nodes / nodes)
+        return induced_batches(counts, layers, shares, nodes=nodes, edges=edges, steps=steps)
+
+    def schedule(self, request: Request) -> UnitSchedule:
         return _SaintSchedule(self, request)
 
 
@@ -113,9 +126,9 @@ class _SaintSchedule(UnitSchedule):
         # After x hits in n trials, (n + 1) / (x + 1) estimates 1 / p with a bias that falls as (1 - p) ** n,
         # and it is finite for what no trial met. The paper's n / x has neither property.
         hits = self._node_counts[subgraph.nodes] + np.float32(1)
-        chances = (take(self._edge_counts, subgraph.positions) + np.float32(1)) / np.repeat(
+        probabilities = (take(self._edge_counts, subgraph.positions) + np.float32(1)) / np.repeat(
             hits, np.diff(subgraph.indptr)
         )
         # The loss is a mean over this step's seeds, and must estimate the mean over all.
         loss_weights = (self._trials + 1) / hits[rows] * np.float32(len(rows) / len(self._request.seeds))
-        return subgraph.sample(self._request, rows, chances=chances, loss_weights=loss_weights)
+        return subgraph.sample(self._request, rows, probabilities=probabilities, loss_weights=loss_weights)

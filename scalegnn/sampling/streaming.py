@@ -3,19 +3,18 @@
 The idea is that of MariusGNN's partition buffer (Waleffe et al. 2023).
 """
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Sample, Window, bare
+from scalegnn.graph.blocks import Sample, Window, bare
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.topology import Topology
+from scalegnn.graph.items import NodeItems
 from scalegnn.kernels.random import derive_key
 from scalegnn.sampling.cluster import Cluster, PartSchedule
-from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
+from scalegnn.sampling.neighbor import FromItems
 from scalegnn.sampling.protocol import WHOLE, Request, Sampler, Schedule, Share, UnitSchedule
 from scalegnn.storage.buffer import Buffer
 
@@ -29,7 +28,7 @@ def buffer_of(graph: GraphData) -> Buffer | None:
 
 def schedule_for(sampler: Sampler, request: Request) -> Schedule:
     buffer = buffer_of(request.graph)
-    return sampler._schedule(request) if buffer is None else Rotation(sampler, request, buffer)
+    return sampler.schedule(request) if buffer is None else Rotation(sampler, request, buffer)
 
 
 def _shares(total: int, weights: np.ndarray) -> np.ndarray:
@@ -39,22 +38,19 @@ def _shares(total: int, weights: np.ndarray) -> np.ndarray:
     return 1 + np.diff(marks, prepend=0)
 
 
-class Rotation:
+class Rotation(Schedule):
     """A window's units (seeds or parts) get a share of the epoch's steps, so that batches are nearly equal."""
-
-    exact = weighs_loss = False
-    threadsafe = True
 
     def __init__(self, sampler: Sampler, request: Request, buffer: Buffer) -> None:
         graph, layout = request.graph, request.graph.layout
-        self._sampler: Any = sampler
-        self._request, self._buffer, self._division = request, buffer, buffer.divide(request.memory)
+        self._sampler, self._request, self._buffer = sampler, request, buffer
+        self._division = buffer.divide(request.memory)
         cuts = self._division.cuts
         if isinstance(sampler, Cluster) and layout and sampler.parts in (None, layout.num_parts):
             self._pieces = np.union1d(layout.starts, cuts)
             units = self._pieces[np.unique(np.searchsorted(self._pieces, request.seeds, "right") - 1)]
             each, self.divisible = sampler.parts_per_batch, request.layers is None
-        elif isinstance(sampler, Neighbor | Labor | Shadow):
+        elif isinstance(sampler, FromItems):
             units, each, self.divisible = request.seeds, sampler.batch_size, True
         else:
             raise OptionError(
@@ -68,7 +64,7 @@ class Rotation:
         self._windows = min(len(self._useful), -(-size // self._division.window_bytes))
         self._steps = int(max(self._windows, -(-len(units) // each)))
         window = buffer.window(self._plan(0)[0][0], self._division.hot_bytes)
-        self.facts: Mapping[str, float] = {
+        self.facts = {
             "windows": int(self._windows),
             "buffer_bytes": self._division.total_bytes,
             "parts_in_window": int(layout.num_parts * self._division.window_bytes / self._division.run_bytes.sum())
@@ -81,9 +77,6 @@ class Rotation:
 
     def __len__(self) -> int:
         return self._steps
-
-    def move_to(self, topology: Topology) -> bool:
-        return False
 
     def _plan(self, epoch: int) -> list[tuple[np.ndarray, int]]:
         """Each window's runs, [runs, 2], and its number of steps."""
@@ -101,21 +94,19 @@ class Rotation:
         """The sampler at work on a window, and its units in this epoch's order."""
         request, rows = self._request, window.rows[window.first :]
         seeds = np.concatenate([request.seeds[start:stop] for start, stop in np.searchsorted(request.seeds, runs)])
-        small = replace(
-            request,
-            graph=GraphData.of(window.topology, window.features, None, [], name=request.graph.name),
-            seeds=window.first + np.searchsorted(rows, seeds),
-            seed=derive_key(request.seed, "window", number),
-        )
+        graph = GraphData.of(window.topology, window.features, name=request.graph.name)
+        items = NodeItems(graph, window.first + np.searchsorted(rows, seeds))
+        small = replace(request, graph=graph, items=items, seed=derive_key(request.seed, "window", number))
         if not isinstance(self._sampler, Cluster):
-            inner = self._sampler._schedule(small)
+            inner = self._sampler.schedule(small)
+            assert isinstance(inner, UnitSchedule)
             return inner, np.concatenate(inner.steps(epoch))
         part_of = np.r_[np.zeros(window.first, np.int64), np.searchsorted(self._pieces, rows, "right")].astype(np.int32)
         parts = small.random("parts", epoch).permutation(np.unique(part_of[small.seeds]))
         return PartSchedule(small, part_of, len(self._pieces), lambda _: [parts]), parts
 
     def epoch(
-        self, number: int, *, start: int = 0, share: Share = WHOLE, parts: int = 1
+        self, number: int, *, start: int = 0, share: Share = WHOLE, micro_batches: int = 1
     ) -> Generator[list[Sample], None, None]:
         plan, hot, step = self._plan(number), self._division.hot_bytes, 0
         for k, (runs, steps) in enumerate(plan):
@@ -126,7 +117,8 @@ class Rotation:
                     if done >= min(_STEPS_BEFORE_LOADING, steps // 2) and k + 1 < len(plan):
                         self._buffer.start(plan[k + 1][0], hot)
                     if step + done >= start:
-                        samples = inner.samples(batch, number, step + done, share, parts) if len(batch) else []
-                        yield [replace(one, window=window) for one in samples] or [Sample(blocks=(bare(batch),))]
+                        samples = inner.samples(batch, number, step + done, share, micro_batches) if len(batch) else []
+                        samples = [replace(one, window=window, items=None) for one in samples]
+                        yield samples or [Sample(blocks=(bare(batch),))]
                 del window, inner
             step += steps

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalegnn.graph.batch import Block, Sample, bare
+from scalegnn.graph.blocks import Block, Sample, bare
 from scalegnn.graph.topology import Topology
-from scalegnn.kernels.either import arange, cast, lengths, like, rows_of
+from scalegnn.kernels.index_ops import arange, cast, lengths, like, rows_of, where
 from scalegnn.kernels.induce import induce
 from scalegnn.kernels.sample import offsets_of, relabel, sample_rows, take
 from scalegnn.sampling.protocol import Request, UnitSchedule
@@ -29,14 +29,14 @@ class Subgraph:
         indptr, indices, positions = induce(topology.indptr, topology.indices, nodes, groups)
         return cls(nodes, indptr, indices, positions, is_induced=True, nodes_repeat=groups is not None)
 
-    def _chances_beside_loops(self, topology: Topology) -> np.ndarray | None:
+    def _probabilities_beside_loops(self, topology: Topology) -> np.ndarray | None:
         """An induced subgraph keeps every self-loop, so only a node's other edges stand for those that it lost."""
         targets = rows_of(self.indptr, len(self.indices))
         if not (is_loop := targets == self.indices).any():
             return None
         loops = lengths(take(offsets_of(is_loop), self.indptr))
         kept = (lengths(self.indptr) - loops) / (topology.degrees(self.nodes) - loops).clip(min=1)
-        return take(cast(kept, np.float32), targets) * ~is_loop + is_loop
+        return where(~is_loop, take(cast(kept, np.float32), targets), 1)
 
     def sample(
         self,
@@ -45,17 +45,18 @@ class Subgraph:
         *,
         topology: Topology | None = None,
         weights: np.ndarray | None = None,
-        chances: np.ndarray | None = None,
+        probabilities: np.ndarray | None = None,
         loss_weights: np.ndarray | None = None,
     ) -> Sample:
         """Blocks that compute, on this subgraph, the rows `rows`, and in each layer only what those need.
 
         `topology` is the copy of the graph's that this came from, and `weights` replaces its own.
-        `chances` is each edge's chance of being here, given that its target is.
+        `probabilities` is each edge's probability of being here, given that its target is.
         """
         topology, nodes = topology or request.graph.topology, self.nodes
         if request.layers == 0:
             return Sample(blocks=(bare(nodes[rows]),), loss_weights=loss_weights)
+        edge_ids = self.positions if request.edge_ids else None
         if weights is None and topology.weights is not None:
             weights = take(topology.weights, self.positions)
         if request.layers is None:
@@ -65,22 +66,23 @@ class Subgraph:
                 targets=nodes,
                 sources=nodes,
                 num_sources=len(nodes),
-                own=np.arange(len(nodes)),
+                target_rows=np.arange(len(nodes)),
+                edge_ids=edge_ids,
                 weights=weights,
             )
             return Sample(blocks=(block,), rows=rows, loss_weights=loss_weights, is_subgraph=True)
 
-        unbiased_mean, blocks = chances is not None, []
-        if chances is None and self.is_induced:
-            chances = self._chances_beside_loops(topology)
+        unbiased_mean, blocks = probabilities is not None, []
+        if probabilities is None and self.is_induced:
+            probabilities = self._probabilities_beside_loops(topology)
         for layer in reversed(range(request.layers)):
             indptr, places, counts = sample_rows(self.indptr, rows, -1, 0)
             targets, senders = nodes[rows], take(self.indices, places)
             if layer:
                 rows, indices = relabel(rows, senders, len(nodes))
-                sources, own = nodes[rows], arange(len(targets), rows)
+                sources, target_rows = nodes[rows], arange(len(targets), rows)
             else:  # the input layer reads the features by global id
-                indices, sources, own = cast(take(nodes, senders), topology.indices.dtype), None, targets
+                indices, sources, target_rows = cast(take(nodes, senders), topology.indices.dtype), None, targets
             blocks.append(
                 Block(
                     indptr=indptr,
@@ -88,10 +90,11 @@ class Subgraph:
                     targets=targets,
                     sources=sources,
                     num_sources=topology.num_nodes if sources is None else len(sources),
-                    own=own,
+                    target_rows=target_rows,
+                    edge_ids=None if edge_ids is None else take(edge_ids, places),
                     weights=None if weights is None else take(weights, places),
                     scale=cast(topology.degrees(targets) / counts.clip(min=1), np.float32),
-                    chances=None if chances is None else take(chances, places),
+                    probabilities=None if probabilities is None else take(probabilities, places),
                     unbiased_mean=unbiased_mean,
                     targets_repeat=self.nodes_repeat and sources is None,
                 )
@@ -105,12 +108,11 @@ class InducedSchedule(UnitSchedule):
     def __init__(self, request: Request) -> None:
         self._request, self._topology, self._is_seed = request, request.graph.topology, request.seed_mask()
 
-    def move_to(self, topology: Topology) -> bool:
-        if self._request.layers:
-            self._topology = topology
-        return bool(self._request.layers)
+    def move_to(self, topology: Topology) -> None:
+        self._topology = topology
 
-    def _among(self, nodes: np.ndarray) -> Sample:
+    def among(self, nodes: np.ndarray) -> Sample:
+        """For distinct int64 nodes."""
         topology = self._topology
         rows = like(np.flatnonzero(self._is_seed[nodes]), topology.indptr)
         return Subgraph.induced(topology, like(nodes, topology.indptr)).sample(self._request, rows, topology=topology)

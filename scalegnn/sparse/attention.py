@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scalegnn.kernels import attention, csr, pairs, tensor_products
-from scalegnn.kernels.either import arange, is_tensor, rows_of
+from scalegnn.kernels.index_ops import arange, is_tensor, rows_of
 from scalegnn.kernels.sample import take
 from scalegnn.sparse.matrix import Matrix
 from scalegnn.sparse.on_device import pair_scores_on_device

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scalegnn.kernels import activation, matmul
-from scalegnn.sparse.matrix import Matrix, multiply
+from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, multiply
 from scalegnn.sparse.tensors import empty, to_array
 
 
 def dense(
-    x: Tensor | Matrix, weight: Tensor | None, bias: Tensor | None = None, *, relu: bool = False, dropout: float = 0.0
+    x: Rows, weight: Tensor | None, bias: Tensor | None = None, *, relu: bool = False, dropout: float = 0.0
 ) -> Tensor:
     """dropout(relu(x @ weight.T + bias)), each part optional. Dropout is below 1.
 
@@ -23,6 +23,7 @@ def dense(
     if isinstance(x, Matrix):
         assert weight is not None
         x, weight = multiply(x, weight.t()), None
+    x = as_tensor(x)
     if weight is not None and x.shape[1:] != weight.shape[1:]:
         raise ValueError(f"Rows of shape {list(x.shape)} do not fit a weight of shape {list(weight.shape)}.")
     if not x.is_cpu:

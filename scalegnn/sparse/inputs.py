@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from scalegnn.graph.features import ArrayFeatures, FeatureSource, SparseFeatures
-from scalegnn.hardware.features import DeviceFeatures
-from scalegnn.kernels.either import Array
+from scalegnn.graph.features import ArrayFeatures, SparseFeatures
+from scalegnn.hardware.features import DeviceFeatures, RowSource
+from scalegnn.kernels.index_ops import Array
 from scalegnn.kernels.sample import sample_rows, take
 from scalegnn.sparse.matrix import Matrix
 from scalegnn.sparse.tensors import to_tensor
@@ -14,12 +14,12 @@ from scalegnn.sparse.tensors import to_tensor
 _SPARSE_COST = 10
 
 
-def projection_share(features: FeatureSource) -> float:
+def projection_share(features: RowSource) -> float:
     """The cost of multiplying these features by weights, over that of dense ones."""
     return min(1.0, _SPARSE_COST * features.density) if isinstance(features, SparseFeatures) else 1.0
 
 
-def rows_to_project(features: FeatureSource, ids: np.ndarray | None) -> Tensor | Matrix:
+def rows_to_project(features: RowSource, ids: Array | None) -> Tensor | Matrix:
     """The rows of `ids`, or all rows, for `dense` to multiply: sparse where that is the cheaper."""
     if isinstance(features, SparseFeatures) and projection_share(features) < 1:
         if ids is None:
@@ -33,6 +33,6 @@ def rows_to_project(features: FeatureSource, ids: np.ndarray | None) -> Tensor |
     return read_rows(features, ids)
 
 
-def read_rows(features: FeatureSource, ids: Array | None) -> Tensor:
+def read_rows(features: RowSource, ids: Array | None) -> Tensor:
     """The dense rows of `ids`, or all rows, on the device that the source delivers to."""
     return to_tensor(features.read(np.arange(features.shape[0]) if ids is None else ids))

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from scalegnn.graph.features import ArrayFeatures
 from scalegnn.hardware.features import DeviceFeatures
 from scalegnn.kernels import csr, narrow, products
-from scalegnn.kernels.either import Array, is_tensor, like
+from scalegnn.kernels.index_ops import Array, is_tensor, like
 from scalegnn.kernels.ledger import hold, record
 from scalegnn.kernels.sample import take
 from scalegnn.sparse.on_device import multiply_on_device
@@ -110,3 +110,8 @@ def select_rows(x: Rows, rows: Array) -> Tensor:
             return x if len(rows) == len(x) else x[: len(rows)]
         return x.index_select(0, torch.from_numpy(rows.astype(np.int64)))
     return torch.from_numpy((ArrayFeatures(to_array(x)) if isinstance(x, Tensor) else x).read(rows))
+
+
+def as_tensor(x: Rows) -> Tensor:
+    """All of x, dense."""
+    return x if isinstance(x, Tensor) else select_rows(x, np.arange(len(x)))

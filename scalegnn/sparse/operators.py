@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scalegnn.errors import DataError
-from scalegnn.graph.batch import Block
+from scalegnn.graph.blocks import Block
 from scalegnn.graph.data import GraphData
 from scalegnn.kernels import csr
-from scalegnn.kernels.either import Array, cast, full, is_tensor, lengths, like, repeat, rows_of
+from scalegnn.kernels.index_ops import Array, cast, full, is_tensor, lengths, like, repeat, rows_of
 from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.sparse.matrix import Matrix
 
@@ -17,14 +17,14 @@ def _coefficients(block: Block, mean: bool) -> tuple[np.ndarray, np.ndarray]:
     """A factor for each edge (or none), and one for each target, that make a mean or a sum."""
     counts = cast(lengths(block.indptr).clip(min=1), np.float32)
     if mean and block.counted and block.weights is not None:
-        shares = abs(block.weights if block.chances is None else block.weights / block.chances)
+        shares = abs(block.weights if block.probabilities is None else block.weights / block.probabilities)
         rows = rows_of(block.indptr, len(shares))
         totals = (0 * counts).index_add_(0, rows, shares) if is_tensor(rows) else np.bincount(rows, shares, len(counts))
         return shares, 1 / cast(totals, np.float32).clip(min=1e-30)
     if mean and block.unbiased_mean:
-        assert block.chances is not None
+        assert block.probabilities is not None
         assert block.scale is not None
-        return 1 / block.chances, 1 / (counts * block.scale).clip(min=1)
+        return 1 / block.probabilities, 1 / (counts * block.scale).clip(min=1)
     return csr.NO_VALUES, 1 / counts if mean else full(len(counts), 1, counts)
 
 
@@ -44,7 +44,7 @@ def neighbours_plus_self(block: Block, *, mean: bool = False, paired: bool = Fal
 
     With `paired`, each source has two input rows: the one that it sends, then the one that it keeps.
     """
-    indices, own, columns = block.indices, block.own, block.num_sources
+    indices, own, columns = block.indices, block.target_rows, block.num_sources
     if paired:
         columns *= 2
         indices, own = 2 * cast(indices, csr.index_dtype(columns)), 2 * cast(own, np.int64) + 1
@@ -71,7 +71,7 @@ def weighted(block: Block) -> Matrix:
 
 
 def _is_loop(block: Block) -> Array:
-    return block.indices == _for_edges(cast(block.own, block.indices.dtype), block)
+    return block.indices == _for_edges(cast(block.target_rows, block.indices.dtype), block)
 
 
 def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
@@ -91,21 +91,27 @@ def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
         loop = csr.row_sums(indptr, indices, weights, None)[0] / np.maximum(counts, 1)
     else:
         loop = np.full(len(counts), loop_weight)
-    indptr, indices, values = csr.append_to_rows(indptr, indices, weights, np.ones(len(counts)), block.own, loop)
+    indptr, indices, values = csr.append_to_rows(
+        indptr, indices, weights, np.ones(len(counts)), block.target_rows, loop
+    )
     return Matrix(indptr, indices, values, block.num_sources)
 
 
 def _with_loops_ignored(block: Block, loop_weight: float | None) -> Matrix:
     """Removing the self-loops would make the host wait for the device to count them."""
-    loops, weights, ones = _is_loop(block).float(), weighted(block).values, full(len(block.own), 1, block.own)
+    loops, weights, ones = (
+        _is_loop(block).float(),
+        weighted(block).values,
+        full(len(block.target_rows), 1, block.target_rows),
+    )
     if loop_weight is None:
         rows = rows_of(block.indptr, len(loops))
         total, count = ((0 * ones).index_add_(0, rows, (1 - loops) * each) for each in (weights, 1))
         loop = total / count.clip(min=1)
     else:
         loop = loop_weight * ones
-    indptr, indices, values = csr.append_to_rows(block.indptr, block.indices, weights, ones, block.own, loop)
-    ignored = csr.append_to_rows(block.indptr, block.indices, loops, ones, block.own, 0 * ones)[2] > 0
+    indptr, indices, values = csr.append_to_rows(block.indptr, block.indices, weights, ones, block.target_rows, loop)
+    ignored = csr.append_to_rows(block.indptr, block.indices, loops, ones, block.target_rows, 0 * ones)[2] > 0
     return Matrix(indptr, indices, values, block.num_sources, ignored)
 
 
@@ -144,8 +150,8 @@ def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
     """The rows of D^-1/2 (A + I) D^-1/2, or of A. Sampled rows are scaled up, which keeps them unbiased."""
     values = weighted(block).values
     scale = full(len(block.targets), 1, values) if block.scale is None else block.scale
-    if block.chances is not None:
-        values, scale = values / block.chances, full(len(scale), 1, scale)
+    if block.probabilities is not None:
+        values, scale = values / block.probabilities, full(len(scale), 1, scale)
     if normalisation is not None:
         factor, loops = normalisation.beside(values)
         own = take(factor, block.targets)
@@ -154,6 +160,8 @@ def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
         if loops is not None:
             values *= ~_is_loop(block)
             loop = take(loops, block.targets) * own**2
-            indptr, indices, values = csr.append_to_rows(block.indptr, block.indices, values, scale, block.own, loop)
+            indptr, indices, values = csr.append_to_rows(
+                block.indptr, block.indices, values, scale, block.target_rows, loop
+            )
             return Matrix(indptr, indices, values, block.num_sources)
     return Matrix(block.indptr, block.indices, values * _for_edges(scale, block), block.num_sources)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from scalegnn.hardware.devices import free_device_bytes
-from scalegnn.kernels.either import cast, rows_of
+from scalegnn.kernels.index_ops import cast, rows_of
 from scalegnn.sparse.conversion import sparse_tensor_class
 from scalegnn.sparse.footprint import check_fits, held_bytes, message_bytes
 from scalegnn.sparse.matrix import Matrix, multiply

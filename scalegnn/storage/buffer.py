@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from scalegnn.files import atomic_folder, locked
-from scalegnn.graph.batch import Window
+from scalegnn.graph.blocks import Window
 from scalegnn.graph.features import ArrayFeatures, SparseFeatures
 from scalegnn.graph.hot import Hot
 from scalegnn.graph.ids import check_ids

@@ -9,7 +9,7 @@ from torch_geometric.data import EdgeAttr, FeatureStore, GraphStore, TensorAttr
 
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.graph.arrays import checksums
-from scalegnn.graph.batch import incoming
+from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.features import ArrayFeatures, checked_rows

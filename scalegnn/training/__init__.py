@@ -1,1 +1,1 @@
-"""The Trainer, tasks, exact inference and measurements."""
+"""The Trainer: epochs, validation, callbacks, checkpoints and saved runs."""

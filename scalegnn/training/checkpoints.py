@@ -3,10 +3,8 @@
 import fnmatch
 import re
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from scalegnn import ranks
 from scalegnn.distributed.joining import agent_id
@@ -14,8 +12,8 @@ from scalegnn.distributed.world import ALONE, World
 from scalegnn.errors import DataError, OptionError, StorageError
 from scalegnn.options import TrainerOptions
 from scalegnn.progress import warn
-from scalegnn.training.shelves import Bucket, Folder, rescue_folder, shelf_at
-from scalegnn.training.state import from_bytes, to_bytes
+from scalegnn.training.run_store import Bucket, Folder, rescue_folder, run_store_at
+from scalegnn.training.serialization import State, from_bytes, to_bytes
 
 _NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 
@@ -41,7 +39,7 @@ class Checkpoints:
     """`saved` is the state to go on from, if there is one."""
 
     def __init__(self, options: TrainerOptions, world: World) -> None:
-        self.folder, self._options, self._world = shelf_at(options.checkpoint), options, world
+        self.folder, self._options, self._world = run_store_at(options.checkpoint), options, world
         self._kept: str | None = None
         self._written = time.monotonic()
         self._agents = sorted({agent for agent in world.every(agent_id()) if agent})
@@ -70,7 +68,7 @@ class Checkpoints:
         self._kept, content = newest(self.folder) or (None, None)
         return content
 
-    def check(self, state: Mapping[str, Any]) -> None:
+    def check(self, state: State) -> None:
         """Refuse now, and not hours on, a state that cannot be written or a folder that another run has taken."""
         to_bytes(state)
         self._world.on_first(self._check_still_ours)
@@ -94,7 +92,7 @@ class Checkpoints:
     def is_time(self) -> bool:
         return time.monotonic() - self._written >= self._options.checkpoint_seconds
 
-    def write(self, state: Mapping[str, Any]) -> None:
+    def write(self, state: State) -> None:
         """The last whole one stays beside it. Older and damaged ones go."""
         content = to_bytes({**state, "agents": self._agents})
         if self._world.rank == 0:

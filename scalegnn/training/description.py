@@ -1,34 +1,30 @@
-"""A Trainer in words, and as the configuration of a saved run."""
+"""A run in words, and as the configuration that is saved with it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 import torch
 
 from scalegnn.algorithms.models import describe_model
-from scalegnn.hardware.workspace import Workspace
+from scalegnn.engine.run import Run
 from scalegnn.options import FitOptions
-from scalegnn.planning.memory import table_row_bytes
+from scalegnn.planning.work import Work
 from scalegnn.progress import format_bytes
 from scalegnn.training.result import jsonable
-
-if TYPE_CHECKING:
-    from scalegnn.training.trainer import Trainer
+from scalegnn.training.serialization import State
 
 
-def announcement(trainer: "Trainer") -> Iterator[str]:
-    executor, graph, ranks = trainer._executor, trainer._work.graph, trainer._world.size
+def announcement(run: Run, ranks: int, chunk_bytes: int) -> Iterator[str]:
+    program, graph, facts = run.program, run.graph, run.schedule.facts
     if graph.coarsening:
         yield f"Training on {graph.num_nodes:,} coarse nodes. Scores come from the original graph."
-    if executor.trains:
-        batches = trainer._sampler if executor.blocks != 0 else f"{len(trainer._schedule):,} steps an epoch"
-        yield f"{type(trainer.model).__name__} runs on {executor.path}, with {batches}."
-        threads = f" (threads: {torch.get_num_threads()})" if trainer.device.type == "cpu" else ""
-        where = f"{ranks} ranks, each on {trainer.device.type}" if ranks > 1 else f"On {trainer.device}"
-        setup = trainer._setup.describe(graph.num_nodes, table_row_bytes(trainer._work))
-        chunk = format_bytes(trainer._placement.chunk_bytes(Workspace(trainer._memory, graph.num_nodes)))
-        yield f"{where}{threads}, in {setup}; inference in chunks of {chunk}."
-    if "windows" in (facts := trainer._schedule.facts):
+    if program.trains:
+        batches = run.sampler if program.blocks != 0 else f"{len(run.schedule):,} steps an epoch"
+        yield f"{type(run.model).__name__} runs on {program.path}, with {batches}."
+        threads = f" (threads: {torch.get_num_threads()})" if run.device.type == "cpu" else ""
+        where = f"{ranks} ranks, each on {run.device.type}" if ranks > 1 else f"On {run.device}"
+        setup = run.setup.describe(graph.num_nodes, Work(run).node_bytes if run.setup.cached_rows else 0)
+        yield f"{where}{threads}, in {setup}; inference in chunks of {format_bytes(chunk_bytes)}."
+    if "windows" in facts:
         yield (
             f"{graph.why_streamed}: an epoch goes through {facts['windows']:,} windows of parts, with "
             f"{facts['resident_nodes']:,} hot nodes in each, and keeps about "
@@ -41,20 +37,21 @@ def announcement(trainer: "Trainer") -> Iterator[str]:
         )
 
 
-def configuration(trainer: "Trainer", fit: FitOptions | None) -> dict[str, Any]:
-    graph, sampler = trainer._data, trainer._sampler
-    rebuilt = describe_model(trainer.model, graph.num_features)
+def configuration(run: Run, options: object, fit: FitOptions | None) -> State:
+    """`options` are the Trainer's as the user gave them, without the planner's choices."""
+    graph, sampler = run.given, run.sampler
+    rebuilt = describe_model(run.model, graph.num_features)
     return jsonable(
         {
             "graph": graph.summary() | {"origin": graph.origin},
             "model": {
-                "class": type(trainer.model).__name__,
-                "outputs": trainer._outputs,
+                "class": type(run.model).__name__,
+                "outputs": run.program.outputs,
                 "options": rebuilt and vars(rebuilt),
             },
-            "sampler": {"class": type(sampler).__name__, **vars(sampler), "facts": dict(trainer._schedule.facts)},
-            "trainer": vars(trainer._options),
-            "setup": {"device": str(trainer.device)} | vars(trainer._setup) | {"accumulate": trainer._stepper.parts},
+            "sampler": {"class": type(sampler).__name__, **vars(sampler), "facts": dict(run.schedule.facts)},
+            "trainer": vars(options),
+            "setup": {"device": str(run.device)} | vars(run.setup),
             "fit": fit and vars(fit),
         }
     )

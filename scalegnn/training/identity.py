@@ -2,22 +2,21 @@
 
 import inspect
 import re
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
 
 import torch
 import xxhash
 
 from scalegnn.algorithms.models import describe_model
+from scalegnn.engine.optimization import Optimization
+from scalegnn.engine.run import Run
 from scalegnn.errors import OptionError
 from scalegnn.graph.arrays import checksums
-from scalegnn.options import SamplerOptions
-from scalegnn.planning.workload import Workload
-from scalegnn.sampling.named import build_sampler, name_of
-from scalegnn.training.optimization import Optimization
+from scalegnn.planning.work import Work
+from scalegnn.sampling.named import name_of
 from scalegnn.training.result import jsonable
 
+# The graph, the model, the sampler and the training set-up, each as JSON values by name.
+Identity = dict[str, dict[str, object]]
 _DECISIVE = (
     *("seed", "lr", "weight_decay", "optimizer", "scheduler", "scheduler_interval", "clip", "class_weights"),
     *("monitor", "minimize", "eval_fanout", "preaggregate", "jitter"),
@@ -30,8 +29,8 @@ def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
 
-def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
-    graph, model, sampler = work.graph, work.model, work.sampler
+def identity_of(run: Run) -> Identity:
+    graph, model, sampler = run.graph, run.model, run.sampler
     built = describe_model(model, graph.num_features)
     shapes = {name: list(one.shape) for name, one in model.state_dict().items() if isinstance(one, torch.Tensor)}
     # A module's repr changes with torch's version, so its plain attributes are read.
@@ -39,7 +38,7 @@ def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
         (name, type(part).__name__, [getattr(part, key, None) for key in ("p", "dropout", "aggr", "heads")])
         for name, part in model.named_modules()
     ]
-    split, labels = work.given.splits[0], work.given.labels  # those that scores come from
+    split, labels = run.given.splits[0], run.given.labels  # those that scores come from
     assert labels is not None
     hashed = (
         graph.fingerprint(),
@@ -52,15 +51,15 @@ def identity_of(work: Workload) -> dict[str, dict[str, Any]]:
         {
             "graph": {"nodes": graph.num_nodes, "edges": graph.num_edges, "task": graph.task, **dict(digests[:3])},
             "model": {"class": type(model).__name__, **(vars(built) if built else {}), **dict(digests[3:])},
-            "sampler": {"kind": name_of(sampler), **vars(sampler), "buffer of parts, in bytes": work.buffer_bytes},
-            "training": {name: getattr(work.options, name) for name in _DECISIVE},
+            "sampler": {"kind": name_of(sampler), **vars(sampler), "buffer of parts, in bytes": Work(run).buffer_bytes},
+            "training": {name: getattr(run.options, name) for name in _DECISIVE},
         }
     )
 
 
-def identity_of_objects(optimization: Optimization, metric: str, loss: object) -> dict[str, Any]:
+def identity_of_objects(optimization: Optimization, metric: str, loss: object) -> dict[str, object]:
     """What the options do not show, where they are functions that build something."""
-    found: dict[str, Any] = {"metric": metric, "loss": loss}
+    found: dict[str, object] = {"metric": metric, "loss": loss}
     for name, part in (("optimizer", optimization.optimizer), ("scheduler", optimization.scheduler)):
         if part is not None:
             settings, arguments = getattr(part, "defaults", vars(part)), inspect.signature(type(part)).parameters
@@ -71,30 +70,23 @@ def identity_of_objects(optimization: Optimization, metric: str, loss: object) -
     return jsonable(found)
 
 
-def check_same(ours: Mapping[str, Any], theirs: Mapping[str, Any], whose: str, advice: str) -> None:
+def check_same(ours: Identity, theirs: Identity, whose: str, advice: str) -> None:
     """A key that only a later version writes is not held against an earlier one."""
     for part, values in ours.items():
         for name, value in values.items():
             if (other := theirs[part].get(name, value)) != value:
                 detail = f"its {name} differ" if name in _HASHED else f"its {name} is {other!r}, and here {value!r}"
-                raise OptionError(f"{whose} has another {part}{' set-up' * (part == 'training')}: {detail}. {advice}")
+                what = "training set-up" if part == "training" else part
+                raise OptionError(f"{whose} has another {what}: {detail}. {advice}")
 
 
-def choices_of(work: Workload, device: torch.device, placement: str, parts: int, ranks: int) -> dict[str, Any]:
-    chosen = {"sampler": name_of(work.sampler), "precision": work.options.precision or "fp32"}
-    return chosen | {"device": device.type, "placement": placement, "accumulate": parts, "ranks": ranks}
-
-
-def with_choices(work: Workload, chosen: Mapping[str, Any], device: torch.device, ranks: int) -> Workload:
-    """Fill in what the user left open. Placement and micro-batches carry over only to the same kind of machine."""
-    options, sampler = work.options, None
-    if options.auto and work.sampler_is_free and chosen["sampler"] != name_of(work.sampler):
-        kept = {name: getattr(work.sampler, name) for name in ("fanout", "batch_size") if chosen["sampler"] != "full"}
-        sampler = build_sampler(replace(SamplerOptions(sampler=chosen["sampler"]), **kept), work.executor.depth)
-    names = ["precision"] + ["placement", "accumulate"] * (chosen["device"] == device.type and chosen["ranks"] == ranks)
-    changes = {name: chosen[name] for name in names if getattr(options, name) is None}
-    if options.memory or options.device_memory:  # a new budget must be free to change them
-        changes.pop("placement", None)
-    work = work.variant(sampler, **{name: value for name, value in changes.items() if name != "accumulate"})
-    work.least_parts = changes.get("accumulate", 1)
-    return work
+def choices_of(run: Run, micro_batches: int, ranks: int) -> dict[str, object]:
+    """What was left open, and how it was settled."""
+    return {
+        "sampler": name_of(run.sampler),
+        "precision": run.options.precision or "fp32",
+        "device": run.device.type,
+        "placement": run.setup.placement,
+        "accumulate": micro_batches,
+        "ranks": ranks,
+    }

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from scalegnn.engine.run import Run
 from scalegnn.errors import OptionError
+from scalegnn.inference.evaluation import Evaluation
+from scalegnn.inference.predictor import epoch_work
 from scalegnn.options import MAX_EPOCHS, PATIENCE_EPOCHS, PATIENCE_STEPS, FitOptions
-from scalegnn.training.prediction import epoch_work
-
-if TYPE_CHECKING:
-    from scalegnn.training.trainer import Trainer
 
 # A step costs its forward pass, and up to twice that again going back.
 _STEP_OVER_FORWARD = 2.5
@@ -38,11 +36,11 @@ def check_ending(options: FitOptions, *, validates: bool) -> None:
         )
 
 
-def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
-    per_epoch, open_ended = len(trainer._schedule), options.open_ended
-    check_ending(options, validates=(validates := options.eval and trainer._has("valid")))
+def choose_limits(run: Run, evaluation: Evaluation, options: FitOptions) -> Limits:
+    per_epoch, open_ended = len(run.schedule), options.open_ended
+    check_ending(options, validates=(validates := options.eval and evaluation.has("valid")))
     epochs = options.epochs or (math.ceil(options.max_steps / per_epoch) if options.max_steps else MAX_EPOCHS)
-    eval_every = (options.eval_every or _affordable_interval(trainer)) if validates else None
+    eval_every = (options.eval_every or _affordable_interval(run, evaluation)) if validates else None
     usual = options.patience or max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS / per_epoch), 3 * (eval_every or 1))
     return Limits(
         steps_per_epoch=per_epoch,
@@ -54,13 +52,12 @@ def choose_limits(trainer: "Trainer", options: FitOptions) -> Limits:
     )
 
 
-def _affordable_interval(trainer: "Trainer") -> int:
+def _affordable_interval(run: Run, evaluation: Evaluation) -> int:
     """Epochs between validations, such that training outweighs them. Counted, never timed, so it repeats."""
-    scorer = trainer._scorer()
-    validation = scorer.predictor.work(scorer.validation_nodes, trainer._options.eval_fanout)
-    if (is_cheap := validation < _CHEAP_VALIDATION) and trainer._work.graph.coarsening is None:
+    validation = evaluation.validation_work()
+    if (is_cheap := validation < _CHEAP_VALIDATION) and run.graph.coarsening is None:
         return 1
-    training = _STEP_OVER_FORWARD * epoch_work(trainer._executor, trainer._schedule)
+    training = _STEP_OVER_FORWARD * epoch_work(run.program, run.schedule)
     return min(
         math.ceil(validation / (training or validation)), _LONGEST_CHEAP_INTERVAL if is_cheap else MAX_EPOCHS // 10
     )

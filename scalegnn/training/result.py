@@ -3,10 +3,16 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scalegnn.display import format_seconds, html_table, two_plots
+from scalegnn.distributed.world import World
+from scalegnn.graph.traffic import with_rates
 from scalegnn.progress import format_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,32 +63,10 @@ class Result:
     peak_device_bytes: int = 0
     world_size: int = 1
     storage: dict[str, float] | None = None  # for a remote graph: all its traffic since it was loaded
-    coarsening: dict[str, Any] | None = field(default=None, repr=False)  # the report of the coarse graph, if it had one
+    coarsening: dict[str, object] | None = field(
+        default=None, repr=False
+    )  # the report of the coarse graph, if it had one
     config: dict[str, Any] = field(repr=False)
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> "Result":
-        return dataclasses.replace(cls(**state), epochs=[Epoch(**one) for one in state["epochs"]])
-
-    def _then(self, later: "Result") -> "Result":
-        """This fit on a coarse graph, and a `later` one on the original, as one."""
-        done, better = len(self.epochs), later.best_epoch != 0
-        peaks = {
-            name: max(value, getattr(later, name)) for name, value in vars(self).items() if name.startswith("peak_")
-        }
-        return dataclasses.replace(
-            later,
-            steps=self.steps + later.steps,
-            epochs=[*self.epochs, *(dataclasses.replace(one, epoch=done + one.epoch) for one in later.epochs)],
-            best_epoch=later.best_epoch and done + later.best_epoch if better else self.best_epoch,
-            seconds_to_best=later.seconds_to_best and self.seconds + later.seconds_to_best
-            if better
-            else self.seconds_to_best,
-            seconds=self.seconds + later.seconds,
-            coarsening=(self.coarsening or {}) | {"epochs": done, "valid": self.valid},
-            config=self.config,
-            **peaks,
-        )
 
     def _repr_html_(self) -> str:
         seconds = sum(epoch.seconds for epoch in self.epochs)
@@ -92,21 +76,18 @@ class Result:
             "trained": f"{len(self.epochs):,} epochs, {self.steps:,} steps, stopped by {self.stopped_by}",
             "an epoch": format_seconds(seconds / len(self.epochs) if self.epochs else None),
             "preprocessing": f"{self.preprocessing_seconds:.1f} s",
-            "peak memory": f"{format_bytes(self.peak_private_bytes)} private, "
-            f"{format_bytes(self.peak_mapped_bytes)} mapped"
-            + f", {format_bytes(self.peak_device_bytes)} on the device"
-            * bool(self.peak_device_bytes),
+            "peak memory": format_peaks(self.peak_private_bytes, self.peak_mapped_bytes, self.peak_device_bytes),
         }
         return html_table(rows.items(), has_header=False)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "DataFrame":
         """A row for each epoch, by its number."""
         import pandas as pd
 
         names = [one.name for one in dataclasses.fields(Epoch)]
         return pd.DataFrame(map(vars, self.epochs), columns=names).set_index("epoch")
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """A Matplotlib figure: the loss and the validation score, by epoch."""
         with two_plots() as (figure, *both):
             titles = {"loss": "Training loss", "valid": f"Validation {self.metric}"}
@@ -122,7 +103,41 @@ class Result:
         return jsonable(dataclasses.asdict(self))
 
 
-def jsonable(value: Any) -> Any:
+def combined(first: Result, later: Result) -> Result:
+    """A fit on a coarse graph, and a later one on the original, as one."""
+    done, best_epoch, seconds_to_best = len(first.epochs), first.best_epoch, first.seconds_to_best
+    if later.best_epoch != 0:  # the weights that it began with were beaten, or not validated
+        best_epoch = later.best_epoch and done + later.best_epoch
+        seconds_to_best = later.seconds_to_best and first.seconds + later.seconds_to_best
+    peaks = {name: max(value, getattr(later, name)) for name, value in vars(first).items() if name.startswith("peak_")}
+    return dataclasses.replace(
+        later,
+        steps=first.steps + later.steps,
+        epochs=[*first.epochs, *(dataclasses.replace(one, epoch=done + one.epoch) for one in later.epochs)],
+        best_epoch=best_epoch,
+        seconds_to_best=seconds_to_best,
+        seconds=first.seconds + later.seconds,
+        coarsening=(first.coarsening or {}) | {"epochs": done, "valid": first.valid},
+        config=first.config,
+        **peaks,
+    )
+
+
+def traffic_of_all(world: World, traffic: dict[str, float] | None) -> dict[str, float] | None:
+    """The sum of every rank's counts, and the mean of their waiting."""
+    if traffic is None:
+        return None
+    every = world.every(traffic)
+    total = {name: sum(one[name] for one in every) for name in traffic}
+    return with_rates(total | {"waiting_seconds": total["waiting_seconds"] / len(every)})
+
+
+def format_peaks(private: int, mapped: int, device: int) -> str:
+    on_host = f"{format_bytes(private)} private, {format_bytes(mapped)} mapped"
+    return f"{on_host}, {format_bytes(device)} on the device" if device else on_host
+
+
+def jsonable(value: object) -> Any:
     """JSON has no NaN, so it becomes null. An object, such as a user's optimiser, becomes its name."""
     if isinstance(value, dict):
         return {str(key): jsonable(item) for key, item in value.items()}

@@ -1,77 +1,170 @@
-"""Nested state as the bytes of one safetensors file: tensors as they are, all else as JSON. Nothing is pickled."""
+"""All that changes while a Trainer trains, and its keys in a checkpoint.
 
-import json
-from collections import Counter
+Those keys are a released format (docs/formats.md), so each is spelled out here, and none follows an attribute's name.
+Results and epochs are stored under their public JSON keys.
+"""
+
+import copy
+import dataclasses
+import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
 
-import numpy as np
-import safetensors
-import safetensors.torch
 import torch
-import xxhash
+from torch import Tensor, nn
 
-from scalegnn.errors import DataError, OptionError
+from scalegnn.engine.loop import Loop
+from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.training.identity import Identity, choices_of
+from scalegnn.training.result import Epoch, Result
+from scalegnn.training.serialization import State
 
-FORMAT, VERSION = "scalegnn-checkpoint", 1
-
-
-def _split(value: Any, tensors: dict[str, torch.Tensor], where: str) -> Any:
-    """JSON has no tuples, and only text as keys, so each container says what it is."""
-    if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided:
-            return {"sparse": _split(value.to_dense(), tensors, where)}
-        tensors[name := str(len(tensors))] = value.detach().cpu().clone().contiguous()
-        return {"tensor": name}
-    if isinstance(value, Mapping):
-        pairs = [[_split(key, tensors, where), _split(item, tensors, f"{where}/{key}")] for key, item in value.items()]
-        return {"counter" if isinstance(value, Counter) else "dict": pairs}
-    if isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": [_split(item, tensors, where) for item in value]}
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, str | int | float | None):
-        return value
-    raise OptionError(f"A checkpoint holds tensors and plain values, and {where} is a {type(value).__name__}.")
-
-
-def _join(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind in ("tensor", "sparse"):
-        return tensors[content] if kind == "tensor" else _join(content, tensors).to_sparse()
-    if kind in ("dict", "counter"):
-        items = {_join(key, tensors): _join(item, tensors) for key, item in content}
-        return Counter(items) if kind == "counter" else items
-    return {"list": list, "tuple": tuple}[kind](_join(item, tensors) for item in content)
+Weights = dict[str, Tensor]
+# The attribute that each key holds.
+_BEST_KEYS = {
+    "score": "score",
+    "epoch": "epoch",
+    "seconds": "seconds",
+    "last_gain": "last_gain",
+    "_rank": "merit",
+    "_weights": "weights",
+}
+_OPEN_EPOCH_KEYS = {
+    "draw": "sampler_epoch",
+    "lr": "lr",
+    "steps": "steps",
+    "total": "loss_sum",
+    "mass": "total_weight",
+    "seeds": "items",
+    "seconds": "seconds",
+    "traffic": "traffic",
+}
 
 
-def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
-    digest = xxhash.xxh3_128(text.encode())
-    for name in sorted(tensors):
-        digest.update(f"{name} {tensors[name].dtype} {list(tensors[name].shape)}".encode())
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+@dataclass(kw_only=True)
+class History:
+    """What lasts from one `fit` to the next."""
+
+    identity: Identity = field(default_factory=dict)
+    latest: Result | None = None  # even that of an interrupted fit
+    results: list[Result] = field(default_factory=list)  # of the fits that ended
+    weights: list[Weights] = field(default_factory=list)  # that each of those left, if there are checkpoints
+    epochs_begun: int = 0
+    preprocessing: Stopwatch = field(default_factory=Stopwatch)
+    stop_requested: bool = False
+
+    def next_epoch(self) -> int:
+        """The sampler's number for it, which counts on over several fits."""
+        self.epochs_begun += 1
+        return self.epochs_begun - 1
 
 
-def to_bytes(state: Mapping[str, Any]) -> bytes:
-    tensors: dict[str, torch.Tensor] = {}
-    text = json.dumps(_split(state, tensors, "state"))
-    metadata = {"format": FORMAT, "version": str(VERSION), "state": text, "xxh3_128": _checksum(text, tensors)}
-    return safetensors.torch.save(tensors, metadata)
+@dataclass(kw_only=True)
+class Best:
+    """The best epoch so far."""
+
+    score: float | None = None
+    epoch: int | None = None
+    seconds: float | None = None
+    last_gain: int = 0  # the epoch that patience counts from
+    merit: tuple[float, float] | None = None  # higher is better
+    weights: Weights | None = None
+
+    def offer(self, model: nn.Module, score: float, loss: float, epoch: int, seconds: float, *, minimize: bool) -> None:
+        """The loss breaks ties, and stands in for an undefined score, such as ROC AUC on one class."""
+        first, second = (-math.inf if math.isnan(one) else one for one in (-score if minimize else score, -loss))
+        if self.merit is None or (first, second) > self.merit:
+            if self.merit is None or first > self.merit[0] or math.isnan(score):
+                self.last_gain = epoch
+            self.merit, self.score, self.epoch, self.seconds = (first, second), score, epoch, seconds
+            self.weights = copy.deepcopy(model.state_dict())
+
+    def restore(self, model: nn.Module) -> None:
+        if self.weights is not None:
+            model.load_state_dict(self.weights)
 
 
-def from_bytes(content: bytes, where: object) -> dict[str, Any] | None:
-    """None if the content is damaged."""
-    try:
-        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-        tensors, version = safetensors.torch.load(content), int(metadata["version"])
-        if metadata["format"] == FORMAT and version <= VERSION:
-            intact = metadata["xxh3_128"] == _checksum(metadata["state"], tensors)
-            return _join(json.loads(metadata["state"]), tensors) if intact else None
-    except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError):
+@dataclass(kw_only=True)
+class OpenEpoch:
+    """One that has begun, and has not been validated."""
+
+    sampler_epoch: int
+    lr: float
+    steps: int = 0
+    loss_sum: float = 0.0
+    total_weight: float = 0.0
+    items: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    traffic: dict[str, float] | None = None
+
+
+@dataclass(kw_only=True)
+class Position:
+    """How far one `fit` has come."""
+
+    options: dict[str, object]  # of `fit`
+    steps: int = 0
+    seconds: float = 0.0
+    epochs: list[Epoch] = field(default_factory=list)
+    open: OpenEpoch | None = None
+    ended: str | None = None
+    best: Best = field(default_factory=Best)
+
+
+def _stored(thing: object, keys: Mapping[str, str]) -> State:
+    return {key: getattr(thing, attribute) for key, attribute in keys.items()}
+
+
+def _attributes(stored: State, keys: Mapping[str, str]) -> State:
+    return {attribute: stored[key] for key, attribute in keys.items()}
+
+
+def capture(loop: Loop, history: History, position: Position) -> State:
+    return {
+        "identity": history.identity,
+        "choices": choices_of(loop.run, loop.micro_batches, loop.world.size),
+        "earlier_weights": history.weights,
+        "earlier_fits": [dataclasses.asdict(result) for result in history.results],
+        "epochs_begun": history.epochs_begun,
+        "position": {
+            "options": position.options,
+            "steps": position.steps,
+            "seconds": position.seconds,
+            "epochs": [dataclasses.asdict(epoch) for epoch in position.epochs],
+            "open": position.open and _stored(position.open, _OPEN_EPOCH_KEYS),
+            "ended": position.ended,
+        },
+        "model": loop.run.model.state_dict(),
+        "optimization": loop.optimization.state_dict(),
+        "best": _stored(position.best, _BEST_KEYS),
+        "random": torch.get_rng_state(),
+    }
+
+
+def restore(loop: Loop, history: History, state: State) -> Position:
+    loop.run.model.load_state_dict(state["model"])
+    loop.optimization.load_state_dict(state["optimization"])
+    history.epochs_begun = state["epochs_begun"]
+    torch.set_rng_state(state["random"])
+    saved = state["position"]
+    return Position(
+        options=saved["options"],
+        steps=saved["steps"],
+        seconds=saved["seconds"],
+        epochs=[Epoch(**one) for one in saved["epochs"]],
+        open=saved["open"] and OpenEpoch(**_attributes(saved["open"], _OPEN_EPOCH_KEYS)),
+        ended=saved["ended"],
+        best=Best(**_attributes(state["best"], _BEST_KEYS)),
+    )
+
+
+def best_weights(state: State) -> Weights:
+    return state["best"]["_weights"] or state["model"]
+
+
+def earlier_fit(state: State, number: int) -> tuple[Result, Weights] | None:
+    """What this call of `fit` came to, if a later one wrote the checkpoint."""
+    if number >= len(state["earlier_fits"]):
         return None
-    if metadata["format"] != FORMAT:
-        return None
-    raise DataError(f"{where} has format version {version}, and this scalegnn reads up to {VERSION}. Upgrade scalegnn.")
+    saved = state["earlier_fits"][number]
+    return Result(**saved | {"epochs": [Epoch(**one) for one in saved["epochs"]]}), state["earlier_weights"][number]

@@ -1,38 +1,77 @@
-"""The Trainer: a model, a graph and the techniques that make them fit."""
+"""The Trainer: it builds a Run from a model, a graph and options, and drives it."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import gc
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from scalegnn.algorithms.cost import Cost, count_cost
-from scalegnn.algorithms.label_spreading import LabelSpreading
+from scalegnn import ranks
 from scalegnn.checks import parse_fanout
+from scalegnn.datasets.sources import load
+from scalegnn.distributed.world import current_world
+from scalegnn.engine.feed import MicroBatch
+from scalegnn.engine.loop import Loop
+from scalegnn.engine.optimization import Optimization
+from scalegnn.engine.run import Run, build_run
 from scalegnn.errors import OptionError
 from scalegnn.files import PathLike
-from scalegnn.graph.batch import Batch
-from scalegnn.hardware.memory import release_idle
+from scalegnn.hardware.devices import choose_device, claim_device, forked_generators, peak_device_bytes, reset_peak
+from scalegnn.hardware.limits import limit_threads
+from scalegnn.hardware.memory import PeakMemory, release_idle
+from scalegnn.hardware.placement import DevicePlacement, Placement
+from scalegnn.hardware.precision import Precision
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.options import FitOptions, SourceOptions, TrainerOptions, documented, from_keywords
-from scalegnn.training.assembly import Assembly
-from scalegnn.training.checks import (
-    NOTHING_TO_FINISH,
-    check_replay,
-)
+from scalegnn.inference.evaluation import Evaluation, monitored_metric
+from scalegnn.inference.predictor import Predictor
+from scalegnn.options import FitOptions, SourceOptions, TrainerOptions, changed, documented, from_keywords
+from scalegnn.planning.cost import Cost, count_cost
+from scalegnn.progress import say
+from scalegnn.public_graph import data_of
+from scalegnn.tasks.protocol import Loss, Metric
+from scalegnn.training import checks
+from scalegnn.training.callbacks import Hooks, TensorBoard
+from scalegnn.training.checkpoints import Checkpoints
 from scalegnn.training.description import announcement, configuration
 from scalegnn.training.fit import Fit
-from scalegnn.training.result import Result
-from scalegnn.training.runs import save_run
+from scalegnn.training.identity import check_same, identity_of, identity_of_objects
+from scalegnn.training.result import Result, combined, traffic_of_all
+from scalegnn.training.saved_runs import save_run
+from scalegnn.training.serialization import State
+from scalegnn.training.settling import fitted_to_machine, with_sampler_and_precision
+from scalegnn.training.state import History, Position, best_weights, earlier_fit
 
 _FINISHED = "This Trainer has moved on to the original graph already. To train more there, give `epochs`."
 
 
-class Trainer(Assembly):
+class Callback(Hooks["Trainer"]):
+    """Override `on_fit_start`, `on_step_end`, `on_epoch_end` or `on_fit_end`. Each may call `trainer.stop()`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One step's work. `seeds` (int64 [n]) are the nodes to predict, and `y` their labels.
+
+    `seeds` is on the CPU, and the others are on the Trainer's device.
+
+    `y` is int64 [n] for classes, and float32 [n, targets] otherwise, with NaN for a missing target.
+    `weight` is None, or float32 [n]: multiply each seed's loss by it before taking the mean.
+    """
+
+    seeds: Tensor
+    y: Tensor
+    weight: Tensor | None
+    _work: MicroBatch = field(repr=False)
+    _maker: object = field(repr=False)  # its ids are checked against that one's graph only
+    _share: float = field(repr=False)  # its total weight over the mean of all ranks'
+
+
+class Trainer:
     """Trains a PyG model, in place, on a graph of any size. The model moves to `trainer.device`.
 
     Args:
@@ -49,78 +88,247 @@ class Trainer(Assembly):
 
     Options (`optimizer` and `scheduler` also take an object, or a function that builds one):"""
 
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: object,
+        *,
+        sampler: object = None,
+        loss: Loss | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+        callbacks: Sequence[Callback] = (),
+        **options: object,
+    ) -> None:
+        if isinstance(graph, nn.Module):
+            raise OptionError("The Trainer takes the model first: Trainer(model, graph).")
+        chosen = self._options = from_keywords(TrainerOptions, options)
+        if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
+            raise OptionError("`callbacks` is a list of objects whose class derives from scalegnn.Callback.")
+        self.model, self._world, self._history = model, current_world(), History()
+        self._callbacks: list[Hooks[Trainer]] = list(callbacks)
+        self._pretrained: Result | None = None  # while the original graph has yet to be finished on
+        limit_threads()
+        with self._world.together("Trainer", steady=False):
+            if chosen.tensorboard and self._world.rank == 0:
+                self._callbacks.append(TensorBoard(chosen.tensorboard))
+            self.graph = load(graph)
+            with self._history.preprocessing.section("all" if chosen.coarsen is not None else None):
+                run = build_run(model, data_of(self.graph), chosen, sampler, loss, metrics)
+            checks.check_run(run)
+            self.device = choose_device(chosen.device if run.program.trains else "cpu", model, ranks.local_rank())
+            with self._history.preprocessing.section("all"):
+                self._checkpoints = Checkpoints(chosen, self._world) if chosen.checkpoint else None
+                run = with_sampler_and_precision(replace(run, device=self.device), self._world, self._saved)
+                self._identify(run)
+                checks.check_schedule(run, has_custom_loss=loss is not None)
+            self._move_model(run)
+            self._drive(run)
+            self._predictor_of_given = self._evaluation.on_training_graph if run.given is run.graph else None
+            if self._optimization and (self._checkpoints or run.given.traffic):
+                self._history.identity["training"] |= identity_of_objects(
+                    self._optimization, monitored_metric(run), loss
+                )
+            if self._saved:
+                self._check_resumable(self._saved)
+                model.load_state_dict(best_weights(self._saved))  # for `evaluate` without `fit`
+
+    @property
+    def _saved(self) -> State | None:
+        return self._checkpoints.saved if self._checkpoints else None
+
+    def _identify(self, run: Run) -> None:
+        """Make sure that the other ranks, and the checkpoint, are of the same run."""
+        if self._checkpoints or self._world.size > 1 or run.given.traffic:
+            identity = self._history.identity = identity_of(run)
+            for other in self._world.every(identity):
+                check_same(identity, other, "Another rank", "Give every rank the same.")
+        if self._saved:
+            self._check_resumable(self._saved)
+
+    def _check_resumable(self, saved: State) -> None:
+        advice = "Resume with what it was started with, or use another folder."
+        check_same(self._history.identity, saved["identity"], f"The checkpoint in {self._options.checkpoint}", advice)
+
+    def _move_model(self, run: Run) -> None:
+        precision = Precision(run.options.precision or "fp32", self.device)
+        checks.check_representation(run)
+        if self._world.size > 1:
+            claim_device(self.device, ranks.local_rank(), ranks.local_size())
+        if self.device.type != "cpu":
+            gc.collect()  # an earlier Trainer may still hold the device
+        self.model.to(self.device)
+        self._optimization = Optimization(self.model, run.options, precision) if run.program.trains else None
+
+    def _drive(self, run: Run) -> None:
+        """From now on, train and score this run."""
+        run, spare_bytes = fitted_to_machine(run, self._world)
+        self._run, self._placement = run, Placement(run.graph.topology)
+        if run.setup.placement != "host":
+            self._placement = DevicePlacement(
+                run.graph.topology, self.device, run.setup.placement, run.setup.cached_rows, run.options.device_memory
+            )
+        self._loop = Loop(run, self._placement, self._world, self._optimization) if self._optimization else None
+        self._evaluation = Evaluation(run, self._placement, self._world, spare_bytes)
+        if run.options.eval_fanout:  # refuse a wrong depth now, not after an epoch
+            self._evaluation.on_training_graph.schedule(run.task.items("train").nodes, run.options.eval_fanout)
+        checks.warn_of_pitfalls(run)
+
+    @property
+    def _predictor(self) -> Predictor:
+        """For the graph that the Trainer was given."""
+        return self._predictor_of_given or self._evaluation.on_original
+
+    @property
+    def _training(self) -> Loop:
+        if self._loop is None:
+            raise OptionError(
+                "Label propagation has no weights, no optimiser and no batches. Call `evaluate` or `predict`."
+            )
+        return self._loop
+
+    @property
+    def _as_it_runs(self) -> Run:
+        """The run, with what running out of memory has changed since it was planned."""
+        setup = replace(self._run.setup, accumulate=self._loop.micro_batches) if self._loop else self._run.setup
+        if self._placement.name == "cached":
+            setup = replace(setup, placement="cached", cached_rows=self._placement.cached_rows)
+        return replace(self._run, setup=setup)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._training.optimization.optimizer
+
+    @property
+    def result(self) -> Result | None:
+        """That of the latest `fit`, even an interrupted one."""
+        return self._history.latest
+
+    @result.setter
+    def result(self, result: Result | None) -> None:
+        self._history.latest = result
+
     def cost(self) -> Cost:
         """Time and space as formulas, and as FLOPs and bytes for batches drawn from this graph. Nothing is trained."""
-        return count_cost(self._executor, self._work.graph, self._sampler, self._schedule, self._options)
+        return count_cost(self._run)
 
-    def fit(self, epochs: int | None = None, **options: Any) -> Result:
+    def fit(self, epochs: int | None = None, **options: object) -> Result:
         """Train, and leave the model in evaluation mode with its best-validation weights.
 
         A second call goes on from those weights, with new batches, and keeps them unless it does better.
 
         Options:"""
-        chosen = from_keywords(FitOptions, {"epochs": epochs, **options})
-        self._stop_requested = False
+        chosen, history = from_keywords(FitOptions, {"epochs": epochs, **options}), self._history
+        history.stop_requested = False
         if not (chosen.finetune_epochs or chosen.finetune_steps):
             return self._next_fit(chosen)
         if self._pretrained is None:
-            if self._work.graph.coarsening is None:
-                raise OptionError(_FINISHED if self._results and self._results[0].coarsening else NOTHING_TO_FINISH)
-            original = self._scorer()
-            assert self._work.original is not None
-            len(self._work.original.schedule)  # a sampler that cannot run there is refused now
+            if self._run.graph.coarsening is None:
+                is_finished = history.results and history.results[0].coarsening
+                raise OptionError(_FINISHED if is_finished else checks.NOTHING_TO_FINISH)
+            original = self._evaluation.original
+            len(original.schedule)  # a sampler that cannot run there is refused now
             result = self._next_fit(chosen)
             if result.stopped_by == "callback":
                 return result
-            self._pretrained, self._task = result, original.task
+            self._pretrained = result
             with self._world.together("fit", steady=False):
-                self._train_on(self._work.original)
-        later = FitOptions(epochs=chosen.finetune_epochs, max_steps=chosen.finetune_steps, eval=chosen.eval)
-        first, self.result = self._pretrained, self._pretrained
+                self._drive(original)
+        first = history.latest = self._pretrained
         try:
-            self._next_fit(later)
+            self._next_fit(FitOptions(epochs=chosen.finetune_epochs, max_steps=chosen.finetune_steps, eval=chosen.eval))
         finally:
-            self.result = first if self.result is first else first._then(self.result)
+            result = history.latest = first if history.latest is first else combined(first, history.latest)
         self._pretrained = None
-        return self.result
+        return result
 
     fit.__doc__ = (fit.__doc__ or "") + documented(FitOptions)
 
-    def _next_fit(self, chosen: FitOptions) -> Result:
-        checkpoints, number = self._checkpoints, len(self._results)
-        saved = checkpoints.saved if checkpoints else None
-        if saved and number < len(saved["earlier_fits"]):  # a later call wrote the checkpoint
-            self.result = Result._from_state(saved["earlier_fits"][number])
-            check_replay(self.result, chosen)
-            self.model.eval().load_state_dict(saved["earlier_weights"][number])
+    def _next_fit(self, options: FitOptions) -> Result:
+        history, result = self._history, None
+        if self._saved and (earlier := earlier_fit(self._saved, len(history.results))):
+            result = history.latest = earlier[0]
+            checks.check_replay(result, options)
+            self.model.eval().load_state_dict(earlier[1])
         else:
-            self.result = self._fit(chosen, saved)
-        self._results.append(self.result)
-        if checkpoints:
-            self._earlier_weights.append(copy.deepcopy(self.model.state_dict()))
-        return self.result
+            if not self._options.quiet:
+                chunk_bytes = self._placement.chunk_bytes(self._evaluation.on_training_graph.workspace())
+                for line in announcement(self._as_it_runs, self._world.size, chunk_bytes):
+                    say(line)
+            try:
+                with self._world.together("fit"):
+                    result = self._measured_fit(options)
+            finally:
+                release_idle()
+                if self._checkpoints:
+                    self._checkpoints.end_fit(finished=result is not None)
+        history.results.append(result)
+        if self._checkpoints:
+            history.weights.append(copy.deepcopy(self.model.state_dict()))
+        return result
 
-    def _fit(self, options: FitOptions, saved: dict[str, Any] | None) -> Result:
-        for line in announcement(self):
-            self._say(line)
-        result = None
+    def _measured_fit(self, options: FitOptions) -> Result:
+        """However it ends, the best weights are put back, and there is a result."""
+        run, evaluation, world, history = self._run, self._evaluation, self._world, self._history
+        fit = self._loop and Fit(self._loop, evaluation, history, self._checkpoints, options, self._callbacks, self)
+        if fit is None and (unused := changed(options).keys() - {"eval"}):
+            raise OptionError(f"Label propagation has nothing to train, so `{unused.pop()}` does not apply.")
+        for callback in self._callbacks:
+            callback.on_fit_start(self)
+        start, stopped_by, peak, smoothed, traffic = time.perf_counter(), "error", PeakMemory(), None, None
         try:
-            with self._world.together("fit"):
-                return (result := Fit(self, options, saved).run())
+            reset_peak(self.device)
+            with peak, forked_generators(self.device), torch.enable_grad():
+                prepare(self)
+                ended = fit.train(start) if fit else "done"
+                if self._predictor.spreading and options.eval and evaluation.has("valid"):
+                    if fit:  # score what `predict` will return, which is not the model's own output
+                        fit.position.best.restore(self.model)
+                    smoothed = self.evaluate("valid")[evaluation.metric]
+            peak.private = round(world.sum([peak.private])[0])
+            traffic = traffic_of_all(world, run.given.traffic.counts() if run.given.traffic else None)
+            stopped_by = ended
+        except (KeyboardInterrupt, SystemExit):
+            stopped_by = "interruption"
+            raise
         finally:
-            release_idle()
-            if self._checkpoints:
-                self._checkpoints.end_fit(finished=result is not None)
+            at = fit.position if fit else Position(options=vars(options))
+            seconds = time.perf_counter() - start + (fit.resumed_seconds if fit else 0)
+            at.best.restore(self.model.eval())
+            if self._optimization:
+                self._optimization.end()
+            result = history.latest = Result(
+                metric=evaluation.metric,
+                valid=at.best.score if smoothed is None else smoothed,
+                loss=at.epochs[-1].loss if at.epochs else None,
+                steps=at.steps,
+                epochs=at.epochs,
+                best_epoch=at.best.epoch,
+                seconds_to_best=at.best.seconds if smoothed is None else seconds,
+                seconds=seconds,
+                preprocessing_seconds=history.preprocessing.seconds["all"],
+                stopped_by=stopped_by,
+                path=run.program.path,
+                peak_private_bytes=peak.private,
+                peak_mapped_bytes=peak.mapped,
+                peak_device_bytes=peak_device_bytes(self.device),
+                world_size=world.size,
+                storage=traffic,
+                coarsening=run.graph.coarsening.report if run.graph.coarsening else None,
+                config=configuration(self._as_it_runs, self._options, options),
+            )
+            for callback in self._callbacks:
+                callback.on_fit_end(self, result)
+        return result
 
     def stop(self) -> None:
         """From a callback: end `fit` after this step, with a last validation."""
-        self._stop_requested = True
+        self._history.stop_requested = True
 
     @contextmanager
     def _inference(self, name: str) -> Iterator[None]:
         with self._world.together(name):
-            if self._replica:  # a loop of the user's own leaves each rank's batch norm one update apart
-                self._replica.share_buffers()
+            if self._loop and self._loop.replica:  # a loop of the user's own leaves batch norms one update apart
+                self._loop.replica.share_buffers()
             yield
 
     def evaluate(self, split: str = "valid", *, fanout: Sequence[int] | None = None) -> dict[str, float]:
@@ -130,38 +338,36 @@ class Trainer(Assembly):
         """
         hops = self._options.eval_fanout if fanout is None else parse_fanout(fanout)
         with self._inference("evaluate"):
-            return self._scorer().score(split, hops, smoothed=True, show=not self._options.quiet)
+            return self._evaluation.score(split, hops, smoothed=True, show=not self._options.quiet)
 
-    def predict(self, nodes: Any = None, *, fanout: Sequence[int] | None = None) -> Tensor:
+    def predict(self, nodes: object = None, *, fanout: Sequence[int] | None = None) -> Tensor:
         """Exact logits, float32 [nodes, outputs] on the CPU, for numbers, a mask or ids as text; by default all.
 
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
         `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
         """
-        ids = self._data.select(nodes, "predict")
-        hops = None if fanout is None else parse_fanout(fanout)
+        ids, hops = self._run.given.select(nodes, "predict"), None if fanout is None else parse_fanout(fanout)
         with self._inference("predict"):
             return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
 
-    def embed(self, nodes: Any = None) -> Tensor:
+    def embed(self, nodes: object = None) -> Tensor:
         """Like `predict`, for the last hidden rows: float32 [nodes, width]."""
-        ids = self._data.select(nodes, "embed")
+        ids = self._run.given.select(nodes, "embed")
         with self._inference("embed"):
             return torch.from_numpy(self._predictor.embed_ids(ids, show=not self._options.quiet))
 
-    def write_predictions(self, path: PathLike, nodes: Any = None, *, embeddings: bool = False) -> None:
+    def write_predictions(self, path: PathLike, nodes: object = None, *, embeddings: bool = False) -> None:
         """Write ids, class names and probabilities to a .csv or .parquet file, as `scalegnn predict` does."""
-        from scalegnn.training.export import check_format, write_predictions
+        from scalegnn.inference.export import check_format, write_predictions
 
         check_format(path)
         with self._inference("write_predictions"):
             write_predictions(
                 Path(path).expanduser(),
                 self._predictor,
-                self._data,
-                self._data.select(nodes, "write_predictions"),
-                task=self._task.name,
-                class_names=self._data.class_names,
+                self._run.given.select(nodes, "write_predictions"),
+                task=self._run.task.name,
+                class_names=self.graph.class_names,
                 embeddings=embeddings,
                 show=not self._options.quiet,
                 writes=self._world.rank == 0,
@@ -172,51 +378,70 @@ class Trainer(Assembly):
 
         With several ranks each gets its share of every step, which may be empty: take the step all the same.
         """
-        self._prepare()
-        return self._shares(self._feed.steps(self._next_epoch(), share=self._world.share))
+        prepare(self)
+        return self._shares(self._training.feed.steps(self._history.next_epoch(), self._world.share))
 
-    def _shares(self, steps: Iterator[Iterator[Batch]]) -> Iterator[Batch]:
+    def _shares(self, steps: Iterator[Iterator[MicroBatch]]) -> Iterator[Batch]:
         for step in steps:
-            batch = next(step, None) or self._feed.empty_batch()
+            work = next(step, None) or self._training.feed.empty_batch()
             with self._world.together("batches", steady=False):
-                mass, seeds = self._world.sum([batch._mass, len(batch.seeds)])
-            if seeds:
-                yield replace(batch, _share=self._world.size * batch._mass / (mass or 1))
+                total_weight, items = self._world.sum([work.targets.total_weight, len(work.items)])
+            if items:
+                seeds = torch.tensor(self._run.graph.to_ids(work.items), dtype=torch.int64)
+                share = self._world.size * work.targets.total_weight / (total_weight or 1)
+                yield Batch(seeds, work.targets.y, work.targets.weights, work, self._run.schedule, share)
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.
 
         With several ranks, the backward pass of their mean loss gives the gradient of the whole step.
         """
-        if not isinstance(batch, Batch) or batch._maker is not self._schedule:
+        if not isinstance(batch, Batch) or batch._maker is not self._run.schedule:
             raise OptionError("`forward` takes a batch from this trainer's `batches()`.")
 
         def compute() -> Tensor:
             if not len(batch.seeds):
-                return torch.zeros(0, self._outputs, device=self.device)
-            with self._precision.step():
-                return self._forward(batch, Stopwatch())
+                return torch.zeros(0, self._run.program.outputs, device=self.device)
+            with self._run.precision.step():
+                return self._training.forward(batch._work, Stopwatch())
 
-        return self._replica.forward(compute, batch._share) if self._replica and torch.is_grad_enabled() else compute()
+        replica = self._training.replica
+        return replica.forward(compute, batch._share) if replica and torch.is_grad_enabled() else compute()
 
     def save(self, path: PathLike) -> None:
         """Write configuration, history and weights to a folder or an object store. Only another run is replaced.
 
         With several ranks, only rank 0 writes.
         """
-        self._save(path, self.result.to_dict() if self.result else None)
-
-    def _save(
-        self, path: PathLike, history: dict[str, Any] | None, patience: float = SourceOptions.retry_seconds
-    ) -> None:
-        if self._world.rank:
-            return
-        config = self.result.config if self.result else configuration(self, None)
-        graph = config["graph"] | {"fingerprint": self._data.fingerprint()}
-        graph |= {"class_names": self._data.class_names, "encoding": (self._data.original or self._data).encoding}
-        if self._predictor.spreads_labels:
-            graph["training_labels"] = LabelSpreading(self._data).fingerprint()
-        save_run(path, self.model, config | {"graph": graph}, history, patience)
+        save_with(self, path, self.result.to_dict() if self.result else None, SourceOptions.retry_seconds)
 
 
 Trainer.__doc__ = (Trainer.__doc__ or "") + documented(TrainerOptions)
+
+# The command line and `compare` need these three. They are not methods, since every method is a promise to users.
+
+
+def prepare(trainer: Trainer) -> None:
+    """Propagate features and place the graph now, and not in the first step."""
+    if trainer._loop:
+        with trainer._history.preprocessing.section("all"):
+            trainer._loop.feed.prepare()
+
+
+def final_test(trainer: Trainer) -> tuple[dict[str, float] | None, bool]:
+    """The scores of the test split if there is one, and whether they were sampled."""
+    if not trainer._evaluation.has("test"):
+        return None, False
+    return trainer.evaluate("test"), bool(trainer._options.eval_fanout) or trainer._evaluation.on_original.has_sampled
+
+
+def save_with(trainer: Trainer, path: PathLike, history: State | None, retry_seconds: float) -> None:
+    if trainer._world.rank:
+        return
+    given = trainer._run.given
+    config = trainer.result.config if trainer.result else configuration(trainer._as_it_runs, trainer._options, None)
+    graph = config["graph"] | {"fingerprint": given.fingerprint()}
+    graph |= {"class_names": given.class_names, "encoding": (given.original or given).encoding}
+    if spreading := trainer._predictor.spreading:
+        graph["training_labels"] = spreading.fingerprint()
+    save_run(path, trainer.model, config | {"graph": graph}, history, retry_seconds)

@@ -75,7 +75,7 @@ def test_predict(kind, options, weighted):
     oracle(model, data)  # gives batch norm some running statistics
     trainer = sg.Trainer(model, data)
     expected = oracle(model.eval(), data)
-    assert trainer._executor.path.startswith("PyG's bipartite" if (kind, options) in BIPARTITE else "fused")
+    assert trainer._run.program.path.startswith("PyG's bipartite" if (kind, options) in BIPARTITE else "fused")
     assert_close(trainer.predict(), expected)
     for nodes in ([50], [119, 7, 1, 7, 117]):
         assert_close(trainer.predict(nodes), expected[nodes])
@@ -150,7 +150,7 @@ def test_evaluation_is_exact_and_repeats_after_training_with_dropout(kind):
 def test_norms_without_parameters(norm):
     data, model = awkward(), GraphSAGE(20, 16, 3, 4, norm=norm).eval()
     trainer = sg.Trainer(model, data)
-    assert trainer._executor.path == "fused kernels"
+    assert trainer._run.program.path == "fused kernels"
     assert_close(trainer.predict([5, 3]), oracle(model, data)[[5, 3]])
 
 
@@ -249,7 +249,7 @@ def test_a_subclass_keeps_its_depth():
     class Mine(GraphSAGE):
         pass
 
-    assert sg.Trainer(Mine(20, 8, 5, 4), awkward())._sampler.fanout == (15, 10, 5, 5, 5)
+    assert sg.Trainer(Mine(20, 8, 5, 4), awkward())._run.sampler.fanout == (15, 10, 5, 5, 5)
     with pytest.raises(sg.ScaleGNNError, match="1 fan-outs, and the model has 3 layers"):
         sg.Trainer(Mine(20, 8, 3, 4), awkward(), sampler=sg.sampling.Neighbor([5]))
 

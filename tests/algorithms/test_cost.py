@@ -6,9 +6,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric.nn import GAT, GCN, MLP, GraphSAGE, LabelPropagation, SGConv
 
 import scalegnn as sg
-from scalegnn.algorithms import SIGN, ResidualGNN, tracing
+from scalegnn.algorithms import SIGN, ResidualGNN
 from scalegnn.kernels.ledger import Ledger, counting
 from scalegnn.options import SAMPLERS
+from scalegnn.planning import tracing
 from tests.graphs import awkward, learnable
 
 

@@ -32,7 +32,7 @@ either = pytest.mark.parametrize("weighted", [False, True])
 def test_models_without_edges_in_their_steps(model, weighted):
     data = awkward(weighted=weighted)
     trainer = assert_same_gradients(model(), data, sg.sampling.Neighbor(batch_size=30))
-    assert trainer._executor.path.startswith("features")
+    assert trainer._run.program.path.startswith("features")
     assert_close(trainer.predict(), oracle(trainer.model, data))
     assert_close(trainer.predict([119, 2], fanout=[1]), oracle(trainer.model, data)[[119, 2]])
 

@@ -108,7 +108,8 @@ def test_other_tasks_samplers_and_placements(task, options):
 def test_balanced_weights_are_those_of_the_original():
     (data := learnable()).y = (torch.arange(400) % 11 == 0).long()
     weights = [
-        sage_trainer(data, class_weights="balanced", coarsen=how)._task._weights for how in (None, "matching:0.05")
+        sage_trainer(data, class_weights="balanced", coarsen=how)._run.task.class_weights
+        for how in (None, "matching:0.05")
     ]
     torch.testing.assert_close(*weights)
 

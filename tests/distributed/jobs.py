@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import scalegnn as sg
+from scalegnn.inference.exact import ExactInference
+from scalegnn.inference.plan import InferencePlan
 from scalegnn.options import SAMPLERS
 from scalegnn.partitioning import partition as partitioning
 from scalegnn.public_graph import data_of
 from scalegnn.sampling import Cluster, Neighbor, NeighborLoader
-from scalegnn.training.inference import ExactInference
-from scalegnn.training.inference_plan import InferencePlan
 from tests.distributed import simulated_job
 from tests.graphs import awkward, learnable, sage_trainer
 
@@ -95,14 +95,17 @@ def agreement(folder):
     }.items():
         trainer = losses(model, awkward(), 1, lr=0, sampler=Neighbor([2] * model().num_layers, batch_size=16))[0]
         found[f"logits of {name}"] = trainer.predict().flatten().tolist() + trainer.predict([7, 3]).flatten().tolist()
-        found[f"sampled scores of {name}"] = list(trainer.evaluate("train", fanout=trainer._sampler.fanout).values())
+        found[f"sampled scores of {name}"] = list(
+            trainer.evaluate("train", fanout=trainer._run.sampler.fanout).values()
+        )
 
     options = {"checkpoint": folder.parent / "checkpoints", "resume": True, "dropout": 0.5, "device": "cpu"}
     trainer = sage_trainer(data, **options)
     result = trainer.fit(3)  # the first launch trains, and later ones find it finished
     found["one checkpoint"] = [result.steps, result.valid, *trainer.evaluate("test").values()]
-    plan = InferencePlan(trainer._executor, trainer.graph, torch.arange(400).numpy())
-    rows = ExactInference(trainer._executor, trainer.graph, plan, trainer._placement, trainer._world).rows
+    run, space = trainer._run, trainer._predictor.workspace()
+    plan = InferencePlan(run.program, run.graph, torch.arange(400).numpy())
+    rows = ExactInference(plan, run.input, trainer._placement, trainer._world, space).rows
     own = trainer.predict([sg.distributed.rank()])  # each asks for another node
     torch.testing.assert_close(own, trainer.predict()[[sg.distributed.rank()]])
 

@@ -10,7 +10,7 @@ from torch_geometric.nn import GCN
 
 import scalegnn as sg
 from scalegnn.hardware.placement import DevicePlacement
-from scalegnn.training import assembly
+from scalegnn.training import settling
 from tests.graphs import awkward
 from tests.hardware.test_placement import MODELS, SAMPLERS
 from tests.simulated.tensors import DeviceTensor
@@ -70,7 +70,7 @@ def test_every_sampler_in_micro_batches(sampler):
 @pytest.mark.usefixtures("_mps")
 @pytest.mark.parametrize("feature_format", ["fp32", "int8"])
 def test_features_that_are_partly_cached(feature_format, monkeypatch):
-    checked = assembly.checked
-    monkeypatch.setattr(assembly, "checked", lambda fitted: replace(checked(fitted), cached_rows=40))
+    checked = settling.checked
+    monkeypatch.setattr(settling, "checked", lambda fitted: replace(checked(fitted), cached_rows=40))
     graph = sg.load(awkward(), feature_format=feature_format)
     assert_runs_as_on_the_host(lambda: GCN(20, 8, 2, 4), graph, "cached", sampler=SAMPLERS[0])

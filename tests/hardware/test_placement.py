@@ -11,10 +11,10 @@ from torch_geometric.nn import GAT, GCN, GIN, MLP, GraphSAGE, SGConv
 import scalegnn as sg
 from scalegnn.algorithms import SIGN, ResidualGNN
 from scalegnn.hardware import features, link, placement
-from scalegnn.kernels.either import is_tensor, to_host
+from scalegnn.kernels.index_ops import is_tensor, to_host
 from scalegnn.public_graph import data_of
 from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes, Saint, Shadow
-from scalegnn.training import assembly
+from scalegnn.training import settling
 from tests.graphs import awkward, learnable, sage_trainer
 from tests.oracles import assert_close
 
@@ -57,8 +57,8 @@ SAMPLERS = [
 def placed(request, on_device, monkeypatch):
     """Under "cached", a third of the rows are, and inference's activations have no room on the device."""
     if request.param == "cached":
-        checked, matrices = assembly.checked, placement.DevicePlacement.matrices
-        monkeypatch.setattr(assembly, "checked", lambda fitted: replace(checked(fitted), cached_rows=40))
+        checked, matrices = settling.checked, placement.DevicePlacement.matrices
+        monkeypatch.setattr(settling, "checked", lambda fitted: replace(checked(fitted), cached_rows=40))
 
         def crowded(self, space, *shape):
             space.is_frugal = True
@@ -126,7 +126,7 @@ def test_batches_are_sampled_on_the_device_and_are_the_hosts(sampler, on_device)
     for one, other in zip(
         ours.batches(), sage_trainer(awkward(), sampler=sampler, device="cpu").batches(), strict=True
     ):
-        for mine, theirs in zip(one._sample.blocks, other._sample.blocks, strict=True):
+        for mine, theirs in zip(one._work.sample.blocks, other._work.sample.blocks, strict=True):
             assert is_tensor(mine.indices) or ours.device.type == "mps"
             for name in ("indptr", "indices", "targets"):
                 assert np.array_equal(to_host(getattr(mine, name)), getattr(theirs, name))
@@ -151,7 +151,7 @@ def test_the_plan_places_by_what_fits(simulation):
 
     def setup(budget):
         trainer = sage_trainer(data, device_memory=budget, batch_size=128)
-        return trainer._setup.placement, trainer._setup.cached_rows, trainer._setup.accumulate
+        return trainer._run.setup.placement, trainer._run.setup.cached_rows, trainer._run.setup.accumulate
 
     assert setup("1GiB") == ("device", 0, 1)
     kind, rows, parts = setup("45MiB")

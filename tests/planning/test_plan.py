@@ -8,12 +8,13 @@ import torch
 from torch_geometric.nn import GCN, GraphSAGE, LabelPropagation
 
 import scalegnn as sg
+from scalegnn.engine.run import build_run
 from scalegnn.hardware import calibration
 from scalegnn.hardware.memory import release_idle, resident_bytes
 from scalegnn.options import SamplerOptions, TrainerOptions
 from scalegnn.planning import machines, rehearsal
-from scalegnn.planning.batches import estimated
-from scalegnn.planning.workload import Workload
+from scalegnn.planning.work import Work
+from scalegnn.public_graph import data_of
 from scalegnn.sampling import Labor, Neighbor
 from tests.graphs import awkward, learnable, npz_file, sage_trainer
 from tests.processes import python
@@ -44,8 +45,8 @@ def graph():
 @pytest.mark.parametrize("name", ["neighbor", "labor", "saint", "random-nodes", "full"])
 def test_batches_estimated_from_degrees_are_near_those_drawn(graph, name):
     sampler = SamplerOptions(sampler=name, **{"batch_size": 200} if name in ("neighbor", "labor") else {})
-    work = Workload(GraphSAGE(32, 8, 2, 4), graph, sampler, TrainerOptions())
-    drawn, guessed = work.batches(1), estimated(work.counts, work.sampler, 2, 1)
+    work = Work(build_run(GraphSAGE(32, 8, 2, 4), data_of(graph), TrainerOptions(), sampler))
+    drawn, guessed = work.batches(1), work.run.sampler.estimate(work.counts, 2, 1)
     assert guessed.steps == pytest.approx(drawn.steps, abs=1)
     for ours, theirs in zip(guessed.size.blocks, drawn.size.blocks, strict=True):
         assert ours == pytest.approx(theirs, rel=0.3)
@@ -125,7 +126,7 @@ def test_a_budget_brings_micro_batches_unless_the_user_set_them(graph):
         return sg.Trainer(model, graph, memory=budget, device="cpu", **options)
 
     sage_trainer(learnable()).cost()  # so that what these import is not counted against the budget
-    assert trainer()._setup.accumulate > 1
+    assert trainer()._run.setup.accumulate > 1
     with pytest.raises(sg.ScaleGNNError, match="leave out `accumulate`"):
         trainer(accumulate=1)
 
@@ -134,7 +135,7 @@ def test_auto_chooses_only_what_is_left_open():
     data = awkward(nodes=20_000, edges=2_000_000, features=256)
 
     def sampler(**options):
-        return type(sg.Trainer(GraphSAGE(256, 256, 3, 4), data, device="cpu", **options)._sampler)
+        return type(sg.Trainer(GraphSAGE(256, 256, 3, 4), data, device="cpu", **options)._run.sampler)
 
     assert (sampler(), sampler(auto=True), sampler(auto=True, sampler="neighbor")) == (Neighbor, Labor, Neighbor)
     chosen = {name: sg.plan(**PRODUCTS, hardware=name, auto=True).config["precision"] for name in ("T4", "A100")}

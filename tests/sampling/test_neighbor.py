@@ -12,20 +12,21 @@ from torch_geometric.nn import GraphSAGE
 from torch_geometric.utils import k_hop_subgraph
 
 import scalegnn as sg
-from scalegnn.graph.batch import incoming
+from scalegnn.graph.blocks import incoming
+from scalegnn.graph.items import NodeItems
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import threads
 from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.sample import relabel, sample_rows
+from scalegnn.public_graph import data_of
 from scalegnn.sampling.protocol import Request
 from tests.graphs import awkward, edge_list, sage_trainer
 
 
 def schedule(data, seeds, fanout, *, subgraph=False, **options):
-    request = Request(
-        graph=sg.load(data), seeds=np.array(seeds), layers=None if subgraph else len(fanout), hops=None, seed=0
-    )
-    return sg.sampling.Neighbor(fanout, **options)._schedule(request)
+    graph, layers = data_of(sg.load(data)), None if subgraph else len(fanout)
+    request = Request(graph=graph, items=NodeItems(graph, np.array(seeds)), layers=layers, hops=None, seed=0)
+    return sg.sampling.Neighbor(fanout, **options).schedule(request)
 
 
 def edges_of(block):
@@ -82,7 +83,9 @@ def test_batches_depend_on_the_epoch_and_not_on_threads(monkeypatch):
     def epochs(count):
         torch.set_num_threads(count)
         trainer = sage_trainer(awkward(), batch_size=16)
-        return [[[edges_of(block) for block in batch._sample.blocks] for batch in trainer.batches()] for _ in range(2)]
+        return [
+            [[edges_of(block) for block in batch._work.sample.blocks] for batch in trainer.batches()] for _ in range(2)
+        ]
 
     first, second = epochs(1)
     assert [first, second] == epochs(2) == epochs(4)

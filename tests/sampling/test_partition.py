@@ -89,7 +89,7 @@ def test_the_cache_follows_content_not_paths(tmp_path, monkeypatch):
 
     def parts_of(data, parts):
         sg.load(data).save(tmp_path / "graph")
-        return sage_trainer(tmp_path / "graph", sampler=Cluster(parts))._schedule._nodes.tolist()
+        return sage_trainer(tmp_path / "graph", sampler=Cluster(parts))._run.schedule._nodes.tolist()
 
     first = parts_of(learnable(), 8)
     assert parts_of(learnable(), 8) == first != parts_of(learnable(seed=1), 8)
@@ -117,7 +117,7 @@ def test_reordering_keeps_every_id(tmp_path):
     for batch in trainer.batches():
         assert torch.equal(batch.y, data.y[batch.seeds])
         assert len(set(data_of(graph).layout.part_of_rows()[data_of(graph).to_rows(batch.seeds.numpy())])) == 1
-    assert trainer._schedule.facts["parts"] == 6
+    assert trainer._run.schedule.facts["parts"] == 6
 
 
 def test_a_version_1_graph_stored_by_partition_opens_whole():

@@ -74,7 +74,7 @@ def test_results_depend_on_neither_threads_nor_prefetching_nor_other_labels(samp
 
 @pytest.mark.parametrize("sampler", SAMPLERS, ids=str)
 def test_a_schedule_is_as_long_as_each_of_its_epochs(sampler):
-    schedule = sage_trainer(weighted(learnable()), sampler=sampler)._schedule
+    schedule = sage_trainer(weighted(learnable()), sampler=sampler)._run.schedule
     assert [sum(1 for _ in schedule.epoch(number)) for number in range(2)] == [len(schedule)] * 2
 
 
@@ -102,7 +102,7 @@ def test_induced_subgraphs_equal_pygs(seed, size):
 def test_a_cluster_batch_equals_pyg_on_its_parts_with_the_edges_between_them(kind):
     data, model = awkward(), kind(20, 16, 3, 4, jk="cat")
     twin, trainer = copy.deepcopy(model), sg.Trainer(model, data, sampler=Cluster(8, parts_per_batch=4))
-    schedule, batch = trainer._schedule, next(trainer.batches())
+    schedule, batch = trainer._run.schedule, next(trainer.batches())
     nodes = torch.cat(
         [torch.tensor(schedule._nodes[schedule._starts[p] : schedule._starts[p + 1]]) for p in schedule.steps(0)[0]]
     )
@@ -230,7 +230,7 @@ def test_labor_takes_every_subset_of_edges_equally_often(row):
 def test_labor_has_the_same_fanouts_and_fewer_nodes():
     graph = sg.load("synthetic:products:0.02")
     plain, labor = (
-        next(sage_trainer(graph, sampler=kind([10, 5], batch_size=256)).batches())._sample.blocks
+        next(sage_trainer(graph, sampler=kind([10, 5], batch_size=256)).batches())._work.sample.blocks
         for kind in (Neighbor, Labor)
     )
     assert np.array_equal(plain[1].indptr, labor[1].indptr)
@@ -326,7 +326,7 @@ def test_fanouts_that_are_left_out_follow_the_depth(layers, fanout):
 
 def test_the_seeds_are_not_shuffled_for_every_step(monkeypatch):
     trainer, epochs = sage_trainer(learnable(), batch_size=8), []
-    steps = trainer._schedule.steps
-    monkeypatch.setattr(trainer._schedule, "steps", lambda epoch: epochs.append(epoch) or steps(epoch))
+    steps = trainer._run.schedule.steps
+    monkeypatch.setattr(trainer._run.schedule, "steps", lambda epoch: epochs.append(epoch) or steps(epoch))
     assert trainer.fit(1).steps == 30
     assert len(epochs) <= 2

@@ -36,7 +36,7 @@ def test_all_give_pygs_logits_and_gradients(representation, name, weighted):
     data, model = awkward(weighted=weighted), MODELS[name]()
     sampler = sg.sampling.Full() if weighted else sg.sampling.Neighbor([-1, -1], batch_size=20)
     trainer = assert_same_gradients(model, data, sampler, representation=representation)
-    assert representation in trainer._executor.path or representation == "csr"
+    assert representation in trainer._run.program.path or representation == "csr"
     assert_close(trainer.predict(), oracle(model, data))
     assert_close(trainer.predict([119, 3]), oracle(model, data)[[119, 3]])
 

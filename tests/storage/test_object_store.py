@@ -12,6 +12,7 @@ from scalegnn.errors import DataError, OptionError, StorageError
 from scalegnn.public_graph import data_of
 from scalegnn.storage import objects as object_stores
 from scalegnn.storage import upload
+from scalegnn.training.trainer import save_with
 from tests import servers
 from tests.graphs import edge_list, learnable, sage_trainer
 from tests.processes import python
@@ -233,11 +234,11 @@ def test_mistakes_are_named_without_credentials(s3, monkeypatch, tmp_path):
 
 
 def test_what_could_not_be_sent_never_replaces_another_machines_work(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr("scalegnn.training.shelves._RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("scalegnn.training.run_store._RETRY_SECONDS", 0.1)
     with pytest.warns(sg.ScaleGNNWarning, match="is kept in"):
         trainer = losses(learnable(), 1, lambda step: setattr(s3, "is_down", True), checkpoint=s3.url)[2]
     with pytest.raises(StorageError, match="is saved in"):
-        trainer._save(s3.url, None, 0.1)
+        save_with(trainer, s3.url, None, 0.1)
     assert list(tmp_path.glob("home/rescued/*/model.safetensors"))
     s3.is_down = False
     with monkeypatch.context() as elsewhere:
@@ -248,7 +249,7 @@ def test_what_could_not_be_sent_never_replaces_another_machines_work(s3, tmp_pat
 
 
 def test_checkpoints_in_a_bucket_wait_out_an_outage_on_this_machine(s3, monkeypatch):
-    monkeypatch.setattr("scalegnn.training.shelves._RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("scalegnn.training.run_store._RETRY_SECONDS", 0.1)
     expected = losses(learnable(), 6)[0]
 
     def fail(step):

@@ -92,7 +92,8 @@ def test_inference_is_exact_and_batches_are_where_no_edge_is_lost(tmp_path, kind
     trainer = sg.Trainer(one_layer, graph, sampler=Neighbor([-1], batch_size=300), quiet=True)
     expected, compared = one_layer(plain.x, plain.edge_index, edge_weight=plain.edge_weight).detach(), 0
     for batch in trainer.batches():
-        whole = torch.from_numpy(batch._sample.window._lost(batch._sample.blocks[0].targets) == 1)
+        sample = batch._work.sample
+        whole = torch.from_numpy(sample.window.in_graph(sample.blocks[0]).scale == 1)
         torch.testing.assert_close(trainer.forward(batch)[whole], expected[batch.seeds[whole]], atol=1e-4, rtol=1e-4)
         compared += int(whole.sum())
     assert compared > 1000
@@ -149,7 +150,7 @@ def test_activations_that_have_no_room_are_sampled_aloud(tmp_path, monkeypatch):
 def test_a_local_graph_is_ordered_and_a_remote_one_that_is_not_warns(s3):
     local = sg.load(communities(), cache_size=CACHE)
     with pytest.warns(sg.ScaleGNNWarning, match="draws on only"):
-        assert sage_trainer(local)._schedule.facts["edges_in_window"] > 0.5
+        assert sage_trainer(local)._run.schedule.facts["edges_in_window"] > 0.5
     sg.load(communities()).save(s3.url)
     with pytest.warns(sg.ScaleGNNWarning, match="stores it by partition"):
         assert losses(sg.load(s3.url, cache_size=CACHE), 1)[1].steps == 12

@@ -18,7 +18,7 @@ from torch_geometric.nn import GCN, GraphSAGE
 
 import scalegnn as sg
 from scalegnn.sampling import Labor, Neighbor
-from scalegnn.training import assembly, state
+from scalegnn.training import serialization, settling
 from tests.graphs import awkward, learnable, npz_file, sage_trainer
 from tests.processes import python
 
@@ -263,12 +263,12 @@ def test_a_resumed_run_keeps_its_choices(tmp_path, monkeypatch):
     def build():
         return sg.Trainer(GraphSAGE(8, 8, 2, 4), learnable(), auto=True, checkpoint=tmp_path, resume=True, device="cpu")
 
-    monkeypatch.setattr(assembly, "automatic", lambda work, machine: work.variant(Labor(work.sampler.fanout)))
+    monkeypatch.setattr(settling, "automatic", lambda work, machine: work.variant(Labor(work.sampler.fanout)))
     first = build()
-    first._stepper.parts = 4  # as after running out of memory
+    first._loop.micro_batches = 4  # as after running out of memory
     first.fit(1)
-    monkeypatch.setattr(assembly, "automatic", lambda work, machine: work.variant(Neighbor(work.sampler.fanout)))
-    assert (build()._sampler, build()._stepper.parts) == (Labor([15, 10]), 4)
+    monkeypatch.setattr(settling, "automatic", lambda work, machine: work.variant(Neighbor(work.sampler.fanout)))
+    assert (build()._run.sampler, build()._loop.micro_batches) == (Labor([15, 10]), 4)
 
 
 def test_state_that_would_need_a_pickle_is_refused_before_training(tmp_path):
@@ -289,7 +289,7 @@ def test_the_fixture_resumes_and_a_newer_version_is_named(tmp_path, monkeypatch)
     trainer = build()
     saved = trainer._checkpoints.saved["position"]["epochs"]
     assert [epoch.loss for epoch in trainer.fit(3).epochs[:2]] == [epoch["loss"] for epoch in saved]
-    monkeypatch.setattr(state, "VERSION", 0)
+    monkeypatch.setattr(serialization, "VERSION", 0)
     with pytest.raises(sg.ScaleGNNError, match=r"format version 1.*Upgrade"):
         build()
 

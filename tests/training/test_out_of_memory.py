@@ -7,7 +7,7 @@ from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import scalegnn as sg
 from scalegnn.algorithms import SIGN
-from scalegnn.algorithms.layerwise import LayerwiseExecutor
+from scalegnn.algorithms.program import Program
 from scalegnn.hardware import features
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.options import SAMPLERS
@@ -37,16 +37,16 @@ def in_numpy(*_):
 
 def fail_above(monkeypatch, seeds, fail):
     """The backward pass of a larger batch fails, after the last layer has its gradient."""
-    forward = LayerwiseExecutor.forward
+    forward = Program.forward
 
     def limited(self, inputs, watch):
         out = forward(self, inputs, watch)
         if len(out) > seeds and out.requires_grad:
-            hooks.append(hook := next(self.parameters()).register_hook(lambda _: hook.remove() or fail()))
+            hooks.append(hook := next(self.model.parameters()).register_hook(lambda _: hook.remove() or fail()))
         return out
 
     hooks = []
-    monkeypatch.setattr(LayerwiseExecutor, "forward", limited)
+    monkeypatch.setattr(Program, "forward", limited)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -8,7 +8,7 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
 import scalegnn as sg
-from scalegnn.training.metrics import roc_auc
+from scalegnn.tasks.metrics import roc_auc
 from tests.graphs import learnable, sage_trainer
 
 

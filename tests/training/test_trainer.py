@@ -13,10 +13,10 @@ from torch_geometric.nn import GAT, GIN, GraphSAGE
 
 import scalegnn as sg
 from scalegnn.hardware.memory import resident_bytes
+from scalegnn.inference.plan import InferencePlan
 from scalegnn.public_graph import data_of
 from scalegnn.training import limits
-from scalegnn.training.inference_plan import InferencePlan
-from scalegnn.training.runs import open_run
+from scalegnn.training.saved_runs import open_run
 from tests.graphs import awkward, learnable, sage_trainer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -102,7 +102,7 @@ def test_inference_computes_only_the_nodes_that_it_needs():
 
     data = awkward(edges=200)
     trainer = sage_trainer(data)
-    plan = InferencePlan(trainer._executor, trainer.graph, torch.tensor([9]).numpy())
+    plan = InferencePlan(trainer._run.program, trainer._run.graph, torch.tensor([9]).numpy())
     assert [size[0] for size in plan.sizes] == [len(k_hop_subgraph(9, k, data.edge_index)[0]) for k in (2, 1)]
 
 

@@ -43,7 +43,7 @@ def host_calls():
 @pytest.mark.parametrize("placement", ["host", "device", "cached"])
 @pytest.mark.parametrize("fanout", [None, 2])
 def test_a_second_validation_repeats_no_work_on_the_host(name, placement, fanout, monkeypatch):
-    monkeypatch.setattr("scalegnn.training.inference_plan._LEAST_NODES_TO_ORDER", 0)
+    monkeypatch.setattr("scalegnn.inference.plan._LEAST_NODES_TO_ORDER", 0)
     model, data = MODELS[name](), awkward()
     options = {"eval_fanout": fanout and [fanout] * model.num_layers, "placement": placement, "quiet": True}
     with nullcontext() if placement == "host" else Simulation():

@@ -1,8 +1,9 @@
-"""Features that are propagated once, ahead of training. Their layer then needs no edges."""
+"""The Input: what gives a program's first operation its rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import Protocol
 
 import numpy as np
 
@@ -17,25 +18,47 @@ from scalegnn.sparse.propagation import Propagation
 _REVISION = 1
 
 
-@dataclass(eq=False)
-class Tables:
-    """P^k X for each k of `hops`, made on first use. `kind` tells this P from all others on the same graph."""
+class Input(Protocol):
+    """One or more tables, each with a row for every node."""
+
+    @property
+    def hops(self) -> Sequence[int]:
+        """How often each table's features are propagated. Asking costs nothing."""
+
+    @property
+    def tables(self) -> tuple[FeatureSource, ...]:
+        """The first call may have to compute them."""
+
+
+@dataclass(frozen=True, eq=False)
+class StoredFeatures:
+    """Tables that exist already: usually one, the graph's features."""
+
+    tables: tuple[FeatureSource, ...]
+
+    @property
+    def hops(self) -> Sequence[int]:
+        return (0,) * len(self.tables)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PropagatedFeatures:
+    """P^k X for each k of `hops`, computed once and cached. A layer that reads them needs no edges."""
 
     graph: GraphData
     hops: Sequence[int]
-    kind: object = None
-    propagation: Callable[[], Propagation] | None = None
-    quiet: bool = field(default=False, init=False)
+    kind: object  # tells this P from all others on the same graph
+    propagation: Callable[[], Propagation]
+    quiet: bool
 
     @cached_property
-    def sources(self) -> tuple[FeatureSource, ...]:
+    def tables(self) -> tuple[FeatureSource, ...]:
         graph, found = self.graph, [self.graph.features]
-        fingerprint = cache(graph.fingerprint)
-        propagation = cache(lambda: self.propagation and self.propagation())
+        fingerprint, propagation = cache(graph.fingerprint), cache(self.propagation)
 
         def fill(out: np.ndarray) -> None:
             with Progress(f"Propagating, hop {len(found)}", len(out), unit="node", show=not self.quiet) as progress:
-                for nodes, rows in propagation().times(found[-1]):  # type: ignore[union-attr]
+                for nodes, rows in propagation().times(found[-1]):
                     products.scatter(rows, nodes, out)
                     progress.advance(len(nodes))
 

@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,22 +12,21 @@ import pyarrow.csv
 import torch
 
 from scalegnn.errors import OptionError
-from scalegnn.files import atomic_file
-from scalegnn.graph.data import GraphData
-from scalegnn.training.prediction import Predictor
-from scalegnn.training.tasks import probabilities
+from scalegnn.files import PathLike, atomic_file
+from scalegnn.inference.predictor import Predictor
+from scalegnn.tasks.nodes import probabilities
 from scalegnn.urls import is_url
 
 _VALUES_AT_ONCE = 1 << 21
 _FORMULA, _NUMBER = r"^\s*[-=+@]|^[\t\r]", r"^-\d+(\.\d+)?$"
 
 
-def check_format(path: Any) -> None:
+def check_format(path: PathLike) -> None:
     if is_url(path) or Path(path).suffix.lower() not in ("", ".csv", ".txt", ".parquet", ".pq"):
         raise OptionError(f"Predictions go to a local .csv or .parquet file, and {path} is neither.")
 
 
-def _inert(column: Any) -> Any:
+def _inert(column: pa.Array) -> pa.Array:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     if not pa.types.is_string(column.type) and not pa.types.is_large_string(column.type):
         return column
@@ -43,7 +41,7 @@ def _names(given: Sequence[str] | None, count: int) -> list[str]:
     return names if len(set(names)) == count else [str(k) for k in range(count)]
 
 
-def _predictions(task: str, scores: np.ndarray, names: list[str], is_named: bool) -> Any:
+def _predictions(task: str, scores: np.ndarray, names: list[str], is_named: bool) -> pa.Array:
     if task == "regression":
         return scores[:, 0]
     if task != "multilabel":
@@ -52,7 +50,9 @@ def _predictions(task: str, scores: np.ndarray, names: list[str], is_named: bool
     return pc.binary_join(pa.ListArray.from_arrays(offsets, pa.array(names).take(np.nonzero(scores > 0.5)[1])), "|")
 
 
-def _tables(ids: Any, task: str, logits: np.ndarray, names: Sequence[str] | None, hidden: np.ndarray) -> Iterator[Any]:
+def _tables(
+    ids: pa.Array, task: str, logits: np.ndarray, names: Sequence[str] | None, hidden: np.ndarray
+) -> Iterator[pa.Table]:
     step = max(1, _VALUES_AT_ONCE // (logits.shape[1] + hidden.shape[1]))
     for rows in (slice(start, start + step) for start in range(0, max(1, len(logits)), step)):
         scores = probabilities(task, torch.from_numpy(logits[rows])).numpy()
@@ -62,7 +62,7 @@ def _tables(ids: Any, task: str, logits: np.ndarray, names: Sequence[str] | None
         yield pa.table(columns | {f"embedding_{k}": column for k, column in enumerate(hidden[rows].T.copy())})
 
 
-def _write_csv(tables: Iterator[Any], path: Path) -> None:
+def _write_csv(tables: Iterator[pa.Table], path: Path) -> None:
     with open(path, "wb") as file:
         for number, table in enumerate(tables):
             if number == 0:
@@ -78,7 +78,7 @@ def _write_csv(tables: Iterator[Any], path: Path) -> None:
             pyarrow.csv.write_csv(pa.table([*texts, *table.columns[2:]], table.column_names), file, options)
 
 
-def _write_parquet(tables: Iterator[Any], path: Path) -> None:
+def _write_parquet(tables: Iterator[pa.Table], path: Path) -> None:
     import pyarrow.parquet as pq
 
     first = next(tables)
@@ -91,7 +91,6 @@ def _write_parquet(tables: Iterator[Any], path: Path) -> None:
 def write_predictions(
     path: Path,
     predictor: Predictor,
-    graph: GraphData,
     nodes: np.ndarray | None,
     *,
     task: str,
@@ -103,6 +102,7 @@ def write_predictions(
     """One row a node: `id`, `prediction`, a score for each class or target, then any embedding. Returns the rows."""
     hidden = predictor.embed_ids(nodes, show=show) if embeddings else None
     logits = predictor.predict_ids(nodes, None, show=show)
+    graph = predictor.graph
     ids = pa.array(np.arange(graph.num_nodes)) if graph.names is None else graph.names.typed()
     tables = _tables(
         ids if nodes is None else ids.take(nodes),

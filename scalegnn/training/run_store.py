@@ -5,12 +5,11 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from scalegnn.errors import OptionError, OutageError, StorageError
-from scalegnn.files import atomic_file, cache_folder, writing
+from scalegnn.files import PathLike, atomic_file, cache_folder, writing
 from scalegnn.progress import warn
 from scalegnn.urls import is_url, shown
 
@@ -127,5 +126,5 @@ def rescue_folder() -> Path:
     return cache_folder() / "rescued" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
-def shelf_at(place: Any) -> Folder | Bucket:
-    return Bucket(place) if is_url(place) else Folder(Path(place).expanduser())
+def run_store_at(place: PathLike) -> Folder | Bucket:
+    return Bucket(str(place)) if is_url(place) else Folder(Path(place).expanduser())

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -17,7 +16,8 @@ from scalegnn.files import PathLike, atomic_file, atomic_folder, check_replaceab
 from scalegnn.options import ModelOptions
 from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.result import jsonable
-from scalegnn.training.shelves import Bucket, Folder, shelf_at
+from scalegnn.training.run_store import Bucket, Folder, run_store_at
+from scalegnn.training.serialization import State
 from scalegnn.urls import is_url
 
 FORMAT, VERSION = "scalegnn-run", 1
@@ -51,16 +51,14 @@ def _check_bucket(bucket: Bucket) -> None:
         raise StorageError(f"{bucket} holds {others[0]!r}, which is no part of a run. Choose a new name.")
 
 
-def save_run(
-    place: PathLike, model: nn.Module, config: dict[str, Any], history: dict[str, Any] | None, patience: float
-) -> None:
+def save_run(place: PathLike, model: nn.Module, config: State, history: State | None, retry_seconds: float) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
     weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
     documents = {HISTORY: history, CONFIG: {"format": FORMAT, "version": VERSION, **config}}
     files = {WEIGHTS: safetensors.torch.save(weights)}
     files |= {name: json.dumps(jsonable(document), indent=1).encode() + b"\n" for name, document in documents.items()}
     if is_url(place):
-        (bucket := Bucket(str(place), patience)).replace(files, partial(_check_bucket, bucket))
+        (bucket := Bucket(str(place), retry_seconds)).replace(files, partial(_check_bucket, bucket))
         return
     if not ((path := Path(place).expanduser()) / CHECKPOINTS).is_dir():
         with atomic_folder(path, owned=_own_files) as folder:
@@ -77,20 +75,20 @@ def save_run(
 
 
 @dataclass(frozen=True)
-class Run:
+class SavedRun:
     model: nn.Module
     task: str
     features: int
-    origin: dict[str, Any] | None  # the arguments of `load` for the graph that it trained on
+    origin: State | None  # the arguments of `load` for the graph that it trained on
     fingerprint: str
-    smoothing: dict[str, Any] | None  # Correct and Smooth's settings
+    smoothing: State | None  # Correct and Smooth's settings
     labels: str | None  # a hash of the training labels, if predictions are made from them
     class_names: list[str] | None
-    encoding: dict[str, Any] | None  # how columns became its features
+    encoding: State | None  # how columns became its features
 
 
-def open_run(place: PathLike) -> Run:
-    if CONFIG not in (path := shelf_at(place)).names():
+def open_run(place: PathLike) -> SavedRun:
+    if CONFIG not in (path := run_store_at(place)).names():
         raise DataError(f"{path} is not a saved run: it has no {CONFIG}. `scalegnn train --out` makes one.")
     config = parse_document(path.read(CONFIG), f"{path}/{CONFIG}", kind=FORMAT, version=VERSION)
     try:
@@ -103,7 +101,7 @@ def open_run(place: PathLike) -> Run:
         model = build_model(ModelOptions(**described["options"]), graph["features"], described["outputs"])
         smoothing = config["trainer"].get("correct_and_smooth") or None
         known = graph["origin"], graph["fingerprint"], smoothing, graph.get("training_labels")
-        run = Run(model, graph["task"], graph["features"], *known, graph.get("class_names"), graph.get("encoding"))
+        run = SavedRun(model, graph["task"], graph["features"], *known, graph.get("class_names"), graph.get("encoding"))
     except (KeyError, TypeError) as error:
         raise DataError(f"{path}/{CONFIG} is damaged ({error!r}).") from error
     try:

@@ -70,3 +70,7 @@ def repeat(values: Array, counts: Array, total: int) -> Array:
 def rows_of(indptr: Array, entries: int) -> Array:
     """[0, 2, 2, 3] -> [0, 0, 2]"""
     return repeat(arange(len(indptr) - 1, indptr), lengths(indptr), entries)
+
+
+def where(condition: Array, chosen: Array, otherwise: Array | float) -> Array:
+    return chosen.where(condition, otherwise) if is_tensor(chosen) else np.where(condition, chosen, otherwise)

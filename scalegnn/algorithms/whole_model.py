@@ -1,25 +1,20 @@
 """Any module with `forward(x, edge_index)`, run as it is on a subgraph."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
 
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.nn.models.basic_gnn import BasicGNN
+from torch_geometric.typing import Adj
 
-from scalegnn.algorithms.layers import widest
-from scalegnn.algorithms.stage import GATHER_COST, Size
+from scalegnn.algorithms.stage import GATHER_COST, widest
 from scalegnn.errors import OptionError
-from scalegnn.graph.batch import Inputs, Sample
-from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.blocks import Block, Size
 from scalegnn.graph.topology import Topology
-from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.options import DEFAULT_FANOUT
+from scalegnn.hardware.features import RowSource
 from scalegnn.sparse.conversion import from_topology
 from scalegnn.sparse.inputs import read_rows
 from scalegnn.sparse.representations import Representation
-from scalegnn.sparse.tensors import to_tensor
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -29,15 +24,17 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def weight_arguments(model: nn.Module) -> list[str]:
     """The parameters of the model's `forward` that take one number an edge."""
     parameters = inspect.signature(_unwrapped(model).forward).parameters
-    one_attribute = any(getattr(part, "edge_dim", None) == 1 for part in model.modules())
-    return [name for name in ("edge_weight", "edge_attr")[: 1 + one_attribute] if name in parameters]
+    names = ["edge_weight"]
+    if any(getattr(part, "edge_dim", None) == 1 for part in model.modules()):
+        names.append("edge_attr")
+    return [name for name in names if name in parameters]
 
 
 def takes_no_edges(model: nn.Module) -> bool:
     return isinstance(model, pyg.MLP) and type(model).forward is pyg.MLP.forward
 
 
-def call_model(model: nn.Module, x: Tensor, edge_index: Any, weights: Tensor | None) -> Tensor:
+def call_model(model: nn.Module, x: Tensor, edge_index: Adj, weights: Tensor | None = None) -> Tensor:
     """The model's own forward pass, with edge weights if it takes them."""
     if takes_no_edges(model):
         return model(x)
@@ -66,7 +63,7 @@ def call_model(model: nn.Module, x: Tensor, edge_index: Any, weights: Tensor | N
     return out.view(len(x), -1)
 
 
-def edges_for(topology: Topology, representation: str) -> tuple[Any, Tensor | None]:
+def edges_for(topology: Topology, representation: str) -> tuple[Adj, Tensor | None]:
     """The model's second argument, and its edge weights. A matrix holds them itself."""
     if representation == "coo":
         return from_topology(topology, "coo")
@@ -74,47 +71,33 @@ def edges_for(topology: Topology, representation: str) -> tuple[Any, Tensor | No
     return from_topology(topology, representation), None
 
 
-class SubgraphExecutor(nn.Module):
-    """Owns a model whose insides it does not know."""
-
-    path = "the model's own forward pass on subgraphs"
-    complexity = "L (m H + n H^2), if its layers are like PyG's", "L (m + n) H"
-    trains = True
-    blocks = tables = None
+class WholeModel:
+    """The one operation of a model whose insides we do not know. It takes a subgraph, and not a block a layer."""
 
     def __init__(self, model: nn.Module, representation: Representation) -> None:
-        super().__init__()
-        self.model, self.representation = model, representation
-        inner: Any = _unwrapped(model)
-        self.hops: int | None = inner.num_layers if isinstance(inner, BasicGNN) else None
-        # Otherwise only a guess, for the default fan-outs: a layer may run twice, or not at all.
+        self._model, self.representation, self.width = model, representation, widest(model)
+        inner = _unwrapped(model)
+        self.known_hops: int | None = inner.num_layers if isinstance(inner, BasicGNN) else None
+        # Only a guess, for the default fan-outs: a layer may run twice, or not at all.
         guess = sum(getattr(part, "K", 1) for part in model.modules() if isinstance(part, pyg.MessagePassing))
-        self._hops = self.hops or max(guess, 1)
-        self.depth: int = self.hops or min(self._hops, len(DEFAULT_FANOUT))
-        self._width = widest(model)
+        self.guessed_hops: int = self.known_hops or max(guess, 1)
 
-    def work(self, sizes: Sequence[Size]) -> float:
-        _, nodes, edges = sizes[0]
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        return nodes * parameters + GATHER_COST * edges * self._width * self._hops
+    def work(self, size: Size) -> float:
+        parameters = sum(parameter.numel() for parameter in self._model.parameters())
+        return size.targets * parameters + GATHER_COST * size.edges * self.width * self.guessed_hops
 
     def peak_bytes(self, nodes: int, edges: int) -> int:
         """A generous estimate for evaluation: a few copies of the messages and of the rows."""
         matrix = self.representation.step_bytes([(nodes, nodes, edges, 0)])
-        return matrix + (edges + nodes) * (44 + 3 * 4 * self._width) + nodes * 4 * 4 * self._width
+        return matrix + (edges + nodes) * (44 + 3 * 4 * self.width) + nodes * 4 * 4 * self.width
 
-    def check_representation(self, sizes: Sequence[Size], budget: int | None) -> None:
-        _, nodes, edges = sizes[0]
-        self.representation.check([(nodes, nodes, edges, self._width)], budget)
-
-    def fetch(self, sample: Sample, sources: Sequence[FeatureSource]) -> Inputs:
-        block = sample.blocks[0]
-        x, indptr = read_rows(sources[0], block.targets), block.indptr
+    def arguments(self, block: Block, features: RowSource) -> tuple[Tensor, ...]:
+        """The rows and the edges of a square block, and their weights if those go apart."""
+        x, indptr = read_rows(features, block.targets), block.indptr
         if len(x) == 1:  # batch norm cannot train on one row, so a lone seed gets an unconnected twin
             x, indptr = x.repeat(2, 1), indptr[[0, 1, 1]]
-        edges = edges_for(Topology(indptr, block.indices, block.weights), self.representation.name)
-        return Inputs(blocks=(), x=(x, *edges), size=block.size, rows=sample.rows)
+        edges, weights = edges_for(Topology(indptr, block.indices, block.weights), self.representation.name)
+        return (x, edges) if weights is None else (x, edges, weights)
 
-    def forward(self, inputs: Inputs, watch: Stopwatch) -> Tensor:
-        out = call_model(self.model, *inputs.x)[: inputs.size[1]]
-        return out if inputs.rows is None else out[to_tensor(inputs.rows)]
+    def __call__(self, *arguments: Adj) -> Tensor:
+        return call_model(self._model, *arguments)

@@ -58,7 +58,7 @@ class Optimization:
         self.optimizer = _make_optimizer(model, options, fused=fused)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise OptionError("LBFGS repeats each step's forward pass, which `fit` does not. Use another optimiser.")
-        self.scheduler: Any = None
+        self.scheduler: lr_scheduler.LRScheduler | None = None
         given = options.scheduler
         if isinstance(given, str) and given not in _SCHEDULERS:
             raise unknown("scheduler", given, _SCHEDULERS)
@@ -97,11 +97,11 @@ class Optimization:
     def _on_plateau(self) -> bool:
         return isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """A scheduler's functions are code, and not state."""
-        scheduler = self.scheduler and {
-            key: value for key, value in self.scheduler.state_dict().items() if not callable(value)
-        }
+        scheduler = None
+        if self.scheduler is not None:
+            scheduler = {key: value for key, value in self.scheduler.state_dict().items() if not callable(value)}
         return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -112,6 +112,7 @@ class Optimization:
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         if self._options.scheduler == "cosine":  # the run may have been made longer
+            assert isinstance(self.scheduler, lr_scheduler.LambdaLR)
             for group, curve in zip(self.optimizer.param_groups, self.scheduler.lr_lambdas, strict=True):
                 group["lr"] = group["initial_lr"] * curve(self.scheduler.last_epoch)
         if state["scaler"]:
@@ -147,7 +148,7 @@ class Optimization:
                 group["lr"] = group["initial_lr"]
 
     def end_epoch(self, score: float | None) -> None:
-        if self._on_plateau:
+        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
             if score is not None:
                 self.scheduler.step(score)
         elif self.scheduler is not None and not self._by_step:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from scalegnn.progress import format_bytes
 
+MOST_MICRO_BATCHES = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     placement: str = "host"
     cached_rows: int = 0  # of each table of features, under the "cached" placement
-    accumulate: int = 1
+    accumulate: int = 1  # micro-batches in a step
     precision: str = "fp32"
 
     def describe(self, nodes: int, row_bytes: int) -> str:
@@ -19,4 +21,6 @@ class Setup:
             "cached": f"{self.cached_rows / nodes:.0%} of the features ({format_bytes(self.cached_rows * row_bytes)}) "
             "are cached on the device",
         }[self.placement]
-        return f"{self.precision}; {where}" + f"; {self.accumulate} micro-batches a step" * (self.accumulate > 1)
+        if self.accumulate > 1:
+            where += f"; {self.accumulate} micro-batches a step"
+        return f"{self.precision}; {where}"

@@ -4,12 +4,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
-from scalegnn.algorithms.executors import Execution, Executor
-from scalegnn.algorithms.label_spreading import LabelExecutor
-from scalegnn.algorithms.tracing import StepSize, flops, trace_step
+from torch_geometric.nn import LabelPropagation
+
+from scalegnn.engine.run import Run
 from scalegnn.graph.data import GraphData
-from scalegnn.options import TrainerOptions
-from scalegnn.sampling.protocol import Sampler, Schedule
+from scalegnn.planning.tracing import flops, trace_step
+from scalegnn.sampling.estimates import StepSize
+from scalegnn.sampling.protocol import Schedule
 
 LEGEND = {
     "N": "nodes",
@@ -46,12 +47,12 @@ class Cost:
     score_bytes: int  # of spreading labels
 
 
-def drawn_size(schedule: Schedule, graph: GraphData, parts: int = 1) -> StepSize:
-    """The mean size of a micro-batch in an epoch's first few steps. The last may be short, so it counts only alone."""
-    with closing(schedule.epoch(0, parts=parts)) as steps:
+def drawn_size(schedule: Schedule, graph: GraphData, shares: int = 1) -> StepSize:
+    """The mean size of a share of an epoch's first few steps. The last may be short, so it counts only alone."""
+    with closing(schedule.epoch(0, micro_batches=shares)) as steps:
         drawn = [samples[0] for samples in islice(steps, max(1, min(_STEPS_DRAWN, len(schedule) - 1)))]
     if not schedule.divisible:
-        drawn = [sample.part(0, max(1, min(parts, len(sample.seeds)))) for sample in drawn]
+        drawn = [sample.share(0, max(1, min(shares, len(sample.seeds)))) for sample in drawn]
     return StepSize.of([sample for sample in drawn if len(sample.seeds)] or drawn, graph.num_nodes)
 
 
@@ -59,31 +60,29 @@ def _spreading(graph: GraphData, steps: int, matrices: int) -> tuple[int, int]:
     return 2 * steps * graph.num_edges * graph.num_classes, matrices * 4 * graph.num_nodes * graph.num_classes
 
 
-def count_cost(
-    executor: Executor, graph: GraphData, sampler: Sampler, schedule: Schedule, options: TrainerOptions
-) -> Cost:
-    time, space = executor.complexity
-    spreading, scores = 0, 0
+def count_cost(run: Run) -> Cost:
+    graph, program, schedule, options = run.graph, run.program, run.schedule, run.options
+    (time, space), spreading, scores = program.complexity, 0, 0
     if smoothing := options.correct_and_smooth:
         time, space = f"{time}; K E C to correct and smooth", f"{space}; 3 N C to correct and smooth"
         spreading, scores = _spreading(graph, smoothing["correct_steps"] + smoothing["smooth_steps"], 3)
-    if isinstance(executor, LabelExecutor):
-        once, held = _spreading(graph, executor.model.num_layers, 2)
+    if isinstance(run.model, LabelPropagation):
+        once, held = _spreading(graph, run.model.num_layers, 2)
         return Cost(
             time=time, space=space, batch="no batches", once_flops=once + spreading, score_bytes=max(held, scores)
         )
-    parts, hops = options.accumulate or 1, max(executor.tables.hops) if executor.tables else 0
-    size = drawn_size(schedule, graph, parts)
-    ledger = trace_step(executor.model, graph, size, Execution(options.representation, options.preaggregate).again)
+    micro_batches, hops = options.accumulate or 1, max(run.input.hops)
+    size = drawn_size(schedule, graph, micro_batches)
+    ledger = trace_step(program, graph, options, size)
     return Cost(
         time=time,
         space=space,
-        batch=sampler._complexity if executor.blocks != 0 else "n = b, m = 0",
-        layers=size.blocks,
-        seeds=parts * size.seeds,
+        batch=run.sampler.complexity if program.blocks != 0 else "n = b, m = 0",
+        layers=tuple((sources, targets, edges) for sources, targets, edges in size.blocks),
+        seeds=micro_batches * size.seeds,
         steps=len(schedule),
-        step_flops=parts * flops(ledger),
-        epoch_flops=len(schedule) * parts * flops(ledger),
+        step_flops=micro_batches * flops(ledger),
+        epoch_flops=len(schedule) * micro_batches * flops(ledger),
         once_flops=2 * hops * graph.num_edges * graph.num_features + spreading,
         activation_bytes=ledger.peak_bytes,
         table_bytes=4 * hops * graph.num_nodes * graph.num_features,

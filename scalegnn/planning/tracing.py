@@ -2,25 +2,27 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from scalegnn.algorithms.executors import Executor, sources_of
-from scalegnn.algorithms.stage import Size
-from scalegnn.graph.batch import Block, Sample, bare, whole
+from scalegnn.algorithms.compiling import compile_again
+from scalegnn.algorithms.fetching import fetch
+from scalegnn.algorithms.program import Program
+from scalegnn.graph.blocks import Block, Sample, Size, bare, whole
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.ledger import Ledger, counting, hold, record
+from scalegnn.options import TrainerOptions
+from scalegnn.sampling.estimates import StepSize
 
 _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43)
 # The largest layer of a miniature has this many rows at least, and at most this many rows and edges.
@@ -28,35 +30,16 @@ _LEAST_ROWS, _MOST_ROWS, _MOST_EDGES = 500, 8_000, 40_000
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
-@dataclass(frozen=True)
-class StepSize:
-    """One step's blocks, the input layer's first. Only the sources that a block reads are counted."""
-
-    blocks: tuple[Size, ...]
-    seeds: int
-    graph_nodes: int
-
-    @classmethod
-    def of(cls, samples: Sequence[Sample], graph_nodes: int) -> "StepSize":
-        """The mean of `samples`."""
-
-        def size(block: Block) -> Size:
-            complete = block.sources is not None or len(block.targets) == graph_nodes
-            return block.size if complete else block.local()[0].size
-
-        blocks = np.mean([[size(block) for block in sample.blocks] for sample in samples], axis=0).round()
-        seeds = round(float(np.mean([len(sample.seeds) for sample in samples])))
-        return cls(tuple((int(a), int(b), int(c)) for a, b, c in blocks), seeds, graph_nodes)
-
-    @property
-    def is_whole(self) -> bool:
-        return all(targets == self.graph_nodes and edges for _, targets, edges in self.blocks)
-
-
 class _Counting(TorchDispatchMode):
     """Enters torch's own operations in the ledger."""
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        function: OpOverload,
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         out = function(*args, **kwargs or {})
         name = function.overloadpacket.__name__
         if name in _PRODUCTS and args[-2].layout == torch.strided:
@@ -71,7 +54,7 @@ class _Counting(TorchDispatchMode):
         return out
 
 
-def _dense_tensors(tree: Any) -> list[Tensor]:
+def _dense_tensors(tree: object) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided]
 
 
@@ -79,13 +62,14 @@ def _block(sources: int, targets: int, edges: int, *, weighted: bool, global_row
     """Every source is read. There is no self-loop, since a layer that drops one would spoil the counts."""
     nodes, indptr = np.arange(targets), np.arange(targets + 1) * edges // targets
     indices = (targets + np.arange(edges)) % sources
+    indices[indices == row_of_entries(indptr)] += 1
     return Block(
         indptr=indptr,
-        indices=((indices + (indices == row_of_entries(indptr))) % sources).astype(np.int32),
+        indices=(indices % sources).astype(np.int32),
         targets=nodes,
         sources=None if global_rows else np.arange(sources),
         num_sources=global_rows or sources,
-        own=nodes,
+        target_rows=nodes,
         weights=np.ones(edges, np.float32) if weighted else None,
     )
 
@@ -101,44 +85,40 @@ def _features_like(features: FeatureSource, rows: int) -> FeatureSource:
 
 
 def trace_step(
-    model: nn.Module,
-    graph: GraphData,
-    size: StepSize,
-    make: Callable[[nn.Module, GraphData], Executor],
-    *,
-    train: bool = True,
+    program: Program, graph: GraphData, options: TrainerOptions, size: StepSize, *, train: bool = True
 ) -> Ledger:
     """The work of one step, forward and backward. Of `graph`, only the kinds of features and edges are used."""
+    model = program.model
     widths = {graph.num_features, *(length for parameter in model.parameters() for length in parameter.shape)}
     unit = next((prime for prime in _PRIMES if all(width % prime for width in widths)), _PRIMES[-1])
-    rows, edges = max(block[0] for block in size.blocks), max(block[2] for block in size.blocks)
-    scale = max(min(size.blocks[-1][1] / unit, rows / _LEAST_ROWS), rows / _MOST_ROWS, edges / _MOST_EDGES)
+    rows, edges = max(block.sources for block in size.blocks), max(block.edges for block in size.blocks)
+    scale = max(min(size.blocks[-1].targets / unit, rows / _LEAST_ROWS), rows / _MOST_ROWS, edges / _MOST_EDGES)
     ledger = Ledger(unit, scale) if scale > 1 else Ledger()
 
     def shrunk(count: int) -> int:
-        return ledger.unit * max(count > 0, round(count / ledger.scale / ledger.unit))
+        return ledger.unit * max(1, round(count / ledger.scale / ledger.unit)) if count else 0
 
-    weighted, sizes = graph.topology.weights is not None, [tuple(map(shrunk, block)) for block in size.blocks]
-    nodes = max(sizes[0][0], shrunk(min(size.graph_nodes, sum(size.blocks[0][1:]))))
-    square = _block(nodes, nodes, sizes[0][2], weighted=weighted, global_rows=nodes)
+    weighted, sizes = graph.topology.weights is not None, [Size(*map(shrunk, block)) for block in size.blocks]
+    nodes = max(sizes[0].sources, shrunk(min(size.graph_nodes, size.blocks[0].targets + size.blocks[0].edges)))
+    square = _block(nodes, nodes, sizes[0].edges, weighted=weighted, global_rows=nodes)
     topology = Topology(square.indptr, square.indices, square.weights)
-    small = GraphData.of(topology, _features_like(graph.features, nodes), None, [], name=graph.name)
+    small = GraphData.of(topology, _features_like(graph.features, nodes), name=graph.name)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        executor = make(copy.deepcopy(model).cpu(), small).train(train)
-        if executor.tables is not None:
-            propagated = ArrayFeatures(np.ones(small.features.shape, np.float32))
-            executor.tables.sources = tuple(propagated if hop else small.features for hop in executor.tables.hops)
-        seeds = np.arange(min(max(1, shrunk(size.seeds)), sizes[-1][1]))
-        if executor.blocks == 0:
+        features, program = compile_again(program, copy.deepcopy(model).cpu(), small, options)
+        program.model.train(train)
+        propagated = ArrayFeatures(np.ones(small.features.shape, np.float32))
+        tables = [propagated if hop else small.features for hop in features.hops]
+        seeds = np.arange(min(max(1, shrunk(size.seeds)), sizes[-1].targets))
+        if program.blocks == 0:
             sample = Sample(blocks=(bare(seeds),))
         elif size.is_whole:
             sample = Sample(blocks=(whole(topology),) * len(sizes), rows=seeds)
         else:
             rest = [_block(*block, weighted=weighted, global_rows=None) for block in sizes[1:]]
-            first = _block(*sizes[0], weighted=weighted, global_rows=nodes if executor.blocks else None)
-            sample = Sample(blocks=(first, *rest), rows=None if executor.blocks else seeds)
+            first = _block(*sizes[0], weighted=weighted, global_rows=nodes if program.blocks else None)
+            sample = Sample(blocks=(first, *rest), rows=None if program.blocks else seeds)
         with counting(ledger), _Counting(), torch.set_grad_enabled(train):
-            loss = executor(executor.fetch(sample, sources_of(executor, small)), Stopwatch()).log_softmax(1).sum()
+            loss = program.forward(fetch(program, sample, tables), Stopwatch()).log_softmax(1).sum()
             if loss.requires_grad:
                 loss.backward()
     return copy.deepcopy(ledger)  # so that it does not change as the miniature is dropped

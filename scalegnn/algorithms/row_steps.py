@@ -1,16 +1,17 @@
-"""Steps: what a layer does to each row after message passing. Neighbouring ones fuse."""
+"""Row steps: what a layer does to each row after message passing. Neighbouring ones fuse."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from scalegnn.sparse.dense import dense
+from scalegnn.sparse.matrix import Rows, as_tensor
 
-Step = Callable[[Tensor], Tensor]
+RowStep = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class Dense:
     relu: bool = False
     dropout: float = 0.0
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Rows) -> Tensor:
         return dense(x, self.weight, self.bias, relu=self.relu, dropout=self.dropout)
 
 
@@ -35,13 +36,13 @@ def has_hooks(module: nn.Module, *, recurse: bool = True) -> bool:
     return False
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, pyg.Linear) and not has_hooks(module)
+def is_plain_linear(step: object) -> TypeGuard[nn.Linear]:
+    return isinstance(step, nn.Module) and type(step) in (nn.Linear, pyg.Linear) and not has_hooks(step)
 
 
-def fuse(steps: Sequence[Step | None]) -> list[Step]:
+def fuse(steps: Sequence[RowStep | None]) -> list[RowStep]:
     """The same computation in fewer passes: Linear, ReLU and Dropout in a row become one Dense."""
-    fused: list[Step] = []
+    fused: list[RowStep] = []
     for step in steps:
         if step is None:
             continue
@@ -49,7 +50,7 @@ def fuse(steps: Sequence[Step | None]) -> list[Step]:
         if not isinstance(step, nn.Module) or has_hooks(step):
             fused.append(step)
         elif is_plain_linear(step):
-            fused.append(Dense(step.weight, step.bias))  # type: ignore[arg-type]
+            fused.append(Dense(step.weight, step.bias))
         elif type(step) is nn.Identity or (type(step) is nn.Dropout and not (step.training and step.p)):
             continue
         elif type(step) is nn.ReLU:
@@ -67,7 +68,7 @@ def fuse(steps: Sequence[Step | None]) -> list[Step]:
     return fused
 
 
-def unrolled(mlp: Any) -> list[Step]:
+def unrolled(mlp: pyg.MLP) -> list[RowStep]:
     """PyG's MLP as its parts, so that they can fuse and its norms can be seen."""
     if type(mlp) is not pyg.MLP or has_hooks(mlp, recurse=False):
         return [mlp]
@@ -81,13 +82,16 @@ def unrolled(mlp: Any) -> list[Step]:
     return [step for step in steps if step is not None]
 
 
-def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+def apply_steps(steps: Sequence[RowStep], x: Rows) -> Tensor:
+    """Sparse rows stay sparse if the first step can multiply them."""
     for step in steps:
-        if len(x) == 1 and isinstance(step, pyg.BatchNorm | pyg.InstanceNorm | nn.BatchNorm1d) and step.training:
-            x = _without_statistics(step, x)
-        else:
+        if isinstance(step, Dense) and step.weight is not None:
             x = step(x)
-    return x
+        elif len(x) == 1 and isinstance(step, pyg.BatchNorm | pyg.InstanceNorm | nn.BatchNorm1d) and step.training:
+            x = _without_statistics(step, as_tensor(x))
+        else:
+            x = step(as_tensor(x))
+    return as_tensor(x)
 
 
 def _without_statistics(norm: nn.Module, x: Tensor) -> Tensor:

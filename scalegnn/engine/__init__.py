@@ -1,0 +1,1 @@
+"""The Run, and the one training loop that takes its steps."""

@@ -1,0 +1,145 @@
+"""From a schedule to batches that are ready where the model is, made ahead on a thread and a stream of their own."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from scalegnn.algorithms.fetching import fetch
+from scalegnn.algorithms.program import Inputs, Program
+from scalegnn.coarsening.jitter import Jitter
+from scalegnn.engine.run import Run
+from scalegnn.graph.blocks import Sample, bare
+from scalegnn.graph.features import RemoteFeatures
+from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
+from scalegnn.hardware.features import RowSource
+from scalegnn.hardware.link import Mark
+from scalegnn.hardware.placement import Placement
+from scalegnn.kernels.index_ops import is_tensor, to_host
+from scalegnn.kernels.random import derive_key
+from scalegnn.progress import warn
+from scalegnn.sampling.protocol import Share
+from scalegnn.tasks.protocol import Targets
+from scalegnn.threads import prefetched
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MicroBatch:
+    """What one forward and backward pass takes: a whole step, or a share of it."""
+
+    sample: Sample
+    items: np.ndarray
+    targets: Targets
+    key: int  # of its step's random numbers
+    inputs: Inputs | None  # if they were fetched ahead
+
+
+def placed_inputs(program: Program, sample: Sample, tables: Sequence[RowSource], placement: Placement) -> Inputs:
+    """A sample with its rows of `tables`, all where the model is."""
+    if (window := sample.window) is not None:
+        inputs = fetch(program, sample, [placement.passing(window.features)])
+        return placement.move(replace(inputs, blocks=tuple(map(window.in_graph, inputs.blocks))))
+    if placement.name == "device" and program.blocks:  # otherwise, features are looked up by ids on the host
+        sample = replace(sample, blocks=placement.move(sample.blocks))
+    return placement.move(fetch(program, sample, tables))
+
+
+class Feed:
+    def __init__(self, run: Run, placement: Placement) -> None:
+        self._run, self._placement, self._is_ready, self._jitter = run, placement, False, None
+        coarsening = run.graph.coarsening
+        # Propagated features have lost their noise on the original graph too.
+        wants_noise = run.options.jitter and not run.program.starts_with_rows and not run.graph.why_streamed
+        if wants_noise and coarsening is not None and coarsening.feature_spread.any():
+            self._jitter = Jitter(run.graph, run.options.seed, placement.device)
+
+    def _tables(self) -> list[RowSource]:
+        return [self._placement.source(table) for table in self._run.input.tables]
+
+    def prepare(self) -> None:
+        """Propagate and upload, once. Both streams may use the result."""
+        run, placement = self._run, self._placement
+        while not self._is_ready:
+            try:
+                self._tables()
+                if run.program.blocks and is_tensor(placement.topology.indptr):
+                    run.schedule.move_to(placement.topology)
+                placement.drain()
+                self._is_ready = True
+                return
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                reason = str(error)
+            run.schedule.move_to(run.graph.topology)
+            shrunk = run.options.placement != "device" and placement.shrink()
+            release_all(placement.device)
+            if not shrunk:
+                raise out_of_memory(
+                    placement.device, "The graph", reason, "Set placement='cached', and lower `device_memory`."
+                )
+            warn("The device has less room than was planned for, so fewer features are cached on it.", any_rank=True)
+
+    def inputs(self, batch: MicroBatch) -> Inputs:
+        return batch.inputs or self._fetch(batch.sample, batch.key)
+
+    def _fetch(self, sample: Sample, key: int) -> Inputs:
+        tables = self._tables()
+        if self._jitter is not None:
+            tables = [self._jitter.on(table, key) for table in tables]
+        if self._run.graph.coarsening is not None:
+            blocks = (block.derived("counted", partial(replace, block, counted=True)) for block in sample.blocks)
+            sample = replace(sample, blocks=tuple(blocks))
+        return placed_inputs(self._run.program, sample, tables, self._placement)
+
+    def _batch(self, sample: Sample, key: int, *, fetched: bool = False) -> MicroBatch:
+        items = to_host(sample.seeds) if sample.items is None else sample.items
+        return MicroBatch(
+            sample=sample,
+            items=items,
+            targets=self._run.task.targets(items, sample.loss_weights, self._placement.tensor),
+            key=key,
+            inputs=self._fetch(sample, key) if fetched and len(items) else None,
+        )
+
+    def empty_batch(self) -> MicroBatch:
+        """For a rank that has no item in a step."""
+        return self._batch(Sample(blocks=(bare(np.empty(0, np.int64)),)), 0)
+
+    def steps(
+        self, epoch: int, share: Share, *, start: int = 0, micro_batches: int = 1
+    ) -> Generator[Iterator[MicroBatch], None, None]:
+        """Each step's micro-batches, none empty. With several, each gets its features only in its turn."""
+        self.prepare()
+        schedule, options = self._run.schedule, self._run.options
+        samples = schedule.epoch(epoch, start=start, share=share, micro_batches=micro_batches)
+        keys = (derive_key(options.seed, "jitter", epoch, step) for step in count(start))
+        is_far = self._placement.name != "host" or isinstance(self._run.graph.features, RemoteFeatures)
+        staged = self._staged(samples, keys, fetched=is_far and micro_batches == 1)
+        try:
+            with closing(prefetched(staged, options.prefetch if schedule.threadsafe else 0)) as ready:
+                for batches, mark in ready:
+                    self._placement.receive(mark, batches)
+                    if micro_batches > 1 and not schedule.divisible:
+                        yield self._cut(batches[0], min(micro_batches, len(batches[0].items)))
+                    else:
+                        yield (batch for batch in batches if len(batch.items))
+        finally:  # steps that were made ahead and never taken may still be reading the graph, which may now be freed
+            self._placement.receive(self._placement.mark(), None)
+
+    def _cut(self, batch: MicroBatch, shares: int) -> Iterator[MicroBatch]:
+        return (self._batch(batch.sample.share(number, shares), batch.key) for number in range(shares))
+
+    def _staged(
+        self, steps: Iterator[list[Sample]], keys: Iterator[int], *, fetched: bool
+    ) -> Iterator[tuple[list[MicroBatch], Mark]]:
+        for key in keys:
+            with self._placement.aside():
+                if (samples := next(steps, None)) is None:
+                    return
+                batches = [self._batch(sample, key, fetched=fetched) for sample in samples]
+                mark = self._placement.mark()
+            yield batches, mark

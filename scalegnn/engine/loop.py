@@ -1,0 +1,138 @@
+"""The training loop. It is the same for one process and for many, for the Trainer and for the planner's rehearsal."""
+
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scalegnn.distributed.replica import Replica
+from scalegnn.distributed.world import World
+from scalegnn.engine.feed import Feed, MicroBatch
+from scalegnn.engine.optimization import Optimization
+from scalegnn.engine.run import Run
+from scalegnn.engine.setup import MOST_MICRO_BATCHES
+from scalegnn.errors import TrainingError
+from scalegnn.hardware.devices import generator_of, is_out_of_memory, out_of_memory, release_all
+from scalegnn.hardware.placement import Placement
+from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.kernels.random import derive_key
+from scalegnn.progress import warn
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a step came to, over all ranks. Reading either tensor may wait for the device."""
+
+    loss_sum: Tensor  # its mean loss times its total weight
+    counts: Tensor  # float64: its total weight, and its items
+
+
+def check_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise TrainingError(
+            f"The loss became {loss} at step {step}. Lower the learning rate, clip the gradient, or scale the "
+            "features and targets down. In fp16, sums over many neighbours can overflow too: use bf16 or fp32."
+        )
+
+
+class Loop:
+    """Takes a run's optimiser steps. One that runs out of memory is taken again in more `micro_batches`."""
+
+    def __init__(self, run: Run, placement: Placement, world: World, optimization: Optimization) -> None:
+        self.run, self.world, self.optimization = run, world, optimization
+        self.feed, self.micro_batches = Feed(run, placement), run.setup.accumulate
+        self.replica = Replica(run.model, world) if world.size > 1 else None
+        # Dividing by a step's usual weight keeps the gradient at the size of a mean's, as fp16 needs.
+        self._usual_weight = max(1.0, len(run.task.items("train")) / len(run.schedule) / world.size)
+
+    def steps(self, epoch: int, start: int, done: int, watch: Stopwatch) -> Generator[Step, None, None]:
+        """Take an epoch's steps from `start` on, after `done` earlier ones. Each is taken when it is asked for."""
+        index = start
+        while True:
+            try:
+                feed = self.feed.steps(epoch, self.world.share, start=index, micro_batches=self.micro_batches)
+                with closing(feed):
+                    while index < len(self.run.schedule):
+                        with watch.section("sample"):
+                            batches = next(feed)
+                        self._seed_dropout(epoch, index)
+                        step = self._gradients(batches, watch)
+                        index += 1
+                        yield self._apply(step, done + index - start)
+                return
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                reason = str(error)
+            self._split(reason)  # out here, where the failed step's tensors are no longer held by its traceback
+
+    def forward(self, batch: MicroBatch, watch: Stopwatch) -> Tensor:
+        with watch.section("fetch"):
+            inputs = self.feed.inputs(batch)
+        with self.run.precision.forward():
+            return self.run.program.forward(inputs, watch).float()
+
+    def _seed_dropout(self, epoch: int, step: int) -> None:
+        rank = [self.world.rank] if self.world.rank else []  # rank 0 draws what a single process does
+        for generator in (torch.default_generator, generator_of(self.run.device)):
+            generator.manual_seed(derive_key(self.run.options.seed, "dropout", epoch, step, *rank))
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.micro_batches == self.world.size == 1
+
+    def _gradients(self, batches: Iterator[MicroBatch], watch: Stopwatch) -> Step:
+        self.optimization.optimizer.zero_grad()
+        loss_sum, total_weight, items = torch.zeros((), device=self.run.device), 0.0, 0
+        with self.run.precision.step():
+            for batch in batches:
+                loss, weight = self.run.task.loss(self.forward(batch, watch), batch.targets), batch.targets.total_weight
+                self.optimization.backward(loss if self._is_whole else loss * (weight / self._usual_weight))
+                loss_sum = loss_sum.add(loss.detach().reshape(()), alpha=weight)
+                total_weight, items = total_weight + weight, items + len(batch.items)
+        return Step(loss_sum, torch.tensor([total_weight, items], dtype=torch.float64))
+
+    def _over_all_ranks(self, step: Step, replica: Replica) -> Step:
+        """Add up the counts, and average the gradients. Both travel on the device, so the host goes on."""
+        total_weight, items = step.counts.tolist()
+        sums = step.loss_sum.new_empty(3, dtype=torch.float64)
+        for place, value in enumerate((step.loss_sum, total_weight, items)):
+            sums[place].fill_(value)
+        self.world.add_up(sums, sums.device)
+        lacks_gradients = bool(replica.unused())
+        count_ranks = self.world.start_sum([lacks_gradients, items > 0])
+        # A rank that has every gradient knows the answers: not all ranks lack one, and some rank has items.
+        lacking, with_items = count_ranks() if lacks_gradients else (0, 1)
+        if with_items:
+            replica.average_gradients(some_unused=lacking == self.world.size)
+        return Step(sums[0].float(), sums[1:])
+
+    def _apply(self, step: Step, number: int) -> Step:
+        """Each rank's gradient is a sum over its items, so their mean over the total weight is the whole batch's."""
+        try:
+            step = self._over_all_ranks(step, self.replica) if self.replica else step
+            if step.loss_sum.is_cpu:
+                check_finite(float(step.loss_sum), number)
+            self.optimization.step(None if self._is_whole else step.counts[0] / self._usual_weight / self.world.size)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # Some weights may have changed, so the step cannot be taken again.
+            raise out_of_memory(self.run.device, "The optimiser", str(error), "Use a smaller model.") from error
+        return step
+
+    def _split(self, reason: str) -> None:
+        run, count = self.run, self.micro_batches
+        self.optimization.optimizer.zero_grad()
+        release_all(run.device)
+        can_be_cut = run.schedule.divisible or run.program.blocks is not None
+        if not can_be_cut or count >= min(MOST_MICRO_BATCHES, self._usual_weight):
+            changes = "Use neighbour sampling, smaller fan-outs or a narrower model"
+            changes += "." if run.device.type == "cpu" else ", or set placement='cached' and lower `device_memory`."
+            what = "A step" if count == 1 else f"A step, even in {count} micro-batches,"
+            raise out_of_memory(run.device, what, reason, changes)
+        self.micro_batches *= 2
+        warn(f"A step ran out of memory. From now on each is taken in {2 * count} micro-batches.", any_rank=True)

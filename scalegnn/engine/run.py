@@ -1,0 +1,170 @@
+"""The Run: all that is decided before the first step. The planner reads it, and the loop takes its steps."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+
+import torch
+from torch import nn
+from torch_geometric.nn import LabelPropagation
+
+from scalegnn.algorithms.compiling import compile_again, compile_model
+from scalegnn.algorithms.inputs import Input
+from scalegnn.algorithms.program import Program
+from scalegnn.coarsening.build import coarse_graph_for, original_of
+from scalegnn.engine.setup import Setup
+from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.data import GraphData
+from scalegnn.graph.items import Items
+from scalegnn.hardware.precision import Precision
+from scalegnn.options import SamplerOptions, TrainerOptions
+from scalegnn.sampling.adapters import Loader, is_loader
+from scalegnn.sampling.named import build_sampler
+from scalegnn.sampling.protocol import Request, Sampler, Schedule
+from scalegnn.sampling.streaming import schedule_for
+from scalegnn.tasks.nodes import NodeTask
+from scalegnn.tasks.protocol import Loss, Metric, Task
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run:
+    graph: GraphData  # the one that is trained on
+    given: GraphData  # the user's. With `coarsen`, that is its original
+    input: Input
+    program: Program
+    sampler: Sampler
+    task: Task
+    options: TrainerOptions
+    device: torch.device = field(default=torch.device("cpu"))
+    setup: Setup = field(default_factory=Setup)  # placement, precision and micro-batches, which the planner fits
+    sampler_is_free: bool  # the user chose none, so `auto` may
+    # Making a schedule can take minutes, so it waits for its first use, and copies of this run share it.
+    make_schedule: Callable[[], Schedule]
+    build_on: Callable[[GraphData, TrainerOptions], "Run"]  # the same model, sampler and task on another graph
+
+    @property
+    def model(self) -> nn.Module:
+        return self.program.model
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.make_schedule()
+
+    @cached_property
+    def precision(self) -> Precision:
+        return Precision(self.setup.precision, self.device)
+
+    @property
+    def original(self) -> "Run | None":
+        """The same on the graph that scores come from. None if this one is coarse, and its original cannot be had."""
+        return self if self.graph.coarsening is None else self._on_original
+
+    @cached_property
+    def _on_original(self) -> "Run | None":
+        if (graph := original_of(self.graph) if self.given is self.graph else self.given) is None:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they were given for the coarse graph
+            return replace(
+                self.build_on(graph, replace(self.options, coarsen=None)), given=self.given, device=self.device
+            )
+
+    def variant(self, sampler: Sampler | None = None, options: TrainerOptions | None = None) -> "Run":
+        """The same with another sampler or other options."""
+        run = replace(self, sampler=sampler or self.sampler, options=options or self.options)
+        if run.options.preaggregate != self.options.preaggregate:
+            features, program = compile_again(self.program, self.model, self.graph, run.options)
+            run = replace(run, input=features, program=program)
+        elif sampler is None:
+            return run
+        return replace(run, make_schedule=_scheduler(run.sampler, run.program, run.graph, run.task, run.options))
+
+
+def request_for(program: Program, graph: GraphData, items: Items, seed: int, memory: int | None = None) -> Request:
+    return Request(
+        graph=graph,
+        items=items,
+        layers=program.blocks,
+        hops=program.hops,
+        seed=seed,
+        memory=memory,
+        preaggregated=program.is_preaggregated,
+    )
+
+
+def _scheduler(
+    sampler: Sampler, program: Program, graph: GraphData, task: Task, options: TrainerOptions
+) -> Callable[[], Schedule]:
+    return cache(
+        lambda: schedule_for(sampler, request_for(program, graph, task.items("train"), options.seed, options.memory))
+    )
+
+
+def check_trainable(graph: GraphData, *, needs_features: bool) -> None:
+    if graph.labels is None:
+        raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
+    if graph.num_features == 0 and needs_features:
+        raise DataError(f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz.")
+    if not graph.splits:
+        raise DataError(f"No node of {graph.name} has a label: all are -1 or NaN.")
+
+
+def build_run(
+    model: nn.Module,
+    given: GraphData,
+    options: TrainerOptions,
+    sampler: object = None,
+    loss: Loss | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+) -> Run:
+    """`sampler` is anything that the Trainer takes, or the command line's `SamplerOptions`."""
+    graph, spreads_labels = given, isinstance(model, LabelPropagation)
+    check_trainable(graph, needs_features=not spreads_labels)
+    if options.coarsen is not None:
+        if spreads_labels or is_loader(sampler):
+            clash = "a loader" if is_loader(sampler) else "label propagation"
+            raise OptionError(f"`coarsen` makes another graph to train on, which does not go with {clash}.")
+        graph = coarse_graph_for(graph, options.coarsen, options.seed, quiet=options.quiet)
+    graph.verify(None)
+    features, program = compile_model(model, graph, options)
+    task = NodeTask(graph, program.outputs, class_weights=options.class_weights, loss=loss, extra_metrics=metrics)
+    chosen, is_free = _resolved(sampler, program, graph)
+    return Run(
+        graph=graph,
+        given=given,
+        input=features,
+        program=program,
+        sampler=chosen,
+        task=task,
+        options=options,
+        sampler_is_free=is_free,
+        make_schedule=_scheduler(chosen, program, graph, task, options),
+        build_on=partial(build_run, model, sampler=sampler, loss=loss, metrics=metrics),
+    )
+
+
+def _resolved(sampler: object, program: Program, graph: GraphData) -> tuple[Sampler, bool]:
+    """The sampler, and whether another could take its place."""
+    if sampler is None or isinstance(sampler, str):
+        sampler = SamplerOptions(sampler=sampler)
+    if isinstance(sampler, SamplerOptions):
+        if sampler.sampler is None and _weighs_edges(program, graph):
+            sampler = replace(sampler, weighted=True)
+        return build_sampler(sampler, program.depth), sampler.sampler is None and not sampler.weighted
+    if is_loader(sampler):
+        return Loader(sampler), False
+    if not isinstance(sampler, Sampler):
+        raise OptionError(
+            "`sampler` is a name, an object such as sampling.Neighbor(), or a NeighborLoader or ClusterLoader, "
+            f"not {sampler!r}."
+        )
+    return sampler.for_depth(program.depth), False
+
+
+def _weighs_edges(program: Program, graph: GraphData) -> bool:
+    """A coarse graph has a few heavy edges among many light ones, which uniform sampling would mostly miss."""
+    weights = graph.topology.weights
+    if graph.coarsening is None or weights is None or program.blocks == 0:
+        return False
+    return bool(graph.why_streamed) or weights.min(initial=0) >= 0

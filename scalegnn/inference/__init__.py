@@ -1,0 +1,1 @@
+"""A model's outputs for any nodes, their scores, and their export."""

@@ -1,0 +1,71 @@
+"""Scoring a run's model. Scores come from the original of a coarse graph, which is opened only when one is wanted."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from scalegnn.algorithms.reach import plan_bytes
+from scalegnn.checks import unknown
+from scalegnn.distributed.world import World
+from scalegnn.engine.run import Run
+from scalegnn.errors import OptionError
+from scalegnn.hardware.placement import Placement, passing_placement
+from scalegnn.inference.predictor import Predictor
+from scalegnn.sampling import Labor, Neighbor
+from scalegnn.tasks.protocol import LOWER_IS_BETTER
+
+
+def monitored_metric(run: Run) -> str:
+    metric = run.options.monitor or run.task.metric_names[0]
+    if metric not in run.task.metric_names:
+        raise unknown("metric", metric, run.task.metric_names)
+    return metric
+
+
+class Evaluation:
+    """`spare_bytes` is what a memory budget leaves over for validation to keep; None without a budget."""
+
+    def __init__(self, run: Run, placement: Placement, world: World, spare_bytes: int | None) -> None:
+        self._run, self._world, self._spare_bytes = run, world, spare_bytes
+        self.metric = monitored_metric(run)
+        self.minimize = self.metric in LOWER_IS_BETTER if run.options.minimize is None else run.options.minimize
+        self.on_training_graph = self._predictor(run, placement)
+
+    def _predictor(self, run: Run, placement: Placement) -> Predictor:
+        fallback = None
+        if isinstance(run.sampler, Neighbor | Labor):
+            fallback = Neighbor(run.sampler.fanout, batch_size=run.sampler.batch_size)
+        return Predictor(run.graph, run.input, run.program, run.options, placement, self._world, fallback)
+
+    @property
+    def original(self) -> Run:
+        if self._run.original is None:
+            raise OptionError(f"Scores come from the original of {self._run.given.name}, which is not at hand.")
+        return self._run.original
+
+    @cached_property
+    def on_original(self) -> Predictor:
+        if (run := self.original) is self._run:
+            return self.on_training_graph
+        return self._predictor(run, passing_placement(run.graph.topology, run.device))
+
+    def has(self, split: str) -> bool:
+        return self._run.original is not None and self._run.original.task.has(split)
+
+    def _expect_validation(self) -> None:
+        run = self.original
+        if self._spare_bytes is None or plan_bytes(run.program, run.graph.num_nodes) <= self._spare_bytes:
+            self.on_original.expect_again(run.task.items("valid").nodes)
+
+    def validation_work(self) -> float:
+        self._expect_validation()
+        return self.on_original.work(self.original.task.items("valid").nodes, self._run.options.eval_fanout)
+
+    def score(self, split: str, fanout: Sequence[int] | None, *, smoothed: bool, show: bool) -> dict[str, float]:
+        task, predictor = self.original.task, self.on_original
+        nodes, predict = task.items(split).nodes, predictor.predict if smoothed else predictor.unsmoothed
+        if split == "valid":
+            self._expect_validation()
+        with torch.no_grad():
+            return task.score(predict(nodes, fanout, show=show), split, self._run.device)

@@ -1,0 +1,55 @@
+"""What exact inference works out from the graph alone. Validation keeps it, and so does that work only once."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import numpy as np
+
+from scalegnn.algorithms.program import Program, RowOperation
+from scalegnn.algorithms.reach import operation_nodes, operation_sizes
+from scalegnn.graph.data import GraphData
+from scalegnn.hardware.placement import Placement
+from scalegnn.kernels.locality import neighbourly_order
+
+_Value = TypeVar("_Value")
+# The rows of a smaller graph stay in cache in any order.
+_LEAST_NODES_TO_ORDER = 100_000
+
+
+class InferencePlan:
+    """For computing `wanted`, which are sorted and distinct. Only one that is `kept` remembers its parts."""
+
+    def __init__(self, program: Program, graph: GraphData, wanted: np.ndarray, *, kept: bool = False) -> None:
+        self.program, self.graph, self.wanted, self.is_kept = program, graph, wanted, kept
+        self._nodes, self._is_ordered = operation_nodes(program, graph, wanted), False
+        self.sizes = operation_sizes(program, graph, self._nodes)
+        self._conditions: Hashable = None
+        self._parts: dict[Hashable, object] = {}
+
+    def nodes(self, placement: Placement) -> list[np.ndarray]:
+        """Operation k reads the rows of entry k, and makes those of entry k + 1.
+
+        Neighbours are put together where that pays, which halves the time of aggregation on the host. The nodes of
+        an operation that joins earlier results stay sorted, so that its rows can be looked up.
+        """
+        topology = self.graph.topology
+        small = topology.num_nodes < _LEAST_NODES_TO_ORDER or self.graph.why_streamed  # or read in its own order
+        few_edges = sum(size.edges for size in self.sizes) < topology.num_edges
+        if not (self._is_ordered or small or few_edges or placement.name == "device"):
+            order, self._is_ordered = neighbourly_order(topology.indptr, topology.indices), True
+            for k, (nodes, maker) in enumerate(zip(self._nodes, (None, *self.program.operations), strict=True)):
+                if not (isinstance(maker, RowOperation) and maker.reads):
+                    self._nodes[k] = order if len(nodes) == len(order) else order[np.isin(order, nodes, kind="table")]
+        return self._nodes
+
+    def begin(self, conditions: Hashable) -> None:
+        """Forget the parts that were made under other `conditions`, such as for another size of chunk."""
+        if conditions != self._conditions:
+            self._conditions, self._parts = conditions, {}
+
+    def part(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        if not self.is_kept:
+            return make()
+        if key not in self._parts:
+            self._parts[key] = make()
+        return self._parts[key]  # type: ignore[return-value]

@@ -1,0 +1,264 @@
+"""A model's outputs for any nodes: exactly where that can be done, else by sampling."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, islice
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+from torch_geometric.nn import LabelPropagation
+
+from scalegnn import ranks
+from scalegnn.algorithms.compiling import compile_model
+from scalegnn.algorithms.inputs import Input
+from scalegnn.algorithms.label_spreading import LabelSpreading
+from scalegnn.algorithms.probes import evaluating
+from scalegnn.algorithms.program import GraphLayer, Program
+from scalegnn.algorithms.reach import held_matrices
+from scalegnn.distributed.world import ALONE, World
+from scalegnn.engine.feed import placed_inputs
+from scalegnn.engine.run import request_for
+from scalegnn.files import spill_folder
+from scalegnn.graph.arrays import checksums
+from scalegnn.graph.blocks import Sample
+from scalegnn.graph.data import GraphData
+from scalegnn.graph.items import NodeItems
+from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
+from scalegnn.hardware.placement import Placement, passing_placement
+from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.hardware.workspace import Workspace
+from scalegnn.inference.exact import ExactInference
+from scalegnn.inference.plan import InferencePlan
+from scalegnn.kernels import products
+from scalegnn.kernels.random import derive_key
+from scalegnn.options import SmoothingOptions, TrainerOptions, default_fanout
+from scalegnn.progress import Progress, format_bytes, warn
+from scalegnn.sampling import Full, Neighbor
+from scalegnn.sampling.protocol import Schedule
+from scalegnn.sampling.streaming import schedule_for
+
+# A block and the matrix that a layer makes of it, for each of its edges and targets.
+_KEPT_EDGE_BYTES = 32
+
+
+class Predictor:
+    """`fallback` is how it samples when it cannot be exact, since neither layers nor the whole graph fit."""
+
+    def __init__(
+        self,
+        graph: GraphData,
+        features: Input,
+        program: Program,
+        options: TrainerOptions,
+        placement: Placement,
+        world: World = ALONE,
+        fallback: Neighbor | None = None,
+    ) -> None:
+        self.graph, self._input, self._program, self._options = graph, features, program, options
+        self._placement, self._world = placement, world
+        self.fallback = fallback or Neighbor(default_fanout(program.depth))
+        self.has_sampled, self.spilled_bytes = False, 0
+        self.spreading = LabelSpreading(graph) if options.correct_and_smooth or not program.trains else None
+        self._spread: tuple[object, np.ndarray] | None = None  # all nodes' scores, and what they depend on
+        self._repeated: np.ndarray | None = None
+        self._plan: InferencePlan | None = None
+        self._samples: dict[object, list[Sample]] = {}
+
+    @classmethod
+    def for_model(cls, model: nn.Module, graph: GraphData, options: TrainerOptions) -> "Predictor":
+        """For one that is not being trained."""
+        features, program = compile_model(model, graph, options)
+        device = choose_device(options.device if program.trains else "cpu", model)
+        model.to(device)
+        return cls(graph, features, program, options, passing_placement(graph.topology, device))
+
+    def expect_again(self, nodes: np.ndarray) -> None:
+        """These sorted, distinct nodes are predicted after every epoch, so keep what depends only on the graph."""
+        self._repeated = nodes
+
+    def workspace(self, *, frugal: bool = False) -> Workspace:
+        """Within this rank's share of the budget."""
+        memory = self._options.memory and self._options.memory // ranks.local_size()
+        return Workspace(memory, self.graph.num_nodes, frugal=frugal)
+
+    def predict_ids(self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
+        """`predict` for the user's own checked ids, or for all of them."""
+        rows = self.graph.to_rows(np.arange(self.graph.num_nodes) if ids is None else ids)
+        return self.predict(rows, fanout, show=show)
+
+    def embed_ids(self, ids: np.ndarray | None, *, show: bool) -> np.ndarray:
+        """The rows that the model's last linear map or layer takes."""
+        program, options = self._program.embedder(), replace(self._options, correct_and_smooth=False)
+        fallback = replace(self.fallback, fanout=self.fallback.fanout[: program.depth])
+        other = Predictor(self.graph, self._input, program, options, self._placement, self._world, fallback)
+        other.has_sampled = self.has_sampled
+        return other.predict_ids(ids, None, show=show)
+
+    def predict(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
+        """[nodes, outputs] for rows in any order. Dropout is off, and repeats agree."""
+        if self.spreading is None:
+            return self.unsmoothed(nodes, fanout, show=show)
+        key = fanout, _state_of(self._program.model)
+        if any(self._world.sum([self._spread is None or self._spread[0] != key])) or self._spread is None:
+            self._spread = None
+            self._spread = key, self._spread_labels(self.spreading, fanout, show)
+        return _gathered(self._spread[1], nodes, self.workspace())
+
+    def _spread_labels(self, spreading: LabelSpreading, fanout: Sequence[int] | None, show: bool) -> np.ndarray:
+        """A few nodes' scores depend on all others', so all are computed, and kept until the weights change."""
+        space, model = self.workspace(), self._program.model
+        if self._program.trains:
+            scores = self.unsmoothed(np.arange(self.graph.num_nodes), fanout, show=show)
+        else:
+            scores = spreading.propagate(model, space, show=show)
+        if smoothing := self._options.correct_and_smooth:
+            scores = spreading.correct_and_smooth(scores, SmoothingOptions(**smoothing), space, show=show)
+        self.spilled_bytes = max(self.spilled_bytes, space.spilled_bytes)
+        return scores
+
+    def unsmoothed(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
+        """The model's own outputs."""
+        if not len(nodes):  # only the width is wanted
+            return self.unsmoothed(np.zeros(1, np.int64), fanout, show=False)[:0]
+        fanout, world = fanout if self._program.blocks != 0 else None, self._world  # else it has nothing to sample
+        # Ranks divide the work only if they ask the same of the same weights. Then none can start again alone.
+        if world.size > 1 and not world.agree((checksums(nodes.copy()), fanout, _state_of(self._program.model))):
+            world = ALONE
+        for frugal in (False, True) if world.size == 1 else (False,):
+            try:
+                return self._outputs_of(nodes, fanout, self.workspace(frugal=frugal), world, show)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                reason = str(error)
+            release_all(self._placement.device)
+        raise out_of_memory(
+            self._placement.device, "Inference, even in its smallest chunks,", reason, "Set `eval_fanout`."
+        )
+
+    def _outputs_of(
+        self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
+    ) -> np.ndarray:
+        order = None
+        if nodes is not self._repeated and (nodes[1:] <= nodes[:-1]).any():
+            nodes, order = np.unique(nodes, return_inverse=True)
+        with evaluating(self._program.model):
+            plan = self._plan_for(nodes) if fanout is None and not self._program.whole_model else None
+            if fanout is None and any(world.sum([not self._can_be_exact(plan, space)])):
+                plan, fanout = None, self.fallback.fanout
+            if plan is not None:
+                inference = ExactInference(plan, self._input, self._placement, world, space)
+                with Progress("Inference", inference.rows, unit="row", show=show) as progress:
+                    out = inference.run(progress.advance)
+            else:
+                out = self._by_batches(nodes, fanout, space, world if fanout else ALONE, show)
+        out = out if order is None else _gathered(out, order, space)
+        self.spilled_bytes = max(self.spilled_bytes, space.spilled_bytes)
+        return out
+
+    def _plan_for(self, nodes: np.ndarray) -> InferencePlan:
+        if nodes is not self._repeated:
+            return InferencePlan(self._program, self.graph, nodes)
+        if self._plan is None:
+            self._plan = InferencePlan(self._program, self.graph, nodes, kept=True)
+        return self._plan
+
+    def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
+        """The cost of predicting the sorted `nodes`, in the unit of `Program.work`."""
+        if fanout is None and not self._program.whole_model:
+            return self._program.work(self._plan_for(nodes).sizes)
+        if fanout is None and self.graph.why_streamed:
+            fanout = self.fallback.fanout
+        return epoch_work(self._program, self.schedule(nodes, fanout))
+
+    def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> Schedule:
+        sampler = Full() if fanout is None else Neighbor(fanout, batch_size=self.fallback.batch_size, shuffle=False)
+        items, seed = NodeItems(self.graph, nodes), derive_key(self._options.seed, "evaluation")
+        return schedule_for(sampler, request_for(self._program, self.graph, items, seed, self._options.memory))
+
+    def _can_be_exact(self, plan: InferencePlan | None, space: Workspace) -> bool:
+        """Without a plan, the model would take the whole graph at once. The user is told of a first no."""
+        obstacle = self._whole_graph_obstacle(space) if plan is None else self._activations_obstacle(plan, space)
+        if obstacle and not self.has_sampled:
+            self.has_sampled = True
+            warn(f"{obstacle}, so predictions are sampled, with fan-outs {list(self.fallback.fanout)}, and not exact.")
+        return obstacle is None
+
+    def _activations_obstacle(self, plan: InferencePlan, space: Workspace) -> str | None:
+        """A streamed graph is one that the disk has no room for, so its activations may have none either."""
+        if (stored := self.graph.stored) is None or not self.graph.why_streamed or not self._program.blocks:
+            return None
+        widths = [one.in_width if isinstance(one, GraphLayer) else 0 for one in self._program.operations]
+        widths[0] = self.graph.num_features
+        needed = max(map(sum, held_matrices(self._program, plan.sizes, widths, 0)))
+        room = shutil.disk_usage(spill_folder()).free // 2 if stored.disk_bytes is None else stored.disk_bytes
+        if space.fits(needed) or needed <= room:
+            return None
+        return f"Exact inference would hold {format_bytes(needed)}, more than memory and cache allow"
+
+    def _whole_graph_obstacle(self, space: Workspace) -> str | None:
+        assert self._program.whole_model is not None
+        needed = self._program.whole_model.peak_bytes(self.graph.num_nodes, self.graph.num_edges)
+        if self.graph.why_streamed or self._placement.has_room(space, needed):
+            return self.graph.why_streamed
+        return f"This model would need about {format_bytes(needed)} for the whole graph"
+
+    def _samples_of(
+        self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World
+    ) -> tuple[Iterable[Sample], int]:
+        """This rank's, and their number. Each rank takes a run of whole batches, so they are those of one process."""
+        key = fanout and tuple(fanout), world.size
+        if nodes is self._repeated and key in self._samples:
+            return self._samples[key], len(self._samples[key])
+        schedule = self.schedule(nodes, fanout)
+        steps = world.run_of(len(schedule))
+        count = steps.stop - steps.start
+        samples = (sample for (sample,) in islice(schedule.epoch(0, start=steps.start), count))
+        if nodes is not self._repeated or self.graph.why_streamed or not count:
+            return samples, count
+        first = next(samples)
+        size = count * _KEPT_EDGE_BYTES * sum(block.size.targets + block.size.edges for block in first.blocks)
+        if not self._placement.may_keep(space, size):
+            return chain([first], samples), count
+        self._samples[key] = [first, *samples]
+        return self._samples[key], count
+
+    def _by_batches(
+        self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
+    ) -> np.ndarray:
+        program, tables = self._program, [self._placement.source(table) for table in self._input.tables]
+        (out,) = space.matrices(len(nodes), program.operations[-1].width if program.blocks else program.outputs)
+        out[:] = 0
+        samples, count = self._samples_of(nodes, fanout, space, world)
+        with Progress("Inference", count, unit="step", show=show) as progress:
+            for sample in samples:
+                if len(sample.seeds):
+                    rows = program.forward(placed_inputs(program, sample, tables, self._placement), Stopwatch())
+                    out[np.searchsorted(nodes, sample.seeds)] = rows.cpu().numpy()
+                progress.advance()
+        world.add_up(torch.from_numpy(out), self._placement.device)
+        return out
+
+
+def _gathered(matrix: np.ndarray, rows: np.ndarray, space: Workspace) -> np.ndarray:
+    (out,) = space.matrices(len(rows), matrix.shape[1])
+    products.gather(matrix, rows, out)
+    return out
+
+
+def _state_of(model: nn.Module) -> object:
+    if isinstance(model, LabelPropagation):
+        return model.num_layers, model.alpha
+    tensors = (tensor.detach().cpu().contiguous().reshape(-1) for tensor in model.state_dict().values())
+    return [xxhash.xxh3_64_digest(tensor.view(torch.uint8).numpy().data) for tensor in tensors]
+
+
+def epoch_work(program: Program, schedule: Schedule) -> float:
+    """The forward passes of one epoch, judged by its first step."""
+    with closing(schedule.epoch(0)) as steps:
+        first = next((sample for (sample,) in steps if len(sample.seeds)), None)
+    return 0 if first is None else len(schedule) * program.work(program.sizes([one.size for one in first.blocks]))

@@ -1,0 +1,103 @@
+"""What a run asks of any machine: the sizes of its steps and of its inference, each counted once."""
+
+import copy
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from scalegnn.algorithms.reach import operation_nodes, operation_sizes
+from scalegnn.engine.run import Run
+from scalegnn.graph.blocks import Size
+from scalegnn.kernels.ledger import Ledger, counting
+from scalegnn.planning.cost import drawn_size
+from scalegnn.planning.counts import counts_of
+from scalegnn.planning.tracing import trace_step
+from scalegnn.sampling.estimates import Batches, Counts, StepSize, hop_sizes
+from scalegnn.sampling.protocol import Sampler
+from scalegnn.sampling.streaming import buffer_of
+
+
+class Work:
+    """With `counts`, the run's graph only stands in for one of that size."""
+
+    def __init__(self, run: Run, counts: Counts | None = None) -> None:
+        self.run = run
+        self.is_real = self._draws = counts is None
+        if counts is not None:
+            self.counts = counts
+        self._batches: dict[int, Batches] = {}
+        self._ledgers: dict[object, Ledger] = {}
+        self._inference: dict[str, list[Size]] = {}
+
+    def variant(self, sampler: Sampler | None = None, *, draws: bool = True, **changes: object) -> "Work":
+        """The same with another sampler or other options. Unless it `draws`, its batches are only estimated."""
+        other = copy.copy(self)
+        other.run = self.run.variant(sampler, replace(self.run.options, **changes))  # type: ignore[arg-type]
+        vars(other).pop("_on_original", None)
+        if other.run.program is not self.run.program:
+            other._inference = {}
+        if other.run.make_schedule is not self.run.make_schedule:
+            other._draws, other._batches, other._ledgers = self._draws and draws, {}, {}
+        return other
+
+    @property
+    def scored(self) -> "Work | None":
+        """That of `run.original`."""
+        return self if self.run.graph.coarsening is None else self._on_original
+
+    @cached_property
+    def _on_original(self) -> "Work | None":
+        return Work(self.run.original) if self.run.original else None
+
+    @cached_property
+    def counts(self) -> Counts:
+        return counts_of(self.run.graph)
+
+    @cached_property
+    def parameter_bytes(self) -> int:
+        return sum(one.nbytes for one in self.run.model.state_dict().values() if isinstance(one, torch.Tensor))
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        """What a streamed graph's windows take."""
+        return buffer.divide(self.run.options.memory).total_bytes if (buffer := buffer_of(self.run.graph)) else 0
+
+    @property
+    def node_bytes(self) -> int:
+        """One node's rows of all the Input's tables, on a device."""
+        return sum(4 * self.run.graph.num_features if hop else self.counts.row_bytes for hop in self.run.input.hops)
+
+    def batches(self, shares: int) -> Batches:
+        """Steps that are cut into so many shares: ranks times micro-batches."""
+        run = self.run
+        if shares not in self._batches and not self._draws:
+            self._batches[shares] = run.sampler.estimate(self.counts, run.program.blocks, shares)
+        if shares not in self._batches:
+            size = drawn_size(run.schedule, run.graph, shares)
+            with counting(ledger := Ledger()):
+                next(run.schedule.epoch(0, micro_batches=shares))
+            self._batches[shares] = Batches(size, len(run.schedule), ledger.counts["sampled"], ledger.counts["scanned"])
+        return self._batches[shares]
+
+    def ledger(self, size: StepSize, *, train: bool = True, autocast: bool = False) -> Ledger:
+        if (key := (size, train, autocast)) not in self._ledgers:
+            with torch.autocast("cpu") if autocast else nullcontext():
+                self._ledgers[key] = trace_step(self.run.program, self.run.graph, self.run.options, size, train=train)
+        return self._ledgers[key]
+
+    def inference(self, split: str) -> list[Size]:
+        """Each operation's size in the exact inference of a split, or of "all" nodes."""
+        program, graph, task, counts = self.run.program, self.run.graph, self.run.task, self.counts
+        if split not in self._inference and self.is_real:
+            nodes = np.arange(counts.nodes if split == "all" else 0)
+            if split != "all" and task.has(split):
+                nodes = task.items(split).nodes
+            self._inference[split] = operation_sizes(program, graph, operation_nodes(program, graph, nodes))
+        if split not in self._inference:
+            seeds = max(1, counts.splits.get(split, counts.nodes))
+            blocks = hop_sizes(counts, seeds, [-1] * (program.blocks or 0))[0]
+            self._inference[split] = program.sizes(blocks or [Size(seeds, seeds, 0)])
+        return self._inference[split]

@@ -1,0 +1,1 @@
+"""What is learned: a task's items, its loss and its metrics."""

@@ -1,0 +1,51 @@
+"""The Task: what the rest of scalegnn knows of what is learned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn.graph.items import Items
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+Metric = Callable[[Tensor, Tensor], float | Tensor]
+LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Targets:
+    """What the loss of some items needs, beside the model's outputs."""
+
+    y: Tensor
+    total_weight: float  # what their loss is a mean over, so that the shares of a step can be combined
+    weights: Tensor | None = None  # to multiply each item's loss by
+    distributions: Tensor | None = None  # on a coarse graph, what the loss takes in place of `y`
+
+
+class Task(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """The first picks the best epoch, unless the user names another."""
+
+    def check(self) -> None:
+        """Refuse what cannot be trained. A plan does without this, since it trains nothing."""
+
+    def has(self, split: str) -> bool: ...
+
+    def items(self, split: str) -> Items:
+        """Of "train", "valid" or "test". The same object each time."""
+
+    def targets(self, items: np.ndarray, weights: np.ndarray | None, place: Callable[[np.ndarray], Tensor]) -> Targets:
+        """`weights` are a sampler's for each item, and `place` copies an array to where the model is."""
+
+    def loss(self, out: Tensor, targets: Targets) -> Tensor:
+        """The mean over some items, from the outputs of their `nodes_of`."""
+
+    def score(self, out: np.ndarray, split: str, device: torch.device) -> dict[str, float]:
+        """Each of `metric_names`, from the outputs of all `nodes` of a split's items."""
