@@ -40,7 +40,7 @@ def fetch(program: Program, sample: Sample, tables: Sequence[RowSource]) -> Inpu
 
 
 def _local(block: Block) -> Block:
-    return block.derived("local", block.local)[0]
+    return block.derived("local", block.local)[0] if block.is_reused else block.local()[0]
 
 
 def _compact(block: Block) -> Block:

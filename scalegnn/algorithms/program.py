@@ -164,28 +164,29 @@ class Program:
         if self.whole_model:
             return _of_seeds(self.whole_model(*inputs.x), inputs.size.targets, inputs.rows)
         blocks = list(inputs.blocks) if self.blocks else []
-        size, results = inputs.size, dict[int, Tensor]()
-        seed_rows = inputs.rows  # until the seeds have been picked out
+        seeds, rows, cut = len(inputs.blocks[-1].targets), inputs.x, dict[int, Tensor]()
         for number, operation in enumerate(self.operations):
             x: Rows
             if isinstance(operation, GraphLayer):
                 block = blocks.pop(0)
                 stage, steps = self.prepare(number, block.size if number else inputs.size)
                 assert stage is not None
-                rows = (results[number - 1],) if number else inputs.x
                 # Aggregating straight from the feature array is what fetches it.
                 with watch.section("fetch" if isinstance(rows[0], ArrayFeatures) and operation.kernel.fused else None):
-                    x, size = stage.propagate(stage.project(rows[0]) if stage.project else rows, block), block.size
-                del rows
+                    x = stage.propagate(stage.project(rows[0]) if stage.project else rows, block)
             else:
                 assert isinstance(operation, RowOperation)
-                # A block's targets are the first of its sources, so an earlier result is cut down by a slice.
-                earlier = [_of_seeds(results[k], size.targets, None if blocks else seed_rows) for k in operation.reads]
-                x, steps = operation.join(earlier or inputs.x), self.prepare(number, size)[1]
-                seed_rows = seed_rows if blocks else None
-            results = {k: result for k, result in results.items() if self.readers(k)[-1] > number}
-            x = results[number] = apply_steps(steps, x)
-        return _of_seeds(results[number], len(results[number]), seed_rows)
+                x = operation.join([cut[k] for k in operation.reads] or rows)
+                steps = self.prepare(number, inputs.size)[1]
+            del rows
+            x = apply_steps(steps, x)
+            rows, reader = (x,), self.readers(number)[-1]
+            if isinstance(operation, RowOperation) and operation.reads:
+                cut[number] = x
+            elif reader == len(self.operations) or isinstance(self.operations[reader], RowOperation):
+                # Cut now, so that the backward pass makes this gradient's zeros as late as it can.
+                cut[number] = _of_seeds(x, seeds, inputs.rows)
+        return cut[number]
 
 
 def _of_seeds(x: Tensor, count: int, rows: Array | None) -> Tensor:

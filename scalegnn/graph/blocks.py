@@ -47,6 +47,7 @@ class Block:
     unbiased_mean: bool = False  # and so does a mean
     counted: bool = False  # as in a coarse graph, a weight counts edges, so a mean is weighted too
     targets_repeat: bool = False  # as in separate subgraphs that hold the same node
+    is_reused: bool = False  # as in validation, so that more of what is made of it is worth keeping
     _derived: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     @property

@@ -224,7 +224,10 @@ class Predictor:
         size = count * _KEPT_EDGE_BYTES * sum(block.size.targets + block.size.edges for block in first.blocks)
         if not self._placement.may_keep(space, size):
             return chain([first], samples), count
-        self._samples[key] = [first, *samples]
+        self._samples[key] = [
+            replace(sample, blocks=tuple(replace(block, is_reused=True) for block in sample.blocks))
+            for sample in (first, *samples)
+        ]
         return self._samples[key], count
 
     def _by_batches(

@@ -11,6 +11,8 @@ RELEASE = Path(__file__).parents[1] / "fixtures" / "release-d3e8753"
 RELATIVE, ABSOLUTE = 1e-4, 2e-5
 # These follow what torch and the kernels allocate in a traced step, which depends a little on both.
 TRACED_BYTES, TRACED_RELATIVE = ("activation_bytes", "peak_device_bytes"), 0.02
+# The release prepared the weights of a GAT's input layer twice in a step, and counted both times.
+FLOPS, FLOPS_RELATIVE = ("step_flops", "epoch_flops"), 0.01
 
 VARIES = "(varies)"
 MEASURED = re.compile(r"seconds|per_second|private_bytes|mapped_bytes")
@@ -68,6 +70,8 @@ def _agree(old, new, where):
         return False
     if isinstance(old, int) and where.endswith(TRACED_BYTES):
         return math.isclose(old, new, rel_tol=TRACED_RELATIVE)
+    if isinstance(old, int) and where.endswith(FLOPS):
+        return old * (1 - FLOPS_RELATIVE) <= new <= old
     if isinstance(old, float):
         return math.isclose(old, new, rel_tol=RELATIVE, abs_tol=ABSOLUTE) or (math.isnan(old) and math.isnan(new))
     return old == new
