@@ -14,10 +14,21 @@ from typing import Any
 
 import filelock
 import psutil
+import xxhash
 
 from scalegnn.errors import DataError, StorageError
 
 PathLike = str | os.PathLike[str]
+JsonObject = dict[str, Any]
+
+
+def short_hash(identity: object) -> str:
+    """16 hex digits that change whenever the repr of `identity` does, to name a file by."""
+    return xxhash.xxh3_64_hexdigest(repr(identity).encode())
+
+
+def long_hash(identity: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(identity).encode())
 
 
 @contextmanager
@@ -59,7 +70,7 @@ def atomic_folder(path: Path, *, owned: Callable[[Path], set[str]]) -> Iterator[
         if path.exists():
             path.rename(previous)
         partial.rename(path)
-        _remove(previous)
+        remove(previous)
 
 
 def check_replaceable(path: Path, owned: Callable[[Path], set[str]]) -> None:
@@ -83,11 +94,11 @@ def _staged(path: Path) -> Iterator[Path]:
         for leftover in path.parent.glob(glob.escape(prefix) + "*"):
             pid = leftover.name.removeprefix(prefix)
             if leftover == partial or (pid.isdigit() and not psutil.pid_exists(int(pid))):
-                _remove(leftover)
+                remove(leftover)
         try:
             yield partial
         finally:
-            _remove(partial)
+            remove(partial)
 
 
 def _sync(file: Path) -> None:
@@ -96,7 +107,7 @@ def _sync(file: Path) -> None:
             os.fsync(stream.fileno())
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -117,7 +128,7 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def read_document(path: Path, *, kind: str, version: int) -> dict[str, Any]:
+def read_document(path: Path, *, kind: str, version: int) -> JsonObject:
     """Read a JSON file that declares `"format": kind` and a version no newer than `version`."""
     try:
         content = path.read_bytes()
@@ -126,7 +137,7 @@ def read_document(path: Path, *, kind: str, version: int) -> dict[str, Any]:
     return parse_document(content, str(path), kind=kind, version=version)
 
 
-def parse_document(content: bytes, path: str, *, kind: str, version: int) -> dict[str, Any]:
+def parse_document(content: bytes, path: str, *, kind: str, version: int) -> JsonObject:
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -16,9 +16,8 @@ def is_url(place: object) -> bool:
 def shown(url: str) -> str:
     """`url` without the parts that can hold credentials."""
     if "@" in url and not _NO_LOGIN.fullmatch(url):
-        login = url.rpartition("@")[
-            0
-        ]  # a password may hold any character; so may a query, and then neither end is safe
+        # A password may hold any character. So may a query, and then neither end is safe.
+        login = url.rpartition("@")[0]
         url = url.partition(":")[0] + "://" + ("..." if "?" in login and "=" in login else url.rpartition("@")[2])
     return re.split(r"[?#]", url)[0]
 

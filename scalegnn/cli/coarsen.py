@@ -1,15 +1,15 @@
 """`scalegnn coarsen`."""
 
 from pathlib import Path
-from typing import Any
 
 from scalegnn.cli.output import Destination, Json, Overwrite, Source, check_graph_free, quiet_stdout, report
 from scalegnn.errors import OptionError
+from scalegnn.files import JsonObject
 from scalegnn.options import CoarseningOptions, SourceOptions
 from scalegnn.urls import is_url, shown
 
 
-def coarsening_lines(found: dict[str, Any]) -> dict[str, object]:
+def coarsening_lines(found: JsonObject) -> dict[str, object]:
     from scalegnn.progress import format_bytes
 
     purity = "" if found["label_purity"] is None else f", label purity {found['label_purity']:.1%}"

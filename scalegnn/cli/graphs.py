@@ -1,21 +1,19 @@
 """`scalegnn import` and `scalegnn info`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from scalegnn.cli.coarsen import coarsening_lines
 from scalegnn.cli.output import Destination, Json, Overwrite, Source, check_graph_free, quiet_stdout, report
 from scalegnn.errors import OptionError
+from scalegnn.files import JsonObject
 from scalegnn.options import SourceOptions, TableOptions, changed, flag
 from scalegnn.urls import is_url, shown
 
-if TYPE_CHECKING:
-    from scalegnn.graph.data import GraphData
 
-
-def _lines(summary: dict[str, Any]) -> dict[str, object]:
+def _lines(summary: JsonObject) -> dict[str, object]:
     return {
         "name": summary["name"],
         "nodes": f"{summary['nodes']:,}",
@@ -48,21 +46,6 @@ def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> No
     report(found, [*lines.items(), *(("warning", text) for text in found["warnings"])], as_json=as_json)
 
 
-def _store(
-    graph: "GraphData", to: str, parts: int | None, partitioner: str, loading: SourceOptions, overwrite: bool
-) -> None:
-    if is_url(to):
-        from scalegnn.storage.upload import upload
-
-        upload(
-            graph, to, overwrite=overwrite, parts=parts, partitioner=partitioner, retry_seconds=loading.retry_seconds
-        )
-    elif parts is not None:
-        from scalegnn.partitioning.by_parts import write_by_parts
-
-        write_by_parts(graph, Path(to).expanduser(), parts, partitioner)
-
-
 def import_(
     source: Annotated[
         str | None, typer.Argument(metavar="[SOURCE]", help="A graph, as for `train`; or give --edges.")
@@ -84,13 +67,18 @@ def import_(
     from scalegnn.datasets.own import import_tables
     from scalegnn.datasets.sources import import_graph, is_table, load_data
     from scalegnn.hardware.memory import PeakMemory
+    from scalegnn.partitioning.by_parts import write_by_parts
+    from scalegnn.storage.upload import upload
 
     if parts is None and partitioner != "fast":
         raise OptionError("--partitioner goes with --parts.")
     if (source is None) == (edges is None):
         raise OptionError("Give either a SOURCE or --edges. Quote a pattern, so that the shell leaves it whole.")
     edges = edges or (source if is_table(source) else None)
-    if edges is None and (unused := [*sorted(changed(table).keys() - {"quiet"}), *["nodes"] * bool(nodes)]):
+    unused = sorted(changed(table).keys() - {"quiet"})
+    if nodes:
+        unused.append("nodes")
+    if edges is None and unused:
         raise OptionError(f"{flag(unused[0])} goes with a table of edges, and {source} is not one.")
     folder, read, lines = None if is_url(to) or parts is not None else Path(to).expanduser(), None, []
     with quiet_stdout(), PeakMemory() as peak:
@@ -102,7 +90,11 @@ def import_(
             lines = list(summary_lines(read))
         else:
             graph = import_graph(str(source), folder, loading) if folder else load_data(source, **vars(loading))
-        _store(graph, to, parts, partitioner, loading, overwrite)
+        if is_url(to):
+            patience = loading.retry_seconds
+            upload(graph, to, overwrite=overwrite, parts=parts, partitioner=partitioner, retry_seconds=patience)
+        elif parts is not None:
+            write_by_parts(graph, Path(to).expanduser(), parts, partitioner)
     to, summary = shown(to) if is_url(to) else to, graph.summary()
     document = summary | {"path": to, "peak_private_bytes": peak.private, "import": read}
     report(document, [*lines, *_lines(summary).items(), ("stored in", to)], as_json=as_json)

@@ -6,12 +6,13 @@ al. 2024). Clustering within each class keeps labels pure, and is far cheaper (C
 
 import numpy as np
 
-from scalegnn.coarsening.pooling import EdgeRows, Groups, Merged
+from scalegnn.coarsening.pooling import EdgeRows, Groups
 from scalegnn.graph.arrays import scratch_array
 from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import dense_chunks
 from scalegnn.graph.features import ArrayFeatures
+from scalegnn.graph.topology import Topology
 from scalegnn.kernels import csr, products
 from scalegnn.kernels.bisection import bisect
 from scalegnn.kernels.merging import keep_heaviest
@@ -91,27 +92,27 @@ def _shares(sizes: np.ndarray, count: int) -> np.ndarray:
     return spare + np.arange(len(sizes) + 1)
 
 
-def _heavy(edges: EdgeRows) -> EdgeRows:
-    first = 0
-    for counts, sources, weights in edges:
-        yield keep_heaviest(counts, sources, weights, first, _WEIGHT_KEPT, _MOST_NEIGHBOURS)
-        first += len(counts)
+class _PrunedGroups(Groups):
+    def edges(self, topology: Topology) -> EdgeRows:
+        """Only the heaviest edges of each group."""
+        first = 0
+        for counts, sources, weights in super().edges(topology):
+            yield keep_heaviest(counts, sources, weights, first, _WEIGHT_KEPT, _MOST_NEIGHBOURS)
+            first += len(counts)
 
 
-def alike(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Merged:
+def alike(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Groups:
     pool, labels = _pool(graph.num_nodes, known, count, random), graph.labels
     places = np.full(graph.num_nodes, -1, graph.topology.indices.dtype)
     places[pool] = np.arange(len(pool))
     x = _averaged(graph, pool, _narrow(graph, random), None, int(random.integers(1 << 62)))
     x = _averaged(graph, pool, ArrayFeatures(x), places, int(random.integers(1 << 62)))
-    x /= np.sqrt(np.einsum("ij,ij->i", x, x)).clip(min=1e-20)[
-        :, None
-    ]  # or long rows would only be told from short ones
+    # Without this, long rows would only be told from short ones.
+    x /= np.sqrt(np.einsum("ij,ij->i", x, x)).clip(min=1e-20)[:, None]
     classes, known = np.zeros(len(pool), np.int64), known[places[known] >= 0]
     if labels is not None and labels.has_classes and 0 < len(np.unique(labels.read(known))) <= count:
         classes = _classes(x, places[known], labels.read(known), random)
     starts, order = csr.group(classes, int(classes.max()) + 1)
     mapping = np.full(graph.num_nodes, -1)
     mapping[pool] = bisect(x, order, starts, _shares(np.diff(starts), count))
-    groups = Groups(mapping, count)
-    return Merged(groups, edges=_heavy(groups.edges(graph.topology)))
+    return _PrunedGroups(mapping, count)

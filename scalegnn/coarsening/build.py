@@ -5,17 +5,15 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import xxhash
 
 from scalegnn.coarsening import structural
 from scalegnn.coarsening.alike import alike
 from scalegnn.coarsening.pooling import pooled_labels
 from scalegnn.datasets.sources import load_data
 from scalegnn.errors import DataError, OptionError, ScaleGNNError
-from scalegnn.files import locked, spill_folder
+from scalegnn.files import locked, long_hash, short_hash, spill_folder
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.data import GraphData
@@ -35,7 +33,7 @@ _METHODS = {
 _REVISION = 1
 
 
-def coarsen(graph: Any, ratio: float, *, method: str = "features", seed: int = 0, quiet: bool = False) -> Graph:
+def coarsen(graph: object, ratio: float, *, method: str = "features", seed: int = 0, quiet: bool = False) -> Graph:
     """A graph with `ratio` times the nodes. It is made once, cached and mapped; `.coarsening` ties it to `graph`.
 
     Of the labels, only those of the training split are read. Time is linear in the edges, and private memory in
@@ -62,7 +60,7 @@ def _coarsened(graph: GraphData, chosen: CoarseningOptions, *, quiet: bool) -> G
         known = np.sort(labels.labelled(graph.splits[0]["train"]))
     ids, count = graph.to_ids(np.arange(graph.num_nodes)), max(1, round(chosen.ratio * graph.num_nodes))
     identity = _REVISION, graph.name, graph.fingerprint(), checksums(ids), taught_by(graph), count, chosen
-    with locked(path := spill_folder() / "coarse" / xxhash.xxh3_128_hexdigest(repr(identity).encode())):
+    with locked(path := spill_folder() / "coarse" / long_hash(identity)):
         if (coarse := _cached(path)) is None:
             if not quiet:
                 say(f"Coarsening {graph.num_nodes:,} nodes to {count:,} by the {chosen.method} method, once.")
@@ -85,8 +83,8 @@ def _write(graph: GraphData, known: np.ndarray, count: int, chosen: CoarseningOp
     if graph.num_nodes == 0:
         raise DataError(f"{graph.name} has no nodes.")
     start, random = time.perf_counter(), np.random.default_rng(derive_key(chosen.seed, "coarsening"))
-    merged = _METHODS[chosen.method](graph, known, count, random)
-    groups, labels, splits, purity = merged.groups, None, [], None
+    groups = _METHODS[chosen.method](graph, known, count, random)
+    labels, splits, purity = None, [], None
     counts, distribution = np.zeros(count, np.int64), np.empty((count, 0), np.float32)
     if graph.labels is not None and len(known):
         labels, counts, distribution = pooled_labels(graph.labels, known, groups)
@@ -95,7 +93,7 @@ def _write(graph: GraphData, known: np.ndarray, count: int, chosen: CoarseningOp
             purity = float(np.nan_to_num(distribution).max(1) @ counts / counts.sum())
     kept = graph.features.format  # a mean of sparse rows is less sparse, and one of codes needs finer steps
     with graph_writer(path, f"{graph.name}, coarsened", kept if kept in ("fp16", "bf16") else "fp32") as writer:
-        writer.rows(merged.edges or groups.edges(graph.topology), groups.mapping.dtype, weighted=True)
+        writer.rows(groups.edges(graph.topology), groups.mapping.dtype, weighted=True)
         writer.features(groups.means(graph.features))
         spread = groups.spread(graph.features, random)
         report = {
@@ -123,10 +121,10 @@ def taught_by(graph: GraphData) -> str:
     """A hash of the training split and its labels. Under others, a coarse graph's labels would be wrong, or leak."""
     labels, rows = graph.labels, np.sort(graph.splits[0]["train"]) if graph.splits else np.empty(0, np.int64)
     known = labels and (labels.task, labels.width, labels.class_names, checksums(labels.values[rows]))
-    return xxhash.xxh3_64_hexdigest(repr((checksums(rows), known)).encode())
+    return short_hash((checksums(rows), known))
 
 
-def coarse_graph_for(graph: GraphData, asked: Any, seed: int, *, quiet: bool) -> GraphData:
+def coarse_graph_for(graph: GraphData, asked: object, seed: int, *, quiet: bool) -> GraphData:
     """What the checked option `coarsen` names."""
     if isinstance(asked, str) and (made := re.fullmatch(rf"({'|'.join(_METHODS)}):([\d.e-]+)", asked)):
         return _coarsened(graph, CoarseningOptions(ratio=float(made[2]), method=made[1], seed=seed), quiet=quiet)

@@ -25,10 +25,8 @@ _SHARE = 0.6
 class Jitter:
     def __init__(self, graph: GraphData, seed: int, device: torch.device) -> None:
         assert graph.coarsening is not None
-        spread, sizes = (
-            graph.coarsening.feature_spread,
-            graph.coarsening.sizes[graph.to_ids(np.arange(graph.num_nodes))],
-        )
+        spread = graph.coarsening.feature_spread
+        sizes = graph.coarsening.sizes[graph.to_ids(np.arange(graph.num_nodes))]
         rows = next((rows for rows in _ROWS if rows * len(spread) <= _MOST_VALUES), _ROWS[-1])
         noise = np.random.default_rng(seed).standard_normal((rows, len(spread)), np.float32) * spread * _SHARE
         self.noise = torch.from_numpy(noise).to(device)

@@ -1,7 +1,7 @@
 """From a mapping of nodes to the edges, features and labels of the coarse graph, a chunk at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -36,10 +36,8 @@ class Groups:
         before = offsets_of(costs)[self.starts]
         cuts = np.union1d(np.searchsorted(before, np.arange(most, before[-1], most)), [0, self.count])
         for first, stop in pairwise(cuts):
-            yield (
-                self.starts[first : stop + 1] - self.starts[first],
-                self.members[self.starts[first] : self.starts[stop]],
-            )
+            starts = self.starts[first : stop + 1]
+            yield starts - starts[0], self.members[starts[0] : starts[-1]]
 
     def edges(self, topology: Topology) -> EdgeRows:
         """Weights add up, and the edges inside a group become its self-loop."""
@@ -49,49 +47,39 @@ class Groups:
             )
 
     def means(self, features: FeatureSource) -> Iterator[np.ndarray]:
-        width, in_place = features.shape[1], isinstance(features, ArrayFeatures)
+        width = features.shape[1]
         for starts, members in self._in_turn(np.full(len(self.members), max(1, width)), _VALUES_AT_ONCE):
             shares = np.repeat(1 / np.diff(starts).clip(min=1), np.diff(starts)).astype(np.float32)
-            rows = features if isinstance(features, ArrayFeatures) else ArrayFeatures(features.read(members))
+            if isinstance(features, ArrayFeatures):
+                rows = features
+            else:
+                rows, members = ArrayFeatures(features.read(members)), np.arange(len(members))
             out = np.empty((len(starts) - 1, width), np.float32)
-            products.spmm(
-                starts, members if in_place else np.arange(len(members)), shares, rows.array, out, rows.affine
-            )
+            products.spmm(starts, members, shares, rows.array, out, rows.affine)
             yield out
 
     def spread(self, features: FeatureSource, random: np.random.Generator) -> np.ndarray:
         """Each column's standard deviation inside a group, from random pairs of members."""
         sizes = self.sizes.repeat(self.sizes)
         places = np.flatnonzero(sizes > 1)
-        places = np.sort(
-            random.choice(places, min(len(places), 16 + _VALUES_AT_ONCE // 8 // max(1, features.shape[1])), False)
-        )
+        most = 16 + _VALUES_AT_ONCE // 8 // max(1, features.shape[1])
+        places = np.sort(random.choice(places, min(len(places), most), replace=False))
         firsts = self.starts[self.mapping[self.members[places]]]
         others = firsts + (places - firsts + random.integers(1, sizes[places])) % sizes[places]
         gaps = features.read(self.members[places]).astype(np.float64) - features.read(self.members[others])
         return np.sqrt((gaps**2).sum(0) / max(1, 2 * len(places))).astype(np.float32)
 
 
-@dataclass(frozen=True, eq=False)
-class Merged:
-    """What a method decides. By default, all edges are contracted."""
-
-    groups: Groups
-    edges: EdgeRows | None = None
-
-
 def pooled_labels(labels: Labels, known: np.ndarray, groups: Groups) -> tuple[Labels, np.ndarray, np.ndarray]:
     """From the labels of `known` alone: each group's most likely ones, how many there are, and their mean."""
     known = known[take(groups.mapping, known) >= 0]
     owners, y, shape = groups.mapping[known].astype(np.int64), labels.read(known), (groups.count, labels.width)
-    counts, sums = (
-        np.bincount(owners, minlength=groups.count),
-        np.zeros(shape, np.float32 if labels.has_classes else float),
-    )
-    seen = counts[:, None] if labels.has_classes else np.zeros(shape, np.int32)
+    counts = np.bincount(owners, minlength=groups.count)
     if labels.has_classes:
+        sums, seen = np.zeros(shape, np.float32), counts[:, None]
         np.add.at(sums, (owners, y), 1)
     else:
+        sums, seen = np.zeros(shape), np.zeros(shape, np.int32)
         np.add.at(sums, owners, np.nan_to_num(y))
         np.add.at(seen, owners, ~np.isnan(y))
     mean = np.divide(sums, seen, out=np.full(shape, np.nan, np.float32), where=seen > 0, casting="unsafe")

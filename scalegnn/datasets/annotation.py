@@ -4,7 +4,6 @@ import numbers
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -60,5 +59,5 @@ def keeps_split(options: SourceOptions) -> bool:
     return options.split is None or is_index(options.split)
 
 
-def is_index(split: Any) -> bool:
+def is_index(split: object) -> bool:
     return isinstance(split, numbers.Integral) or (isinstance(split, str) and split.removeprefix("-").isdecimal())

@@ -10,9 +10,9 @@ from typing import Any
 import xxhash
 
 from scalegnn.errors import OptionError
-from scalegnn.files import PathLike, locked, spill_folder
+from scalegnn.files import JsonObject, PathLike, locked, spill_folder
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.stored import graph_writer, open_stored
+from scalegnn.graph.stored import graph_writer
 from scalegnn.options import SourceOptions, TableOptions, documented, fields, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph
@@ -22,8 +22,8 @@ _LOADING = ("split", "directed", "task", "feature_format")
 
 
 def import_tables(
-    edges: Any, nodes: Any, options: TableOptions, loading: SourceOptions, to: Path | None
-) -> tuple[GraphData, dict[str, Any]]:
+    edges: object, nodes: object, options: TableOptions, loading: SourceOptions, to: Path | None
+) -> tuple[GraphData, JsonObject]:
     """The graph, and the summary of its import. Without `to` it is kept in the cache, under a hash of its content."""
     from scalegnn.datasets.tables.importing import Import
 
@@ -36,12 +36,10 @@ def import_tables(
             key = xxhash.xxh3_128_hexdigest((path / "manifest.json").read_bytes())
             with locked(kept := spill_folder() / "graphs" / f"tables-{key}"):
                 path = kept if kept.exists() else Path(shutil.move(path, kept))
-    graph = GraphData.from_stored(open_stored(path))
-    graph.origin = {"source": str(path.resolve())}
-    return graph, job.summary
+    return GraphData.open(path), job.summary
 
 
-def from_tables(edges: Any, nodes: Any = None, *, to: PathLike | None = None, **options: Any) -> Graph:
+def from_tables(edges: object, nodes: object = None, *, to: PathLike | None = None, **options: Any) -> Graph:
     """A graph from a table of edges, and perhaps one of nodes. It is streamed to disk, and mapped.
 
     Private memory is about 60 bytes a node and the text of the ids, whatever the number of edges.
@@ -59,14 +57,14 @@ def from_tables(edges: Any, nodes: Any = None, *, to: PathLike | None = None, **
     if unused := options.keys() & {field.name for field in fields(SourceOptions)}:
         raise OptionError(f"`{unused.pop()}` is for `scalegnn.load`, and not for tables.")
     chosen = from_keywords(TableOptions, options)
-    data, summary = import_tables(
-        edges, nodes, chosen, loading, None if to is None or is_url(to) else Path(to).expanduser()
-    )
+    folder = None if to is None or is_url(to) else Path(to).expanduser()
+    data, summary = import_tables(edges, nodes, chosen, loading, folder)
     graph = Graph(data)
     if is_url(to):
         graph.save(str(to))
-    for title, text in () if chosen.quiet else summary_lines(summary):
-        say(f"{title}: {text}")
+    if not chosen.quiet:
+        for title, text in summary_lines(summary):
+            say(f"{title}: {text}")
     return graph
 
 

@@ -1,7 +1,5 @@
 """PyG `Data` objects and datasets."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch_geometric.data import Data, Dataset, HeteroData
@@ -17,18 +15,18 @@ from scalegnn.graph.splits import find_splits
 from scalegnn.progress import warn
 
 
-def _edges(data: Data) -> tuple[np.ndarray, Any]:
+def _edges(data: Data) -> tuple[np.ndarray, np.ndarray | None]:
     if data.edge_index is not None:
-        return as_array(data.edge_index), data.edge_weight
+        return as_array(data.edge_index), None if data.edge_weight is None else as_array(data.edge_weight)
     if "adj_t" not in data:
         raise DataError("The Data has no edge_index or adj_t. For a graph with no edges, use shape [2, 0].")
     dense = getattr(data.adj_t, "layout", None) == torch.strided
     (targets, sources), values = to_edge_index(data.adj_t.to_sparse() if dense else data.adj_t)
-    weights = None if values is None or bool((values == 1).all()) else values
+    weights = None if values is None or bool((values == 1).all()) else as_array(values)
     return np.stack([as_array(sources), as_array(targets)]), weights
 
 
-def _features(x: Any, where: str) -> FeatureSource:
+def _features(x: object, where: str) -> FeatureSource:
     if hasattr(x, "to_torch_sparse_coo_tensor"):  # torch-sparse's
         x = x.to_torch_sparse_coo_tensor()
     if isinstance(x, torch.Tensor) and x.layout != torch.strided and x.sparse_dim() == x.dim() == 2:
@@ -36,12 +34,14 @@ def _features(x: Any, where: str) -> FeatureSource:
         (rows, columns), values = as_array(x.indices()), as_array(x.values())
         return checked_sparse(np.searchsorted(rows, np.arange(len(x) + 1)), columns, values, x.shape[1], where)
     if hasattr(x, "tocsr"):  # SciPy's
-        x = x.tocsr()
-        return checked_sparse(x.indptr, x.indices, x.data, x.shape[1], where)
+        matrix = x.tocsr()
+        return checked_sparse(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1], where)
     return ArrayFeatures(checked_rows(as_array(x), where))
 
 
-def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction: Direction = "keep") -> GraphData:
+def from_pyg(
+    source: Data | Dataset, *, task: str | None, own_split: bool = True, direction: Direction = "keep"
+) -> GraphData:
     """The graph of a `Data`, or of a dataset that holds one. Float32 features are shared, not copied."""
     name, data = type(source).__name__, source
     if isinstance(source, Dataset):
@@ -58,7 +58,6 @@ def from_pyg(source: Any, *, task: str | None, own_split: bool = True, direction
         warn("The Data's edge_attr is left out. To train with one number an edge, put it in edge_weight.")
     num_nodes = int(data.num_nodes or 0)
     x = _features(torch.empty(num_nodes, 0) if data.x is None else data.x, f"{name}.x")
-    weights = None if weights is None else as_array(weights)
     # OGB's datasets keep their split beside the Data.
     split = source.get_idx_split() if hasattr(source, "get_idx_split") else data.to_dict()
     return GraphData.of(

@@ -3,7 +3,6 @@
 import pickle
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from scalegnn.errors import DataError, ScaleGNNError, StorageError
 from scalegnn.files import spill_folder
@@ -39,10 +38,10 @@ def _letters(name: str) -> str:
 
 def canonical(name: str) -> str | None:
     """Case and punctuation do not count, and PyG's class may come first, as in Planetoid/Cora."""
-    return next(
-        (ours for ours, theirs in NAMES.items() if _letters(name) in map(_letters, (ours, "".join(theirs)))),
-        None,
-    )
+    for ours, theirs in NAMES.items():
+        if _letters(name) in (_letters(ours), _letters("".join(theirs))):
+            return ours
+    return None
 
 
 def planetoid_in(folder: Path) -> str | None:
@@ -52,13 +51,13 @@ def planetoid_in(folder: Path) -> str | None:
     return name if is_ours and (folder / "raw" / f"ind.{name}.graph").is_file() else None
 
 
-class _Inert(dict[Any, Any]):
+class _Inert(dict[object, object]):
     """Stands in for every class while a pickle is screened."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
@@ -86,14 +85,11 @@ def read_named(name: str, root: Path, *, directed: bool) -> GraphData:
     from scalegnn.datasets.pyg import from_pyg
 
     kind, *arguments = NAMES[name]
-    original: Any = getattr(torch_geometric.datasets, kind)
+    original = getattr(torch_geometric.datasets, kind)
     with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
 
-        class Named(original):
+        class Named(original):  # type: ignore[misc, valid-type]
             processed_dir = scratch  # PyG's processed files are pickles: never read one that is already there
-
-            def download(self) -> None:
-                super().download()
 
             def process(self) -> None:
                 if kind == "Planetoid":

@@ -1,16 +1,15 @@
 """A newer graph's features, as the graph that a model trained on had them."""
 
-from typing import Any
-
 import numpy as np
 
 from scalegnn.errors import DataError
+from scalegnn.files import JsonObject
 from scalegnn.graph.arrays import checksums, scratch_array
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
 
 
-def encoded_like(graph: GraphData, wanted: dict[str, Any] | None, where: object) -> GraphData:
+def encoded_like(graph: GraphData, wanted: JsonObject | None, where: object) -> GraphData:
     """Each import scales by its own training nodes and lists its own categories, which a model cannot know."""
     if wanted is None or graph.encoding == wanted:
         return graph
@@ -27,9 +26,8 @@ def encoded_like(graph: GraphData, wanted: dict[str, Any] | None, where: object)
             f"{where} trained on features made from tables, and those of {graph.name} were not. Import its tables."
         )
     else:
-        chunks = encoders.translated(
-            graph.features, encoders.read_encoders(graph.encoding, graph.name), theirs, graph.name
-        )
+        ours = encoders.read_encoders(graph.encoding, graph.name)
+        chunks = encoders.translated(graph.features, ours, theirs, graph.name)
     width, done = sum(one.width for one in theirs), 0
     rows = scratch_array(graph.num_nodes * width, np.float32).reshape(-1, width)
     for chunk in chunks:

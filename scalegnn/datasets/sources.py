@@ -8,25 +8,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
-import xxhash
 
 from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
 from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_split
 from scalegnn.datasets.download import download
 from scalegnn.datasets.own import from_tables
 from scalegnn.errors import DataError, OptionError
-from scalegnn.files import cache_folder, locked
+from scalegnn.files import JsonObject, cache_folder, locked, short_hash
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import converted
-from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer, open_stored
+from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer
 from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph, data_of
 from scalegnn.ranks import local_size
+from scalegnn.storage.remote import load_remote
 from scalegnn.urls import is_url, named, shown
 
 # PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
@@ -44,7 +43,7 @@ class _Import:
     feature_format: str | None = None  # None: as the source has them
 
 
-def load(source: Any, **options: Any) -> Graph:
+def load(source: object, **options: object) -> Graph:
     """Open a graph. Downloads, OGB files and synthetic graphs are converted once, cached, and then mapped.
 
     Args:
@@ -61,7 +60,7 @@ def load(source: Any, **options: Any) -> Graph:
 load.__doc__ = (load.__doc__ or "") + documented(SourceOptions)
 
 
-def load_data(source: Any, **options: Any) -> GraphData:
+def load_data(source: object, **options: object) -> GraphData:
     """`load` for the other packages. It also takes a GraphData."""
     if isinstance(source, Graph):
         source = data_of(source)
@@ -91,10 +90,9 @@ def _within_cache(graph: GraphData, options: SourceOptions) -> GraphData:
     """A local graph that is larger than `cache_size` is streamed like a remote one, from a copy by partition."""
     if graph.traffic is not None or graph.nbytes <= (options.cache_size or graph.nbytes):
         return graph
-    from scalegnn.storage.remote import load_remote
     from scalegnn.storage.upload import parts_for_streaming, stored_copy
 
-    if graph.stored and graph.layout and graph.contents() == GraphData.from_stored(graph.stored).contents():
+    if graph.stored and graph.layout and graph.is_as_stored():
         return load_remote(str(Path(graph.stored.path).resolve()), options)
     return load_remote(str(stored_copy(graph, None if graph.layout else parts_for_streaming(graph))), options)
 
@@ -107,19 +105,14 @@ def import_graph(source: str, destination: Path, options: SourceOptions) -> Grap
             annotations = found.write(writer)
             writer.finish(*annotate(annotations, writer.num_nodes, found.name, options))
     else:
-        load_data(found if isinstance(found, GraphData) else _cached(found), **dataclasses.asdict(options)).save(
-            destination
-        )
-    return GraphData.from_stored(open_stored(destination))
-
-
-def _digest(identity: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(identity).encode())
+        graph = found if isinstance(found, GraphData) else _cached(found)
+        load_data(graph, **dataclasses.asdict(options)).save(destination)
+    return GraphData.open(destination)
 
 
 def _cache_path(job: _Import) -> Path:
     label = "".join(letter if letter.isalnum() or letter == "." else "-" for letter in job.name[:60])
-    return cache_folder() / "graphs" / f"{label}-{_digest((VERSION, job.identity, job.feature_format))}"
+    return cache_folder() / "graphs" / f"{label}-{short_hash((VERSION, job.identity, job.feature_format))}"
 
 
 def _cached(job: _Import) -> GraphData:
@@ -130,10 +123,10 @@ def _cached(job: _Import) -> GraphData:
                 say(f"Preparing {job.name}, once, in {path}")
                 with graph_writer(path, job.name, job.feature_format) as writer:
                     writer.finish(*job.write(writer))
-    return GraphData.from_stored(open_stored(path))
+    return GraphData.open(path)
 
 
-def _resolve(source: Any, options: SourceOptions) -> GraphData | _Import:
+def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
     found, format = _find(source, options), options.feature_format
     if isinstance(found, _Import):
         return dataclasses.replace(found, feature_format=format)
@@ -145,15 +138,11 @@ def _resolve(source: Any, options: SourceOptions) -> GraphData | _Import:
     return _Import(found.name, found.contents(), found.write, format)
 
 
-def _find(source: Any, options: SourceOptions) -> GraphData | _Import:
+def _find(source: object, options: SourceOptions) -> GraphData | _Import:
     if isinstance(source, GraphData):
         return source
-    if hasattr(source, "tocoo") or type(source).__module__.partition(".")[0] in (
-        "networkx",
-        "pandas",
-        "polars",
-        "pyarrow",
-    ):
+    library = type(source).__module__.partition(".")[0]
+    if hasattr(source, "tocoo") or library in ("networkx", "pandas", "polars", "pyarrow"):
         return data_of(from_tables(source, directed=options.directed))
     if not isinstance(source, str | os.PathLike):
         from scalegnn.datasets.pyg import from_pyg
@@ -171,8 +160,6 @@ def _find(source: Any, options: SourceOptions) -> GraphData | _Import:
     if _is_download(text):
         return _from_path(_fetch(text), options)
     if is_url(text):
-        from scalegnn.storage.remote import load_remote
-
         return load_remote(text.removesuffix(f"/{MANIFEST}"), options)
     if is_table(text):
         return _from_table(text, options)
@@ -221,7 +208,7 @@ def _fetch(url: str) -> Path:
     name = PurePosixPath(parts.path).name
     if parts.scheme not in ("http", "https") or parts.username:
         raise DataError(f"Cannot load {shown(url)}: a .npz or .zip file needs an http(s) URL with no login.")
-    path = cache_folder() / "downloads" / _digest(url) / name
+    path = cache_folder() / "downloads" / short_hash(url) / name
     download(url, path)
     return path
 
@@ -234,10 +221,8 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
             say(f"{path} keeps its edges as they were stored; `directed` applies when a graph is imported.")
         with suppress(OSError):
             if b'"piece_chunks"' in (path / MANIFEST).read_bytes():  # copied down from an object store
-                from scalegnn.storage.remote import load_remote
-
                 return load_remote(str(path.resolve()), options)
-        return GraphData.from_stored(open_stored(path))
+        return GraphData.open(path)
 
     # The readers need SciPy and Arrow, which a stored graph should not wait for.
     from scalegnn.datasets import npz, ogb
@@ -247,20 +232,15 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
         read = partial(npz.read_npz, path, **settings)  # type: ignore[arg-type]
         if local_size() == 1:
             return read()
-
-        def write(writer: GraphWriter) -> Annotations:  # so that the ranks of a host map one copy
-            return read().write(writer)
-
-        return _Import(path.name, (_stamps([path]), settings), write)
+        # Stored first, so that the ranks of a host map one copy.
+        return _Import(path.name, (_stamps([path]), settings), lambda writer: read().write(writer))
     if path.is_file() and path.suffix.lower() == ".zip":
-        files: Iterable[Path] = [path]
+        files = [path]
     elif path.is_dir() and (folder := ogb.find_folder(path)):
         if name := pyg_catalogue.planetoid_in(folder):
             return _from_pyg_name(name, dataclasses.replace(options, root=folder.resolve().parent))
-        files = [
-            *folder.glob("RELEASE_v*"),
-            *(file for part in ogb.PARTS for file in (folder / part).rglob("*")),
-        ]
+        files = list(folder.glob("RELEASE_v*"))
+        files += [file for part in ogb.PARTS for file in (folder / part).rglob("*")]
     elif path.suffix.lower() in (".pt", ".pth", ".pkl", ".pickle"):
         raise DataError(
             f"{path} is a pickle, which can run code when read. If you trust it, load it in Python and pass "
@@ -271,10 +251,8 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
             f"{path} is not a stored graph (a folder with {MANIFEST}), an OGB folder (with raw/ in it), an OGB "
             "zip, a .npz file or a table of edges. For a table with another ending, use `import --edges`."
         )
-    identity = _stamps(files), options.directed, options.task
-    return _Import(
-        path.resolve().name, identity, partial(ogb.write_ogb, path=path, directed=options.directed, task=options.task)
-    )
+    write = partial(ogb.write_ogb, path=path, directed=options.directed, task=options.task)
+    return _Import(path.resolve().name, (_stamps(files), options.directed, options.task), write)
 
 
 def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
@@ -315,12 +293,12 @@ def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
     return _Import(name, (options.root and root, options.directed), write)
 
 
-def _origin(source: Any, options: SourceOptions) -> dict[str, Any] | None:
+def _origin(source: object, options: SourceOptions) -> JsonObject | None:
     """Arguments that load the same graph from any working folder, if JSON can hold them."""
     if not isinstance(source, str | os.PathLike):
         return None
 
-    def absolute(path: Any) -> str | None:
+    def absolute(path: object) -> str | None:
         return str(Path(path).expanduser().resolve()) if isinstance(path, str | os.PathLike) else None
 
     text, caches = os.fspath(source), options.cache_dir or options.cache_size

@@ -11,7 +11,6 @@ RandomState is used because NumPy guarantees its stream.
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -67,7 +66,9 @@ class _Stubs:
         self.starts = offsets_of(np.bincount(groups, counts).astype(np.int64))
         self._groups = groups
 
-    def between(self, low: Any, high: Any, count: int, random: np.random.RandomState) -> np.ndarray:
+    def between(
+        self, low: int | np.ndarray, high: int | np.ndarray, count: int, random: np.random.RandomState
+    ) -> np.ndarray:
         return self.nodes[low + (random.random_sample(count) * (high - low)).astype(np.int64)].astype(np.int64)
 
     def beside(self, nodes: np.ndarray, random: np.random.RandomState) -> np.ndarray:

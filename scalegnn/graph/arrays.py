@@ -8,10 +8,11 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict
 
 import numpy as np
 import xxhash
+from numpy.typing import DTypeLike
 
 from scalegnn.errors import DataError, StorageError
 from scalegnn.files import spill_folder, writing
@@ -19,6 +20,18 @@ from scalegnn.files import spill_folder, writing
 # Object stores reach their full rate from about this much a request, and a read wastes up to one at each end.
 _CHUNK_BYTES = 1 << 20
 _LEAST_SCRATCH_BYTES = 256 << 20
+
+
+class Entry(TypedDict, total=False):
+    """What a manifest says of one array."""
+
+    file: str
+    dtype: str
+    shape: list[int]
+    chunk_rows: int
+    xxh3_64: list[str]  # the checksum of each chunk
+    piece_chunks: int  # in an object store, a large array is cut into files of so many chunks
+    by_row: bool  # in Redis, each row of features has a key
 
 
 def _chunk_rows(dtype: np.dtype, row_shape: tuple[int, ...]) -> int:
@@ -34,7 +47,7 @@ def checksums(array: np.ndarray, chunk_rows: int | None = None) -> list[str]:
 class ArrayWriter:
     """Appends rows to a file. Plain writes, unlike a mapping, report a full disk as an error."""
 
-    def __init__(self, path: Path, dtype: np.dtype | type, row_shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
         self._path, self._dtype, self._row_shape = path, np.dtype(dtype).newbyteorder("<"), row_shape
         self._chunk_rows = _chunk_rows(self._dtype, row_shape)
         self._hashes: list[xxhash.xxh3_64] = []
@@ -53,34 +66,30 @@ class ArrayWriter:
                 file.write(part.reshape(-1).data)
                 self.rows += len(part)
 
-    def entry(self) -> dict[str, Any]:
-        """What the manifest says of this array."""
-        return _entry(
-            self._path.name, self._dtype, (self.rows, *self._row_shape), [h.hexdigest() for h in self._hashes]
-        )
+    def entry(self) -> Entry:
+        sums = [one.hexdigest() for one in self._hashes]
+        return _entry(self._path.name, self._dtype, (self.rows, *self._row_shape), sums)
 
 
-def _entry(file: str, dtype: np.dtype, shape: tuple[int, ...], sums: list[str]) -> dict[str, Any]:
+def _entry(file: str, dtype: np.dtype, shape: tuple[int, ...], sums: list[str]) -> Entry:
     chunk_rows = _chunk_rows(dtype, shape[1:])
     return {"file": file, "dtype": dtype.name, "shape": list(shape), "chunk_rows": chunk_rows, "xxh3_64": sums}
 
 
-def describe_array(file: str, array: np.ndarray) -> dict[str, Any]:
+def describe_array(file: str, array: np.ndarray) -> Entry:
     return _entry(file, array.dtype, array.shape, checksums(array))
 
 
-def map_for_writing(file: IO[bytes], shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+def map_for_writing(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
     """An empty file as an array. The mapping outlives the file object."""
     size = np.dtype(dtype).itemsize * math.prod(shape)
     if hasattr(os, "posix_fallocate"):  # else a full disk would show only as SIGBUS, in mid-write
         os.posix_fallocate(file.fileno(), 0, size)
     file.truncate(size)
-    data = mmap.mmap(file.fileno(), size)
-    advise_huge_pages(data)
-    return np.frombuffer(data, dtype).reshape(shape)
+    return np.frombuffer(_map(file, mmap.ACCESS_WRITE), dtype).reshape(shape)
 
 
-def scratch_array(count: int, dtype: Any) -> np.ndarray:
+def scratch_array(count: int, dtype: DTypeLike) -> np.ndarray:
     """Uninitialised. A large one lies in an unnamed file, and so takes no private memory."""
     if count * np.dtype(dtype).itemsize < _LEAST_SCRATCH_BYTES:
         return np.empty(count, dtype)
@@ -105,24 +114,22 @@ class MappedArray:
                 )
 
 
-def check_entry(entry: dict[str, Any], dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+def check_entry(entry: Entry, dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> None:
     """A malformed entry raises KeyError, TypeError or ValueError, for the manifest's reader to report."""
-    shape, chunk_rows = tuple(entry["shape"]), entry["chunk_rows"]
+    shape, chunk_rows = entry["shape"], entry["chunk_rows"]
+    counts = [*shape, chunk_rows - 1, entry.get("piece_chunks", 1) - 1]
     if (
         not re.fullmatch(r"\w[\w.-]*", entry["file"])
         or entry["dtype"] not in dtypes
         or len(shape) not in ranks
-        or not all(
-            type(size) is int and size >= 0 for size in (*shape, chunk_rows - 1, entry.get("piece_chunks", 1) - 1)
-        )
+        or not all(type(count) is int and count >= 0 for count in counts)
         or len(entry["xxh3_64"]) != -(-shape[0] // chunk_rows)
     ):
         raise ValueError(f"the entry for {entry['file']!r} is invalid")
 
 
-def map_array(folder: Path, entry: dict[str, Any], dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> MappedArray:
-    """Map the array that a manifest entry describes, read-only, without reading it."""
-    check_entry(entry, dtypes, ranks)
+def map_array(folder: Path, entry: Entry) -> MappedArray:
+    """Map the array that a checked entry describes, read-only, without reading it."""
     path, shape, chunk_rows = folder / entry["file"], tuple(entry["shape"]), entry["chunk_rows"]
     dtype = np.dtype(entry["dtype"]).newbyteorder("<")
     size = math.prod(shape) * dtype.itemsize
@@ -130,14 +137,14 @@ def map_array(folder: Path, entry: dict[str, Any], dtypes: tuple[str, ...], rank
         if (found := path.stat().st_size) != size:
             raise DataError(f"{path} has {found} bytes, and should have {size}. Import or copy the graph again.")
         with open(path, "rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+            data = _map(file, mmap.ACCESS_READ) if size else b""
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}. Import or copy the graph again.") from error
-    advise_huge_pages(data)
     return MappedArray(path, np.frombuffer(data, dtype).reshape(shape), chunk_rows, list(entry["xxh3_64"]))
 
 
-def advise_huge_pages(data: Any) -> None:
-    """Rows are read at random, and with small pages nearly every one misses the TLB."""
-    with suppress(AttributeError, OSError):
+def _map(file: IO[bytes], access: int) -> mmap.mmap:
+    data = mmap.mmap(file.fileno(), 0, access=access)
+    with suppress(AttributeError, OSError):  # rows are read at random, and with small pages most would miss the TLB
         data.madvise(mmap.MADV_HUGEPAGE)
+    return data

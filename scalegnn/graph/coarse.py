@@ -1,11 +1,12 @@
 """What ties a coarse graph to its original."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from scalegnn.errors import DataError
+from scalegnn.files import JsonObject
 from scalegnn.graph.ids import as_array
 
 if TYPE_CHECKING:
@@ -39,9 +40,9 @@ class Coarsening:
     label_counts: np.ndarray = field(repr=False)
     label_distribution: np.ndarray = field(repr=False)
     feature_spread: np.ndarray = field(repr=False)
-    report: dict[str, Any]
+    report: JsonObject
 
-    def lift(self, values: Any, *, fill: float = float("nan")) -> "torch.Tensor":
+    def lift(self, values: object, *, fill: float = float("nan")) -> "torch.Tensor":
         """A row for each original node, from one for each coarse node, such as logits or embeddings.
 
         Nodes that were left out get `fill`; for whole numbers that is -1 by default.
@@ -52,11 +53,10 @@ class Coarsening:
             raise DataError(
                 f"`lift` takes a row for each of the {len(self.sizes)} coarse nodes, not {list(rows.shape)}."
             )
-        self._check("The coarse graph")
-        out = rows[self.mapping]
-        out[self.mapping < 0] = fill if fill == fill or rows.dtype.kind == "f" else -(rows.dtype.kind == "i")
-        return torch.from_numpy(out)
-
-    def _check(self, where: str) -> None:
         if not -1 <= self.mapping.min(initial=0) <= self.mapping.max(initial=0) < len(self.sizes):
-            raise DataError(f"{where} maps a node to none of its {len(self.sizes)}.")
+            raise DataError(f"The coarse graph maps a node to none of its {len(self.sizes)}.")
+        if np.isnan(fill) and rows.dtype.kind != "f":
+            fill = -1 if rows.dtype.kind == "i" else 0
+        out = rows[self.mapping]
+        out[self.mapping < 0] = fill
+        return torch.from_numpy(out)

@@ -1,14 +1,14 @@
 """A graph as the other packages see it: sets of nodes, and sets of edges between them. Users get `sg.Graph`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
-import xxhash
 
 from scalegnn.errors import BudgetError, DataError
+from scalegnn.files import JsonObject, long_hash
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.features import FeatureSource
@@ -16,37 +16,11 @@ from scalegnn.graph.ids import as_array, select_nodes
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
+from scalegnn.graph.sets import EDGES, NODES, EdgeSet, NodeSet
 from scalegnn.graph.splits import PARTS, Split
-from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer
+from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer, open_stored
 from scalegnn.graph.topology import Topology
 from scalegnn.graph.traffic import Traffic
-
-# What a graph with one type of node and one type of edge calls its sets, as its manifest does.
-NODES, EDGES = "nodes", "edges"
-
-
-@dataclass(frozen=True, eq=False)
-class NodeSet:
-    """The nodes of one type. Features, labels and splits count in rows; names and the coarsening count in ids."""
-
-    features: FeatureSource
-    labels: Labels | None = None
-    splits: list[Split] = field(default_factory=list)  # the first is the one in use
-    names: NodeNames | None = None  # what the user's tables call each node
-    encoding: dict[str, Any] | None = None  # how those tables' columns became the features
-    coarsening: Coarsening | None = None
-    # For a coarse graph: its original's "fingerprint", the hash of what that "taught", and any "origin".
-    coarsened_from: dict[str, Any] = field(default_factory=dict)
-    feature_checksums: list[str] | None = None  # of features that are not at hand, or are not the stored ones
-
-
-@dataclass(frozen=True, eq=False)
-class EdgeSet:
-    """The edges of one type, from the node set named `source` to the one named `target`."""
-
-    source: str
-    target: str
-    topology: Topology
 
 
 @dataclass(eq=False, repr=False)
@@ -60,7 +34,7 @@ class GraphData:
     name: str
     node_sets: dict[str, NodeSet]
     edge_sets: dict[str, EdgeSet]
-    origin: dict[str, Any] | None = None  # the arguments of `load` that give this graph again
+    origin: JsonObject | None = None  # the arguments of `load` that give this graph again
     stored: StoredGraph | None = None
     traffic: Traffic | None = None  # what was fetched, if the graph lies elsewhere
     original: "GraphData | None" = None  # what a coarse graph was made from, once that is at hand
@@ -81,17 +55,15 @@ class GraphData:
 
     @classmethod
     def from_stored(cls, stored: StoredGraph) -> "GraphData":
-        nodes = NodeSet(
-            stored.features,
-            stored.labels,
-            stored.splits,
-            stored.names,
-            stored.encoding,
-            stored.coarsening,
-            stored.coarsened_from,
-        )
         edges = EdgeSet(NODES, NODES, stored.topology)
-        return cls(stored.name, {NODES: nodes}, {EDGES: edges}, stored=stored, traffic=stored.traffic)
+        return cls(stored.name, {NODES: stored.nodes}, {EDGES: edges}, stored=stored, traffic=stored.traffic)
+
+    @classmethod
+    def open(cls, folder: Path) -> "GraphData":
+        """Map the graph that is stored in `folder`. Its origin is that folder."""
+        graph = cls.from_stored(open_stored(folder))
+        graph.origin = {"source": str(folder.resolve())}
+        return graph
 
     def with_nodes(self, **changes: object) -> "GraphData":
         """A copy in which some fields of the node set are replaced. It shares all other arrays."""
@@ -101,7 +73,7 @@ class GraphData:
         """A stored graph goes to another process as its path and what differs from it, and is mapped there."""
         if self.stored is None:
             return super().__reduce_ex__(protocol)
-        as_stored = vars(GraphData.from_stored(self.stored).nodes)
+        as_stored = vars(self.stored.nodes)
         changes = {name: value for name, value in vars(self.nodes).items() if value is not as_stored[name]}
         return _reopened, (self.stored.opener(), changes), {"origin": self.origin, "original": self.original}
 
@@ -130,7 +102,7 @@ class GraphData:
         return self.nodes.names
 
     @property
-    def encoding(self) -> dict[str, Any] | None:
+    def encoding(self) -> JsonObject | None:
         return self.nodes.encoding
 
     @property
@@ -194,7 +166,7 @@ class GraphData:
     def to_rows(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.layout is None else self.layout.rows[ids]
 
-    def index_of(self, names: Any) -> np.ndarray:
+    def index_of(self, names: object) -> np.ndarray:
         """The int64 id of each node that the user's tables call by one of `names`."""
         if self.names is None:
             return select_nodes(names, self.num_nodes, "index_of")
@@ -202,7 +174,7 @@ class GraphData:
 
         if hasattr(names, "tolist"):
             names = names.tolist()
-        if isinstance(names, str | int):
+        if isinstance(names, str) or not isinstance(names, Iterable):
             names = [names]
         texts = [str(name) for name in names]
         ids = self.names.find(pa.array(texts, pa.string()))
@@ -228,7 +200,7 @@ class GraphData:
                 sums.append(self.stored.files[name].checksums)
             else:
                 sums.append(checksums(array))
-        return xxhash.xxh3_128_hexdigest(repr((self.features.shape, sums)).encode())
+        return long_hash((self.features.shape, sums))
 
     def contents(self) -> object:
         """Equal for graphs that would be stored alike."""
@@ -243,7 +215,11 @@ class GraphData:
         described = labels and (labels.task, labels.width, labels.class_names), self.nodes.coarsened_from or None
         return self.fingerprint(), described, self.encoding, list(map(checksums, arrays))
 
-    def summary(self) -> dict[str, Any]:
+    def is_as_stored(self) -> bool:
+        """False if it is in memory, or if another task, split or encoding has replaced the stored one."""
+        return self.stored is not None and self.contents() == GraphData.from_stored(self.stored).contents()
+
+    def summary(self) -> JsonObject:
         summary = {
             "name": self.name,
             "nodes": self.num_nodes,
@@ -270,15 +246,8 @@ class GraphData:
         if self.layout is not None:
             writer.layout(self.layout)
         writer.copy_features(self.features)
-        self.write_extras(writer)
+        writer.extras(self.nodes)
         return self.labels, self.splits
-
-    def write_extras(self, writer: GraphWriter) -> None:
-        """Write what counts in ids, and so is the same in any order of rows."""
-        if self.coarsening is not None:
-            writer.coarsening(self.coarsening, self.nodes.coarsened_from)
-        if self.names is not None:
-            writer.names(self.names, self.encoding)
 
 
 def _reopened(open_again: Callable[[], StoredGraph], changes: dict[str, object]) -> GraphData:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import xxhash
+from numpy.typing import DTypeLike
 
 from scalegnn.errors import ScaleGNNError, StorageError
-from scalegnn.files import atomic_folder, locked, spill_folder
-from scalegnn.graph.arrays import describe_array, map_array, map_for_writing
+from scalegnn.files import atomic_folder, locked, long_hash, spill_folder
+from scalegnn.graph.arrays import check_entry, describe_array, map_array, map_for_writing
 from scalegnn.progress import format_bytes, say
 
 # A smaller matrix is made again sooner than it is found and checked.
@@ -32,10 +32,10 @@ def derived_matrix(
     if size < _LEAST_CACHED_BYTES:
         fill(out := np.empty(shape, np.float32))
         return out
-    path = spill_folder() / "propagated" / xxhash.xxh3_128_hexdigest(repr((identity(), shape)).encode())
+    path = spill_folder() / "propagated" / long_hash((identity(), shape))
     with locked(path):
-        with suppress(OSError, KeyError, TypeError, ValueError, ScaleGNNError):  # absent or damaged
-            return _open(path, shape, verify=True)
+        if (found := read_matrix(path, shape, np.float32)) is not None:
+            return found
         if size > (free := shutil.disk_usage(path.parent).free):
             raise StorageError(
                 f"{what} takes {format_bytes(size)}, and {path.parent} has {format_bytes(free)} free. "
@@ -43,19 +43,29 @@ def derived_matrix(
             )
         if not quiet:
             say(f"{what}, once: {format_bytes(size)} in {path}")
-        with atomic_folder(path, owned=lambda _: {_ENTRY, _DATA}) as folder:
-            with open(folder / _DATA, "w+b") as file:
-                out = map_for_writing(file, shape)
-            fill(out)
-            (folder / _ENTRY).write_text(json.dumps(describe_array(_DATA, out)))
-            del out
-        return _open(path, shape, verify=False)
+        return write_matrix(path, shape, np.float32, fill)
 
 
-def _open(path: Path, shape: tuple[int, int], *, verify: bool) -> np.ndarray:
-    mapped = map_array(path, json.loads((path / _ENTRY).read_text()), ("float32",), (2,))
-    if mapped.array.shape != shape:
-        raise ValueError(shape)
-    if verify:
+def read_matrix(path: Path, shape: tuple[int, int], dtype: DTypeLike) -> np.ndarray | None:
+    """What `write_matrix` left at `path`, mapped. None if it is absent or damaged."""
+    with suppress(OSError, KeyError, TypeError, ValueError, ScaleGNNError):
+        entry = json.loads((path / _ENTRY).read_text())
+        check_entry(entry, (np.dtype(dtype).name,), (2,))
+        mapped = map_array(path, entry)
         mapped.verify()
-    return mapped.array
+        if mapped.array.shape == shape:
+            return mapped.array
+    return None
+
+
+def write_matrix(
+    path: Path, shape: tuple[int, int], dtype: DTypeLike, fill: Callable[[np.ndarray], None]
+) -> np.ndarray:
+    with atomic_folder(path, owned=lambda _: {_ENTRY, _DATA}) as folder:
+        with open(folder / _DATA, "w+b") as file:
+            out = map_for_writing(file, shape, dtype)
+        fill(out)
+        entry = describe_array(_DATA, out)
+        (folder / _ENTRY).write_text(json.dumps(entry))
+        del out
+    return map_array(path, entry).array

@@ -93,7 +93,7 @@ class EdgeSorter:
     def _rows(self, span: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         low, high = span[0] << self._shift, min(span[1] << self._shift, self.num_nodes)
         with self._one_reader:
-            columns = [self._column(number, *span) for number in range(2 + self.weighted)]
+            columns = [self._column(number, *span) for number in range(3 if self.weighted else 2)]
         indptr, order = csr.group(columns[1] - low, high - low)
         sources, weights = take(columns[0], order), take(columns[2], order) if self.weighted else csr.NO_VALUES
         count = len(sources)

@@ -91,9 +91,7 @@ def encode(
 
 
 def converted(features: FeatureSource, format: str, name: str) -> FeatureSource:
-    """`features` in `format`, in memory."""
-    if format == features.format:
-        return features
+    """`features` in another `format`, in memory."""
     affine = fit_affine(dense_chunks(features)) if format == "int8" else NO_AFFINE
     parts = list(encode(dense_chunks(features), format, affine, lambda node: f"{name}: node {node}"))
     arrays = [np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])]

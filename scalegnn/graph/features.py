@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from scalegnn.errors import DataError
-from scalegnn.graph.ids import check_ids
+from scalegnn.graph.ids import check_ids, check_offsets
 from scalegnn.kernels import buffers, narrow, products
 
 _CHECK_ELEMENTS = 1 << 22
@@ -99,9 +99,7 @@ class SparseFeatures:
         return out
 
     def check_offsets(self, where: str) -> None:
-        offsets = self.indptr
-        if offsets[0] != 0 or offsets[-1] != len(self.indices) or (offsets[1:] < offsets[:-1]).any():
-            raise DataError(f"{where}: the features' offsets do not rise from 0 to {len(self.indices)}.")
+        check_offsets(self.indptr, len(self.indices), f"{where}: the features' offsets")
 
     def check(self, where: str) -> None:
         """Make sure that no kernel can be led out of bounds, and that every value is finite."""

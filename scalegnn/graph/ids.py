@@ -1,17 +1,15 @@
 """Node ids are checked here, where they enter: kernels do not check bounds."""
 
-from typing import Any
-
 import numpy as np
 
 from scalegnn.errors import DataError
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     """A NumPy view of a tensor, array or list; a copy only where it must be."""
     if hasattr(value, "detach"):
-        value = value.detach().cpu().to_dense()
-        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+        tensor = value.detach().cpu().to_dense()
+        return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
     return np.asarray(value)
 
 
@@ -32,7 +30,13 @@ def check_ids(ids: np.ndarray, num_nodes: int, where: str) -> np.ndarray:
     return ids if ids.dtype in (np.int32, np.int64) else ids.astype(np.int64)
 
 
-def select_nodes(nodes: Any, num_nodes: int, where: str) -> np.ndarray:
+def check_offsets(offsets: np.ndarray, total: int, what: str) -> None:
+    """Make sure that the offsets of a CSR matrix stay within its `total` entries."""
+    if offsets[:1].tolist() != [0] or offsets[-1] != total or (offsets[1:] < offsets[:-1]).any():
+        raise DataError(f"{what} do not rise from 0 to {total}.")
+
+
+def select_nodes(nodes: object, num_nodes: int, where: str) -> np.ndarray:
     """The int64 ids that a list of ids or a boolean mask selects, in the order given."""
     array = np.atleast_1d(as_array(nodes))
     if array.ndim == 2 and array.shape[1] == 1:

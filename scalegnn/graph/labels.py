@@ -34,16 +34,13 @@ class Labels:
     def check_shape(self) -> None:
         """Raises ValueError, for a manifest's reader to report."""
         columns = self.values.shape[1] if self.values.ndim == 2 else 1
-        fits = (
-            self.values.ndim == 1 and 2 <= self.width <= _MOST_CLASSES
-            if self.has_classes
-            else self.width == columns > 0
-        )
-        if (
-            not fits
-            or len(self.class_names or ()) not in (0, self.width)
-            or (self.task == "binary" and self.width != 2)
-        ):
+        if self.task == "binary":
+            fits = self.values.ndim == 1 and self.width == 2
+        elif self.task == "multiclass":
+            fits = self.values.ndim == 1 and 2 <= self.width <= _MOST_CLASSES
+        else:
+            fits = self.width == columns > 0
+        if not fits or len(self.class_names or ()) not in (0, self.width):
             raise ValueError(f"the {self.task} labels do not have the width {self.width}")
 
     def check(self, where: str) -> None:

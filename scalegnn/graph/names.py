@@ -1,11 +1,14 @@
 """The ids that a user's tables gave the nodes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from scalegnn.errors import DataError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,14 +20,13 @@ class NodeNames:
     are_integers: bool  # they came in a column of integers, and go out in one
 
     @classmethod
-    def of(cls, texts: Any, *, are_integers: bool) -> "NodeNames":
+    def of(cls, texts: "pa.Array", *, are_integers: bool) -> "NodeNames":
         """From Arrow's large strings."""
         offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
-        return cls(
-            offsets - offsets[0], np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]], are_integers
-        )
+        text = np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
+        return cls(offsets - offsets[0], text, are_integers)
 
-    def texts(self) -> Any:
+    def texts(self) -> "pa.Array":
         """As Arrow's large strings."""
         import pyarrow as pa
 
@@ -35,7 +37,7 @@ class NodeNames:
             raise DataError(f"The graph's node ids are damaged ({error}). Import it again.") from error
         return texts
 
-    def typed(self) -> Any:
+    def typed(self) -> "pa.Array":
         import pyarrow as pa
 
         try:
@@ -43,7 +45,7 @@ class NodeNames:
         except pa.ArrowInvalid:  # too large, or joined by ids that are text
             return self.texts()
 
-    def find(self, texts: Any) -> np.ndarray:
+    def find(self, texts: "pa.Array") -> np.ndarray:
         """The node of each of Arrow's strings; -1 for none. Only those asked for are hashed and held."""
         import pyarrow as pa
         import pyarrow.compute as pc

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ _SUFFIXES = ("", "_mask", "_masks", "_idx", "_index")
 KEYS = {name + suffix: part for part, names in _SPELLINGS.items() for name in names for suffix in _SUFFIXES}
 
 
-def find_splits(arrays: Mapping[str, Any], num_nodes: int, where: str) -> list[Split]:
+def find_splits(arrays: Mapping[str, object], num_nodes: int, where: str) -> list[Split]:
     """The splits in `arrays`, under keys such as `train`, `val_mask` or `test_idx`; other keys are ignored.
 
     Each is a list of ids, a mask, or a matrix of masks with one row or column for each of several splits.

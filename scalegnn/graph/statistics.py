@@ -1,43 +1,40 @@
 """What `scalegnn info` says beyond a graph's counts."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from scalegnn.files import JsonObject
 from scalegnn.graph.data import GraphData
 from scalegnn.kernels import structure
 
 _FEW_LABELS, _RARE = 20, 0.01
 
 
-def statistics(graph: GraphData) -> dict[str, Any]:
+def statistics(graph: GraphData) -> JsonObject:
     """What needs the edges is None for a remote graph, which would have to be fetched."""
     topology, labels, is_local = graph.topology, graph.labels, graph.traffic is None
     if is_local:
         graph.verify()
     degrees = np.diff(topology.indptr) if graph.num_nodes else np.zeros(1, np.int64)
-    found: dict[str, Any] = dict.fromkeys(("components", "largest_component", "isolated", "self_loops", "homophily"))
+    found: JsonObject = dict.fromkeys(("components", "largest_component", "isolated", "self_loops", "homophily"))
     found["degrees"] = {"min": int(degrees.min()), "median": float(np.median(degrees))}
     found["degrees"] |= {"mean": float(degrees.mean()), "max": int(degrees.max())}
     classes = labels.read(np.arange(graph.num_nodes)) if labels and labels.has_classes else np.empty(0, np.int64)
-    found["class_counts"] = (
-        np.bincount(classes[classes >= 0], minlength=graph.num_classes).tolist() if len(classes) else None
-    )
+    found["class_counts"] = None
+    if len(classes):
+        found["class_counts"] = np.bincount(classes[classes >= 0], minlength=graph.num_classes).tolist()
     found["labelled"] = len(labels.labelled(np.arange(graph.num_nodes))) if labels else 0
     if is_local:
         sizes = np.bincount(structure.components(topology.indptr, topology.indices))
         loops, known, same = structure.tally(topology.indptr, topology.indices, classes.astype(np.int32))
         found |= {"components": int((sizes > 0).sum()), "largest_component": int(sizes.max(initial=0))}
-        found |= {
-            "isolated": int((sizes == 1).sum()),
-            "self_loops": loops,
-            "homophily": same / known if known else None,
-        }
+        found |= {"isolated": int((sizes == 1).sum()), "self_loops": loops}
+        found["homophily"] = same / known if known else None
     return found | {"warnings": list(_warnings(graph, found, classes))}
 
 
-def _warnings(graph: GraphData, found: dict[str, Any], classes: np.ndarray) -> Iterator[str]:
+def _warnings(graph: GraphData, found: JsonObject, classes: np.ndarray) -> Iterator[str]:
     if not found["labelled"]:
         yield "No node has a label, so there is nothing to train on."
     if not graph.num_features:

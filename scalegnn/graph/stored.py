@@ -6,23 +6,25 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from scalegnn.errors import DataError, ScaleGNNError
-from scalegnn.files import atomic_folder, read_document
+from scalegnn.files import JsonObject, atomic_folder, read_document
 from scalegnn.graph import coarse
-from scalegnn.graph.arrays import ArrayWriter, map_array
+from scalegnn.graph.arrays import ArrayWriter, Entry, check_entry, map_array
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.encoding import dense_chunks, row_chunks, stored_rows
-from scalegnn.graph.features import FeatureSource, SparseFeatures
 from scalegnn.graph.hot import Hot, hot_rows_and_edges
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
+from scalegnn.graph.features import FeatureSource, SparseFeatures
+from scalegnn.graph.sets import EDGES, NODES, NodeSet
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored_features import map_features, write_encoded, write_rows
 from scalegnn.graph.topology import Topology
@@ -33,8 +35,20 @@ from scalegnn.options import TASKS
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "scalegnn-graph", 1
 _IDS = ("int32", "int64")
-# (name, entry, dtypes, ranks) -> an item of `StoredGraph.files`
-_Opener = Callable[[str, dict[str, Any], tuple[str, ...], tuple[int, ...]], Any]
+
+
+class ArrayFile(Protocol):
+    """One array of a stored graph, wherever it lies."""
+
+    @property
+    def array(self) -> np.ndarray: ...
+    @property
+    def checksums(self) -> list[str]: ...
+    def verify(self) -> None: ...
+
+
+# Opens an array, given its name and its checked entry.
+_Opener = Callable[[str, Entry], ArrayFile]
 
 
 class GraphWriter:
@@ -43,18 +57,17 @@ class GraphWriter:
     def __init__(self, folder: Path, name: str, feature_format: str | None = None) -> None:
         self.folder, self.feature_format = folder, feature_format
         self._name = name
-        self._nodes: dict[str, Any] = {"labels": None, "splits": []}
-        self._edges: dict[str, Any] = {"source": "nodes", "target": "nodes", "weights": None}
+        self._nodes: JsonObject = {"labels": None, "splits": []}
+        self._edges: JsonObject = {"source": NODES, "target": NODES, "weights": None}
 
-    def _write(self, name: str, array: np.ndarray) -> dict[str, Any]:
+    def _write(self, name: str, array: np.ndarray) -> Entry:
         writer = ArrayWriter(self.folder / f"{name}.bin", array.dtype, array.shape[1:])
         writer.append(array)
         return writer.entry()
 
     def topology(self, topology: Topology) -> None:
-        for name in ("indptr", "indices", "weights"):
-            if (array := getattr(topology, name)) is not None:
-                self._edges[name] = self._write(name, array)
+        for name, array in topology.arrays.items():
+            self._edges[name] = self._write(name, array)
 
     @contextmanager
     def edges(self, num_nodes: int, direction: Direction, *, weighted: bool = False) -> Iterator[EdgeSorter]:
@@ -65,7 +78,9 @@ class GraphWriter:
 
     def rows(self, chunks: Iterator[tuple[np.ndarray, ...]], dtype: np.dtype, *, weighted: bool) -> None:
         """Write edges from (degrees, sources, weights) of consecutive targets."""
-        types: dict[str, Any] = {"indptr": np.int64, "indices": dtype} | ({"weights": np.float32} if weighted else {})
+        types: dict[str, DTypeLike] = {"indptr": np.int64, "indices": dtype}
+        if weighted:
+            types["weights"] = np.float32
         out = {name: ArrayWriter(self.folder / f"{name}.bin", kind) for name, kind in types.items()}
         out["indptr"].append(np.zeros(1))
         for degrees, sources, weights in chunks:
@@ -78,15 +93,21 @@ class GraphWriter:
     def layout(self, layout: Layout) -> None:
         self._nodes["layout"] = {"ids": self._write("ids", layout.ids), "starts": self._write("starts", layout.starts)}
 
-    def names(self, names: NodeNames, encoding: dict[str, Any] | None) -> None:
+    def names(self, names: NodeNames, encoding: JsonObject | None) -> None:
         arrays = {name: self._write(f"id_{name}", getattr(names, name)) for name in ("offsets", "text")}
         self._nodes |= {"ids": {"are_integers": names.are_integers, **arrays}, "encoding": encoding}
 
     def written_topology(self) -> Topology:
-        arrays = [map_array(self.folder, self._edges[name], _IDS, (1,)).array for name in ("indptr", "indices")]
-        return Topology(*arrays)
+        return Topology(*(map_array(self.folder, self._edges[name]).array for name in ("indptr", "indices")))
 
-    def coarsening(self, coarsening: Coarsening, coarsened_from: dict[str, Any]) -> None:
+    def extras(self, nodes: NodeSet) -> None:
+        """Write what counts in ids, and so is the same in any order of rows."""
+        if nodes.coarsening is not None:
+            self.coarsening(nodes.coarsening, nodes.coarsened_from)
+        if nodes.names is not None:
+            self.names(nodes.names, nodes.encoding)
+
+    def coarsening(self, coarsening: Coarsening, coarsened_from: JsonObject) -> None:
         arrays = {name: self._write(name, getattr(coarsening, name)) for name in coarse.ARRAYS}
         self._nodes["coarsening"] = {"report": coarsening.report, "original": coarsened_from, **arrays}
 
@@ -128,15 +149,15 @@ class GraphWriter:
             "format": FORMAT,
             "version": VERSION,
             "name": self._name,
-            "node_sets": {"nodes": self._nodes},
-            "edge_sets": {"edges": self._edges},
+            "node_sets": {NODES: self._nodes},
+            "edge_sets": {EDGES: self._edges},
         }
         if "layout" in self._nodes:
             self._nodes["layout"]["hot"] = self._hot(assemble(str(self.folder), manifest, _mapper(self.folder)))
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
-    def _hot(self, graph: "StoredGraph") -> dict[str, Any]:
-        (rows, edges), features = hot_rows_and_edges(graph.topology), graph.features
+    def _hot(self, graph: "StoredGraph") -> JsonObject:
+        (rows, edges), features = hot_rows_and_edges(graph.topology), graph.nodes.features
         arrays = {"rows": rows} | vars(edges)
         entry = {name: None if array is None else self._write(f"hot_{name}", array) for name, array in arrays.items()}
         chunks = (stored_rows(features, ids) for ids in row_chunks(features, rows))
@@ -164,17 +185,11 @@ class StoredGraph:
 
     path: str
     name: str
+    nodes: NodeSet
     topology: Topology
-    features: FeatureSource
-    labels: Labels | None
-    splits: list[Split]
     layout: Layout | None
     hot: Hot | None
-    coarsening: Coarsening | None
-    coarsened_from: dict[str, Any]
-    names: NodeNames | None
-    encoding: dict[str, Any] | None
-    files: dict[str, Any]  # each has `array`, `checksums` and `verify()`
+    files: dict[str, ArrayFile]
     verified: bool = False
     layout_is_checked: bool = False
     traffic: Traffic | None = None  # of one that lies elsewhere
@@ -191,26 +206,28 @@ class StoredGraph:
             return
         for file in self.files.values():
             file.verify()
-        self.topology.check(str(self.path))
-        if isinstance(self.features, SparseFeatures):
-            self.features.check(str(self.path))
+        self.topology.check(self.path)
+        if isinstance(self.nodes.features, SparseFeatures):
+            self.nodes.features.check(self.path)
         self.check_layout()
-        if self.labels is not None:
-            self.labels.check(self.path)
-        for split in self.splits:
-            for ids in split.values():
-                check_ids(ids, self.topology.num_nodes, str(self.path))
+        if self.nodes.labels is not None:
+            self.nodes.labels.check(self.path)
+        self._check_splits()
         self.verified = True
 
     def check_layout(self) -> None:
         """Enough to translate ids, without reading the edges and features."""
         if self.layout is not None and not self.layout_is_checked:
-            for name in ("ids", "starts", *(f"{part}-{k}" for k in range(len(self.splits)) for part in PARTS)):
+            for name in ("ids", "starts", *(f"{part}-{k}" for k in range(len(self.nodes.splits)) for part in PARTS)):
                 self.files[name].verify()
             self.layout.check(self.path)
-            for ids in (ids for split in self.splits for ids in split.values()):
-                check_ids(ids, self.topology.num_nodes, self.path)
+            self._check_splits()
             self.layout_is_checked = True
+
+    def _check_splits(self) -> None:
+        for split in self.nodes.splits:
+            for rows in split.values():
+                check_ids(rows, self.topology.num_nodes, self.path)
 
 
 def open_stored(path: Path) -> StoredGraph:
@@ -218,10 +235,10 @@ def open_stored(path: Path) -> StoredGraph:
 
 
 def _mapper(folder: Path) -> _Opener:
-    return lambda name, *described: map_array(folder, *described)
+    return lambda name, entry: map_array(folder, entry)
 
 
-def assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> StoredGraph:
+def assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGraph:
     try:
         return _assemble(path, manifest, open_array)
     except ScaleGNNError:
@@ -230,19 +247,20 @@ def assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Stored
         raise DataError(f"{path}/{MANIFEST} is damaged ({error!r}). Import or copy the graph again.") from error
 
 
-def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> StoredGraph:
-    nodes, edges = manifest["node_sets"]["nodes"], manifest["edge_sets"]["edges"]
-    files: dict[str, Any] = {}
+def _assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGraph:
+    nodes, edges = manifest["node_sets"][NODES], manifest["edge_sets"][EDGES]
+    files: dict[str, ArrayFile] = {}
 
     def array(
-        name: str, entry: Any, dtypes: tuple[str, ...], ranks: tuple[int, ...] = (1,), rows: int | None = None
+        name: str, entry: Entry, dtypes: tuple[str, ...], ranks: tuple[int, ...] = (1,), rows: int | None = None
     ) -> np.ndarray:
-        files[name] = open_array(name, entry, dtypes, ranks)
+        check_entry(entry, dtypes, ranks)
+        files[name] = open_array(name, entry)
         if rows not in (None, len(files[name].array)):
             raise ValueError(f"{name} has {len(files[name].array)} rows, not {rows}")
         return files[name].array
 
-    def edge_arrays(prefix: str, entry: Any, count: int) -> Topology:
+    def edge_arrays(prefix: str, entry: JsonObject, count: int) -> Topology:
         indptr = array(f"{prefix}indptr", entry["indptr"], ("int64",), rows=count + 1)
         indices = array(f"{prefix}indices", entry["indices"], _IDS)
         weights = entry["weights"] and array(f"{prefix}weights", entry["weights"], ("float32",), rows=len(indices))
@@ -263,17 +281,14 @@ def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Store
     ]
     layout = hot = None
     if entry := nodes.get("layout"):
-        layout = Layout(
-            array("ids", entry["ids"], ("int64",), rows=count), array("starts", entry["starts"], ("int64",))
-        )
+        ids = array("ids", entry["ids"], ("int64",), rows=count)
+        layout = Layout(ids, array("starts", entry["starts"], ("int64",)))
     if entry := entry and entry.get("hot"):
         rows, affine = array("hot_rows", entry["rows"], ("int64",)), getattr(features, "affine", None)
         copied = map_features(entry["features"], lambda name, *rest: array(f"hot_{name}", *rest), affine)
         hot = Hot(rows, edge_arrays("hot_", entry, len(rows)), copied)
-        kinds = [
-            (one.format, one.shape[1], two.weights is None) for one, two in ((copied, hot.edges), (features, topology))
-        ]
-        if kinds[0] != kinds[1] or copied.shape[0] != len(rows):
+        same_features = copied.format == features.format and copied.shape == (len(rows), features.shape[1])
+        if not same_features or hot.edges.arrays.keys() != topology.arrays.keys():
             raise ValueError("the hottest nodes are not held as the others are")
     coarsening = node_names = None
     coarsened_from = {}
@@ -281,28 +296,13 @@ def _assemble(path: str, manifest: dict[str, Any], open_array: _Opener) -> Store
         offsets = array("id_offsets", entry["offsets"], ("int64",), rows=count + 1)
         node_names = NodeNames(offsets, array("id_text", entry["text"], ("uint8",)), bool(entry["are_integers"]))
     if entry := nodes.get("coarsening"):
+        lengths = {"mapping": None, "feature_spread": features.shape[1]}
         arrays = {
-            name: array(
-                name, entry[name], *kinds, {"mapping": None, "feature_spread": features.shape[1]}.get(name, count)
-            )
-            for name, kinds in coarse.ARRAYS.items()
+            name: array(name, entry[name], *kind, lengths.get(name, count)) for name, kind in coarse.ARRAYS.items()
         }
         coarsening = Coarsening(**arrays, report=dict(entry["report"]))
         coarsened_from = dict(entry["original"])
         if labels and coarsening.label_distribution.shape[1] != labels.width:
             raise ValueError("the label distribution has another width than the labels")
-    return StoredGraph(
-        path,
-        str(manifest["name"]),
-        topology,
-        features,
-        labels,
-        splits,
-        layout,
-        hot,
-        coarsening,
-        coarsened_from,
-        node_names,
-        nodes.get("encoding"),
-        files,
-    )
+    node_set = NodeSet(features, labels, splits, node_names, nodes.get("encoding"), coarsening, coarsened_from)
+    return StoredGraph(path, str(manifest["name"]), node_set, topology, layout, hot, files)

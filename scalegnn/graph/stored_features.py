@@ -4,10 +4,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from scalegnn.files import JsonObject
 from scalegnn.graph.arrays import ArrayWriter
 from scalegnn.graph.encoding import Encoded, dense_chunks, encode, fit_affine
 from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
@@ -16,7 +16,7 @@ from scalegnn.kernels.narrow import NO_AFFINE
 
 def write_encoded(
     folder: Path, chunks: Iterator[Encoded], width: int, affine: np.ndarray = NO_AFFINE, prefix: str = ""
-) -> dict[str, Any]:
+) -> JsonObject:
     """Write one chunk or more, and return the manifest's entry."""
     writers: dict[str, ArrayWriter] = {}
     for chunk in chain(chunks, [{"feature_affine": affine}] if len(affine) else []):
@@ -31,12 +31,10 @@ def write_encoded(
     entries = {name.removeprefix("feature_"): writer.entry() for name, writer in writers.items()}
     if "indptr" in entries:
         return {"shape": [writers["feature_indptr"].rows - 1, width], **entries}
-    return entries.pop("features") | entries
+    return {**entries.pop("features"), **entries}
 
 
-def write_rows(
-    folder: Path, chunks: Iterator[np.ndarray], format: str, name_of: Callable[[int], str]
-) -> dict[str, Any]:
+def write_rows(folder: Path, chunks: Iterator[np.ndarray], format: str, name_of: Callable[[int], str]) -> JsonObject:
     """Write one chunk or more of checked float32 rows, which can be read only once."""
     first = next(chunks)
     chunks, width = chain([first], chunks), first.shape[1]
@@ -54,17 +52,19 @@ def write_rows(
         return write_encoded(folder, encode(dense_chunks(kept), format, affine, name_of), width, affine)
 
 
-def map_features(entry: dict[str, Any], array: Callable[..., np.ndarray], affine: Any = None) -> FeatureSource:
+def map_features(
+    entry: JsonObject, array: Callable[..., np.ndarray], affine: np.ndarray | None = None
+) -> FeatureSource:
     """`array(name, entry, dtypes, ranks, rows)` maps one array. A malformed entry raises as `map_array` does."""
     nodes, width = entry["shape"]
     if "indptr" in entry:
         if not all(type(size) is int and size >= 0 for size in (nodes, width)):
             raise ValueError(f"the features have the shape {entry['shape']}")
         indptr = array("feature_indptr", entry["indptr"], ("int64",), (1,), nodes + 1)
-        indices = array("feature_indices", entry["indices"], ("int32",), (1,), None)
+        indices = array("feature_indices", entry["indices"], ("int32",))
         values = array("feature_values", entry["values"], ("float32",), (1,), len(indices))
         return SparseFeatures(indptr, indices, values, width)
-    codes = array("features", entry, tuple(DTYPES.values()), (2,), None)
+    codes = array("features", entry, tuple(DTYPES.values()), (2,))
     if codes.dtype != np.int8:
         return ArrayFeatures(codes)
     if affine is not None:  # a copy of some rows shares it

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalegnn.errors import DataError
-from scalegnn.graph.ids import check_ids
+from scalegnn.graph.ids import check_ids, check_offsets
 from scalegnn.kernels.csr import NO_VALUES, row_of_entries, row_sums
 from scalegnn.kernels.sample import reach, take
 
@@ -31,9 +30,7 @@ class Topology:
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"indptr": self.indptr, "indices": self.indices} | (
-            {} if self.weights is None else {"weights": self.weights}
-        )
+        return {name: array for name in ("indptr", "indices", "weights") if (array := getattr(self, name)) is not None}
 
     def degrees(self, nodes: np.ndarray) -> np.ndarray:
         """The number of incoming edges of each of `nodes`."""
@@ -56,10 +53,5 @@ class Topology:
 
     def check(self, where: str) -> None:
         """Make sure that no kernel can be led out of bounds."""
-        self._check_offsets(where)
+        check_offsets(self.indptr, self.num_edges, f"{where}: the edge offsets")
         check_ids(self.indices, self.num_nodes, where)
-
-    def _check_offsets(self, where: str) -> None:
-        offsets = self.indptr
-        if offsets[0] != 0 or offsets[-1] != self.num_edges or (offsets[1:] < offsets[:-1]).any():
-            raise DataError(f"{where}: the edge offsets do not rise from 0 to {self.num_edges}.")

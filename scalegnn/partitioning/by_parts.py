@@ -9,7 +9,7 @@ import numpy as np
 from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.layout import Layout
-from scalegnn.graph.stored import graph_writer, open_stored
+from scalegnn.graph.stored import graph_writer
 from scalegnn.kernels.csr import NO_VALUES, group
 from scalegnn.kernels.sample import take
 from scalegnn.partitioning.partition import cached_partition
@@ -36,10 +36,8 @@ def write_by_parts(graph: GraphData, path: Path, parts: int, partitioner: str) -
     with graph_writer(path, graph.name) as writer:
         writer.rows(edges(), new_row.dtype, weighted=topology.weights is not None)
         writer.copy_features(graph.features, order)
-        graph.write_extras(writer)
+        writer.extras(graph.nodes)
         writer.layout(Layout(graph.to_ids(order), starts))
         splits = [{part: new_row[rows].astype(np.int64) for part, rows in split.items()} for split in graph.splits]
         writer.finish(labels and replace(labels, values=labels.values[order]), splits)
-    stored = GraphData.from_stored(open_stored(path))
-    stored.origin = {"source": str(path.resolve())}
-    return stored
+    return GraphData.open(path)

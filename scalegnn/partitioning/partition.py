@@ -8,7 +8,7 @@ import xxhash
 
 from scalegnn.checks import unknown, whole_number
 from scalegnn.errors import BudgetError, OptionError, StorageError
-from scalegnn.files import atomic_file, cache_folder, locked
+from scalegnn.files import atomic_file, cache_folder, locked, long_hash
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.topology import Topology
@@ -63,12 +63,9 @@ def compute_partition(topology: Topology, parts: int, method: str, *, recursive:
 
 
 def _check_budget(topology: Topology, method: str, memory: int) -> None:
-    copies = method == "metis" or not kernels.is_symmetric(topology.indptr, topology.indices)
-    needed = (
-        resident_bytes()[0]
-        + _BYTES_PER_NODE * topology.num_nodes
-        + _BYTES_PER_EDGE[method] * topology.num_edges * copies
-    )
+    needed = resident_bytes()[0] + _BYTES_PER_NODE * topology.num_nodes
+    if method == "metis" or not kernels.is_symmetric(topology.indptr, topology.indices):
+        needed += _BYTES_PER_EDGE[method] * topology.num_edges
     if needed > memory:
         raise BudgetError(
             f"Partitioning needs about {format_bytes(needed)}, and the budget is {format_bytes(memory)}. Raise "
@@ -92,34 +89,28 @@ def cached_partition(
     if whole_number("The number of parts", parts, 1) > topology.num_nodes:
         raise OptionError(f"Cannot cut {topology.num_nodes} nodes into {parts} parts. Use fewer parts.")
     identity = _REVISION, str(parts), method, recursive, checksums(topology.indptr), checksums(topology.indices)
-    path = (folder or cache_folder() / "partitions") / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.parts"
+    path = (folder or cache_folder() / "partitions") / f"{long_hash(identity)}.parts"
     with ExitStack() as stack:
         with suppress(StorageError):  # a folder that cannot be written holds no lock, and will hold no result
             stack.enter_context(locked(cache_folder() / "partitions" / path.name))
-        return _read_or_make(path, topology, parts, method, recursive, quiet, memory)
-
-
-def _read_or_make(
-    path: Path, topology: Topology, parts: int, method: str, recursive: bool, quiet: bool, memory: int | None
-) -> np.ndarray:
-    with suppress(OSError):
-        content = path.read_bytes()  # a checksum, then the int32 values
-        if len(content) == 8 + 4 * topology.num_nodes and content[:8] == xxhash.xxh3_64_digest(content[8:]):
-            part_of = np.frombuffer(content, "<i4", offset=8).copy()
-            if len(part_of) and part_of.min() >= 0 and part_of.max() == parts - 1:
-                return part_of
-    if memory is not None:
-        _check_budget(topology, method, memory)
-    if not quiet:
-        say(f"Partitioning {topology.num_nodes:,} nodes into {parts} parts, once.")
-    part_of = compute_partition(topology, parts, method, recursive=recursive)
-    try:
-        with atomic_file(path) as partial:
-            values = part_of.astype("<i4").tobytes()
-            partial.write_bytes(xxhash.xxh3_64_digest(values) + values)
-    except StorageError as error:
-        warn(f"The partition is not cached. {error}")
-    return part_of
+        with suppress(OSError):
+            content = path.read_bytes()  # a checksum, then the int32 values
+            if len(content) == 8 + 4 * topology.num_nodes and content[:8] == xxhash.xxh3_64_digest(content[8:]):
+                part_of = np.frombuffer(content, "<i4", offset=8).copy()
+                if len(part_of) and part_of.min() >= 0 and part_of.max() == parts - 1:
+                    return part_of
+        if memory is not None:
+            _check_budget(topology, method, memory)
+        if not quiet:
+            say(f"Partitioning {topology.num_nodes:,} nodes into {parts} parts, once.")
+        part_of = compute_partition(topology, parts, method, recursive=recursive)
+        try:
+            with atomic_file(path) as partial:
+                values = part_of.astype("<i4").tobytes()
+                partial.write_bytes(xxhash.xxh3_64_digest(values) + values)
+        except StorageError as error:
+            warn(f"The partition is not cached. {error}")
+        return part_of
 
 
 def edges_inside(topology: Topology, labels: np.ndarray) -> float:

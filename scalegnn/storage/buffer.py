@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from scalegnn.files import atomic_folder, locked
-from scalegnn.graph.blocks import Window
+from scalegnn.files import atomic_folder, locked, short_hash
+from scalegnn.graph.batch import Window
 from scalegnn.graph.features import ArrayFeatures, SparseFeatures
 from scalegnn.graph.hot import Hot
 from scalegnn.graph.ids import check_ids
@@ -49,13 +48,9 @@ class Buffer:
 
     def __init__(self, graph: StoredGraph, size: int, folder: Path, store: Store) -> None:
         assert isinstance(graph.topology, StreamedTopology)
-        assert isinstance(graph.features, StreamedFeatures)
-        self._topology, self._features, self._layout, self._all_hot = (
-            graph.topology,
-            graph.features,
-            graph.layout,
-            graph.hot,
-        )
+        assert isinstance(graph.nodes.features, StreamedFeatures)
+        self._topology, self._features = graph.topology, graph.nodes.features
+        self._layout, self._all_hot = graph.layout, graph.hot
         self._size, self._folder, self._store = size, folder, store
         self._hot: tuple[int, Hot | None] | None = None
         self._windows: dict[str, Future[Window]] = {}
@@ -63,7 +58,7 @@ class Buffer:
 
     def _bytes_before(self, rows: np.ndarray) -> np.ndarray:
         topology = self._topology
-        edge_bytes = topology.indices.dtype.itemsize + 4 * (topology.weights is not None)
+        edge_bytes = sum(array.dtype.itemsize for array in (topology.indices, topology.weights) if array is not None)
         return topology.indptr[rows] * edge_bytes + self._features.offsets(rows) + _NODE_BYTES * rows
 
     def divide(self, memory: int | None) -> Division:
@@ -84,7 +79,7 @@ class Buffer:
 
     def start(self, runs: np.ndarray, hot_bytes: int) -> "Future[Window]":
         """Begin to load a window, unless it is one of the last two."""
-        key = xxhash.xxh3_64_hexdigest(repr((runs.tolist(), hot_bytes)).encode())
+        key = short_hash((runs.tolist(), hot_bytes))
         with self._lock:
             found = self._windows.pop(key, None)
             for old in list(self._windows)[:-1]:
@@ -110,12 +105,10 @@ class Buffer:
         return self._hot[1]
 
     def _read_hot(self, stored: Any, size: int) -> Hot:
-        def whole(array: Any) -> np.ndarray:
-            return array.read(0, len(array))
-
-        indptr, features = whole(stored.edges.indptr), stored.features
+        length = len(stored.rows) + 1
+        indptr, features = stored.edges.indptr.read(0, length), stored.features
         if isinstance(features, SparseFeatures):
-            (features := replace(features, indptr=whole(features.indptr))).check_offsets(self._store.url)
+            (features := replace(features, indptr=features.indptr.read(0, length))).check_offsets(self._store.url)
         StreamedTopology(indptr, stored.edges.indices).check(self._store.url)
         features = StreamedFeatures(features)
         before = 8 * indptr + features.offsets(np.arange(len(indptr)))
@@ -135,8 +128,8 @@ class Buffer:
         spans = topology.indptr[runs]
         edges = keep_known(
             joined_offsets(hot.edges.indptr if hot else None, topology.indptr, runs),
-            topology.checked(joined(hot and hot.edges.indices, topology.indices, spans)),
-            None if topology.weights is None else joined(hot and hot.edges.weights, topology.weights, spans),
+            topology.checked(joined(hot.edges.indices if hot else None, topology.indices, spans)),
+            None if topology.weights is None else joined(hot.edges.weights if hot else None, topology.weights, spans),
             place,
         )
         del place
@@ -152,14 +145,16 @@ class Buffer:
                     shutil.rmtree(old, ignore_errors=True)
                 window = self._load(runs, hot_bytes, key)
                 with atomic_folder(group / key, owned=lambda _: set()) as folder:
-                    for name, array in (vars(window.topology) | window.features.arrays | {"rows": window.rows}).items():
-                        if array is not None:
-                            np.save(folder / name, array)
+                    for name, array in (
+                        window.topology.arrays | window.features.arrays | {"rows": window.rows}
+                    ).items():
+                        np.save(folder / name, array)
                 del window, array
             found = {path.stem: np.asarray(np.load(path, "r")) for path in (group / key).iterdir()}
-        features: Any = self._features.stored
+        features = self._features.stored
         if isinstance(features, SparseFeatures):
-            features = SparseFeatures(*(found[name] for name in features.arrays), features.width)  # type: ignore[call-arg, arg-type]
+            indptr, indices, values = (found[name] for name in features.arrays)
+            features = SparseFeatures(indptr, indices, values, features.width)
         else:
             features = ArrayFeatures(found["features"], features.affine)
         edges, first = Topology(found["indptr"], found["indices"], found.get("weights")), len(found["rows"])

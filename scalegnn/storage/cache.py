@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from scalegnn.errors import OptionError, StorageError
-from scalegnn.files import cache_folder, locked, writing
+from scalegnn.files import cache_folder, locked, remove, writing
 from scalegnn.progress import format_bytes
 from scalegnn.urls import is_url
 
@@ -71,9 +71,8 @@ class Cache:
                 if not self._make_room(folder, size, wanted):
                     raise StorageError(
                         f"The cache in {self.root} may hold {format_bytes(self.size)}, and other graphs or runs "
-                        "that are in "
-                        f"use leave less than the {format_bytes(size)} that this one needs. Raise `cache_size`, or "
-                        "choose another `cache_dir`."
+                        f"that are in use leave less than the {format_bytes(size)} that this one needs. Raise "
+                        "`cache_size`, or choose another `cache_dir`."
                     )
             lock = filelock.FileLock(folder / _USERS / f"{size}-{uuid.uuid4().hex}.lock", thread_local=False)
             lock.acquire()
@@ -85,7 +84,7 @@ class Cache:
         unwanted = [path for path in own.iterdir() if path.name != _USERS and not wanted(path.name)]
         if not (living := _claims(own)):
             for path in unwanted:
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+                remove(path)
         if (size := size + sum(set(living) - {size})) > self.size:  # a run with another cache size keeps other files
             return False
         others = sorted(set(self._folders()) - {own}, key=_last_use)

@@ -1,28 +1,26 @@
 """An array in a store, read in checksummed chunks: through memory, then the disk, then the store."""
 
-import math
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import xxhash
 
 from scalegnn.errors import DataError
 from scalegnn.files import locked, writing
-from scalegnn.graph.arrays import MappedArray, map_array
-from scalegnn.storage.stores import Entry, Store, chunk_bytes, place_of, span_bytes, total_bytes
+from scalegnn.graph.arrays import Entry, map_array
+from scalegnn.storage.stores import Store, chunk_bytes, place_of, span_bytes, total_bytes
 
 _REQUEST_BYTES = 4 << 20
 # Reads in rising order meet again the chunks at their ends.
 _RECENT_CHUNKS = 2
 
 
-def _is_intact(entry: Entry, chunk: int, data: Any) -> bool:
+def _is_intact(entry: Entry, chunk: int, data: bytes | memoryview) -> bool:
     return xxhash.xxh3_64_hexdigest(data) == entry["xxh3_64"][chunk]
 
 
@@ -80,26 +78,23 @@ def fetch(store: Store, entry: Entry, chunks: Iterable[int], use: Callable[[int,
 
 
 class Mirror:
-    """The whole array in a file of the cache, mapped. It holds anything until `fill` has run."""
+    """The whole array in a file of the cache, mapped. It holds anything until `verify` has run."""
 
-    def __init__(self, store: Store, entry: Entry, path: Path, dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+    def __init__(self, store: Store, entry: Entry, path: Path) -> None:
         self._store, self._entry, self._path = store, entry, path
         with locked(path), writing(path), open(path, "ab") as file:
             if file.tell() != total_bytes(entry):
                 file.truncate(total_bytes(entry))
-        self._mapped: MappedArray = map_array(path.parent, entry | {"file": path.name}, dtypes, ranks)
-        self.array, self.checksums, self.is_full = self._mapped.array, self._mapped.checksums, False
+        self.array = map_array(path.parent, entry | {"file": path.name}).array
+        self.checksums, self.is_full = entry["xxh3_64"], False
 
-    def fill(self, advance: Callable[[int], None] = lambda size: None) -> None:
+    def verify(self, advance: Callable[[int], None] = lambda size: None) -> None:
         """Fetch the chunks that are absent or damaged. A byte for each tells which are worth checking."""
         if self.is_full:
             return
         entry, size, traffic = self._entry, chunk_bytes(self._entry), self._store.traffic
-        data, marks, one_writer = (
-            self.array.reshape(-1).view(np.uint8),
-            self._path.with_suffix(".have"),
-            threading.Lock(),
-        )
+        data, marks = self.array.reshape(-1).view(np.uint8), self._path.with_suffix(".have")
+        one_writer = threading.Lock()
         with locked(self._path), writing(self._path), traffic.waiting():
             marks.touch()
             have, missing = marks.read_bytes().ljust(len(self.checksums), b"\0"), []
@@ -122,9 +117,6 @@ class Mirror:
                 fetch(self._store, entry, missing, use)
         self.is_full = True
 
-    def verify(self) -> None:
-        self.fill()
-
 
 class ChunkedArray:
     """Stands where an array would, and gives its rows on request. No kernel can read it.
@@ -133,19 +125,15 @@ class ChunkedArray:
     the oldest would never hold the next.
     """
 
-    def __init__(self, store: Store, entry: Entry, stem: Path | None = None, kept: int = 0) -> None:
+    def __init__(self, store: Store, entry: Entry, stem: Path, kept: int) -> None:
         self._store, self.entry, self._stem, self._kept = store, entry, stem, kept
         self.shape, self.dtype = tuple(entry["shape"]), np.dtype(entry["dtype"]).newbyteorder("<")
         self.nbytes, self.checksums = total_bytes(entry), list(entry["xxh3_64"])
-        self._recent: OrderedDict[int, bytes] = OrderedDict()
+        self._recent: dict[int, bytes] = {}
 
     @property
-    def array(self) -> Any:
-        return self
-
-    @property
-    def row_bytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape[1:])
+    def array(self) -> np.ndarray:
+        return cast(np.ndarray, self)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -157,7 +145,7 @@ class ChunkedArray:
         """Call `use` with the first row and the rows of each of the sorted `chunks`."""
         entry, traffic, missing = self.entry, self._store.traffic, []
 
-        def hand_over(chunk: int, data: Any) -> None:
+        def hand_over(chunk: int, data: bytes | memoryview) -> None:
             use(chunk * entry["chunk_rows"], np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:]))
             if chunk == chunks[-1]:
                 self._recent[chunk] = bytes(data)
@@ -173,7 +161,10 @@ class ChunkedArray:
                 traffic.add(memory_hit_bytes=len(data))
             elif chunk < self._kept and (data := self._from_disk(chunk)) is not None:
                 traffic.add(disk_hit_bytes=len(data))
-            missing.append(chunk) if data is None else hand_over(chunk, data)
+            if data is None:
+                missing.append(chunk)
+            else:
+                hand_over(chunk, data)
         fetch(self._store, entry, missing, arrived)
         for old in list(self._recent)[:-_RECENT_CHUNKS]:
             self._recent.pop(old, None)

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
+from scalegnn.files import locked
+from scalegnn.graph.derived import read_matrix, write_matrix
 from scalegnn.graph.features import ArrayFeatures
 from scalegnn.graph.hot import hottest
 from scalegnn.graph.topology import Topology
@@ -15,12 +17,13 @@ from scalegnn.kernels.sample import take
 from scalegnn.progress import Progress
 
 _ROWS_AT_ONCE = 1 << 16
-# Makes room for so many rows, calls the function with it unless it already holds them, and returns it.
-Keeper = Callable[[int, Callable[[np.ndarray], None]], np.ndarray]
 
 
 class HotRows:
-    """`stored` tells the shape and format, and `fetch` gets rows in that format. The cache fills on first use."""
+    """`stored` tells the shape and format, and `fetch` gets rows in that format. The cache fills on first use.
+
+    With a `path`, the cache is a file there, which other ranks and later runs map.
+    """
 
     def __init__(
         self,
@@ -29,13 +32,13 @@ class HotRows:
         topology: Topology,
         size: int,
         traffic: Traffic,
-        keep: Keeper | None = None,
+        path: Path | None = None,
     ) -> None:
         self.shape, self.format, self.arrays = stored.shape, stored.format, stored.arrays
-        self._stored, self._fetch, self._topology, self._traffic, self._keep = stored, fetch, topology, traffic, keep
+        self._stored, self._fetch, self._topology, self._traffic, self._path = stored, fetch, topology, traffic, path
         self._row_bytes = self.shape[1] * stored.array.dtype.itemsize
         self._count = min(self.shape[0], size // max(1, self._row_bytes))
-        self._cache: Any = None
+        self._cache: np.ndarray | None = None
         self._lock = threading.Lock()
 
     def _fetched(self, ids: np.ndarray) -> np.ndarray:
@@ -43,7 +46,7 @@ class HotRows:
         with self._traffic.waiting():
             return self._fetch(ids)
 
-    def _fill(self) -> None:
+    def _filled(self) -> np.ndarray:
         hot = np.sort(hottest(self._topology, self._count))
         self._slot_of = np.full(self.shape[0], -1, np.int32 if len(hot) < 2**31 else np.int64)
         self._slot_of[hot] = np.arange(len(hot))
@@ -54,16 +57,20 @@ class HotRows:
                     out[start : start + _ROWS_AT_ONCE] = self._fetched(some := hot[start : start + _ROWS_AT_ONCE])
                     progress.advance(len(some))
 
-        if self._keep and len(hot):
-            self._cache = self._keep(len(hot), fill)
-        else:
-            fill(cache := np.empty((len(hot), self.shape[1]), self._stored.array.dtype))
-            self._cache = cache
+        shape, dtype = (len(hot), self.shape[1]), self._stored.array.dtype
+        if self._path is None or len(hot) == 0:
+            fill(cache := np.empty(shape, dtype))
+            return cache
+        with locked(self._path):
+            if (kept := read_matrix(self._path, shape, dtype)) is None:
+                return write_matrix(self._path, shape, dtype, fill)
+        self._traffic.add(disk_hit_bytes=kept.nbytes)
+        return kept
 
     def rows(self, ids: np.ndarray) -> ArrayFeatures:
         with self._lock:
             if self._cache is None:
-                self._fill()
+                self._cache = self._filled()
         slots, out = take(self._slot_of, ids), np.empty((len(ids), self.shape[1]), self._cache.dtype)
         if len(self._cache):
             products.copy_rows(self._cache, slots.clip(min=0), out)

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from scalegnn.errors import OptionError, StorageError
+from scalegnn.graph.arrays import Entry
 from scalegnn.graph.stored import MANIFEST
-from scalegnn.storage.stores import Entry, WritableStore, chunk_bytes, place_of, span_bytes, total_bytes
+from scalegnn.storage.stores import WritableStore, chunk_bytes, place_of, span_bytes, total_bytes
 from scalegnn.urls import shown, without_secrets
 
 if TYPE_CHECKING:
-    from obstore import Bytes
     from obstore.store import ClientConfig
 
 _Answer = TypeVar("_Answer")
@@ -95,8 +95,9 @@ class ObjectStore(WritableStore):
             self._keys, region = _keys(profile), _region(profile)
         self._bodies: dict[str, tuple[Iterator[bytes], int, bytes]] | None = None
         self._one_body = threading.Lock()
-        self._endpoints = sorted(value for name, value in os.environ.items() if _ENDPOINTS.fullmatch(name))
-        endpoints = [url, *self._endpoints]
+        endpoints = sorted(value for name, value in os.environ.items() if _ENDPOINTS.fullmatch(name))
+        self.identity = f"{endpoints} {self.url}"
+        endpoints.append(url)
         plain = any(one.startswith("http://") for one in endpoints) or "AZURE_STORAGE_USE_EMULATOR" in os.environ
         silence = timedelta(seconds=min(60, max(5, retry_seconds / 2)))
         client: ClientConfig = {"timeout": timedelta(hours=1), "read_timeout": silence}
@@ -111,22 +112,20 @@ class ObjectStore(WritableStore):
         except (ValueError, self._errors.BaseError) as error:
             raise OptionError(f"Cannot reach {self.url}: {self._text(error)}.") from None
 
-    @property
-    def identity(self) -> str:
-        return f"{self._endpoints} {self.url}"
-
-    def _text(self, error: Exception) -> str:
+    def _text(self, error: BaseException) -> str:
         """The first line, without the server's answer, which can repeat a request's signature."""
         line = re.sub(r"<\?xml.*|<Error>.*", "", str(error).partition("\n")[0])
         code = re.search(r"<Code>(\w+)</Code>", str(error))
         line = without_secrets(line, *self._keys.values()).rstrip(" :.")[-300:]
         return f"{line} ({code[1]})" if code else line
 
-    def _passing(self, error: Exception) -> str | None:
-        passes = isinstance(error, self._errors.GenericError) and not _LASTING.search(str(error).partition("\n")[0])
-        return self._text(error) if passes and _NO_RANGES not in str(error) else None
+    def _is_transient(self, error: BaseException) -> bool:
+        is_lasting = _LASTING.search(str(error).partition("\n")[0]) or _NO_RANGES in str(error)
+        return isinstance(error, self._errors.GenericError) and not is_lasting
 
-    def _refusal(self, error: Exception) -> str | None:
+    def _reason(self, error: BaseException) -> str | None:
+        if self._is_transient(error):
+            return self._text(error)
         if isinstance(error, FileNotFoundError | self._errors.NotFoundError):
             return "there is no such object or bucket. If the graph was replaced, load it again."
         if isinstance(error, self._errors.PermissionDeniedError | self._errors.UnauthenticatedError):
@@ -147,13 +146,13 @@ class ObjectStore(WritableStore):
 
         return self._call("read", name, send)
 
-    def read(self, entry: Entry, chunks: range) -> "Bytes | bytes":
+    def read(self, entry: Entry, chunks: range) -> bytes | memoryview:
         (name, start), size = place_of(entry, chunks.start), span_bytes(entry, chunks)
 
-        def send() -> "Bytes | bytes":
+        def send() -> bytes | memoryview:
             try:
                 if self._bodies is None:
-                    return self._library.get_range(self._store, name, start=start, length=size)
+                    return memoryview(self._library.get_range(self._store, name, start=start, length=size))
             except self._errors.BaseError as error:
                 if _NO_RANGES not in str(error):
                     raise
@@ -195,9 +194,10 @@ class ObjectStore(WritableStore):
         return sorted(name for name in self.sizes() if name != MANIFEST and not _ARRAY.fullmatch(name))
 
     def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
-        pieces = {"piece_chunks": max(1, _PIECE_BYTES // max(1, chunk_bytes(entry)))}
-        name = {"file": f"{entry['file'].partition('.')[0]}-{digest}.array"}
-        return entry | name | (pieces if total_bytes(entry) > _PIECE_BYTES else {})
+        entry = entry | {"file": f"{entry['file'].partition('.')[0]}-{digest}.array"}
+        if total_bytes(entry) > _PIECE_BYTES:
+            entry["piece_chunks"] = max(1, _PIECE_BYTES // chunk_bytes(entry))
+        return entry
 
     def send(self, entry: Entry, array: np.ndarray, advance: Callable[[int], None], *, again: bool) -> None:
         there, data = {} if again else self.sizes(), array.reshape(-1).view(np.uint8)

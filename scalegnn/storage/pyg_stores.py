@@ -1,7 +1,7 @@
 """PyG's remote back end interface, both ways."""
 
 import copy
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.features import ArrayFeatures, checked_rows
-from scalegnn.graph.ids import as_array, select_nodes
+from scalegnn.graph.ids import as_array, check_offsets, select_nodes
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import KEYS, find_splits
 from scalegnn.graph.traffic import Traffic
@@ -27,7 +27,7 @@ _MASKS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
 _ROWS_HASHED = 1024
 
 
-def is_pair(source: object) -> bool:
+def is_pair(source: object) -> TypeGuard[tuple[FeatureStore, GraphStore]]:
     if not isinstance(source, tuple | list) or len(source) != 2:
         return False
     return isinstance(source[0], FeatureStore) and isinstance(source[1], GraphStore)
@@ -43,15 +43,16 @@ def _edges(store: GraphStore) -> tuple[np.ndarray, int]:
     sources, targets = map(as_array, store.get_edge_index(first))
     if layout != "coo":
         offsets, ids = (sources, targets) if layout == "csr" else (targets, sources)
-        if offsets[:1].tolist() != [0] or offsets[-1] != len(ids) or (np.diff(offsets) < 0).any():
-            raise DataError(f"The GraphStore's {layout} offsets do not rise from 0 to {len(ids)}.")
+        check_offsets(offsets, len(ids), f"The GraphStore's {layout} offsets")
         sources, targets = (row_of_entries(offsets), ids) if layout == "csr" else (ids, row_of_entries(offsets))
     if sources.shape != targets.shape:
         raise DataError(f"The GraphStore has {len(sources)} sources for {len(targets)} targets.")
     return np.stack([sources, targets]), max(first.size or [0])
 
 
-def from_stores(pair: Any, *, task: str | None, own_split: bool, cache_size: int | None) -> GraphData:
+def from_stores(
+    pair: tuple[FeatureStore, GraphStore], *, task: str | None, own_split: bool, cache_size: int | None
+) -> GraphData:
     """Edges, labels and splits are read at once. Rows of `x` are fetched as they are needed."""
     store, name, traffic = pair[0], type(pair[0]).__name__, Traffic()
     attributes = {one.attr_name: copy.copy(one) for one in store.get_all_tensor_attrs()}
@@ -68,9 +69,9 @@ def from_stores(pair: Any, *, task: str | None, own_split: bool, cache_size: int
         traffic.add(requests=1)
         try:
             found = store.get_tensor(wanted)
+        except ScaleGNNError:
+            raise
         except Exception as error:
-            if isinstance(error, ScaleGNNError):
-                raise
             raise StorageError(f"{name} failed to give {key}: {without_secrets(repr(error))[:300]}") from error
         if found is None or (ids is not None and len(found) != len(ids)):
             raise DataError(f"{name} gave {'nothing' if found is None else f'{len(found)} rows'} for {key}.")
@@ -118,7 +119,8 @@ class GraphFeatureStore(_ReadOnly, FeatureStore):
             mask[graph.splits[0][_MASKS[key]]] = True
 
     def get_all_tensor_attrs(self) -> list[TensorAttr]:
-        return [TensorAttr(None, name) for name in ["x", *["y"] * bool(self._graph.labels), *self._masks]]
+        names = ["x", "y"] if self._graph.labels else ["x"]
+        return [TensorAttr(None, name) for name in [*names, *self._masks]]
 
     def _get_tensor(self, attr: TensorAttr) -> torch.Tensor:
         graph, index = self._graph, slice(None) if attr.index is None else attr.index

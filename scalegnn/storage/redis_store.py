@@ -10,8 +10,9 @@ from urllib.parse import parse_qsl, urlsplit
 import numpy as np
 
 from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.arrays import Entry
 from scalegnn.kernels.seals import seals
-from scalegnn.storage.stores import Entry, WritableStore, chunk_bytes
+from scalegnn.storage.stores import WritableStore, row_bytes
 from scalegnn.urls import without_secrets
 
 _KEYS_A_COMMAND, _COMMANDS_A_REQUEST = 2048, 16
@@ -33,10 +34,6 @@ class RedisStore(WritableStore):
         except ImportError as error:
             raise OptionError("Redis needs its package: pip install 'redis[hiredis]'.") from error
         self._errors = redis.exceptions
-        malformed = OptionError(
-            f"Cannot read the address {self.url}. Write it as redis://HOST:6379/0/NAME, with a name of letters, "
-            "digits, dots and dashes, and put a password in REDIS_PASSWORD. For TLS, use rediss://."
-        )
         try:
             parts = urlsplit(re.sub("^valkey", "redis", url))
             path = re.fullmatch(r"(?:/(\d+))?(?:/([\w.-]+))?/?", parts.path, re.ASCII)
@@ -54,14 +51,17 @@ class RedisStore(WritableStore):
                 retry=Retry(NoBackoff(), 0),
             )
         except ValueError:
-            raise malformed from None
+            raise OptionError(
+                f"Cannot read the address {self.url}. Write it as redis://HOST:6379/0/NAME, with a name of letters, "
+                "digits, dots and dashes, and put a password in REDIS_PASSWORD. For TLS, use rediss://."
+            ) from None
         self._prefix = f"scalegnn:{path[2] or 'graph'}:"
 
-    def _passing(self, error: Exception) -> str | None:
-        passes = isinstance(error, self._errors.ConnectionError | self._errors.TimeoutError)
-        return self._refusal(error) if passes and not isinstance(error, self._errors.AuthenticationError) else None
+    def _is_transient(self, error: BaseException) -> bool:
+        is_lost = isinstance(error, self._errors.ConnectionError | self._errors.TimeoutError)
+        return is_lost and not isinstance(error, self._errors.AuthenticationError)
 
-    def _refusal(self, error: Exception) -> str | None:
+    def _reason(self, error: BaseException) -> str | None:
         if isinstance(error, self._errors.AuthenticationError):
             return "the server wants another login. Put it in REDIS_PASSWORD, and any name in REDIS_USERNAME."
         return without_secrets(str(error), self._password) if isinstance(error, self._errors.RedisError) else None
@@ -112,8 +112,8 @@ class RedisStore(WritableStore):
         self._request(f"write to {self.url}", lambda: self._client.set(self._prefix + name, content))
 
     def rows(self, entry: Entry, ids: np.ndarray) -> np.ndarray:
-        """uint8 [ids, bytes of a row], checked."""
-        width, step = chunk_bytes(entry) // entry["chunk_rows"], _KEYS_A_COMMAND * _COMMANDS_A_REQUEST
+        """The rows `ids` of the features, checked."""
+        width, step = row_bytes(entry), _KEYS_A_COMMAND * _COMMANDS_A_REQUEST
         out = np.empty((len(ids), width), np.uint8)
         for start in range(0, len(ids), step):
             some = ids[start : start + step]
@@ -131,24 +131,24 @@ class RedisStore(WritableStore):
                     "with --overwrite."
                 )
             out[start : start + step] = data[:, :width]
-        return out
+        return out.view(np.dtype(entry["dtype"]).newbyteorder("<"))
 
-    def read(self, entry: Entry, chunks: range) -> Any:
+    def read(self, entry: Entry, chunks: range) -> bytes | memoryview:
         if entry.get("by_row"):
             first, stop = chunks.start * entry["chunk_rows"], min(chunks.stop * entry["chunk_rows"], entry["shape"][0])
-            return self.rows(entry, np.arange(first, stop)).reshape(-1).data
+            return self.rows(entry, np.arange(first, stop)).reshape(-1).view(np.uint8).data
         (values,) = self._pipelined("read", b"MGET", self._arguments(entry, np.array(chunks)))
         if None in values:
             raise self._missing(entry, chunks[values.index(None)])
         return b"".join(values)
 
-    def others(self) -> list[str]:
-        return []
-
     def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
-        return entry | {"file": digest} | ({"by_row": True} if is_features and entry["shape"][1] else {})
+        if is_features and entry["shape"][1]:
+            return entry | {"file": digest, "by_row": True}
+        return entry | {"file": digest}
 
     def send(self, entry: Entry, array: np.ndarray, advance: Callable[[int], None], *, again: bool) -> None:
+        self._request(f"write to {self.url}", lambda: self._client.sadd(self._prefix + "arrays", entry["file"]))
         for chunk in range(len(entry["xxh3_64"])):
             first = chunk * entry["chunk_rows"]
             part = array[first : first + entry["chunk_rows"]]
@@ -177,7 +177,3 @@ class RedisStore(WritableStore):
                 self._client.srem(known, old)
 
         self._request(f"write to {self.url}", send)
-
-    def expect(self, entries: Iterable[Entry]) -> None:
-        names = [entry["file"] for entry in entries]
-        self._request(f"write to {self.url}", lambda: self._client.sadd(self._prefix + "arrays", *names))

@@ -4,27 +4,24 @@ Whole: every array is mirrored in the cache and mapped, and the graph is then li
 are, and features come from Redis as they are needed. Streamed: only the arrays of a number a node are.
 """
 
-import json
 import re
 import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from scalegnn.errors import BudgetError, DataError
-from scalegnn.files import atomic_file, locked, parse_document, spill_folder
-from scalegnn.graph.arrays import check_entry, checksums, map_for_writing
+from scalegnn.files import JsonObject, parse_document, spill_folder
+from scalegnn.graph.arrays import Entry, MappedArray
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.features import SparseFeatures
-from scalegnn.graph.stored import FORMAT, MANIFEST, VERSION, StoredGraph, assemble
+from scalegnn.graph.features import ArrayFeatures, SparseFeatures
+from scalegnn.graph.stored import FORMAT, MANIFEST, VERSION, ArrayFile, StoredGraph, assemble
 from scalegnn.options import SourceOptions
 from scalegnn.progress import Progress, format_bytes
 from scalegnn.ranks import local_size
@@ -32,8 +29,9 @@ from scalegnn.storage.buffer import Buffer
 from scalegnn.storage.cache import Cache
 from scalegnn.storage.chunks import ChunkedArray, Mirror
 from scalegnn.storage.hot_rows import HotRows
+from scalegnn.storage.redis_store import RedisStore
 from scalegnn.storage.schemes import open_store
-from scalegnn.storage.stores import Entry, FolderStore, Store, chunk_bytes, total_bytes
+from scalegnn.storage.stores import FolderStore, Store, chunk_bytes, row_bytes, total_bytes
 from scalegnn.storage.streamed import StreamedFeatures, StreamedTopology
 from scalegnn.urls import is_url
 
@@ -56,14 +54,14 @@ class RemoteGraph(StoredGraph):
             mirrors = [file for file in self.files.values() if isinstance(file, Mirror) and not file.is_full]
             with Progress(f"Fetching {self.name}", sum(one.array.nbytes for one in mirrors), unit="B") as progress:
                 for mirror in mirrors:
-                    mirror.fill(progress.advance)
+                    mirror.verify(progress.advance)
         super().verify()
 
     def opener(self) -> Callable[[], StoredGraph]:
         return partial(open_remote, self.address, self.options)
 
 
-def read_manifest(store: Store) -> tuple[dict[str, Any], dict[str, Entry], str]:
+def read_manifest(store: Store) -> tuple[JsonObject, dict[str, Entry], str]:
     """The manifest, its arrays' entries by name, and a hash of it."""
     if (content := store.get(MANIFEST)) is None:
         raise DataError(
@@ -72,18 +70,12 @@ def read_manifest(store: Store) -> tuple[dict[str, Any], dict[str, Entry], str]:
     manifest = parse_document(content, f"{store.url}/{MANIFEST}", kind=FORMAT, version=VERSION)
     entries: dict[str, Entry] = {}
 
-    def note(name: str, entry: Entry, dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> Any:
-        check_entry(entry, dtypes, ranks)
+    def note(name: str, entry: Entry) -> ArrayFile:
         entries[name] = entry
-        return _Nothing(np.broadcast_to(np.zeros((), entry["dtype"]), entry["shape"]))
+        return MappedArray(Path(), np.broadcast_to(np.zeros((), entry["dtype"]), entry["shape"]), 1, [])  # only a shape
 
     assemble(store.url, manifest, note)
     return manifest, entries, xxhash.xxh3_128_hexdigest(content)
-
-
-@dataclass
-class _Nothing:
-    array: np.ndarray
 
 
 def load_remote(address: str, options: SourceOptions) -> GraphData:
@@ -92,32 +84,33 @@ def load_remote(address: str, options: SourceOptions) -> GraphData:
 
 def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
     """Only the manifest and the arrays of a number a node are read. The rest comes on first use."""
-    store = open_store(address, options.retry_seconds) if is_url(address) else FolderStore(Path(address))
+    store = open_store(address, options.retry_seconds) if is_url(address) else FolderStore(address)
     manifest, entries, key = read_manifest(store)
     cache = Cache(options.cache_dir, options.cache_size)
     sizes = {name: total_bytes(entry) for name, entry in entries.items() if not name.startswith("hot_")}
-    is_whole, is_by_rows = sum(sizes.values()) <= cache.size, hasattr(store, "rows")
-    lazy = [] if is_whole else ["features"] * bool(entries.get("features", {}).get("by_row"))
-    lazy = lazy if is_whole or is_by_rows else [name for name in _BULK if name in sizes]
+    is_whole, is_by_rows = sum(sizes.values()) <= cache.size, isinstance(store, RedisStore)
+    lazy = []  # the arrays that are read as they are needed, and not mirrored
+    if not is_whole:
+        lazy = [name for name in _BULK if name in sizes and (entries[name].get("by_row") or not is_by_rows)]
     held = sum(size for name, size in sizes.items() if name not in lazy)
     # A feature store's cache is for rows first. Edges that do not fit beside them are fetched by each run.
     aside = is_by_rows and not is_whole and (not lazy or 2 * held > cache.size)
-    spare = 0 if is_whole else cache.size - held * (not aside)
+    spare = cache.size if aside else cache.size - held
     if not is_whole and not is_by_rows and spare < held / 4:
         raise BudgetError(
             f"A cache of {format_bytes(cache.size)} is too small for {store.url}: its offsets, labels and splits "
             f"alone take {format_bytes(held)}. Raise `cache_size` to {format_bytes(2 * held)} or more."
         )
     kept = dict(_kept_chunks(entries, lazy, 0 if is_by_rows or not is_url(address) else spare - _MOST_BUFFER_BYTES))
-    hot_rows = (
-        min(entries["features"]["shape"][0], spare // _row_bytes(entries["features"])) if is_by_rows and lazy else 0
-    )
+    hot_rows = 0
+    if is_by_rows and lazy:
+        hot_rows = min(entries["features"]["shape"][0], spare // row_bytes(entries["features"]))
 
     def wanted(file: str) -> bool:
         name, suffix = re.findall(r"\.?([^.]*)\.?([^.]*)", file)[0]
         if suffix.isdecimal():
             return int(suffix) < kept.get(name, 0)
-        return name == f"rows-{hot_rows}" or (name in sizes and name not in lazy and not aside)
+        return name == f"hottest-{hot_rows}" or (name in sizes and name not in lazy and not aside)
 
     in_memory = 0 if is_by_rows or local_size() > 1 else min(spare, _MOST_BUFFER_BYTES)  # ranks share files
     folder = cache.claim(key, held if is_whole else cache.size - in_memory, wanted)
@@ -125,28 +118,29 @@ def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
     if aside:
         weakref.finalize(cache, shutil.rmtree, home, ignore_errors=True)
 
-    def array(name: str, entry: Entry, dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> Any:
+    def array(name: str, entry: Entry) -> ArrayFile:
         if name in lazy or name not in sizes:
             return ChunkedArray(store, entry, folder / name, kept.get(name, 0))
-        mirror = Mirror(store, entry, home / f"{name}.bin", dtypes, ranks)
+        mirror = Mirror(store, entry, home / f"{name}.bin")
         if name not in _BULK:
-            mirror.fill()
+            mirror.verify()
         return mirror
 
     graph = RemoteGraph(
         **vars(assemble(store.url, manifest, array)), store=store, cache=cache, options=options, address=address
     )
     graph.traffic = store.traffic
-    if lazy and is_by_rows:
-        entry, stored = entries["features"], graph.features
-        keep = partial(_kept_rows, folder / f"rows-{hot_rows}.bin", entry, store)
-        fetch = partial(_typed_rows, store, entry)
-        graph.features = HotRows(stored, fetch, graph.topology, spare, store.traffic, keep)  # type: ignore[arg-type]
+    features = graph.nodes.features
+    if lazy and isinstance(store, RedisStore):
+        assert isinstance(features, ArrayFeatures)
+        fetch = partial(store.rows, entries["features"])
+        features = HotRows(features, fetch, graph.topology, spare, store.traffic, folder / f"hottest-{hot_rows}")
+        graph.nodes = replace(graph.nodes, features=features)
     elif lazy:
-        if isinstance(graph.features, SparseFeatures):
-            graph.features.check_offsets(store.url)
+        if isinstance(features, SparseFeatures):
+            features.check_offsets(store.url)
         graph.topology = StreamedTopology(**vars(graph.topology))
-        graph.features = StreamedFeatures(graph.features)
+        graph.nodes = replace(graph.nodes, features=StreamedFeatures(features))
         graph.buffer = Buffer(graph, min(spare, _MOST_BUFFER_BYTES), folder, store)
         graph.disk_bytes = 0 if options.cache_size else None
         graph.why_streamed = (
@@ -155,38 +149,9 @@ def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
     return graph
 
 
-def _row_bytes(entry: Entry) -> int:
-    return max(1, chunk_bytes(entry) // entry["chunk_rows"])
-
-
-def _typed_rows(store: Any, entry: Entry, ids: np.ndarray) -> np.ndarray:
-    return store.rows(entry, ids).view(np.dtype(entry["dtype"]).newbyteorder("<"))
-
-
 def _kept_chunks(entries: dict[str, Entry], names: list[str], room: int) -> Iterator[tuple[str, int]]:
     """The edges first, since inference reads them once for each layer."""
     for name in names:
         count = min(len(entries[name]["xxh3_64"]), max(0, room) // max(1, chunk_bytes(entries[name])))
         room -= count * chunk_bytes(entries[name])
         yield name, count
-
-
-def _kept_rows(path: Path, entry: Entry, store: Store, count: int, fill: Callable[[np.ndarray], None]) -> np.ndarray:
-    """The hottest rows in a file, which ranks and later runs map."""
-    shape, dtype, sums = (
-        (count, entry["shape"][1]),
-        np.dtype(entry["dtype"]).newbyteorder("<"),
-        path.with_suffix(".json"),
-    )
-    with locked(path):
-        with suppress(OSError, ValueError):
-            if checksums(rows := np.asarray(np.memmap(path, dtype, "r", shape=shape))) == json.loads(sums.read_text()):
-                store.traffic.add(disk_hit_bytes=rows.nbytes)
-                return rows
-        with atomic_file(path) as partial_file:
-            with open(partial_file, "w+b") as file:
-                out = map_for_writing(file, shape, dtype)
-            fill(out)
-            sums.write_text(json.dumps(checksums(out)))
-            del out
-        return np.asarray(np.memmap(path, dtype, "r", shape=shape))

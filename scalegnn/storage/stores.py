@@ -1,6 +1,5 @@
 """What every store offers, and how a request to one is repeated through an outage."""
 
-import itertools
 import math
 import threading
 import time
@@ -8,17 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from scalegnn.errors import OutageError, StorageError
+from scalegnn.graph.arrays import Entry
 from scalegnn.graph.traffic import Traffic
 from scalegnn.progress import say
 from scalegnn.urls import shown
 
-# An array's entry in a manifest.
-Entry = dict[str, Any]
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
 _Answer = TypeVar("_Answer")
 
 # A store that has never answered is more likely misnamed than down.
@@ -27,12 +28,16 @@ _answered: set[str] = set()
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
+def row_bytes(entry: Entry) -> int:
+    return np.dtype(entry["dtype"]).itemsize * math.prod(entry["shape"][1:])
+
+
 def chunk_bytes(entry: Entry) -> int:
-    return entry["chunk_rows"] * np.dtype(entry["dtype"]).itemsize * math.prod(entry["shape"][1:])
+    return entry["chunk_rows"] * row_bytes(entry)
 
 
 def total_bytes(entry: Entry) -> int:
-    return np.dtype(entry["dtype"]).itemsize * math.prod(entry["shape"])
+    return entry["shape"][0] * row_bytes(entry)
 
 
 def place_of(entry: Entry, chunk: int) -> tuple[str, int]:
@@ -51,29 +56,16 @@ class Store(ABC):
 
     parallel = 8  # requests at once
 
-    def __init__(self, url: str, retry_seconds: float) -> None:
-        self.url, self.traffic = shown(url).rstrip("/"), Traffic()
-        self.retry_seconds, self._interrupted = retry_seconds, -math.inf
-        self._is_down = False
+    def __init__(self, url: str) -> None:
+        self.url, self.traffic, self._interrupted = url, Traffic(), -math.inf
 
     @abstractmethod
     def get(self, name: str) -> bytes | None:
         """A small object, whole; None if there is none."""
 
     @abstractmethod
-    def read(self, entry: Entry, chunks: range) -> Any:
+    def read(self, entry: Entry, chunks: range) -> bytes | memoryview:
         """The bytes of some chunks of one file, not yet checked."""
-
-    @property
-    def identity(self) -> str:
-        """It tells apart the same URL on two servers."""
-        return self.url
-
-    @property
-    def _has_answered(self) -> bool:
-        return any(
-            f"{self.identity}/".startswith(one) or one.startswith(f"{self.identity}/") for one in list(_answered)
-        )
 
     def name_of(self, entry: Entry, chunk: int) -> str:
         return f"{self.url}/{place_of(entry, chunk)[0]}"
@@ -87,55 +79,81 @@ class Store(ABC):
             self._interrupted = time.monotonic()
             raise
 
-    def _passing(self, error: Exception) -> str | None:
-        """The reason, if another try could succeed."""
-        return None
-
-    def _refusal(self, error: Exception) -> str | None:
-        """The reason, if the error is the store's and not a fault of ours."""
-        return None
-
-    def _request(self, what: str, send: Callable[[], _Answer]) -> _Answer:
-        """A library's own error is never chained, since its text can hold credentials."""
-        start, began = None, time.monotonic()
-        for attempt in itertools.count():
-            try:
-                self.traffic.add(requests=1, retries=int(attempt > 0))
-                answer = send()
-                _answered.add(f"{self.identity}/")
-                self._is_down = False
-                return answer
-            except Exception as error:
-                reason, refusal = self._passing(error), self._refusal(error)
-                if reason is None and refusal is None:
-                    raise
-            if reason is None:
-                raise StorageError(f"Cannot {what}: {refusal}")
-            start = start or time.monotonic()
-            patience = self.retry_seconds if self._has_answered else min(self.retry_seconds, FIRST_CONTACT_SECONDS)
-            if (
-                time.monotonic() - start >= patience
-                or self._interrupted > began
-                or not threading.main_thread().is_alive()
-            ):
-                break
-            if attempt == 3 and self._has_answered and not self._is_down:
-                self._is_down = True
-                say(f"{self.url} does not answer. Trying for up to {patience:g} s.")
-            time.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(attempt, 10)))
-        if self._has_answered:
-            raise OutageError(f"Cannot {what}: the store has not answered for {patience:g} s ({reason}).")
-        raise OutageError(f"Cannot {what}: {reason}. Check the address, the credentials, and that the server runs.")
-
 
 class WritableStore(Store):
+    """A store on a server. A request to it is repeated for up to `retry_seconds`."""
+
+    def __init__(self, url: str, retry_seconds: float) -> None:
+        super().__init__(shown(url).rstrip("/"))
+        self.retry_seconds, self._is_down = retry_seconds, False
+        self.identity = self.url  # it tells apart the same URL on two servers
+
+    @abstractmethod
+    def _is_transient(self, error: BaseException) -> bool:
+        """Whether another try could succeed."""
+
+    @abstractmethod
+    def _reason(self, error: BaseException) -> str | None:
+        """The error in words that hold no credentials. None if it is a fault of ours, and not the store's."""
+
+    @property
+    def _has_answered(self) -> bool:
+        ours = f"{self.identity}/"
+        return any(ours.startswith(other) or other.startswith(ours) for other in list(_answered))
+
+    @property
+    def _patience(self) -> float:
+        return self.retry_seconds if self._has_answered else min(self.retry_seconds, FIRST_CONTACT_SECONDS)
+
+    def _request(self, what: str, send: Callable[[], _Answer]) -> _Answer:
+        from tenacity import Retrying, retry_if_exception, wait_exponential
+
+        first_failure = None
+
+        def gives_up(state: "RetryCallState") -> bool:
+            nonlocal first_failure  # a long transfer may fail late, so the outage counts from there
+            first_failure = first_failure or time.monotonic()
+            is_ending = self._interrupted > state.start_time or not threading.main_thread().is_alive()
+            return is_ending or time.monotonic() - first_failure >= self._patience
+
+        retrying = Retrying(
+            retry=retry_if_exception(self._is_transient),
+            wait=wait_exponential(_FIRST_PAUSE, max=_LONGEST_PAUSE),
+            stop=gives_up,
+            before_sleep=self._note_retry,
+            reraise=True,
+        )
+        self.traffic.add(requests=1)
+        try:
+            answer = retrying(send)
+        except Exception as error:
+            reason, is_outage = self._reason(error), self._is_transient(error)
+            if reason is None:
+                raise
+        else:
+            _answered.add(f"{self.identity}/")
+            self._is_down = False
+            return answer
+        # Raised here so that the library's own error is not chained: its text can hold credentials.
+        if not is_outage:
+            raise StorageError(f"Cannot {what}: {reason}")
+        if self._has_answered:
+            raise OutageError(f"Cannot {what}: the store has not answered for {self._patience:g} s ({reason}).")
+        raise OutageError(f"Cannot {what}: {reason}. Check the address, the credentials, and that the server runs.")
+
+    def _note_retry(self, state: "RetryCallState") -> None:
+        self.traffic.add(requests=1, retries=1)
+        if state.attempt_number == 4 and self._has_answered and not self._is_down:
+            self._is_down = True
+            say(f"{self.url} does not answer. Trying for up to {self._patience:g} s.")
+
     @abstractmethod
     def put(self, name: str, content: bytes) -> None:
         """A small object appears whole or not at all."""
 
-    @abstractmethod
     def others(self) -> list[str]:
         """The names of what lies here and is no part of a graph."""
+        return []
 
     @abstractmethod
     def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
@@ -145,36 +163,27 @@ class WritableStore(Store):
     def send(self, entry: Entry, array: np.ndarray, advance: Callable[[int], None], *, again: bool) -> None:
         """Store what is not there yet; or, `again`, all of it."""
 
-    def expect(self, entries: Iterable[Entry]) -> None:
-        """Before these are sent."""
-
     @abstractmethod
     def keep_only(self, entries: Iterable[Entry], replaced: set[str]) -> None:
         """Delete all other arrays: those of uploads that were given up, and the files `replaced`."""
 
 
 class FolderStore(Store):
-    """A stored graph on a disk, read in runs and not mapped."""
+    """A stored graph in the folder `url`, read in runs and not mapped."""
 
     parallel = 2
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__("", 0)
-        self.url, self._folder = str(folder), folder
-
     def get(self, name: str) -> bytes | None:
-        path = self._folder / name
-        return self._request(f"read {path}", path.read_bytes) if path.exists() else None
+        return self._read_file(name) if Path(self.url, name).exists() else None
 
     def read(self, entry: Entry, chunks: range) -> bytes:
-        name, offset = place_of(entry, chunks.start)
+        return self._read_file(*place_of(entry, chunks.start), span_bytes(entry, chunks))
 
-        def send() -> bytes:
-            with open(self._folder / name, "rb") as file:
+    def _read_file(self, name: str, offset: int = 0, size: int = -1) -> bytes:
+        self.traffic.add(requests=1)
+        try:
+            with open(Path(self.url, name), "rb") as file:
                 file.seek(offset)
-                return file.read(span_bytes(entry, chunks))
-
-        return self._request(f"read {self._folder / name}", send)
-
-    def _refusal(self, error: Exception) -> str | None:
-        return f"{error.strerror}." if isinstance(error, OSError) else None
+                return file.read(size)
+        except OSError as error:
+            raise StorageError(f"Cannot read {Path(self.url, name)}: {error.strerror}.") from error

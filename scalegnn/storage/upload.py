@@ -2,19 +2,17 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import xxhash
 
 from scalegnn.errors import DataError, StorageError
-from scalegnn.files import locked, spill_folder
+from scalegnn.files import locked, long_hash, short_hash, spill_folder
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.stored import MANIFEST, open_stored
+from scalegnn.graph.stored import MANIFEST, StoredGraph, open_stored
 from scalegnn.options import SourceOptions
+from scalegnn.partitioning.by_parts import write_by_parts
 from scalegnn.progress import Progress
+from scalegnn.storage.redis_store import RedisStore
 from scalegnn.storage.remote import read_manifest
 from scalegnn.storage.schemes import open_store
 from scalegnn.storage.stores import FolderStore, WritableStore, total_bytes
@@ -32,11 +30,9 @@ def parts_for_streaming(graph: GraphData) -> int:
 def stored_copy(graph: GraphData, parts: int | None, partitioner: str = "fast", folder: str = "ordered") -> Path:
     """A stored copy on this machine, made once; with `parts`, by partition."""
     graph.verify()
-    key = xxhash.xxh3_128_hexdigest(repr((graph.name, graph.contents(), parts, partitioner)).encode())
+    key = long_hash((graph.name, graph.contents(), parts, partitioner))
     with locked(path := spill_folder() / folder / key):
         if not path.exists() and parts:
-            from scalegnn.partitioning.by_parts import write_by_parts
-
             write_by_parts(graph, path, parts, partitioner)
         elif not path.exists():
             graph.save(path)
@@ -56,21 +52,6 @@ def check_destination(store: WritableStore, *, overwrite: bool) -> set[str]:
     return files
 
 
-@contextmanager
-def _on_disk(graph: GraphData, parts: int | None, partitioner: str) -> Iterator[Path]:
-    """A copy outlives a failure, so that the next try need not make it again."""
-    stored = graph.stored
-    is_as_stored = stored and not stored.traffic and graph.contents() == GraphData.from_stored(stored).contents()
-    if stored and is_as_stored and not parts:
-        graph.verify()
-        yield Path(stored.path)
-        return
-    path = stored_copy(graph, parts, partitioner, "uploads")
-    open_stored(path).verify()
-    yield path
-    shutil.rmtree(path, ignore_errors=True)
-
-
 def upload(
     graph: GraphData,
     url: str,
@@ -88,19 +69,26 @@ def upload(
     store = open_store(url, retry_seconds)
     replaced = check_destination(store, overwrite=overwrite)
     graph.verify()
-    if parts is None and graph.layout is None and graph.nbytes > _LEAST_BYTES_TO_ORDER and not hasattr(store, "rows"):
+    is_large = graph.nbytes > _LEAST_BYTES_TO_ORDER
+    if parts is None and graph.layout is None and is_large and not isinstance(store, RedisStore):
         parts = parts_for_streaming(graph)
-    with _on_disk(graph, parts if parts != 1 else None, partitioner) as path:
-        (manifest, entries, _), files = read_manifest(FolderStore(path)), open_stored(path).files
-        for name, entry in entries.items():  # in place, and so in the manifest
-            entry.update(store.named(entry, _digest(name, entry), is_features=name == "features"))
-        store.expect(entries.values())
-        with Progress("Uploading", sum(map(total_bytes, entries.values())), unit="B") as progress:
-            for name, entry in entries.items():  # an array of the earlier graph may be why it is being replaced
-                store.send(entry, files[name].array, progress.advance, again=entry["file"] in replaced)
-        store.put(MANIFEST, json.dumps(manifest, separators=(",", ":")).encode())
-        store.keep_only(entries.values(), replaced)
+    if parts == 1:
+        parts = None
+    if graph.stored and not graph.traffic and not parts and graph.is_as_stored():
+        _send(graph.stored, store, replaced)
+        return
+    copy = open_stored(stored_copy(graph, parts, partitioner, "uploads"))
+    copy.verify()
+    _send(copy, store, replaced)
+    shutil.rmtree(copy.path, ignore_errors=True)  # after a failure it stays, so the next try need not make it again
 
 
-def _digest(name: str, entry: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(repr((name, entry)).encode())
+def _send(graph: StoredGraph, store: WritableStore, replaced: set[str]) -> None:
+    manifest, entries, _ = read_manifest(FolderStore(graph.path))
+    for name, entry in entries.items():  # in place, and so in the manifest
+        entry.update(store.named(entry, short_hash((name, entry)), is_features=name == "features"))
+    with Progress("Uploading", sum(map(total_bytes, entries.values())), unit="B") as progress:
+        for name, entry in entries.items():  # an array of the earlier graph may be why it is being replaced
+            store.send(entry, graph.files[name].array, progress.advance, again=entry["file"] in replaced)
+    store.put(MANIFEST, json.dumps(manifest, separators=(",", ":")).encode())
+    store.keep_only(entries.values(), replaced)

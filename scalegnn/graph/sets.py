@@ -1,0 +1,38 @@
+"""The nodes of one type, and the edges of one type."""
+
+from dataclasses import dataclass, field
+
+from scalegnn.files import JsonObject
+from scalegnn.graph.coarse import Coarsening
+from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.labels import Labels
+from scalegnn.graph.names import NodeNames
+from scalegnn.graph.splits import Split
+from scalegnn.graph.topology import Topology
+
+# What a graph with one type of node and one type of edge calls its sets.
+NODES, EDGES = "nodes", "edges"
+
+
+@dataclass(frozen=True, eq=False)
+class NodeSet:
+    """The nodes of one type. Features, labels and splits count in rows; names and the coarsening count in ids."""
+
+    features: FeatureSource
+    labels: Labels | None = None
+    splits: list[Split] = field(default_factory=list)  # the first is the one in use
+    names: NodeNames | None = None  # what the user's tables call each node
+    encoding: JsonObject | None = None  # how those tables' columns became the features
+    coarsening: Coarsening | None = None
+    # For a coarse graph: its original's "fingerprint", the hash of what that "taught", and any "origin".
+    coarsened_from: JsonObject = field(default_factory=dict)
+    feature_checksums: list[str] | None = None  # of features that are not at hand, or are not the stored ones
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeSet:
+    """The edges of one type, from the node set named `source` to the one named `target`."""
+
+    source: str
+    target: str
+    topology: Topology
