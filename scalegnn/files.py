@@ -15,6 +15,7 @@ from typing import Any
 import filelock
 import psutil
 import xxhash
+from platformdirs.unix import Unix
 
 from scalegnn.errors import DataError, StorageError
 
@@ -156,8 +157,7 @@ def cache_folder() -> Path:
     """Where downloads and imported graphs go: $SCALEGNN_HOME, else the user's cache, else temporary space."""
     if chosen := os.environ.get("SCALEGNN_HOME"):
         return Path(chosen).expanduser()
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "scalegnn"
-    if _writable(usual):
+    if _writable(usual := Unix("scalegnn").user_cache_path):  # on every system, since users' caches are there
         return usual
     user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
     return Path(tempfile.gettempdir()) / f"scalegnn-{user}"

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from scalegnn.coarsening import structural
-from scalegnn.coarsening.alike import alike
+from scalegnn.coarsening.by_features import by_features
 from scalegnn.coarsening.pooling import pooled_labels
 from scalegnn.datasets.sources import load_data
 from scalegnn.errors import DataError, OptionError, ScaleGNNError
@@ -24,7 +24,7 @@ from scalegnn.progress import say, warn
 from scalegnn.public_graph import Graph
 
 _METHODS = {
-    "features": alike,
+    "features": by_features,
     "matching": structural.matching,
     "partition": structural.partition,
     "random": structural.random_nodes,
@@ -59,7 +59,7 @@ def _coarsened(graph: GraphData, chosen: CoarseningOptions, *, quiet: bool) -> G
     if labels is not None and graph.splits:
         known = np.sort(labels.labelled(graph.splits[0]["train"]))
     ids, count = graph.to_ids(np.arange(graph.num_nodes)), max(1, round(chosen.ratio * graph.num_nodes))
-    identity = _REVISION, graph.name, graph.fingerprint(), checksums(ids), taught_by(graph), count, chosen
+    identity = _REVISION, graph.name, graph.fingerprint(), checksums(ids), _labels_hash(graph), count, chosen
     with locked(path := spill_folder() / "coarse" / long_hash(identity)):
         if (coarse := _cached(path)) is None:
             if not quiet:
@@ -93,7 +93,7 @@ def _write(graph: GraphData, known: np.ndarray, count: int, chosen: CoarseningOp
             purity = float(np.nan_to_num(distribution).max(1) @ counts / counts.sum())
     kept = graph.features.format  # a mean of sparse rows is less sparse, and one of codes needs finer steps
     with graph_writer(path, f"{graph.name}, coarsened", kept if kept in ("fp16", "bf16") else "fp32") as writer:
-        writer.rows(groups.edges(graph.topology), groups.mapping.dtype, weighted=True)
+        writer.topology(groups.edges(graph.topology))
         writer.features(groups.means(graph.features))
         spread = groups.spread(graph.features, random)
         report = {
@@ -113,11 +113,13 @@ def _write(graph: GraphData, known: np.ndarray, count: int, chosen: CoarseningOp
             feature_spread=spread,
             report=report,
         )
-        writer.coarsening(coarsening, {"origin": None, "fingerprint": graph.fingerprint(), "taught": taught_by(graph)})
+        writer.coarsening(
+            coarsening, {"origin": None, "fingerprint": graph.fingerprint(), "taught": _labels_hash(graph)}
+        )
         writer.finish(labels, splits)
 
 
-def taught_by(graph: GraphData) -> str:
+def _labels_hash(graph: GraphData) -> str:
     """A hash of the training split and its labels. Under others, a coarse graph's labels would be wrong, or leak."""
     labels, rows = graph.labels, np.sort(graph.splits[0]["train"]) if graph.splits else np.empty(0, np.int64)
     known = labels and (labels.task, labels.width, labels.class_names, checksums(labels.values[rows]))
@@ -136,7 +138,7 @@ def coarse_graph_for(graph: GraphData, asked: object, seed: int, *, quiet: bool)
 
 def _is_original(graph: GraphData, coarse: GraphData) -> bool:
     known = coarse.nodes.coarsened_from
-    return (graph.fingerprint(), taught_by(graph)) == (known.get("fingerprint"), known.get("taught"))
+    return (graph.fingerprint(), _labels_hash(graph)) == (known.get("fingerprint"), known.get("taught"))
 
 
 def original_of(coarse: GraphData) -> GraphData | None:

@@ -15,8 +15,6 @@ from scalegnn.kernels.merging import contract
 from scalegnn.kernels.sample import offsets_of, take
 
 _EDGES_AT_ONCE, _VALUES_AT_ONCE = 1 << 22, 1 << 23
-# (degrees, sources, weights) of consecutive targets
-EdgeRows = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class Groups:
@@ -31,7 +29,7 @@ class Groups:
     def sizes(self) -> np.ndarray:
         return np.diff(self.starts)
 
-    def _in_turn(self, costs: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _chunks(self, costs: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The offsets and members of runs of groups. `costs` has one for each member."""
         before = offsets_of(costs)[self.starts]
         cuts = np.union1d(np.searchsorted(before, np.arange(most, before[-1], most)), [0, self.count])
@@ -39,16 +37,17 @@ class Groups:
             starts = self.starts[first : stop + 1]
             yield starts - starts[0], self.members[starts[0] : starts[-1]]
 
-    def edges(self, topology: Topology) -> EdgeRows:
-        """Weights add up, and the edges inside a group become its self-loop."""
-        for starts, members in self._in_turn(topology.degrees(self.members), _EDGES_AT_ONCE):
-            yield contract(
+    def edges(self, topology: Topology) -> Iterator[Topology]:
+        """Chunks of the coarse graph's edges. Weights add up, and the edges inside a group become its self-loop."""
+        for starts, members in self._chunks(topology.degrees(self.members), _EDGES_AT_ONCE):
+            degrees, sources, weights = contract(
                 topology.indptr, topology.indices, topology.weights, self.mapping, self.count, starts, members
             )
+            yield Topology(offsets_of(degrees), sources, weights)
 
     def means(self, features: FeatureSource) -> Iterator[np.ndarray]:
         width = features.shape[1]
-        for starts, members in self._in_turn(np.full(len(self.members), max(1, width)), _VALUES_AT_ONCE):
+        for starts, members in self._chunks(np.full(len(self.members), max(1, width)), _VALUES_AT_ONCE):
             shares = np.repeat(1 / np.diff(starts).clip(min=1), np.diff(starts)).astype(np.float32)
             if isinstance(features, ArrayFeatures):
                 rows = features

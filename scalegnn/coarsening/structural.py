@@ -17,10 +17,10 @@ _STALLED = 0.25
 def _contracted(topology: Topology, groups: Groups) -> Topology:
     indices, weights = (scratch_array(topology.num_edges, kind) for kind in (groups.mapping.dtype, np.float32))
     degrees, filled = [], 0
-    for counts, sources, values in groups.edges(topology):
-        indices[filled : filled + len(sources)], weights[filled : filled + len(sources)] = sources, values
-        degrees.append(counts)
-        filled += len(sources)
+    for chunk in groups.edges(topology):
+        end = filled + chunk.num_edges
+        indices[filled:end], weights[filled:end], filled = chunk.indices, chunk.weights, end
+        degrees.append(np.diff(chunk.indptr))
     return Topology(offsets_of(np.concatenate(degrees)), indices[:filled], weights[:filled])
 
 
@@ -47,10 +47,10 @@ def matching(graph: GraphData, known: np.ndarray, count: int, random: np.random.
         if pairs < min(excess, _STALLED * len(sizes)):
             _pair_leftovers(partner, favourite, sizes, excess - pairs)
         leads = partner >= np.arange(len(sizes))
-        step = (np.cumsum(leads) - 1)[np.minimum(partner, np.arange(len(sizes)))]
-        mapping, sizes = step[mapping], np.bincount(step, sizes).astype(np.int64)
+        group_of = (np.cumsum(leads) - 1)[np.minimum(partner, np.arange(len(sizes)))]
+        mapping, sizes = group_of[mapping], np.bincount(group_of, sizes).astype(np.int64)
         if len(sizes) > count:
-            level = _contracted(level, Groups(step, len(sizes)))
+            level = _contracted(level, Groups(group_of, len(sizes)))
     return Groups(mapping, count)
 
 

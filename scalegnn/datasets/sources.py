@@ -149,7 +149,9 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
         from scalegnn.storage.pyg_stores import from_stores, is_pair
 
         if is_pair(source):
-            return from_stores(source, task=options.task, own_split=keeps_split(options), cache_size=options.cache_size)
+            return from_stores(
+                source, task=options.task, keep_split=keeps_split(options), cache_size=options.cache_size
+            )
         return from_pyg(source, task=options.task, own_split=keeps_split(options))
     text = os.fspath(source)
     if text.startswith("synthetic:"):

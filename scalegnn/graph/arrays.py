@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,10 +45,10 @@ def checksums(array: np.ndarray, chunk_rows: int | None = None) -> list[str]:
     return [xxhash.xxh3_64_hexdigest(chunk.reshape(-1).data) for chunk in chunks]
 
 
-class ArrayWriter:
+class _ArrayWriter:
     """Appends rows to a file. Plain writes, unlike a mapping, report a full disk as an error."""
 
-    def __init__(self, path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, path: Path, dtype: DTypeLike, row_shape: tuple[int, ...]) -> None:
         self._path, self._dtype, self._row_shape = path, np.dtype(dtype).newbyteorder("<"), row_shape
         self._chunk_rows = _chunk_rows(self._dtype, row_shape)
         self._hashes: list[xxhash.xxh3_64] = []
@@ -61,14 +62,44 @@ class ArrayWriter:
                 if room == 0:
                     room = self._chunk_rows
                     self._hashes.append(xxhash.xxh3_64())
-                part, rows = np.ascontiguousarray(rows[:room], self._dtype), rows[room:]
-                self._hashes[-1].update(part.reshape(-1).data)
-                file.write(part.reshape(-1).data)
-                self.rows += len(part)
+                piece, rows = np.ascontiguousarray(rows[:room], self._dtype), rows[room:]
+                self._hashes[-1].update(piece.reshape(-1).data)
+                file.write(piece.reshape(-1).data)
+                self.rows += len(piece)
 
     def entry(self) -> Entry:
         sums = [one.hexdigest() for one in self._hashes]
         return _entry(self._path.name, self._dtype, (self.rows, *self._row_shape), sums)
+
+
+def _continued(chunks: Iterable[Mapping[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each chunk's arrays. Its `indptr` goes on from the last: [0, 2, 3], [0, 1] becomes [0, 2, 3], [4]."""
+    filled = 0
+    for number, chunk in enumerate(chunks):
+        for name, array in chunk.items():
+            if name.endswith("indptr"):
+                yield name, array[1:] + filled if number else array
+                filled += int(array[-1])
+            else:
+                yield name, array
+
+
+def write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]], prefix: str = "") -> dict[str, Entry]:
+    """Join the arrays of one or more chunks of rows, in a file for each name."""
+    writers: dict[str, _ArrayWriter] = {}
+    for name, array in _continued(chunks):
+        if name not in writers:
+            writers[name] = _ArrayWriter(folder / f"{prefix}{name}.bin", array.dtype, array.shape[1:])
+        writers[name].append(array)
+    return {name: writer.entry() for name, writer in writers.items()}
+
+
+def join_arrays(chunks: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """`write_arrays`, in memory."""
+    pieces: dict[str, list[np.ndarray]] = {}
+    for name, array in _continued(chunks):
+        pieces.setdefault(name, []).append(array)
+    return {name: np.concatenate(pieces.pop(name)) for name in list(pieces)}
 
 
 def _entry(file: str, dtype: np.dtype, shape: tuple[int, ...], sums: list[str]) -> Entry:

@@ -242,7 +242,7 @@ class GraphData:
 
     def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
         """Write all but the labels and splits, and return those for `writer.finish`."""
-        writer.topology(self.topology)
+        writer.topology([self.topology])
         if self.layout is not None:
             writer.layout(self.layout)
         writer.copy_features(self.features)

@@ -10,10 +10,11 @@ from typing import IO, Literal
 import numpy as np
 
 from scalegnn.errors import DataError
+from scalegnn.graph.arrays import join_arrays
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import csr
-from scalegnn.kernels.sample import offsets_of, take
+from scalegnn.kernels.sample import take
 from scalegnn.kernels.threads import thread_count
 from scalegnn.threads import mapped_ahead
 
@@ -44,10 +45,10 @@ class EdgeSorter:
 
     def add(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None, where: str) -> None:
         for start in range(0, len(sources), _CHUNK_EDGES):
-            part = slice(start, start + _CHUNK_EDGES)
-            columns = [check_ids(ids[part], self.num_nodes, where).astype(self.dtype) for ids in (sources, targets)]
+            piece = slice(start, start + _CHUNK_EDGES)
+            columns = [check_ids(ids[piece], self.num_nodes, where).astype(self.dtype) for ids in (sources, targets)]
             if weights is not None:
-                columns.append(weights[part].astype(np.float32))
+                columns.append(weights[piece].astype(np.float32))
                 if not (finite := np.isfinite(columns[2])).all():
                     source, target, weight = (column[~finite][0] for column in columns)
                     raise DataError(f"{where}: the edge {source}->{target} has weight {weight}. Fix or remove it.")
@@ -71,18 +72,18 @@ class EdgeSorter:
         out = np.empty(count, np.float32 if number == 2 else self.dtype)
         filled = 0
         for offsets, columns in self._chunks:
-            part, column = out[filled : filled + offsets[last] - offsets[first]], columns[number]
+            piece, column = out[filled : filled + offsets[last] - offsets[first]], columns[number]
             if isinstance(column, int):
                 assert self._file is not None
                 self._file.seek(column + offsets[first] * out.itemsize)
-                self._file.readinto(part)  # type: ignore[attr-defined]
+                self._file.readinto(piece)  # type: ignore[attr-defined]
             else:
-                part[:] = column[offsets[first] : offsets[last]]
-            filled += len(part)
+                piece[:] = column[offsets[first] : offsets[last]]
+            filled += len(piece)
         return out
 
-    def rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """(degrees, sources, weights) for consecutive ranges of targets; weights may be empty."""
+    def rows(self) -> Iterator[Topology]:
+        """The edges of consecutive ranges of targets."""
         starts = sum((offsets for offsets, _ in self._chunks), np.zeros(self._buckets + 1, np.int64))
         cuts = [0]
         while cuts[-1] < self._buckets:
@@ -90,7 +91,7 @@ class EdgeSorter:
         spans = [(first, last, int(starts[last] - starts[first])) for first, last in pairwise(cuts)]
         return mapped_ahead(self._rows, spans, min(thread_count(), _MOST_THREADS))
 
-    def _rows(self, span: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _rows(self, span: tuple[int, int, int]) -> Topology:
         low, high = span[0] << self._shift, min(span[1] << self._shift, self.num_nodes)
         with self._one_reader:
             columns = [self._column(number, *span) for number in range(3 if self.weighted else 2)]
@@ -99,7 +100,7 @@ class EdgeSorter:
         count = len(sources)
         if self._direction == "symmetrise":
             count = csr.merge_duplicates(indptr, sources, weights, self.num_nodes)
-        return np.diff(indptr), sources[:count], weights[:count]
+        return Topology(indptr, sources[:count], weights[:count] if self.weighted else None)
 
     def close(self) -> None:
         if self._file is not None:
@@ -120,5 +121,4 @@ def build_topology(
         weights = weights.reshape(-1)
     sorter = EdgeSorter(num_nodes, direction, weighted=weights is not None)
     sorter.add(edge_index[0], edge_index[1], weights, where)
-    degrees, sources, values = (np.concatenate(parts) for parts in zip(*sorter.rows(), strict=True))
-    return Topology(offsets_of(degrees), sources, values if sorter.weighted else None)
+    return Topology(**join_arrays(chunk.arrays for chunk in sorter.rows()))

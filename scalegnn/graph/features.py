@@ -1,13 +1,16 @@
 """The read interface for node features, and the two ways to hold them locally."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 
 from scalegnn.errors import DataError
 from scalegnn.graph.ids import check_ids, check_offsets
 from scalegnn.kernels import buffers, narrow, products
+from scalegnn.kernels.sample import sample_rows
 
 _CHECK_ELEMENTS = 1 << 22
 # NumPy has no bfloat16, so its bits are held as uint16.
@@ -30,12 +33,7 @@ class FeatureSource(Protocol):
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The float32 rows of `ids`, which the caller has checked."""
 
-
-@runtime_checkable
-class RemoteFeatures(FeatureSource, Protocol):
-    """Features that are not at hand. Their `arrays` tell only shapes and types."""
-
-    def rows(self, ids: np.ndarray) -> "ArrayFeatures | SparseFeatures":
+    def rows(self, ids: np.ndarray) -> "LocalFeatures":
         """The rows of `ids`, in the format that they are stored in."""
 
 
@@ -69,6 +67,9 @@ class ArrayFeatures:
         products.gather(self.array, ids, out, self.affine)
         return out
 
+    def rows(self, ids: np.ndarray) -> "ArrayFeatures":
+        return ArrayFeatures(self.array[ids], self.affine)
+
 
 @dataclass(frozen=True, eq=False)
 class SparseFeatures:
@@ -98,6 +99,10 @@ class SparseFeatures:
         narrow.expand(self.indptr, self.indices, self.values, ids, out)
         return out
 
+    def rows(self, ids: np.ndarray) -> "SparseFeatures":
+        indptr, positions, _ = sample_rows(self.indptr, ids, -1, 0)
+        return SparseFeatures(indptr, self.indices[positions], self.values[positions], self.width)
+
     def check_offsets(self, where: str) -> None:
         check_offsets(self.indptr, len(self.indices), f"{where}: the features' offsets")
 
@@ -112,6 +117,38 @@ class SparseFeatures:
             if len(wrong := start + np.flatnonzero(~np.isfinite(self.values[start : start + _CHECK_ELEMENTS]))):
                 node = int(np.searchsorted(self.indptr, wrong[0], "right")) - 1
                 raise _not_finite(where, node, self.indices[wrong[0]], self.values[wrong[0]])
+
+
+LocalFeatures = ArrayFeatures | SparseFeatures
+
+
+class RemoteFeatures(ABC):
+    """Features that are not at hand. The arrays of `stored` tell only shapes and types."""
+
+    def __init__(self, stored: LocalFeatures) -> None:
+        self.stored, self.shape, self.format, self.arrays = stored, stored.shape, stored.format, stored.arrays
+
+    @abstractmethod
+    def rows(self, ids: np.ndarray) -> LocalFeatures: ...
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return self.rows(ids).read(np.arange(len(ids)))
+
+
+def row_arrays(features: FeatureSource) -> dict[str, np.ndarray]:
+    """The arrays that grow with the rows."""
+    return {name: array for name, array in features.arrays.items() if name != "feature_affine"}
+
+
+def affine_of(features: FeatureSource) -> np.ndarray:
+    return features.arrays.get("feature_affine", narrow.NO_AFFINE)
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray], width: int, affine: np.ndarray) -> LocalFeatures:
+    """The inverse of `row_arrays`."""
+    if "features" in arrays:
+        return ArrayFeatures(arrays["features"], affine)
+    return SparseFeatures(arrays["feature_indptr"], arrays["feature_indices"], arrays["feature_values"], width)
 
 
 def _not_finite(where: str, node: int, column: int, value: float) -> DataError:
@@ -130,9 +167,9 @@ def checked_rows(rows: np.ndarray, where: str, first_node: int = 0) -> np.ndarra
         )
     with np.errstate(over="ignore"):
         out = np.ascontiguousarray(rows, np.float32)
-    step = max(1, _CHECK_ELEMENTS // max(1, out.shape[1]))
-    for start in range(0, len(out), step):
-        finite = np.isfinite(out[start : start + step])
+    chunk_rows = max(1, _CHECK_ELEMENTS // max(1, out.shape[1]))
+    for start in range(0, len(out), chunk_rows):
+        finite = np.isfinite(out[start : start + chunk_rows])
         if not finite.all():
             row, column = np.argwhere(~finite)[0]
             raise _not_finite(where, first_node + start + row, column, rows[start + row, column])

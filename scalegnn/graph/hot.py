@@ -3,15 +3,14 @@
 They lie in every part, so without the copy a reader would have to fetch all features to get theirs.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from scalegnn.graph.blocks import incoming
-from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.features import LocalFeatures
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import count_ids, keep_known
-from scalegnn.kernels.sample import offsets_of
 
 # In synthetic:products this share of the nodes sends a fifth of the edges.
 _SHARE, _MOST = 0.02, 1 << 20
@@ -24,7 +23,7 @@ class Hot:
 
     rows: np.ndarray
     edges: Topology
-    features: FeatureSource
+    features: LocalFeatures
 
 
 def hottest(topology: Topology, count: int) -> np.ndarray:
@@ -35,15 +34,13 @@ def hottest(topology: Topology, count: int) -> np.ndarray:
     return rows[np.argsort(-sent[rows], kind="stable")[:count]]
 
 
-def hot_rows_and_edges(topology: Topology) -> tuple[np.ndarray, Topology]:
-    rows = hottest(topology, min(_MOST, int(_SHARE * topology.num_nodes)))
+def rows_to_copy(topology: Topology) -> np.ndarray:
+    return hottest(topology, min(_MOST, int(_SHARE * topology.num_nodes)))
+
+
+def edges_among(topology: Topology, rows: np.ndarray) -> Iterator[Topology]:
+    """The edges from `rows` to each of `rows`, in chunks."""
     known = np.full(topology.num_nodes, -1, topology.indices.dtype)
     known[rows] = rows
-    parts = []
-    for some in np.array_split(rows, 1 + len(rows) // _NODES_AT_ONCE):
-        block = incoming(topology, some)
-        indptr, indices, weights = keep_known(block.indptr, block.indices, block.weights, known)
-        parts.append((np.diff(indptr), indices.copy(), None if weights is None else weights.copy()))
-    degrees, sources, values = zip(*parts, strict=True)
-    joined = None if topology.weights is None else np.concatenate(values)
-    return rows, Topology(offsets_of(np.concatenate(degrees)), np.concatenate(sources), joined)
+    for chunk in map(topology.rows, np.array_split(rows, 1 + len(rows) // _NODES_AT_ONCE)):
+        yield Topology(*keep_known(chunk.indptr, chunk.indices, chunk.weights, known))

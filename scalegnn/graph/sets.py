@@ -24,7 +24,7 @@ class NodeSet:
     names: NodeNames | None = None  # what the user's tables call each node
     encoding: JsonObject | None = None  # how those tables' columns became the features
     coarsening: Coarsening | None = None
-    # For a coarse graph: its original's "fingerprint", the hash of what that "taught", and any "origin".
+    # For a coarse graph: its original's "fingerprint" and "origin", and as "taught" a hash of its training labels.
     coarsened_from: JsonObject = field(default_factory=dict)
     feature_checksums: list[str] | None = None  # of features that are not at hand, or are not the stored ones
 

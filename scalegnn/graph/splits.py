@@ -69,5 +69,5 @@ def check_split(split: Split, num_nodes: int, where: str) -> None:
 def random_split(nodes: np.ndarray) -> Split:
     """60/20/20, the same on every machine: RandomState's stream is frozen, unlike Generator's."""
     shuffled = np.random.RandomState(0).permutation(nodes)
-    parts = np.split(shuffled, [round(0.6 * len(nodes)), round(0.8 * len(nodes))])
-    return {part: np.sort(ids) for part, ids in zip(PARTS, parts, strict=True)}
+    pieces = np.split(shuffled, [round(0.6 * len(nodes)), round(0.8 * len(nodes))])
+    return {part: np.sort(ids) for part, ids in zip(PARTS, pieces, strict=True)}

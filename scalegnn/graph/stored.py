@@ -1,7 +1,7 @@
 """The stored format: a folder of plain arrays and a manifest. docs/formats.md specifies it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,27 +9,25 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from scalegnn.errors import DataError, ScaleGNNError
 from scalegnn.files import JsonObject, atomic_folder, read_document
 from scalegnn.graph import coarse
-from scalegnn.graph.arrays import ArrayWriter, Entry, check_entry, map_array
+from scalegnn.graph.arrays import Entry, check_entry, map_array, write_arrays
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.edges import Direction, EdgeSorter
-from scalegnn.graph.encoding import dense_chunks, row_chunks, stored_rows
-from scalegnn.graph.hot import Hot, hot_rows_and_edges
+from scalegnn.graph.encoding import dense_chunks, stored_chunks
+from scalegnn.graph.features import FeatureSource, SparseFeatures, affine_of
+from scalegnn.graph.hot import Hot, edges_among, rows_to_copy
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
-from scalegnn.graph.features import FeatureSource, SparseFeatures
 from scalegnn.graph.sets import EDGES, NODES, NodeSet
 from scalegnn.graph.splits import PARTS, Split
-from scalegnn.graph.stored_features import map_features, write_encoded, write_rows
+from scalegnn.graph.stored_features import map_features, write_features, write_rows
 from scalegnn.graph.topology import Topology
 from scalegnn.graph.traffic import Traffic
-from scalegnn.kernels.narrow import NO_AFFINE
 from scalegnn.options import TASKS
 
 MANIFEST = "manifest.json"
@@ -60,41 +58,25 @@ class GraphWriter:
         self._nodes: JsonObject = {"labels": None, "splits": []}
         self._edges: JsonObject = {"source": NODES, "target": NODES, "weights": None}
 
-    def _write(self, name: str, array: np.ndarray) -> Entry:
-        writer = ArrayWriter(self.folder / f"{name}.bin", array.dtype, array.shape[1:])
-        writer.append(array)
-        return writer.entry()
+    def _write(self, prefix: str = "", /, **arrays: np.ndarray) -> dict[str, Entry]:
+        return write_arrays(self.folder, [arrays], prefix)
 
-    def topology(self, topology: Topology) -> None:
-        for name, array in topology.arrays.items():
-            self._edges[name] = self._write(name, array)
+    def topology(self, chunks: Iterable[Topology]) -> None:
+        """Write the edges, from one or more chunks of consecutive targets."""
+        self._edges |= write_arrays(self.folder, (chunk.arrays for chunk in chunks))
 
     @contextmanager
     def edges(self, num_nodes: int, direction: Direction, *, weighted: bool = False) -> Iterator[EdgeSorter]:
         """Yield a sorter to add edges to; they are written when the block ends."""
         with closing(EdgeSorter(num_nodes, direction, weighted=weighted, spill=self.folder)) as sorter:
             yield sorter
-            self.rows(sorter.rows(), sorter.dtype, weighted=weighted)
-
-    def rows(self, chunks: Iterator[tuple[np.ndarray, ...]], dtype: np.dtype, *, weighted: bool) -> None:
-        """Write edges from (degrees, sources, weights) of consecutive targets."""
-        types: dict[str, DTypeLike] = {"indptr": np.int64, "indices": dtype}
-        if weighted:
-            types["weights"] = np.float32
-        out = {name: ArrayWriter(self.folder / f"{name}.bin", kind) for name, kind in types.items()}
-        out["indptr"].append(np.zeros(1))
-        for degrees, sources, weights in chunks:
-            out["indptr"].append(out["indices"].rows + np.cumsum(degrees))
-            out["indices"].append(sources)
-            if weighted:
-                out["weights"].append(weights)
-        self._edges.update({name: writer.entry() for name, writer in out.items()})
+            self.topology(sorter.rows())
 
     def layout(self, layout: Layout) -> None:
-        self._nodes["layout"] = {"ids": self._write("ids", layout.ids), "starts": self._write("starts", layout.starts)}
+        self._nodes["layout"] = self._write(ids=layout.ids, starts=layout.starts)
 
     def names(self, names: NodeNames, encoding: JsonObject | None) -> None:
-        arrays = {name: self._write(f"id_{name}", getattr(names, name)) for name in ("offsets", "text")}
+        arrays = self._write("id_", offsets=names.offsets, text=names.text)
         self._nodes |= {"ids": {"are_integers": names.are_integers, **arrays}, "encoding": encoding}
 
     def written_topology(self) -> Topology:
@@ -108,7 +90,7 @@ class GraphWriter:
             self.names(nodes.names, nodes.encoding)
 
     def coarsening(self, coarsening: Coarsening, coarsened_from: JsonObject) -> None:
-        arrays = {name: self._write(name, getattr(coarsening, name)) for name in coarse.ARRAYS}
+        arrays = self._write(**{name: getattr(coarsening, name) for name in coarse.ARRAYS})
         self._nodes["coarsening"] = {"report": coarsening.report, "original": coarsened_from, **arrays}
 
     def features(self, chunks: Iterator[np.ndarray]) -> None:
@@ -121,9 +103,8 @@ class GraphWriter:
         if order is None and self.feature_format not in (None, features.format):
             self.features(dense_chunks(features))
             return
-        chunks = (stored_rows(features, ids) for ids in row_chunks(features, order))
-        affine = features.arrays.get("feature_affine", NO_AFFINE)
-        self._nodes["features"] = write_encoded(self.folder, chunks, features.shape[1], affine)
+        chunks = stored_chunks(features, order)
+        self._nodes["features"] = write_features(self.folder, chunks, features.shape[1], affine_of(features))
 
     @property
     def num_nodes(self) -> int:
@@ -141,10 +122,10 @@ class GraphWriter:
                 "task": labels.task,
                 "width": labels.width,
                 "class_names": labels.class_names,
-                "values": self._write("labels", labels.values),
+                "values": self._write(labels=labels.values)["labels"],
             }
         for k, split in enumerate(splits):
-            self._nodes["splits"].append({part: self._write(f"split-{k}-{part}", split[part]) for part in PARTS})
+            self._nodes["splits"].append(self._write(f"split-{k}-", **{part: split[part] for part in PARTS}))
         manifest = {
             "format": FORMAT,
             "version": VERSION,
@@ -157,21 +138,20 @@ class GraphWriter:
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
     def _hot(self, graph: "StoredGraph") -> JsonObject:
-        (rows, edges), features = hot_rows_and_edges(graph.topology), graph.nodes.features
-        arrays = {"rows": rows} | vars(edges)
-        entry = {name: None if array is None else self._write(f"hot_{name}", array) for name, array in arrays.items()}
-        chunks = (stored_rows(features, ids) for ids in row_chunks(features, rows))
-        return entry | {"features": write_encoded(self.folder, chunks, features.shape[1], prefix="hot_")}
+        rows, features = rows_to_copy(graph.topology), graph.nodes.features
+        edges = write_arrays(self.folder, (chunk.arrays for chunk in edges_among(graph.topology, rows)), "hot_")
+        copied = write_features(self.folder, stored_chunks(features, rows), features.shape[1], prefix="hot_")
+        return {**self._write("hot_", rows=rows), **edges, "weights": edges.get("weights"), "features": copied}
 
 
 @contextmanager
 def graph_writer(path: Path, name: str, feature_format: str | None = None) -> Iterator[GraphWriter]:
     """Write a stored graph that appears at `path` whole or not at all, replacing only another one."""
-    with atomic_folder(path, owned=_own_files) as folder:
+    with atomic_folder(path, owned=_graph_files) as folder:
         yield GraphWriter(folder, name, feature_format)
 
 
-def _own_files(folder: Path) -> set[str]:
+def _graph_files(folder: Path) -> set[str]:
     try:
         text = json.dumps(read_document(folder / MANIFEST, kind=FORMAT, version=VERSION))
     except ScaleGNNError:
@@ -263,8 +243,9 @@ def _assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGra
     def edge_arrays(prefix: str, entry: JsonObject, count: int) -> Topology:
         indptr = array(f"{prefix}indptr", entry["indptr"], ("int64",), rows=count + 1)
         indices = array(f"{prefix}indices", entry["indices"], _IDS)
-        weights = entry["weights"] and array(f"{prefix}weights", entry["weights"], ("float32",), rows=len(indices))
-        return Topology(indptr, indices, weights if entry["weights"] else None)
+        if not entry["weights"]:
+            return Topology(indptr, indices)
+        return Topology(indptr, indices, array(f"{prefix}weights", entry["weights"], ("float32",), rows=len(indices)))
 
     features = map_features(nodes["features"], array)
     count = features.shape[0]
@@ -284,8 +265,8 @@ def _assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGra
         ids = array("ids", entry["ids"], ("int64",), rows=count)
         layout = Layout(ids, array("starts", entry["starts"], ("int64",)))
     if entry := entry and entry.get("hot"):
-        rows, affine = array("hot_rows", entry["rows"], ("int64",)), getattr(features, "affine", None)
-        copied = map_features(entry["features"], lambda name, *rest: array(f"hot_{name}", *rest), affine)
+        rows = array("hot_rows", entry["rows"], ("int64",))
+        copied = map_features(entry["features"], lambda name, *rest: array(f"hot_{name}", *rest), affine_of(features))
         hot = Hot(rows, edge_arrays("hot_", entry, len(rows)), copied)
         same_features = copied.format == features.format and copied.shape == (len(rows), features.shape[1])
         if not same_features or hot.edges.arrays.keys() != topology.arrays.keys():

@@ -8,29 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from scalegnn.files import JsonObject
-from scalegnn.graph.arrays import ArrayWriter
-from scalegnn.graph.encoding import Encoded, dense_chunks, encode, fit_affine
-from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
+from scalegnn.graph.arrays import write_arrays
+from scalegnn.graph.encoding import dense_chunks, encode, fit_affine
+from scalegnn.graph.features import DTYPES, ArrayFeatures, LocalFeatures, SparseFeatures, row_arrays
 from scalegnn.kernels.narrow import NO_AFFINE
 
 
-def write_encoded(
-    folder: Path, chunks: Iterator[Encoded], width: int, affine: np.ndarray = NO_AFFINE, prefix: str = ""
+def write_features(
+    folder: Path, chunks: Iterator[LocalFeatures], width: int, affine: np.ndarray = NO_AFFINE, prefix: str = ""
 ) -> JsonObject:
     """Write one chunk or more, and return the manifest's entry."""
-    writers: dict[str, ArrayWriter] = {}
-    for chunk in chain(chunks, [{"feature_affine": affine}] if len(affine) else []):
-        for name, rows in chunk.items():
-            if name not in writers:
-                writers[name] = ArrayWriter(folder / f"{prefix}{name}.bin", rows.dtype, rows.shape[1:])
-                if name == "feature_indptr":
-                    writers[name].append(np.zeros(1))
-            if name == "feature_indptr":
-                rows = np.cumsum(rows) + (writers["feature_indices"].rows if "feature_indices" in writers else 0)
-            writers[name].append(rows)
-    entries = {name.removeprefix("feature_"): writer.entry() for name, writer in writers.items()}
+    written = write_arrays(folder, map(row_arrays, chunks), prefix)
+    if len(affine):
+        written |= write_arrays(folder, [{"feature_affine": affine}])
+    entries = {name.removeprefix("feature_"): entry for name, entry in written.items()}
     if "indptr" in entries:
-        return {"shape": [writers["feature_indptr"].rows - 1, width], **entries}
+        return {"shape": [entries["indptr"]["shape"][0] - 1, width], **entries}
     return {**entries.pop("features"), **entries}
 
 
@@ -39,7 +32,7 @@ def write_rows(folder: Path, chunks: Iterator[np.ndarray], format: str, name_of:
     first = next(chunks)
     chunks, width = chain([first], chunks), first.shape[1]
     if format != "int8":
-        return write_encoded(folder, encode(chunks, format, NO_AFFINE, name_of), width)
+        return write_features(folder, encode(chunks, format, NO_AFFINE, name_of), width)
     with tempfile.TemporaryFile(dir=folder) as file:  # each column's range must be known before any is coded
         rows = 0
         for chunk in chunks:
@@ -49,13 +42,13 @@ def write_rows(folder: Path, chunks: Iterator[np.ndarray], format: str, name_of:
         held = np.memmap(file, np.float32, "r", shape=(rows, width)) if rows * width else np.empty((rows, width), "f4")
         kept = ArrayFeatures(np.asarray(held))
         affine = fit_affine(dense_chunks(kept))
-        return write_encoded(folder, encode(dense_chunks(kept), format, affine, name_of), width, affine)
+        return write_features(folder, encode(dense_chunks(kept), format, affine, name_of), width, affine)
 
 
 def map_features(
     entry: JsonObject, array: Callable[..., np.ndarray], affine: np.ndarray | None = None
-) -> FeatureSource:
-    """`array(name, entry, dtypes, ranks, rows)` maps one array. A malformed entry raises as `map_array` does."""
+) -> LocalFeatures:
+    """`array(name, entry, dtypes, ranks, rows)` maps one array. A malformed entry raises as `check_entry` does."""
     nodes, width = entry["shape"]
     if "indptr" in entry:
         if not all(type(size) is int and size >= 0 for size in (nodes, width)):

@@ -1,16 +1,14 @@
 """Storing a graph part by part, so that a part's edges and features are each one run of bytes."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.stored import graph_writer
-from scalegnn.kernels.csr import NO_VALUES, group
+from scalegnn.kernels.csr import group
 from scalegnn.kernels.sample import take
 from scalegnn.partitioning.partition import cached_partition
 
@@ -27,14 +25,9 @@ def write_by_parts(graph: GraphData, path: Path, parts: int, partitioner: str) -
     new_row[order] = np.arange(graph.num_nodes)
     ends = np.cumsum(topology.degrees(order) + 1)
     chunks = np.split(order, np.searchsorted(ends, np.arange(_CHUNK_ELEMENTS, ends[-1], _CHUNK_ELEMENTS)))
-
-    def edges() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        for block in (incoming(topology, nodes) for nodes in chunks):
-            weights = NO_VALUES if block.weights is None else block.weights
-            yield np.diff(block.indptr), take(new_row, block.indices), weights
-
+    edges = (replace(chunk, indices=take(new_row, chunk.indices)) for chunk in map(topology.rows, chunks))
     with graph_writer(path, graph.name) as writer:
-        writer.rows(edges(), new_row.dtype, weighted=topology.weights is not None)
+        writer.topology(edges)
         writer.copy_features(graph.features, order)
         writer.extras(graph.nodes)
         writer.layout(Layout(graph.to_ids(order), starts))

@@ -6,15 +6,14 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from scalegnn.files import atomic_folder, locked, short_hash
 from scalegnn.graph.batch import Window
-from scalegnn.graph.features import ArrayFeatures, SparseFeatures
+from scalegnn.graph.features import SparseFeatures, affine_of, from_arrays, row_arrays
 from scalegnn.graph.hot import Hot
-from scalegnn.graph.ids import check_ids
+from scalegnn.graph.ids import check_ids, check_offsets
 from scalegnn.graph.stored import StoredGraph
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import index_dtype, keep_known
@@ -26,7 +25,7 @@ from scalegnn.storage.streamed import StreamedFeatures, StreamedTopology, joined
 _RUNS_A_WINDOW, _LEAST_RUN_BYTES = 8, 8 << 20
 # The hottest nodes are held three times: by themselves, and in both windows.
 _HOT_SHARE = 0.08
-# A window's own numbers for each node: its offset and its row.
+# What a window adds for each node: its offset and its row.
 _NODE_BYTES = 16
 # Of a memory budget, the buffer takes no more than this.
 _BUDGET_SHARE = 0.25
@@ -104,19 +103,19 @@ class Buffer:
             self._store.traffic.add(memory_hit_bytes=sum(array.nbytes for array in hot.features.arrays.values()))
         return self._hot[1]
 
-    def _read_hot(self, stored: Any, size: int) -> Hot:
-        length = len(stored.rows) + 1
-        indptr, features = stored.edges.indptr.read(0, length), stored.features
+    def _read_hot(self, stored: Hot, size: int) -> Hot:
+        """The arrays of `stored` are ChunkedArrays, so a slice fetches them."""
+        url, edges, features = self._store.url, stored.edges, stored.features
+        check_offsets(indptr := edges.indptr[:], edges.num_edges, f"{url}: the edge offsets")
         if isinstance(features, SparseFeatures):
-            (features := replace(features, indptr=features.indptr.read(0, length))).check_offsets(self._store.url)
-        StreamedTopology(indptr, stored.edges.indices).check(self._store.url)
-        features = StreamedFeatures(features)
-        before = 8 * indptr + features.offsets(np.arange(len(indptr)))
+            (features := replace(features, indptr=features.indptr[:])).check_offsets(url)
+        streamed = StreamedFeatures(features)
+        before = 8 * indptr + streamed.offsets(np.arange(len(indptr)))
         count = int(np.searchsorted(before, size, "right")) - 1
-        sources = stored.edges.indices.read(0, indptr[count])
-        weights = None if stored.edges.weights is None else stored.edges.weights.read(0, indptr[count])
-        rows = check_ids(stored.rows.read(0, count), self._topology.num_nodes, self._store.url)
-        return Hot(rows, Topology(indptr[: count + 1], sources, weights), features.runs(np.array([[0, count]])))
+        weights = None if edges.weights is None else edges.weights[: indptr[count]]
+        edges = Topology(indptr[: count + 1], edges.indices[: indptr[count]], weights)
+        rows = check_ids(stored.rows[:count], self._topology.num_nodes, url)
+        return Hot(rows, edges, streamed.runs(np.array([[0, count]])))
 
     def _load(self, runs: np.ndarray, hot_bytes: int, key: str) -> Window:
         """The hottest nodes come first. One that is in a run too is reached there, where it has all its edges."""
@@ -144,18 +143,12 @@ class Buffer:
                 for old in sorted(group.glob("[!.]*"), key=lambda path: path.stat().st_mtime_ns)[:-1]:
                     shutil.rmtree(old, ignore_errors=True)
                 window = self._load(runs, hot_bytes, key)
+                arrays = window.topology.arrays | row_arrays(window.features) | {"rows": window.rows}
                 with atomic_folder(group / key, owned=lambda _: set()) as folder:
-                    for name, array in (
-                        window.topology.arrays | window.features.arrays | {"rows": window.rows}
-                    ).items():
-                        np.save(folder / name, array)
-                del window, array
+                    for name in arrays:
+                        np.save(folder / name, arrays[name])
+                del window, arrays
             found = {path.stem: np.asarray(np.load(path, "r")) for path in (group / key).iterdir()}
-        features = self._features.stored
-        if isinstance(features, SparseFeatures):
-            indptr, indices, values = (found[name] for name in features.arrays)
-            features = SparseFeatures(indptr, indices, values, features.width)
-        else:
-            features = ArrayFeatures(found["features"], features.affine)
+        features = from_arrays(found, self._features.shape[1], affine_of(self._features))
         edges, first = Topology(found["indptr"], found["indices"], found.get("weights")), len(found["rows"])
         return Window(edges, features, found["rows"], first - int(np.diff(runs).sum()), self._topology.indptr)

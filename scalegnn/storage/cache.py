@@ -80,14 +80,14 @@ class Cache:
             os.utime(folder / _USERS)
         return folder
 
-    def _make_room(self, own: Path, size: int, wanted: Callable[[str], bool]) -> bool:
-        unwanted = [path for path in own.iterdir() if path.name != _USERS and not wanted(path.name)]
-        if not (living := _claims(own)):
-            for path in unwanted:
-                remove(path)
+    def _make_room(self, claimed: Path, size: int, wanted: Callable[[str], bool]) -> bool:
+        if not (living := _claims(claimed)):
+            for path in list(claimed.iterdir()):
+                if path.name != _USERS and not wanted(path.name):
+                    remove(path)
         if (size := size + sum(set(living) - {size})) > self.size:  # a run with another cache size keeps other files
             return False
-        others = sorted(set(self._folders()) - {own}, key=_last_use)
+        others = sorted(set(self._folders()) - {claimed}, key=_last_use)
         claims = {folder: _claims(folder) for folder in others}
         taken = {folder: max([_bytes_in(folder), *claims[folder]]) for folder in others}
         for folder in others:

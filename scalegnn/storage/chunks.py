@@ -42,9 +42,11 @@ def _fetched(store: Store, entry: Entry, run: range) -> list[memoryview]:
     for _ in range(2):
         data = memoryview(store.read(entry, run) if span_bytes(entry, run) else b"")
         store.traffic.add(fetched_bytes=len(data))
-        parts = [data[k * size : (k + 1) * size] for k in range(len(run))]
-        if not (bad := [chunk for chunk, part in zip(run, parts, strict=True) if not _is_intact(entry, chunk, part)]):
-            return parts
+        pieces = [data[k * size : (k + 1) * size] for k in range(len(run))]
+        if not (
+            bad := [chunk for chunk, piece in zip(run, pieces, strict=True) if not _is_intact(entry, chunk, piece)]
+        ):
+            return pieces
     raise DataError(
         f"{store.name_of(entry, bad[0])} is damaged or was replaced: chunk {bad[0]} fails its checksum. Load the "
         "graph again; if this stays, import it again."
@@ -68,9 +70,9 @@ def fetch(store: Store, entry: Entry, chunks: Iterable[int], use: Callable[[int,
             pending.clear()
             raise
 
-    helpers = min(store.parallel, len(pending)) - 1
-    with ThreadPoolExecutor(max(1, helpers), thread_name_prefix="scalegnn-fetch") as pool:
-        others = [pool.submit(drain, 1 + number) for number in range(helpers)]
+    more_threads = min(store.parallel, len(pending)) - 1
+    with ThreadPoolExecutor(max(1, more_threads), thread_name_prefix="scalegnn-fetch") as pool:
+        others = [pool.submit(drain, 1 + number) for number in range(more_threads)]
         with store.given_up_on_interrupt():
             drain(0)
             for other in others:
@@ -99,20 +101,20 @@ class Mirror:
             marks.touch()
             have, missing = marks.read_bytes().ljust(len(self.checksums), b"\0"), []
             for chunk in range(len(self.checksums)):
-                if have[chunk] and _is_intact(entry, chunk, (part := data[chunk * size : (chunk + 1) * size]).data):
-                    traffic.add(disk_hit_bytes=len(part))
-                    advance(len(part))
+                if have[chunk] and _is_intact(entry, chunk, (piece := data[chunk * size : (chunk + 1) * size]).data):
+                    traffic.add(disk_hit_bytes=len(piece))
+                    advance(len(piece))
                 else:
                     missing.append(chunk)
             with open(self._path, "r+b") as file, open(marks, "r+b") as marking:
 
-                def use(chunk: int, part: memoryview) -> None:
+                def use(chunk: int, piece: memoryview) -> None:
                     with one_writer:
-                        for stream, offset, content in ((file, chunk * size, part), (marking, chunk, b"\1")):
+                        for stream, offset, content in ((file, chunk * size, piece), (marking, chunk, b"\1")):
                             stream.seek(offset)
                             stream.write(content)
                             stream.flush()
-                        advance(len(part))
+                        advance(len(piece))
 
                 fetch(self._store, entry, missing, use)
         self.is_full = True
@@ -177,7 +179,7 @@ class ChunkedArray:
 
     def read_runs(self, runs: np.ndarray, out: np.ndarray) -> None:
         """Fill `out` with the rows of each of the sorted `runs`, [runs, 2] of start and stop, one after another."""
-        runs, step = runs[runs[:, 1] > runs[:, 0]], self.entry["chunk_rows"]
+        runs, chunk_rows = runs[runs[:, 1] > runs[:, 0]], self.entry["chunk_rows"]
         ends = np.cumsum(runs[:, 1] - runs[:, 0])
 
         def use(first: int, rows: np.ndarray) -> None:
@@ -186,15 +188,20 @@ class ChunkedArray:
                 out[low + shift : high + shift] = rows[low - first : high - first]
 
         if self.nbytes:
-            chunks = {chunk for start, stop in runs.tolist() for chunk in range(start // step, -(-stop // step))}
+            chunks = {
+                chunk for start, stop in runs.tolist() for chunk in range(start // chunk_rows, -(-stop // chunk_rows))
+            }
             self._each(sorted(chunks), use)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        self.read_runs(np.array([[start, stop]]), out := np.empty((stop - start, *self.shape[1:]), self.dtype))
-        return out
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        """A run of rows, or the rows of some numbers. It costs every chunk that holds one of them."""
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(len(self))
+            self.read_runs(np.array([[start, stop]]), out := np.empty((stop - start, *self.shape[1:]), self.dtype))
+            return out
+        return self._take(rows)
 
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        """`array[rows]`. It costs every chunk that holds one of them."""
+    def _take(self, rows: np.ndarray) -> np.ndarray:
         order = np.argsort(rows, kind="stable") if (rows[1:] < rows[:-1]).any() else None
         rows, out = rows if order is None else rows[order], np.empty((len(rows), *self.shape[1:]), self.dtype)
 

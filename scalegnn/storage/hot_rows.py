@@ -8,7 +8,7 @@ import numpy as np
 
 from scalegnn.files import locked
 from scalegnn.graph.derived import read_matrix, write_matrix
-from scalegnn.graph.features import ArrayFeatures
+from scalegnn.graph.features import ArrayFeatures, RemoteFeatures
 from scalegnn.graph.hot import hottest
 from scalegnn.graph.topology import Topology
 from scalegnn.graph.traffic import Traffic
@@ -19,7 +19,7 @@ from scalegnn.progress import Progress
 _ROWS_AT_ONCE = 1 << 16
 
 
-class HotRows:
+class HotRows(RemoteFeatures):
     """`stored` tells the shape and format, and `fetch` gets rows in that format. The cache fills on first use.
 
     With a `path`, the cache is a file there, which other ranks and later runs map.
@@ -34,9 +34,10 @@ class HotRows:
         traffic: Traffic,
         path: Path | None = None,
     ) -> None:
-        self.shape, self.format, self.arrays = stored.shape, stored.format, stored.arrays
-        self._stored, self._fetch, self._topology, self._traffic, self._path = stored, fetch, topology, traffic, path
-        self._row_bytes = self.shape[1] * stored.array.dtype.itemsize
+        super().__init__(stored)
+        self._fetch, self._topology, self._traffic, self._path = fetch, topology, traffic, path
+        self._dtype, self._affine = stored.array.dtype, stored.affine
+        self._row_bytes = self.shape[1] * self._dtype.itemsize
         self._count = min(self.shape[0], size // max(1, self._row_bytes))
         self._cache: np.ndarray | None = None
         self._lock = threading.Lock()
@@ -57,7 +58,7 @@ class HotRows:
                     out[start : start + _ROWS_AT_ONCE] = self._fetched(some := hot[start : start + _ROWS_AT_ONCE])
                     progress.advance(len(some))
 
-        shape, dtype = (len(hot), self.shape[1]), self._stored.array.dtype
+        shape, dtype = (len(hot), self.shape[1]), self._dtype
         if self._path is None or len(hot) == 0:
             fill(cache := np.empty(shape, dtype))
             return cache
@@ -77,7 +78,4 @@ class HotRows:
         if len(missed := np.flatnonzero(slots < 0)):
             out[missed] = self._fetched(ids[missed].astype(np.int64))
         self._traffic.add(memory_hit_bytes=(len(ids) - len(missed)) * self._row_bytes)
-        return ArrayFeatures(out, self._stored.affine)
-
-    def read(self, ids: np.ndarray) -> np.ndarray:
-        return self.rows(ids).read(np.arange(len(ids)))
+        return ArrayFeatures(out, self._affine)

@@ -9,7 +9,6 @@ from torch_geometric.data import EdgeAttr, FeatureStore, GraphStore, TensorAttr
 
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.graph.arrays import checksums
-from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
 from scalegnn.graph.features import ArrayFeatures, checked_rows
@@ -51,7 +50,7 @@ def _edges(store: GraphStore) -> tuple[np.ndarray, int]:
 
 
 def from_stores(
-    pair: tuple[FeatureStore, GraphStore], *, task: str | None, own_split: bool, cache_size: int | None
+    pair: tuple[FeatureStore, GraphStore], *, task: str | None, keep_split: bool, cache_size: int | None
 ) -> GraphData:
     """Edges, labels and splits are read at once. Rows of `x` are fetched as they are needed."""
     store, name, traffic = pair[0], type(pair[0]).__name__, Traffic()
@@ -95,7 +94,7 @@ def from_stores(
     described = ArrayFeatures(np.broadcast_to(np.float32(0), (nodes, some.shape[1])))
     features = HotRows(described, fetch, topology, cache_size or available_bytes() // 4, traffic)
     labels = make_labels(get("y"), nodes, f"{name}'s y", task=task) if "y" in attributes else None
-    splits = find_splits({key: get(key) for key in attributes if key in KEYS}, nodes, name) if own_split else []
+    splits = find_splits({key: get(key) for key in attributes if key in KEYS}, nodes, name) if keep_split else []
     graph = GraphData.of(topology, features, labels, splits, name=name).with_nodes(feature_checksums=checksums(some))
     graph.traffic = traffic
     return graph
@@ -145,10 +144,10 @@ class GraphEdgeStore(_ReadOnly, GraphStore):
 
     def __init__(self, graph: GraphData) -> None:
         super().__init__()
-        block = incoming(graph.topology, graph.to_rows(np.arange(graph.num_nodes)))
-        self._csc = torch.from_numpy(graph.to_ids(block.indices).astype(np.int64)), torch.from_numpy(block.indptr)
+        edges = graph.topology.rows(graph.to_rows(np.arange(graph.num_nodes)))
+        self._csc = torch.from_numpy(graph.to_ids(edges.indices).astype(np.int64)), torch.from_numpy(edges.indptr)
         self._size = graph.num_nodes, graph.num_nodes
-        self.edge_weight = None if block.weights is None else torch.from_numpy(block.weights)
+        self.edge_weight = None if edges.weights is None else torch.from_numpy(edges.weights)
 
     def get_all_edge_attrs(self) -> list[EdgeAttr]:
         return [EdgeAttr(None, "csc", size=self._size)]

@@ -17,7 +17,7 @@ from scalegnn.urls import without_secrets
 
 _KEYS_A_COMMAND, _COMMANDS_A_REQUEST = 2048, 16
 _QUERY = ("db", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-_DIGITS, _SEAL_BYTES = 10, 4
+_DIGITS, _CHECKSUM_BYTES = 10, 4
 
 
 class RedisStore(WritableStore):
@@ -41,7 +41,7 @@ class RedisStore(WritableStore):
             if not path or not parts.hostname or "@" in parts.query + parts.fragment or unknown:
                 raise ValueError
             self._password = parts.password or os.environ.get("REDIS_PASSWORD") or os.environ.get("REDISCLI_AUTH")
-            self._client: Any = redis.Redis.from_url(
+            self._client = redis.Redis.from_url(
                 parts._replace(path=f"/{path[1] or 0}").geturl(),
                 username=os.environ.get("REDIS_USERNAME"),
                 password=self._password,
@@ -71,12 +71,6 @@ class RedisStore(WritableStore):
 
     def name_of(self, entry: Entry, chunk: int) -> str:
         return f"The key {self._key(entry, chunk * (entry['chunk_rows'] if entry.get('by_row') else 1))} in {self.url}"
-
-    def _missing(self, entry: Entry, number: int) -> DataError:
-        return DataError(
-            f"The key {self._key(entry, number)} is missing from {self.url}: it was evicted, or the graph was "
-            "replaced. Set the server's maxmemory-policy to noeviction, and import the graph again with --overwrite."
-        )
 
     def _arguments(self, entry: Entry, numbers: np.ndarray) -> np.ndarray:
         """The keys as Redis' protocol has them, a row each. Packing them one by one takes as long as the server."""
@@ -111,36 +105,40 @@ class RedisStore(WritableStore):
     def put(self, name: str, content: bytes) -> None:
         self._request(f"write to {self.url}", lambda: self._client.set(self._prefix + name, content))
 
+    def _values(self, entry: Entry, numbers: np.ndarray) -> list[bytes]:
+        values = list(chain.from_iterable(self._pipelined("read", b"MGET", self._arguments(entry, numbers))))
+        if None in values:
+            raise DataError(
+                f"The key {self._key(entry, numbers[values.index(None)])} is missing from {self.url}: it was evicted, "
+                "or the graph was replaced. Set the server's maxmemory-policy to noeviction, and import the graph "
+                "again with --overwrite."
+            )
+        return values
+
     def rows(self, entry: Entry, ids: np.ndarray) -> np.ndarray:
         """The rows `ids` of the features, checked."""
-        width, step = row_bytes(entry), _KEYS_A_COMMAND * _COMMANDS_A_REQUEST
+        width, keys_at_once = row_bytes(entry), _KEYS_A_COMMAND * _COMMANDS_A_REQUEST
         out = np.empty((len(ids), width), np.uint8)
-        for start in range(0, len(ids), step):
-            some = ids[start : start + step]
-            values = list(chain.from_iterable(self._pipelined("read", b"MGET", self._arguments(entry, some))))
+        for start in range(0, len(ids), keys_at_once):
+            values = self._values(entry, some := ids[start : start + keys_at_once])
             try:
-                data = np.frombuffer(b"".join(values), np.uint8).reshape(len(some), width + _SEAL_BYTES)
+                data = np.frombuffer(b"".join(values), np.uint8).reshape(len(some), width + _CHECKSUM_BYTES)
                 wrong = np.flatnonzero(seals(data, width, some).view("<u4") != data[:, width:].copy().view("<u4"))
-            except TypeError:
-                raise self._missing(entry, some[values.index(None)]) from None
             except ValueError:
-                wrong = np.flatnonzero([len(value) != width + _SEAL_BYTES for value in values])
+                wrong = np.flatnonzero([len(value) != width + _CHECKSUM_BYTES for value in values])
             if len(wrong):
                 raise DataError(
                     f"The key {self._key(entry, some[wrong[0]])} in {self.url} is damaged. Import the graph again "
                     "with --overwrite."
                 )
-            out[start : start + step] = data[:, :width]
+            out[start : start + keys_at_once] = data[:, :width]
         return out.view(np.dtype(entry["dtype"]).newbyteorder("<"))
 
     def read(self, entry: Entry, chunks: range) -> bytes | memoryview:
         if entry.get("by_row"):
             first, stop = chunks.start * entry["chunk_rows"], min(chunks.stop * entry["chunk_rows"], entry["shape"][0])
             return self.rows(entry, np.arange(first, stop)).reshape(-1).view(np.uint8).data
-        (values,) = self._pipelined("read", b"MGET", self._arguments(entry, np.array(chunks)))
-        if None in values:
-            raise self._missing(entry, chunks[values.index(None)])
-        return b"".join(values)
+        return b"".join(self._values(entry, np.array(chunks)))
 
     def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
         if is_features and entry["shape"][1]:
@@ -151,9 +149,9 @@ class RedisStore(WritableStore):
         self._request(f"write to {self.url}", lambda: self._client.sadd(self._prefix + "arrays", entry["file"]))
         for chunk in range(len(entry["xxh3_64"])):
             first = chunk * entry["chunk_rows"]
-            part = array[first : first + entry["chunk_rows"]]
-            numbers = np.arange(first, first + len(part)) if entry.get("by_row") else np.array([chunk])
-            keys, values = self._arguments(entry, numbers), part.reshape(len(numbers), -1).view(np.uint8)
+            rows = array[first : first + entry["chunk_rows"]]
+            numbers = np.arange(first, first + len(rows)) if entry.get("by_row") else np.array([chunk])
+            keys, values = self._arguments(entry, numbers), rows.reshape(len(numbers), -1).view(np.uint8)
             if again or sum(self._pipelined("read", b"EXISTS", keys)) < len(keys):
                 columns = [values, seals(values, values.shape[1], numbers)] if entry.get("by_row") else [values]
                 head, tail = (
@@ -161,7 +159,7 @@ class RedisStore(WritableStore):
                     for text in (b"$%d\r\n" % sum(column.shape[1] for column in columns), b"\r\n")
                 )
                 self._pipelined("write to", b"MSET", np.hstack([keys, head, *columns, tail]), each=2)
-            advance(part.nbytes)
+            advance(rows.nbytes)
 
     def keep_only(self, entries: Iterable[Entry], replaced: set[str]) -> None:
         """It takes a scan of all keys, so it is done only where an earlier import has left some."""

@@ -20,7 +20,7 @@ from scalegnn.errors import BudgetError, DataError
 from scalegnn.files import JsonObject, parse_document, spill_folder
 from scalegnn.graph.arrays import Entry, MappedArray
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.features import ArrayFeatures, SparseFeatures
+from scalegnn.graph.features import ArrayFeatures, LocalFeatures, SparseFeatures
 from scalegnn.graph.stored import FORMAT, MANIFEST, VERSION, ArrayFile, StoredGraph, assemble
 from scalegnn.options import SourceOptions
 from scalegnn.progress import Progress, format_bytes
@@ -137,6 +137,7 @@ def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
         features = HotRows(features, fetch, graph.topology, spare, store.traffic, folder / f"hottest-{hot_rows}")
         graph.nodes = replace(graph.nodes, features=features)
     elif lazy:
+        assert isinstance(features, LocalFeatures)
         if isinstance(features, SparseFeatures):
             features.check_offsets(store.url)
         graph.topology = StreamedTopology(**vars(graph.topology))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data
 
 import scalegnn as sg
-from scalegnn.coarsening import alike, coarsen, pooling
+from scalegnn.coarsening import by_features, coarsen, pooling
 from scalegnn.errors import DataError, OptionError
 from scalegnn.options import COARSENINGS
 from scalegnn.public_graph import data_of
@@ -82,8 +82,8 @@ def test_matching_follows_heavy_edges():
 
 @pytest.mark.parametrize("feature_format", ["fp16", "int8", "sparse"])
 def test_a_large_graph_is_merged_from_a_pool_with_pure_labels(feature_format, monkeypatch):
-    monkeypatch.setattr(alike, "_LEAST_POOL", 100)
-    monkeypatch.setattr(alike, "_WIDTH", 6)
+    monkeypatch.setattr(by_features, "_LEAST_POOL", 100)
+    monkeypatch.setattr(by_features, "_WIDTH", 6)
     graph = coarsen(sg.load(learnable(), feature_format=feature_format), 0.02, quiet=True)
     assert graph.coarsening.report["nodes_mapped"] == 128
     assert (graph.num_nodes, graph.coarsening.report["label_purity"]) == (8, 1)

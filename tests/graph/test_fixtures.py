@@ -32,7 +32,7 @@ def test_uploaded_by_partition_in_pieces(cache_size):
     graph = sg.load(FIXTURES / "graph-v1-uploaded", cache_size=cache_size)
     data_of(graph).verify(None)
     assert bool(data_of(graph).why_streamed) == bool(cache_size)
-    assert data_of(graph).to_ids(data_of(graph).stored.hot.rows.read(0, 1)).tolist() == [0]
+    assert data_of(graph).to_ids(data_of(graph).stored.hot.rows[:1]).tolist() == [0]
     assert torch.equal(
         torch.from_numpy(data_of(graph).features.read(data_of(graph).to_rows(slice(None)))),
         torch.arange(600.0).view(50, 12),

@@ -45,7 +45,8 @@ def test_a_chunked_array_reads_as_an_array_does(tmp_path):
     @given(st.lists(st.integers(0, 999), max_size=40))
     def check(numbers):
         rows = np.array(numbers, np.int64)
-        assert np.array_equal(chunked.take(rows), array[rows])
+        assert np.array_equal(chunked[rows], array[rows])
+        assert np.array_equal(chunked[len(rows) : 900], array[len(rows) : 900])
         runs = np.sort(rows)[: len(rows) // 2 * 2].reshape(-1, 2)
         expected = np.concatenate([array[:0], *(array[start:stop] for start, stop in runs)])
         chunked.read_runs(runs, out := np.empty_like(expected))

@@ -4,11 +4,12 @@ A convolution gives such nodes nearly the same rows, so merging them changes its
 al. 2024). Clustering within each class keeps labels pure, and is far cheaper (CGC, Gao et al. 2025).
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from scalegnn.coarsening.pooling import EdgeRows, Groups
+from scalegnn.coarsening.pooling import Groups
 from scalegnn.graph.arrays import scratch_array
-from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import dense_chunks
 from scalegnn.graph.features import ArrayFeatures
@@ -16,7 +17,7 @@ from scalegnn.graph.topology import Topology
 from scalegnn.kernels import csr, products
 from scalegnn.kernels.bisection import bisect
 from scalegnn.kernels.merging import keep_heaviest
-from scalegnn.kernels.sample import take
+from scalegnn.kernels.sample import offsets_of, take
 
 # These were chosen on the validation nodes of Amazon Computers and synthetic:products.
 _WIDTH, _FANOUT = 128, 48
@@ -59,30 +60,30 @@ def _averaged(graph: GraphData, pool: np.ndarray, x: ArrayFeatures, places: np.n
     """For each of `pool`, the mean over itself and some neighbours. With `places`, x has rows only for the pool."""
     out = scratch_array(len(pool) * x.shape[1], np.float32).reshape(len(pool), -1)
     for start in range(0, len(pool), _ROWS_AT_ONCE):
-        block = incoming(graph.topology, own := pool[start : start + _ROWS_AT_ONCE], _FANOUT, key)
-        indptr, indices = block.indptr, block.indices
+        edges = graph.topology.rows(targets := pool[start : start + _ROWS_AT_ONCE], _FANOUT, key)
+        indptr, indices = edges.indptr, edges.indices
         if places is not None:
-            (indptr, indices, _), own = csr.keep_known(indptr, indices, None, places), take(places, own)
+            (indptr, indices, _), targets = csr.keep_known(indptr, indices, None, places), take(places, targets)
         shares = 1 / (np.diff(indptr) + 1)
-        indptr, indices, values = csr.append_to_rows(indptr, indices, csr.NO_VALUES, shares, own, shares)
+        indptr, indices, values = csr.append_to_rows(indptr, indices, csr.NO_VALUES, shares, targets, shares)
         products.spmm(indptr, indices, values, x.array, out[start : start + _ROWS_AT_ONCE], x.affine)
     return out
 
 
-def _classes(x: np.ndarray, taught: np.ndarray, y: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The labels `y` of the rows `taught`, and for the others a guess by ridge regression. They count from 0."""
+def _classes(x: np.ndarray, labelled: np.ndarray, y: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The labels `y` of the rows `labelled`, and for the others a guess by ridge regression. They count from 0."""
     y = np.unique(y, return_inverse=True)[1]
-    some = random.permutation(len(taught))[:_ROWS_TO_FIT]
-    mean = x[taught[some]].mean(0)
-    rows, sums = (x[taught[some]] - mean).astype(np.float64), np.zeros((y.max() + 1, x.shape[1]))
+    some = random.permutation(len(labelled))[:_ROWS_TO_FIT]
+    mean = x[labelled[some]].mean(0)
+    rows, sums = (x[labelled[some]] - mean).astype(np.float64), np.zeros((y.max() + 1, x.shape[1]))
     gram, counts = rows.T @ rows, np.bincount(y[some], minlength=len(sums))
     starts, order = csr.group(y[some], len(sums))
     sums[counts > 0] = np.add.reduceat(rows[order], starts[:-1][counts > 0])
     ridge = (np.trace(gram) / len(rows) + 1e-12) * np.eye(len(gram))
     weights = np.linalg.solve(gram + ridge, sums.T).astype(np.float32)
-    shift, step = (counts / len(rows) - mean @ weights).astype(np.float32), max(1, _VALUES_TO_FIT // 4 // len(sums))
-    classes = np.concatenate([(x[at : at + step] @ weights + shift).argmax(1) for at in range(0, len(x), step)])
-    classes[taught] = y
+    shift, size = (counts / len(rows) - mean @ weights).astype(np.float32), max(1, _VALUES_TO_FIT // 4 // len(sums))
+    classes = np.concatenate([(x[at : at + size] @ weights + shift).argmax(1) for at in range(0, len(x), size)])
+    classes[labelled] = y
     return classes
 
 
@@ -93,15 +94,17 @@ def _shares(sizes: np.ndarray, count: int) -> np.ndarray:
 
 
 class _PrunedGroups(Groups):
-    def edges(self, topology: Topology) -> EdgeRows:
+    def edges(self, topology: Topology) -> Iterator[Topology]:
         """Only the heaviest edges of each group."""
         first = 0
-        for counts, sources, weights in super().edges(topology):
-            yield keep_heaviest(counts, sources, weights, first, _WEIGHT_KEPT, _MOST_NEIGHBOURS)
-            first += len(counts)
+        for chunk in super().edges(topology):
+            edges = np.diff(chunk.indptr), chunk.indices, chunk.weights_or_empty
+            degrees, sources, weights = keep_heaviest(*edges, first, _WEIGHT_KEPT, _MOST_NEIGHBOURS)
+            yield Topology(offsets_of(degrees), sources, weights)
+            first += len(degrees)
 
 
-def alike(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Groups:
+def by_features(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Groups:
     pool, labels = _pool(graph.num_nodes, known, count, random), graph.labels
     places = np.full(graph.num_nodes, -1, graph.topology.indices.dtype)
     places[pool] = np.arange(len(pool))
