@@ -64,8 +64,8 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Convert a graph, or your own tables, to the stored format, which opens at once and is mapped, not loaded."""
-    from scalegnn.datasets.own import import_tables
     from scalegnn.datasets.sources import import_graph, is_table, load_data
+    from scalegnn.datasets.table_import import import_tables
     from scalegnn.hardware.memory import PeakMemory
     from scalegnn.partitioning.by_parts import write_by_parts
     from scalegnn.storage.upload import upload
@@ -84,10 +84,8 @@ def import_(
     with quiet_stdout(), PeakMemory() as peak:
         check_graph_free(to, loading, overwrite=overwrite)
         if edges is not None:
-            from scalegnn.datasets.tables.importing import summary_lines
-
-            graph, read = import_tables(edges, nodes, table, loading, folder)
-            lines = list(summary_lines(read))
+            graph, account = import_tables(edges, nodes, table, loading, folder)
+            read, lines = vars(account), list(account.lines())
         else:
             graph = import_graph(str(source), folder, loading) if folder else load_data(source, **vars(loading))
         if is_url(to):

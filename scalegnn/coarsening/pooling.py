@@ -74,11 +74,12 @@ def pooled_labels(labels: Labels, known: np.ndarray, groups: Groups) -> tuple[La
     known = known[take(groups.mapping, known) >= 0]
     owners, y, shape = groups.mapping[known].astype(np.int64), labels.read(known), (groups.count, labels.width)
     counts = np.bincount(owners, minlength=groups.count)
+    sums = np.zeros(shape, np.float32 if labels.has_classes else np.float64)
     if labels.has_classes:
-        sums, seen = np.zeros(shape, np.float32), counts[:, None]
+        seen = counts[:, None]
         np.add.at(sums, (owners, y), 1)
     else:
-        sums, seen = np.zeros(shape), np.zeros(shape, np.int32)
+        seen = np.zeros(shape, np.int32)
         np.add.at(sums, owners, np.nan_to_num(y))
         np.add.at(seen, owners, ~np.isnan(y))
     mean = np.divide(sums, seen, out=np.full(shape, np.nan, np.float32), where=seen > 0, casting="unsafe")

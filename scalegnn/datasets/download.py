@@ -3,47 +3,49 @@
 import http.client
 import re
 import shutil
-import time
 import urllib.error
 import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from scalegnn.errors import DataError, StorageError
 from scalegnn.files import locked, writing
 from scalegnn.progress import Progress, format_bytes, say
 from scalegnn.urls import shown
 
-# Attempts in a row that bring no new bytes.
-_ATTEMPTS = 3
-_TIMEOUT_SECONDS = 60
+_ATTEMPTS = 3  # in a row that bring no new bytes
+_FAILURES = (OSError, ValueError, http.client.HTTPException)
+_TIMEOUT_SECONDS, _PAUSE_SECONDS = 60, 0.5
 _BLOCK_BYTES = 1 << 20
 
 
 def download(url: str, path: Path) -> None:
     """Fetch `url` to `path`, unless it is there. A broken transfer resumes, in this call or a later one."""
+    from tenacity import Retrying, retry_if_exception, wait_fixed  # slow to import, and seldom needed
+
     partial, validator = path.with_name(path.name + ".part"), path.with_name(path.name + ".version")
+    sizes = [0]  # of the partial file, after each attempt
+
+    def may_recover(error: BaseException) -> bool:
+        sizes.append(partial.stat().st_size if partial.exists() else 0)
+        is_refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
+        is_stalled = max(sizes) in sizes[:-_ATTEMPTS]
+        return isinstance(error, _FAILURES) and not is_refused and not is_stalled
+
     with locked(path):
         if path.exists():
             return
         say(f"Downloading {shown(url)} to {path}")
-        failures = furthest = 0
-        while True:
-            try:
-                _fetch(url, partial, validator)
-                break
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                size = partial.stat().st_size if partial.exists() else 0
-                failures, furthest = (0, size) if size > furthest else (failures + 1, furthest)
-                refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
-                if refused or failures == _ATTEMPTS:
-                    raise StorageError(
-                        f"Cannot download {shown(url)}: {getattr(error, 'reason', error)}. Run this again to "
-                        f"resume, or fetch the file some other way and put it at {path}."
-                    ) from error
-                time.sleep(0.5 * failures)
+        retrying = Retrying(retry=retry_if_exception(may_recover), wait=wait_fixed(_PAUSE_SECONDS))
+        try:
+            retrying(_fetch, url, partial, validator)
+        except _FAILURES as error:
+            raise StorageError(
+                f"Cannot download {shown(url)}: {getattr(error, 'reason', error)}. Run this again to "
+                f"resume, or fetch the file some other way and put it at {path}."
+            ) from error
         partial.rename(path)
         validator.unlink()
 
@@ -88,22 +90,17 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[PurePosixPath], bool])
     """Extract the `wanted` files of a zip. Links are never made, and no name may lead outside `folder`."""
     try:
         with zipfile.ZipFile(archive) as bundle:
-            members = []
             for member in bundle.infolist():
-                name = PurePosixPath(member.filename.replace("\\", "/"))
-                if name.is_absolute() or ".." in name.parts or ":" in str(name).split("/")[0]:
+                member.filename = member.filename.replace("\\", "/")  # as some tools of Windows write it
+                if (name := PureWindowsPath(member.filename)).anchor or ".." in name.parts:
                     raise DataError(f"{archive} holds {member.filename!r}, which would land outside its folder.")
-                if not member.is_dir() and wanted(name):
-                    members.append((member, folder.joinpath(*name.parts)))
-            size, free = sum(member.file_size for member, _ in members), shutil.disk_usage(folder).free
+            members = [member for member in bundle.infolist() if wanted(PurePosixPath(member.filename))]
+            size, free = sum(member.file_size for member in members), shutil.disk_usage(folder).free
             if size > free:
                 raise StorageError(
                     f"{archive} unpacks to {format_bytes(size)}, and {folder} has {format_bytes(free)} free."
                 )
-            for member, path in members:
-                with writing(path), bundle.open(member) as source:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    with open(path, "wb") as file:
-                        shutil.copyfileobj(source, file, _BLOCK_BYTES)
+            with writing(folder):
+                bundle.extractall(folder, members)
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{archive} is not a readable zip file ({error}). Delete it and fetch it again.") from error

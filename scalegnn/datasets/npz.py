@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse
 
-from scalegnn.datasets.npz_file import NpzFile
+from scalegnn.datasets.npz_file import NpzFile, PickledArray
 from scalegnn.errors import DataError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edges import build_topology
@@ -83,12 +83,11 @@ def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -
     if num_nodes is None:
         sized = next((array for array in (x, y) if array is not None and array.shape), None)
         num_nodes = _count_nodes(edges, where) if sized is None else sized.shape[0]
-    names = None
-    if "class_names" in file:
-        if file.header("class_names")[1].hasobject:
-            say(f"{path}: leaving out the class names, which are pickled.")
-        else:
-            names = file["class_names"].astype(str).ravel().tolist()
+    try:
+        names = file["class_names"].astype(str).ravel().tolist() if "class_names" in file else None
+    except PickledArray:
+        say(f"{path}: leaving out the class names, which are pickled.")
+        names = None
     return GraphData.of(
         build_topology(edges, weights, num_nodes, "keep" if directed else "symmetrise", where),
         ArrayFeatures(np.empty((num_nodes, 0), np.float32)) if x is None else x,

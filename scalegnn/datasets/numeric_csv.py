@@ -1,10 +1,10 @@
-"""Headerless CSV files of numbers, as OGB writes them, read in blocks."""
+"""Headerless CSV files of numbers, as OGB writes them, streamed by Arrow's reader."""
 
-import codecs
+import io
 import re
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,125 +12,63 @@ import pyarrow as pa
 import pyarrow.csv
 
 from scalegnn.errors import DataError
-from scalegnn.kernels.threads import thread_count
 from scalegnn.progress import Progress
 
-_BLOCK_BYTES = 8 << 20
-# Arrow converts a column at a time, which is twice as fast on pieces that stay in cache.
-_PIECE_BYTES = 1 << 20
-# One thread decompresses, and cannot feed more parsers than this.
-_MOST_THREADS = 4
-_BLANK_LINE = re.compile(rb"^[ \t\r]*\n", re.MULTILINE)
+# Arrow reads up to 32 blocks ahead, so larger blocks cost memory.
+_BLOCK_BYTES, _BLOCKS_A_CHUNK = 1 << 20, 8
 
 
 def find_csv(folder: Path, stem: str) -> Path | None:
     return next((path for end in (".csv.gz", ".csv") if (path := folder / (stem + end)).is_file()), None)
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    """The file's text in blocks of whole lines. Arrow's gzip is faster than Python's, and frees the GIL."""
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
+    """The file, and its unpacked text. They close when they are dropped, since Arrow may still be reading ahead."""
     try:
-        with (
-            pa.OSFile(str(path)) as raw,
-            Progress(f"Reading {path.name}", raw.size(), unit="B") as progress,
-        ):
-            compressed = raw.read(2) == b"\x1f\x8b"
-            raw.seek(0)
-            file = pa.CompressedInputStream(raw, "gzip") if compressed else raw
-            rest, shown = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8), 0
-            while more := file.read(_BLOCK_BYTES):
-                progress.advance(raw.tell() - shown)
-                cut, shown = more.rfind(b"\n") + 1, raw.tell()
-                if cut:
-                    yield b"".join([rest, memoryview(more)[:cut]])
-                rest = more[cut:] if cut else rest + more
-            if rest:
-                yield rest
-    except (OSError, pa.ArrowException) as error:
+        file = pa.OSFile(str(path))
+        compression = "gzip" if file.read(2) == b"\x1f\x8b" else None
+        file.seek(0)
+        yield file, pa.input_stream(file, compression)
+    except pa.ArrowInvalid as error:
+        raise DataError(f"{path}: {error}. OGB's files hold comma-separated numbers, with no header.") from error
+    except OSError as error:
         raise DataError(f"Cannot read {path}: {error}. If it is cut short or damaged, fetch it again.") from error
 
 
-def _parse(block: bytes, dtype: type, width: int) -> np.ndarray:
-    names = [str(column) for column in range(width)]
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(block if block.endswith(b"\n") else block + b"\n"),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_PIECE_BYTES, 256 * width)),
-        convert_options=pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.from_numpy_dtype(dtype)),
-            null_values=[] if dtype is np.int64 else [""],
-        ),
-    )
-    return np.stack([column.to_numpy() for column in table.columns]).T
-
-
-def _parse_leniently(block: bytes, dtype: type, width: int) -> np.ndarray | None:
-    """The slow way, for lines of spaces, and for ids written as 7.0 or 7e+00, as `numpy.savetxt` does."""
-    try:
-        rows = _parse(_BLANK_LINE.sub(b"\n", block.rstrip()), np.float64, width)
-    except pa.ArrowInvalid:
-        return None
-    whole = (np.abs(rows) < 2**53).all() and (rows == np.floor(rows)).all()
-    return rows.astype(dtype) if whole or dtype is not np.int64 else None
-
-
-def _explain(path: Path, block: bytes, first_line: int, dtype: type, width: int, error: Exception) -> DataError:
-    """Find the line that the parser refused: its own message does not say."""
-    for number, line in enumerate(block.splitlines(), first_line):
-        cells = line.decode(errors="replace").split(",")
-        if not line.strip():
-            continue
-        if len(cells) != width:
-            return DataError(f"{path}, line {number}: expected {width} comma-separated values, found {len(cells)}.")
-        for column, cell in enumerate(cells, 1):
-            try:
-                valid = float(cell.strip('"') or "nan").is_integer() or dtype is not np.int64
-            except ValueError:
-                valid = False
-            if not valid:
-                kind = "a whole number" if dtype is np.int64 else "a number"
-                return DataError(
-                    f"{path}, line {number}, column {column}: {cell[:40]!r} is not {kind}. "
-                    "OGB's files hold comma-separated numbers, with no header."
-                )
-    return DataError(f"Cannot read {path}: {error}.")
+def read_text(path: Path) -> bytes:
+    with _opened(path) as (_, text):
+        return text.read()
 
 
 def read_chunks(path: Path, dtype: type, width: int | None = None) -> Iterator[np.ndarray]:
-    """Yield [rows, width] arrays, parsed ahead on threads. Blank lines are skipped; an empty float is NaN."""
-
-    def parse(block: bytes, first_line: int, width: int) -> np.ndarray:
-        try:
-            return _parse(block, dtype, width)
-        except pa.ArrowInvalid as error:
-            if (rows := _parse_leniently(block, dtype, width)) is not None:
-                return rows
-            raise _explain(path, block, first_line, dtype, width, error) from error
-
-    line, threads = 1, min(thread_count(), _MOST_THREADS)
-    pending: deque[Future[np.ndarray]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for block in _blocks(path):
-            if not block.isspace():
-                width = width or block.lstrip().partition(b"\n")[0].partition(b"\r")[0].count(b",") + 1
-                pending.append(pool.submit(parse, block, line, width))
-            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    """Yield [rows, width] arrays. Blank lines are skipped, and an empty float is NaN."""
+    with _opened(path) as (_, text):
+        first_line = next(filter(str.strip, io.TextIOWrapper(text, "utf-8-sig", "replace")), None)
+    if first_line is None:
+        return
+    width = width or first_line.count(",") + 1
+    names, done = [str(column) for column in range(width)], 0
+    # Ids are parsed as floats too, since `numpy.savetxt` writes 7 as 7e+00.
+    types = dict.fromkeys(names, pa.float64() if dtype is np.int64 else pa.float32())
+    with _opened(path) as (file, text), Progress(f"Reading {path.name}", file.size(), unit="B") as progress:
+        lines = text
+        if width == 1:  # Arrow would take a line of spaces for a cell
+            lines = pa.BufferReader(re.sub(rb"(?m)^[ \t]+\r?$", b"", text.read()) + b"\n")
+        reader = pyarrow.csv.open_csv(
+            lines,
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_BLOCK_BYTES, 256 * width)),
+            pyarrow.csv.ParseOptions(invalid_row_handler=lambda row: "error" if row.text.strip() else "skip"),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[] if dtype is np.int64 else [""]),
+        )
+        while batches := list(islice(reader, _BLOCKS_A_CHUNK)):
+            rows = np.stack([column.to_numpy() for column in pa.Table.from_batches(batches).columns]).T
+            if dtype is np.int64 and not (is_whole := (rows == np.floor(rows)) & (np.abs(rows) < 2**53)).all():
+                raise DataError(f"{path}: '{rows[~is_whole][0]}' is not a whole number, or is too large for an id.")
+            progress.advance((position := file.tell()) - done)
+            done = position
+            yield rows.astype(dtype, copy=False)
 
 
 def read_all(path: Path, dtype: type, width: int | None = None) -> np.ndarray:
     return np.concatenate(list(read_chunks(path, dtype, width)) or [np.empty((0, width or 1), dtype)])
-
-
-def first_blank_line(path: Path) -> tuple[int, int] | None:
-    """The number of the first blank line that data follows, and the lines up to the last data; or None."""
-    blank, lines, last = None, 0, 0
-    for block in _blocks(path):
-        if blank is None and (match := _BLANK_LINE.search(block)):
-            blank = lines + block.count(b"\n", 0, match.start()) + 1
-        if not block.isspace():
-            last = lines + block.rstrip().count(b"\n") + 1
-        lines += block.count(b"\n")
-    return (blank, last) if blank is not None and blank < last else None

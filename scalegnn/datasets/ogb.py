@@ -1,9 +1,9 @@
 """An OGB folder or zip, in CSV or binary form, streamed into the stored format."""
 
 import csv
-import gzip
+import io
+import re
 import shutil
-import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -12,7 +12,7 @@ import numpy as np
 from scalegnn.datasets import ogb_catalogue
 from scalegnn.datasets.download import unpack
 from scalegnn.datasets.npz_file import NpzFile
-from scalegnn.datasets.numeric_csv import find_csv, first_blank_line, read_all, read_chunks
+from scalegnn.datasets.numeric_csv import find_csv, read_all, read_chunks, read_text
 from scalegnn.datasets.split_files import read_splits
 from scalegnn.errors import DataError
 from scalegnn.graph.edges import Direction
@@ -23,8 +23,11 @@ from scalegnn.graph.stored import GraphWriter
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.products import spmm
 from scalegnn.progress import say
+from scalegnn.threads import prefetched
 
 PARTS = ("raw", "split", "mapping")
+# Where a table is, for messages, and its rows in chunks.
+_Table = tuple[str, Iterator[np.ndarray]]
 
 
 def find_folder(path: Path) -> Path | None:
@@ -51,14 +54,14 @@ class _Raw:
             kind = "is heterogeneous, which is not supported" if (folder / "relations").exists() else "has no edges"
             raise DataError(f"{folder} {kind}: an OGB folder has raw/edge.csv.gz or raw/data.npz.")
 
-    def _find(self, stem: str, key: str, dtype: type, width: int | None = None) -> "_Table | None":
+    def _find(self, stem: str, key: str, dtype: type, width: int | None = None) -> _Table | None:
         if self._binary is None:
             path = find_csv(self.folder, stem)
-            return (str(path), read_chunks(path, dtype, width)) if path else None
+            return (str(path), prefetched(read_chunks(path, dtype, width), 2)) if path else None
         read = self._binary.pairs if key == "edge_index" else self._binary.rows
         return (f"{self._binary.path}, {key}", read(key)) if key in self._binary else None
 
-    def _require(self, stem: str, key: str, width: int) -> "_Table":
+    def _require(self, stem: str, key: str, width: int) -> _Table:
         if (table := self._find(stem, key, np.int64, width)) is None:
             raise DataError(f"{self.folder} lacks {key + ' in data.npz' if self._binary else stem + '.csv.gz'}.")
         return table
@@ -70,10 +73,10 @@ class _Raw:
             raise DataError(f"{where} should hold the {what} count of one graph, and holds {str(counts)[:60]}.")
         return counts[0]
 
-    def edges(self) -> "_Table":
+    def edges(self) -> _Table:
         return self._require("edge", "edge_index", 2)
 
-    def features(self, what: str) -> "_Table | None":
+    def features(self, what: str) -> _Table | None:
         return self._find(f"{what}-feat", f"{what}_feat", np.float32)
 
     def labels(self, num_nodes: int) -> tuple[str, np.ndarray] | None:
@@ -81,21 +84,18 @@ class _Raw:
             return str(path), NpzFile(path)["node_label"]
         if (text := find_csv(self.folder, "node-label")) is None:
             return None
+        values, lines = read_all(text, np.float32), read_text(text).rstrip()
         # A label's line is its node, so a blank one is either a missing label or a shift of all that follow.
-        if blank := first_blank_line(text):
+        if blank := re.search(rb"(?m)^[ \t\r]*\n", lines):
+            number, count = (1 + lines.count(b"\n", 0, stop) for stop in (blank.start(), None))
             raise DataError(
-                f"{text}, line {blank[0]} is blank: there are {len(read_all(text, np.float32))} labels on "
-                f"{blank[1]} lines, for {num_nodes} nodes. Remove the line, or write -1 or nan for no label."
+                f"{text}, line {number} is blank: there are {len(values)} labels on {count} lines, for {num_nodes} "
+                "nodes. Remove the line, or write -1 or nan for no label."
             )
-        values = read_all(text, np.float32)
         if values.shape[1] > 1 and np.isnan(values[:, -1]).all():
             raise DataError(f"{text}: the last of its {values.shape[1]} columns is empty. Remove the trailing commas.")
         whole = np.isfinite(values).all() and (values == np.floor(values)).all()
         return str(text), values.astype(np.int64) if whole else values
-
-
-# Where a table is, for messages, and its rows in chunks.
-_Table = tuple[str, Iterator[np.ndarray]]
 
 
 def write_ogb(
@@ -184,9 +184,9 @@ def _features_from_edges(raw: _Raw, num_nodes: int) -> _Table:
 def _class_names(mapping: Path) -> list[str] | None:
     for path in mapping.glob("labelidx2*.csv.gz"):
         try:
-            with gzip.open(path, "rt", encoding="utf-8", newline="") as file:
-                names = {int(row[0]): row[1] for row in list(csv.reader(file))[1:] if row}
-        except (OSError, EOFError, IndexError, ValueError, zlib.error) as error:
+            rows = list(csv.reader(io.StringIO(read_text(path).decode(), newline="")))
+            names = {int(row[0]): row[1] for row in rows[1:] if row}
+        except (IndexError, ValueError) as error:
             raise DataError(f"Cannot read the class names in {path}: {error}. Fix or remove it.") from error
         return [names.get(label, "") for label in range(max(names, default=-1) + 1)]
     return None

@@ -30,8 +30,8 @@ def _features(x: object, where: str) -> FeatureSource:
     if hasattr(x, "to_torch_sparse_coo_tensor"):  # torch-sparse's
         x = x.to_torch_sparse_coo_tensor()
     if isinstance(x, torch.Tensor) and x.layout != torch.strided and x.sparse_dim() == x.dim() == 2:
-        x = x.detach().cpu().to_sparse_coo().coalesce()
-        (rows, columns), values = as_array(x.indices()), as_array(x.values())
+        entries = x.detach().cpu().to_sparse_coo().coalesce()
+        (rows, columns), values = as_array(entries.indices()), as_array(entries.values())
         return checked_sparse(np.searchsorted(rows, np.arange(len(x) + 1)), columns, values, x.shape[1], where)
     if hasattr(x, "tocsr"):  # SciPy's
         matrix = x.tocsr()

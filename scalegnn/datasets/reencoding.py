@@ -19,8 +19,8 @@ def encoded_like(graph: GraphData, wanted: JsonObject | None, where: object) -> 
     graph.verify("Encoding features anew")
     if theirs[0].kind == "structure" and graph.names is not None:
         names = graph.names.texts().take(graph.to_ids(np.arange(graph.num_nodes)))
-        raw = features.structure(graph.topology, names, with_places=features.has_places(theirs[0]))
-        chunks = features.scaled_structure(raw, np.empty(0), theirs[0])[1]
+        raw = features.structure(graph.topology, names, with_positions=features.has_positions(theirs[0]))
+        chunks = features.scaled_structure(raw, theirs[0])
     elif graph.encoding is None:
         raise DataError(
             f"{where} trained on features made from tables, and those of {graph.name} were not. Import its tables."

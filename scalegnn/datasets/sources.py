@@ -15,7 +15,7 @@ import numpy as np
 from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
 from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_split
 from scalegnn.datasets.download import download
-from scalegnn.datasets.own import from_tables
+from scalegnn.datasets.table_import import from_tables
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import JsonObject, cache_folder, locked, short_hash
 from scalegnn.graph.data import GraphData
@@ -190,12 +190,13 @@ def is_table(source: str | None) -> bool:
 
 
 def _from_table(source: str, options: SourceOptions) -> _Import:
-    from scalegnn.datasets.tables.importing import Import, summary_lines
+    from scalegnn.datasets.tables.importing import Import
     from scalegnn.datasets.tables.reading import files_of
 
     def write(writer: GraphWriter) -> Annotations:
-        found = (job := Import(source, None, TableOptions(), SourceOptions(directed=options.directed))).write(writer)
-        say("\n".join(f"{title}: {text}" for title, text in summary_lines(job.summary)))
+        job = Import(source, None, TableOptions(), SourceOptions(directed=options.directed))
+        found = job.write(writer)
+        say(str(job.summary))
         return found
 
     return _Import(Path(source).name, (_stamps(files_of(source) or ()), options.directed), write)
@@ -275,7 +276,7 @@ def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> GraphD
         from scalegnn.datasets.ogb import write_ogb
 
         archive = root / entry.url.rpartition("/")[2]
-        if not archive.exists():
+        if not archive.exists():  # the root may be read-only, and a download takes a lock there
             download(entry.url, archive)
         return write_ogb(writer, archive, directed=options.directed, task=None)
 

@@ -1,37 +1,25 @@
-"""Eight bytes of text at a time, on a little-endian machine. The caller makes sure that all eight are there."""
-
-from typing import Any
+"""Eight bytes of text at a time. The caller makes sure that all eight are there."""
 
 import numpy as np
-from llvmlite import ir
-from numba.core import types
-from numba.extending import intrinsic
 
 from scalegnn.kernels.jit import inline
 
 _ONES, _TOPS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(64).as_pointer())
+@inline
+def load_word(text: np.ndarray, at: int) -> np.uint64:
+    """An unsigned index spares Numba's test for a negative one, so the compiler can merge the eight reads."""
+    word = np.uint64(0)
+    for k in range(8):
+        word |= np.uint64(text[np.uint64(at + k)]) << np.uint64(8 * k)
+    return word
 
 
-@intrinsic
-def load_word(typing_context: Any, array: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=1)
-
-    return types.uint64(array, types.int64), emit
-
-
-@intrinsic
-def store_word(typing_context: Any, array: Any, at: Any, word: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _address(context, builder, signature, arguments), align=1)
-        return context.get_dummy_value()
-
-    return types.void(array, types.int64, types.uint64), emit
+@inline
+def store_word(text: np.ndarray, at: int, word: np.uint64) -> None:
+    for k in range(8):
+        text[np.uint64(at + k)] = word >> np.uint64(8 * k)
 
 
 @inline

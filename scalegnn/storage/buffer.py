@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from scalegnn.files import atomic_folder, locked, short_hash
-from scalegnn.graph.batch import Window
+from scalegnn.graph.blocks import Window
 from scalegnn.graph.features import SparseFeatures, affine_of, from_arrays, row_arrays
 from scalegnn.graph.hot import Hot
 from scalegnn.graph.ids import check_ids, check_offsets

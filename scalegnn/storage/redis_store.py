@@ -41,7 +41,7 @@ class RedisStore(WritableStore):
             if not path or not parts.hostname or "@" in parts.query + parts.fragment or unknown:
                 raise ValueError
             self._password = parts.password or os.environ.get("REDIS_PASSWORD") or os.environ.get("REDISCLI_AUTH")
-            self._client = redis.Redis.from_url(
+            self._client: Any = redis.Redis.from_url(  # its annotations allow for text, which is not asked for
                 parts._replace(path=f"/{path[1] or 0}").geturl(),
                 username=os.environ.get("REDIS_USERNAME"),
                 password=self._password,

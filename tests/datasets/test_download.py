@@ -14,7 +14,7 @@ BODY = os.urandom(10_000)
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(module.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(module, "_PAUSE_SECONDS", 0)
     with http_server({"/file": BODY}) as server:
         yield server
 
@@ -37,6 +37,13 @@ def test_a_later_call_resumes_and_never_joins_two_versions(server, tmp_path, bod
     download(f"{server.url}/file", tmp_path / "file")
     assert server.ranges[-1] == "bytes=4000-"
     assert (tmp_path / "file").read_bytes() == body
+
+
+def test_it_gives_up_after_three_attempts_that_bring_nothing(server, tmp_path):
+    server.cuts, server.outage = [100] * 5, lambda request: request > 5
+    with pytest.raises(sg.ScaleGNNError, match="Cannot download"):
+        download(f"{server.url}/file", tmp_path / "file")
+    assert len(server.ranges) == 5 + 3
 
 
 def test_a_missing_file_is_asked_for_once_and_its_token_is_not_shown(server):

@@ -107,6 +107,7 @@ def refuse(event, arguments):
         raise SystemExit("opened the pickle")
 sys.addaudithook(refuse)
 import scalegnn as sg
+from scalegnn.public_graph import data_of
 print(len({data_of(sg.load(sys.argv[1])).fingerprint() for _ in range(2)}), "ogb" in sys.modules)
 """
     done = python("-c", script, folder)
@@ -147,10 +148,10 @@ def test_plain_csv_as_editors_save_it(folder, change):
         ("raw/node-label", lambda r: r[1:], "119 labels for 120 nodes"),
         ("raw/node-feat", lambda r: r + r[:2], "122 feature rows, and the graph has 120 nodes"),
         ("raw/node-feat", lambda r: [*r[:90], "1," * 19 + "nan\n", *r[91:]], "node 90, column 19"),
-        ("raw/node-feat", lambda r: [*r[:90], "1,2\n", *r[91:]], "line 91: expected 20"),
+        ("raw/node-feat", lambda r: [*r[:90], "1,2\n", *r[91:]], "Row #91: Expected 20 columns, got 2"),
         ("raw/edge", lambda r: [*r[:-1], "3,120\n"], "node id 120 is out of range"),
         ("raw/edge", lambda r: ["-1,3\n", *r[1:]], "node id -1 is out of range"),
-        ("raw/edge", lambda r: [*r[:400], "3,x\n", *r[401:]], "line 401, column 2: 'x' is not a whole number"),
+        ("raw/edge", lambda r: [*r[:400], "3,x\n", *r[401:]], "Row #401: .* invalid value 'x'"),
         ("raw/edge", lambda r: r[:-1], "has 724 edges, and the folder's edge count says 725"),
         ("split/sales_ranking/test", lambda r: [*r, "0\n"], "train and test splits share"),
     ],

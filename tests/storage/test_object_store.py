@@ -94,12 +94,12 @@ def test_an_upload_that_was_cut_off_shows_no_graph_and_goes_on(s3, monkeypatch):
     with pytest.raises(DataError, match="cut off"):
         sg.load(s3.url)
     there, s3.requests[:] = set(objects(s3)), []
-    upload.upload(local, s3.url, overwrite=False)
+    upload.upload(data_of(local), s3.url, overwrite=False)
     sent = [one.rpartition("/")[2] for one in s3.requests if one.startswith("PUT")]
     assert (len(there), there & set(sent), sent[-1]) == (3, set(), "manifest.json")
     assert data_of(sg.load(s3.url)).fingerprint() == data_of(local).fingerprint()
     with pytest.raises(StorageError, match="already exists"):
-        upload.upload(local, s3.url, overwrite=False)
+        upload.upload(data_of(local), s3.url, overwrite=False)
     s3.bucket.put(f"{s3.prefix}/notes.txt", b"mine")
     with pytest.raises(StorageError, match=r"notes\.txt"):
         local.save(s3.url)

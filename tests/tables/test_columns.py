@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import scalegnn as sg
-from scalegnn.datasets.own import import_tables
+from scalegnn.datasets.table_import import import_tables
 from scalegnn.errors import DataError, OptionError
 from scalegnn.options import SourceOptions, TableOptions
 from tests.tables.frames import imported
@@ -93,12 +93,10 @@ def test_the_summary(directed, unknown, counts):
     edges = [("a", "b"), ("b", "a"), ("a", "b"), ("c", "c"), ("a", "new")]
     nodes = pd.DataFrame({"key": list("abcde"), "empty": None, "n": range(5)})
     _, summary = import_tables(edges, nodes, TableOptions(unknown=unknown), SourceOptions(directed=directed), None)
-    assert (
-        tuple(summary[key] for key in ("duplicates", "self_loops", "isolated", "unknown_endpoints", "edges_dropped"))
-        == counts
-    )
-    assert (summary["used"], summary["left_out"]) == ({"key": "id", "n": "number"}, {"empty": "it is empty"})
-    assert "'new'" in summary["unknown_example"]
+    keys = ("duplicates", "self_loops", "isolated", "unknown_endpoints", "edges_dropped")
+    assert tuple(getattr(summary, key) for key in keys) == counts
+    assert (summary.used, summary.left_out) == ({"key": "id", "n": "number"}, {"empty": "it is empty"})
+    assert "'new'" in summary.unknown_example
 
 
 def test_a_drawn_split_is_stratified_seeded_and_the_same_in_any_order():

@@ -81,6 +81,12 @@ def test_files_as_people_save_them(name, tmp_path):
     assert named_edges(imported(tmp_path, VARIANTS[name], weight="weight", directed=True)) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+def test_ids_that_look_like_no_language_keep_their_letters(tmp_path, encoding):
+    graph = imported(tmp_path, "from,to\né,è\nà,ü\n".encode(encoding), directed=True)
+    assert named_edges(graph) == [("à", "ü"), ("é", "è")]
+
+
 def test_rows_and_characters_that_straddle_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_BYTES", 101)
     rows = [(f"n{k}", f"é\n{k}" if k > 20 else f"m{k}") for k in range(200)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,15 +24,24 @@ _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y"
 _ITEM = r"""^['"](.*)['"]$"""
 
 
-def is_text(kind: Any) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or str(kind) == "string_view"
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def mask(flags: Any) -> np.ndarray:
+def all_match(texts: pa.Array, pattern: str) -> bool:
+    """Gaps are passed over, but some text must match."""
+    return bool(pc.all(pc.match_substring_regex(texts, pattern)).as_py())
+
+
+def any_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
+
+
+def mask(flags: pa.Array) -> np.ndarray:
     return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False), bool)
 
 
@@ -41,7 +49,7 @@ def mask(flags: Any) -> np.ndarray:
 class Cells:
     """A column's values, and the place of each for an error."""
 
-    values: Any
+    values: pa.Array
     name: str
     where: Callable[[int], str]
 
@@ -52,7 +60,7 @@ class Cells:
         if wrong.any():
             raise self.error(row := int(wrong.argmax()), f"{self.values[row].as_py()!r:.80} {problem}")
 
-    def having(self, values: Any) -> "Cells":
+    def having(self, values: pa.Array) -> "Cells":
         return Cells(values, self.name, self.where)
 
     def with_gaps(self, missing: Sequence[str]) -> "Cells":
@@ -66,7 +74,7 @@ class Cells:
         values = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
         return self.having(pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values))
 
-    def texts(self) -> Any:
+    def texts(self) -> pa.Array:
         """As Arrow's large strings. A whole number has no decimals, though pandas may hold it as a float."""
         values = self.values
         try:
@@ -75,25 +83,22 @@ class Cells:
             if pa.types.is_decimal(values.type):
                 return _without_point_zero(values.cast(pa.large_string()))
             if pa.types.is_fixed_size_binary(values.type) or isinstance(values.type, pa.BaseExtensionType):
-                return pa.array(
-                    [None if one is None else _written(one) for one in values.to_pylist()], pa.large_string()
-                )
+                items = [one.hex() if isinstance(one, bytes) else one for one in values.to_pylist()]
+                return pa.array([None if one is None else str(one) for one in items], pa.large_string())
             return values.cast(pa.large_string())
         except pa.ArrowException as error:
             raise self.error(0, f"its {values.type} values cannot be read as text ({error}).") from error
 
-    def words(self) -> Any:
+    def words(self) -> pa.Array:
         """`texts`, where 2.0 is 2: pandas writes a column of whole numbers so once it has had a gap."""
         return _without_point_zero(self.texts())
 
     def were_floats(self) -> bool:
         """Whether all cells are like 2.0."""
-        parts = (self.values[:16], self.values) if is_text(self.values.type) else ()
-        return bool(parts) and all(
-            pc.all(pc.match_substring_regex(one.cast(pa.large_string()), r"^-?\d+\.0$")).as_py() for one in parts
-        )
+        parts = (self.values[:16], self.values)  # the first few settle it quickly for most columns
+        return is_text(self.values.type) and all(all_match(one.cast(pa.large_string()), r"^-?\d+\.0$") for one in parts)
 
-    def ids(self, were_floats: bool | None = None) -> Any:
+    def ids(self, were_floats: bool | None = None) -> pa.Array:
         if pa.types.is_floating(self.values.type):
             exact = 2.0 ** (53 if pa.types.is_float64(self.values.type) else 24)
             numbers = self.values.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -107,7 +112,7 @@ class Cells:
             raise self.error(int(np.argmin(sizes.fill_null(0))), "the id is missing. Fill it in, or remove the row.")
         return texts
 
-    def _numerals(self) -> Any:
+    def _numerals(self) -> pa.Array:
         values = pc.replace_substring(self.values, "\u2212", "-")
         return pc.if_else(pc.is_in(values, pa.array(_NO_NUMBER, values.type)), None, values)
 
@@ -123,7 +128,7 @@ class Cells:
 
     def decimal_marks(self) -> set[str]:
         """Those that some number here can only be read with."""
-        if not is_text(self.values.type) or not pc.any(pc.match_substring_regex(self.values, "[.,]")).as_py():
+        if not is_text(self.values.type) or not any_match(self.values, "[.,]"):
             return set()
         point, comma = (mask(pc.match_substring_regex(self._numerals(), _FORMS[mark])) for mark in ".,")
         return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
@@ -146,12 +151,12 @@ class Cells:
         self.refuse(np.abs(out) > 3.4e38, "is too large, or infinite. Leave the cell empty, or cap it.")
         return out
 
-    def _parsed(self, decimal: str | None) -> Any:
+    def _parsed(self, decimal: str | None) -> pa.Array:
         if decimal != "," and (quick := _cast(self.values)) is not None:
             return quick
-        values, own = self._numerals(), self.decimal_marks()
-        mark = own.pop() if len(own) == 1 else decimal
-        if mark is None and not own:
+        values, marks = self._numerals(), self.decimal_marks()
+        mark = marks.pop() if len(marks) == 1 else decimal
+        if mark is None and not marks:
             unclear = mask(pc.match_substring_regex(values, r"^[-+]?\d+,\d+$"))
             self.refuse(unclear, "could have a decimal comma or a comma between thousands. Say which, with --decimal.")
         fits = pc.match_substring_regex(values, _FORMS[mark or "."])
@@ -163,13 +168,13 @@ class Cells:
 
     def date_forms(self) -> list[str]:
         """The ways to read every cell as a date."""
-        if not is_text(self.values.type) or not pc.all(pc.match_substring_regex(self.values, r"\d{4}")).as_py():
+        if not is_text(self.values.type) or not all_match(self.values, r"\d{4}"):
             return []
         first = self.having(self.values.drop_null()[:8])
         forms = [form for form in _DATES if not first._dates(form).null_count]
         return [form for form in forms if self._dates(form).null_count == self.values.null_count]
 
-    def _dates(self, form: str) -> Any:
+    def _dates(self, form: str) -> pa.Array:
         values = pc.replace_substring_regex(self.values, r"[T ]\d\d?:\d\d.*", "")
         return pc.strptime(values, form, "s", error_is_null=True)
 
@@ -194,20 +199,17 @@ class Cells:
         """Each row's number of items (-1 for a gap), and the items. Text is `[a, b]`, `a|b` or `a;b`."""
         values = self.values
         if is_text(values.type):
-            if pc.all(pc.match_substring_regex(values, r"(?s)^[\[{].*[\]}]$")).as_py():
+            if has_brackets := all_match(values, r"(?s)^[\[{].*[\]}]$"):
                 values, separators = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(values, 1, -1)), ";,"
-                always, spaced = True, True
-            else:
-                spaced = False
             used = [mark for mark in separators if pc.any(pc.match_substring(values, mark)).as_py()]
-            numerals = pc.all(pc.match_substring_regex(values, r"^[-+\d.eE\s]*$")).as_py()
-            if not used and spaced and pc.any(pc.match_substring_regex(values, r"'\s+'")).as_py():  # as NumPy prints
+            numerals = all_match(values, r"^[-+\d.eE\s]*$")
+            if not used and has_brackets and any_match(values, r"'\s+'"):  # as NumPy prints
                 values, used = pc.replace_substring_regex(values, r"'\s+'", "';'"), [";"]
             if used:
                 values = pc.split_pattern(values, used[0])
-            elif numerals and (spaced or pc.any(pc.match_substring_regex(values, r"\d\s+[-+.\d]")).as_py()):
+            elif numerals and (has_brackets or any_match(values, r"\d\s+[-+.\d]")):
                 values = pc.utf8_split_whitespace(values)
-            elif always:
+            elif always or has_brackets:
                 values = pc.split_pattern(values, "\0")
             else:
                 return None
@@ -224,18 +226,14 @@ class Cells:
         return counts, Cells(items, self.name, lambda item: self.where(owners[item]))
 
 
-def _without_point_zero(texts: Any) -> Any:
+def _without_point_zero(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$|^(0)E-\d+$", r"\1\2")
 
 
-def _cast(values: Any) -> Any:
+def _cast(values: pa.Array) -> pa.Array | None:
     """A failed cast is slow, so a few cells are tried first."""
     try:
         values[:64].cast(pa.float64())
         return values.cast(pa.float64())
     except pa.ArrowInvalid:
         return None
-
-
-def _written(value: Any) -> str:
-    return value.hex() if isinstance(value, bytes) else str(value)

@@ -73,8 +73,8 @@ def _rows(sample: bytes, separator: int) -> list[Row]:
 def _fit(rows: list[Row]) -> tuple[float, int]:
     """The share of the rows that have the usual number of cells, and that number."""
     counts = Counter(len(cells) for _, cells in rows)
-    width = max(counts, key=lambda width: (counts[width] * (width > 1), width), default=1)
-    return counts[width] / max(1, len(rows)) * (width > 1), width
+    width = max((width for width in counts if width > 1), key=lambda width: (counts[width], width), default=1)
+    return (counts[width] / len(rows) if width > 1 else 0.0), width
 
 
 def _separator(sample: bytes, expected: Expected) -> tuple[int, list[Row]]:
@@ -82,18 +82,17 @@ def _separator(sample: bytes, expected: Expected) -> tuple[int, list[Row]]:
     if given := _NAMES.get(expected.separator or "", expected.separator) or (declared and declared[1].decode()):
         if len(given.encode()) != 1 or given in '"\r\n':
             raise OptionError(f"A separator is one ASCII character, `tab` or `space`, not {given!r}.")
-        return ord(given), _rows(sample, ord(given))[bool(declared) :]
-    tried = {separator: _rows(sample, separator) for separator in b"\t\x01;,|" if separator in sample} or {
-        44: _rows(sample, 44)
-    }
+        rows = _rows(sample, ord(given))
+        return ord(given), rows[1:] if declared else rows
+    candidates = [separator for separator in b"\t\x01;,|" if separator in sample] or [ord(",")]
+    tried = {separator: _rows(sample, separator) for separator in candidates}
     best = max(tried, key=lambda separator: _fit(tried[separator])[0])
     share, blanks = _fit(tried[best])[0], _rows(sample, BLANKS)
     weighted = all(
         re.fullmatch(r"[^\s,]+ [^\s,]+ -?\d+,\d+", " ".join(cells)) for _, cells in blanks[-50:][1:] or blanks
     )
-    if (share < (0.9 if best == 9 else 0.3) or weighted) and _fit(blanks)[0] >= max(
-        share, 0.5 if expected.columns > 1 else 0.9
-    ):
+    is_doubtful = weighted or share < (0.9 if best == ord("\t") else 0.3)
+    if is_doubtful and _fit(blanks)[0] >= max(share, 0.5 if expected.columns > 1 else 0.9):
         return BLANKS, blanks
     return best, tried[best]
 
@@ -113,9 +112,7 @@ def _names_columns(cells: list[str], expected: Expected) -> bool:
 
 def _is_header(first: list[str], rest: list[list[str]], expected: Expected) -> bool | None:
     ids = first[: expected.columns]
-    if expected.is_id and not all(known := expected.is_id(ids)) and any(known):
-        return False
-    if expected.is_id and all(known):
+    if expected.is_id and any(expected.is_id(ids)):
         return False
     if not first[0] and all(first[1:]):  # the unnamed index that pandas writes
         return True
@@ -145,7 +142,7 @@ def _could_be_header(rows: list[Row], place: int, width: int, expected: Expected
     cells, above = rows[place][1], [cells for _, cells in rows[:place] if sum(map(bool, cells)) == width]
     if expected.is_id and all(expected.is_id(cells[: expected.columns])):
         return False
-    words = {cell for k, (_, cells) in enumerate(rows) if k > place for cell in cells[: expected.columns]}
+    words = {cell for _, cells in rows[place + 1 :] for cell in cells[: expected.columns]}
     return len(above) < 4 and all(re.search(r"[\s:]", one[0]) or _is_spaced_title(one, words) for one in above)
 
 
@@ -176,11 +173,9 @@ def find_dialect(sample: bytes, expected: Expected, where: str) -> Dialect:
         # A row of numbers above the table is no title, and must not be passed over.
         start = next((k for k in range(start) if _NUMBER.fullmatch(rows[k][1][0])), start)
         (line, first), rest = rows[start], [cells for _, cells in rows[start + 1 :] if len(cells) == width]
-        found = (
-            expected.header
-            if expected.header is not None
-            else len(first) == width and _is_header(first, rest, expected)
-        )
+        found = expected.header
+        if found is None:
+            found = len(first) == width and _is_header(first, rest, expected)
         if found is None and not expected.names:
             raise DataError(
                 f"{where}, line {line}, column 1: {', '.join(first[:4])!r} could be a header or data. Say which "

@@ -2,10 +2,9 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -24,24 +23,23 @@ from scalegnn.kernels.sample import take
 from scalegnn.options import TableOptions
 from scalegnn.threads import prefetched
 
+if TYPE_CHECKING:
+    import scipy.sparse
+
 _MATRIX_MARKET = re.compile(rb"%+MatrixMarket\s+matrix\s+(\w+)\s+(\w+)\s+([\w-]+)", re.IGNORECASE)
 _SIZES = re.compile(rb"^[ \t]*(\d{1,18})[ \t]+(\d{1,18})[ \t]+(\d{1,18})[ \t]*\r?$", re.MULTILINE)
 
 
 def _endpoints(table: Table, options: TableOptions, directed: bool) -> list[int]:
     given = [None if name is None else table.column(name) for name in (options.src, options.dst)]
-    free = (
-        k
-        for k, name in enumerate(table.names)
-        if k not in given and not (k == 0 and table.has_header and is_index(name))
-    )
+    first = 1 if table.has_header and is_index(table.names[0]) else 0
+    free = (k for k in range(first, len(table.names)) if k not in given)
     ends = [next(free, -1) if k is None else k for k in given]
     if -1 in ends or ends[0] == ends[1]:
         raise DataError(f"{table.name} needs two columns of ids. Name them with --src and --dst.")
     named = [[k for k, name in enumerate(table.names) if role(name) in words] for words in (SOURCES, TARGETS)]
-    agrees = (ends[0] in named[0] and ends[1] in named[1]) or (
-        not directed and ends[0] in named[1] and ends[1] in named[0]
-    )
+    orders = [ends] if directed else [ends, ends[::-1]]
+    agrees = any(source in named[0] and target in named[1] for source, target in orders)
     usual = {"source", "src", "from"} & set(map(role, table.names))
     if given == [None, None] and all(named) and not agrees and usual:
         raise DataError(
@@ -55,9 +53,9 @@ def _endpoints(table: Table, options: TableOptions, directed: bool) -> list[int]
 class EdgeSource:
     """`declared` has the ids of all nodes, if the source lists them."""
 
-    def __init__(self, source: Any, options: TableOptions, expected: Expected, *, directed: bool) -> None:
-        self.declared: Any = None
-        self._refusal: str | None = None
+    def __init__(self, source: object, options: TableOptions, expected: Expected, *, directed: bool) -> None:
+        self.declared: pa.Array | None = None
+        self.refusal: str | None = None  # what to say of a new id, if none is allowed
         self._entries: int | None = None
         self.directed, self._options = directed, options
         if hasattr(source, "tocoo"):
@@ -65,7 +63,8 @@ class EdgeSource:
         elif not self._from_matrix_market(files_of(source) or []):
             self.table = Table(source, "the edges", expected)
             self.columns = _endpoints(self.table, options, directed)
-            self.columns += [] if options.weight is None else [self.table.column(options.weight)]
+            if options.weight is not None:
+                self.columns.append(self.table.column(options.weight))
 
     def _check_matrix(self, name: object, rows: int, columns: int, entries: int) -> None:
         if given := [flag for flag in ("src", "dst", "weight") if getattr(self._options, flag) is not None]:
@@ -75,15 +74,15 @@ class EdgeSource:
         if rows > max(limits.DECLARED_NODES, limits.DECLARED_NODES_AN_ENTRY * entries):
             raise DataError(f"{name} declares {rows:,} nodes for {entries:,} entries, which is over the limit.")
 
-    def _from_matrix(self, matrix: Any) -> None:
+    def _from_matrix(self, matrix: "scipy.sparse.coo_matrix") -> None:
         self._check_matrix("The matrix", matrix.shape[0], matrix.shape[1], matrix.nnz)
         if matrix.dtype.kind == "c":
             raise DataError("The matrix is complex. Pass its real part or its magnitudes.")
         (matrix := matrix.copy()).sum_duplicates()
         matrix.eliminate_zeros()
-        columns = {"row": matrix.row, "column": matrix.col} | (
-            {} if (matrix.data == 1).all() else {"value": matrix.data}
-        )
+        columns = {"row": matrix.row, "column": matrix.col}
+        if not (matrix.data == 1).all():
+            columns["value"] = matrix.data
         self.table, self.columns = Table(pa.table(columns), "the matrix", Expected()), list(range(len(columns)))
         self.declared = counted_names(matrix.shape[0])
 
@@ -107,53 +106,45 @@ class EdgeSource:
         rows, columns, entries = map(int, sizes.groups())
         self._entries = entries
         self._check_matrix(path, rows, columns, min(entries, limits.UNPACKED_RATIO * path.stat().st_size))
-        self.columns, line = list(range(2 + (field != "pattern"))), 2 + start.count(b"\n", 0, sizes.start())
+        self.columns, line = [0, 1] if field == "pattern" else [0, 1, 2], 2 + start.count(b"\n", 0, sizes.start())
         dialect = Dialect(separator=BLANKS, width=len(self.columns), header=None, first_line=line)
         self.table, self.declared = Table(path, "", Expected(), dialect), counted_names(rows, 1)
         self.directed &= symmetry == "general"
-        self.refuse_new_ids(f"is not among the nodes, which the file numbers from 1 to {rows}.")
+        self.refusal = f"is not among the nodes, which the file numbers from 1 to {rows}."
         return True
 
-    def refuse_new_ids(self, problem: str) -> None:
-        self._refusal = problem
-
-    def read(self, ids: Ids, folder: Path, *, show: bool) -> "Edges":
+    def read(self, ids: Ids, folder: Path) -> "Edges":
         """New ids are added to `ids`, unless the options say otherwise."""
         options, table, known = self._options, self.table, len(ids)
         edges, decimal, matched = Edges(folder, weighted=len(self.columns) > 2), options.decimal, 0
-        policy = "error" if self._refusal else options.unknown if known else "add"
+        policy = "error" if self.refusal else options.unknown if known else "add"
+        names = [table.names[k] for k in self.columns]
         floats: list[bool] = []
-        for chunk in prefetched(table.chunks(self.columns, show=show), 2):
-            cells = [
-                Cells(values, table.names[k], chunk.where)
-                for values, k in zip(chunk.columns, self.columns, strict=True)
-            ]
+        for chunk in prefetched(table.chunks(self.columns, show=not options.quiet), 2):
+            cells = [Cells(values, name, chunk.where) for values, name in zip(chunk.columns, names, strict=True)]
             ids.are_integers &= bool(known) or all(pa.types.is_integer(one.values.type) for one in cells[:2])
             floats = floats or [one.were_floats() for one in cells[:2]]  # decided once, so that chunks agree
-            ends = [
-                (ids.add if policy == "add" else ids.find)(one.ids(were))
-                for one, were in zip(cells, floats, strict=False)
-            ]
+            number = ids.add if policy == "add" else ids.find
+            ends = [number(one.ids(were)) for one, were in zip(cells, floats, strict=False)]
             for one, numbers in zip(cells, ends if known else (), strict=False):
                 strange = (numbers < 0) | (numbers >= known)
-                one.refuse(strange & (policy == "error"), self._refusal or "is not among the nodes.")
+                if policy == "error":
+                    one.refuse(strange, self.refusal or "is not among the nodes.")
                 if strange.any() and edges.example is None:
                     edges.example = f"{one.values[row := int(strange.argmax())].as_py()!r:.80} ({chunk.where(row)})"
                 matched += len(strange) - int(strange.sum())
             weights = None
             if edges.weighted:
                 given = cells[2].with_gaps(MISSING)
-                own = given.decimal_marks() if decimal is None else set()
-                decimal = own.pop() if len(own) == 1 else decimal
-                cells[2].refuse(
-                    np.isnan(weights := given.numbers(decimal)), "is no weight. Fill it in, or remove the row."
-                )
+                if decimal is None and len(marks := given.decimal_marks()) == 1:
+                    decimal = marks.pop()
+                weights = given.numbers(decimal)
+                cells[2].refuse(np.isnan(weights), "is no weight. Fill it in, or remove the row.")
             edges.add(ends[0], ends[1], weights)
         if known and matched < table.rows / 5:
             raise DataError(
                 f"Only {matched:,} of the {2 * table.rows:,} endpoints in {table.name} are among the nodes; "
-                f"{edges.example} "
-                "is not. Check --id, --src and --dst, and that both tables write ids alike."
+                f"{edges.example} is not. Check --id, --src and --dst, and that both tables write ids alike."
             )
         if self._entries not in (None, table.rows):
             raise DataError(f"{table.name} declares {self._entries:,} entries, and has {table.rows:,}.")
@@ -181,14 +172,12 @@ class Edges:
         for column in columns:
             self._file.write(column.data)
 
-    def _chunks(self, renamed: np.ndarray | None) -> Iterator[list[Any]]:
-        self._file.seek(0)
-        for count in self._counts:
-            ends = [np.frombuffer(self._file.read(4 * count), np.int32) for _ in range(2)]
-            weights = np.frombuffer(self._file.read(4 * count), np.float32) if self.weighted else None
-            yield [*(ends if renamed is None else (take(renamed, one) for one in ends)), weights]
-
     def write(self, writer: GraphWriter, nodes: int, renamed: np.ndarray | None, *, directed: bool) -> None:
         with self._file, writer.edges(nodes, "keep" if directed else "symmetrise", weighted=self.weighted) as sorter:
-            for sources, targets, weights in self._chunks(renamed):
+            self._file.seek(0)
+            for count in self._counts:
+                sources, targets = (np.frombuffer(self._file.read(4 * count), np.int32) for _ in range(2))
+                weights = np.frombuffer(self._file.read(4 * count), np.float32) if self.weighted else None
+                if renamed is not None:
+                    sources, targets = take(renamed, sources), take(renamed, targets)
                 sorter.add(sources, targets, weights, "The edges")

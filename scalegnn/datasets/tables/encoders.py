@@ -1,15 +1,15 @@
 """From a column to features, in a way that is stored and can be repeated on other rows."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from scalegnn.datasets.tables import limits
-from scalegnn.datasets.tables.cells import MISSING, Cells, is_list, is_text
+from scalegnn.datasets.tables.cells import MISSING, Cells, any_match, is_list, is_text
 from scalegnn.datasets.tables.dialect import plain
 from scalegnn.errors import DataError
 from scalegnn.graph.encoding import dense_chunks
@@ -45,7 +45,7 @@ class Encoder:
 
     @property
     def width(self) -> int:
-        return len(self.shift) + self.marks_gaps + len(self.values)
+        return len(self.shift) + len(self.values) + (1 if self.marks_gaps else 0)
 
     def scaled(self, raw: np.ndarray) -> np.ndarray:
         gaps = np.isnan(raw)
@@ -78,7 +78,7 @@ def _matrix(cells: Cells, decimal: str | None, width: int | None) -> np.ndarray:
     return out
 
 
-def _words(cells: Cells, *, as_lists: bool) -> tuple[np.ndarray, Any]:
+def _words(cells: Cells, *, as_lists: bool) -> tuple[np.ndarray, pa.Array]:
     """Each word's row, and the words."""
     if not as_lists or (found := cells.lists(always=True)) is None:
         return np.arange(len(cells.values)), cells.words()
@@ -92,7 +92,7 @@ class Moments:
         self._count, self._mean, self._squares = np.zeros(width), np.zeros(width), np.zeros(width)
         self._is_flag, self._has_gaps = np.ones(width, bool), False
 
-    def add(self, raw: np.ndarray, is_training: np.ndarray) -> "Moments":
+    def add(self, raw: np.ndarray, is_training: np.ndarray) -> None:
         self._has_gaps |= bool(np.isnan(raw).all(1).any())
         known = ~np.isnan(rows := raw[is_training].astype(np.float64))
         self._is_flag &= ((rows == 0) | (rows == 1) | ~known).all(0)
@@ -101,7 +101,6 @@ class Moments:
         total, gap = (self._count + count).clip(min=1), mean - self._mean
         self._squares += np.nansum((rows - mean) ** 2, 0) + gap**2 * self._count * count / total
         self._mean, self._count = self._mean + gap * count / total, self._count + count
-        return self
 
     def encoder(self, name: str, kind: str) -> Encoder:
         """Columns of 0 and 1 stay as they are: scaling would blow up the rare ones."""
@@ -120,10 +119,8 @@ class Moments:
 
 def holds_numbers(cells: Cells) -> bool:
     """Codes such as 00501 are words."""
-    values = cells.values
-    if is_text(values.type) and pc.any(pc.match_substring_regex(values, r"^0\d+$")).as_py():
-        return False
-    return cells.share_of_numbers() >= _MOSTLY
+    has_codes = is_text(cells.values.type) and any_match(cells.values, r"^0\d+$")
+    return not has_codes and cells.share_of_numbers() >= _MOSTLY
 
 
 def kind_of(cells: Cells) -> tuple[str, int | None]:
@@ -131,11 +128,7 @@ def kind_of(cells: Cells) -> tuple[str, int | None]:
     kind = cells.values.type
     if cells.values.null_count == len(cells.values):
         raise Unusable("it is empty")
-    if (
-        not is_list(kind)
-        and not is_text(kind)
-        and (pa.types.is_nested(kind) or "binary" in str(kind) or "<" in str(kind) or "interval" in str(kind))
-    ):
+    if not is_list(kind) and (pa.types.is_nested(kind) or re.search("binary|<|interval", str(kind))):
         raise Unusable(f"it holds {kind}")
     if cells.truths() is not None or holds_numbers(cells):
         return "number", None
@@ -175,16 +168,13 @@ def fit_words(cells: Cells, kind: str, *, is_asked: bool) -> Encoder:
     return Encoder(name=cells.name, kind=kind, values=sorted(distinct.to_pylist()))
 
 
-def read_encoders(stored: Any, where: object) -> list[Encoder]:
+def read_encoders(stored: Mapping[str, Iterable[dict]], where: object) -> list[Encoder]:
     try:
         found = [Encoder(**one) for one in stored["columns"]]
         for one in found:
             numbers = np.array([one.shift, one.scale, one.fill], float)
-            if (
-                not np.isfinite(numbers).all()
-                or not numbers[1].all()
-                or not all(isinstance(text, str) for text in (one.name, *one.values))
-            ):
+            has_names = all(isinstance(text, str) for text in (one.name, *one.values))
+            if not (has_names and np.isfinite(numbers).all() and numbers[1].all()):
                 raise ValueError(one.name)
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"{where} has a damaged encoding of features ({error!r}).") from error
@@ -192,11 +182,11 @@ def read_encoders(stored: Any, where: object) -> list[Encoder]:
 
 
 def translated(
-    features: FeatureSource, own: Sequence[Encoder], wanted: Sequence[Encoder], name: str
+    features: FeatureSource, current: Sequence[Encoder], wanted: Sequence[Encoder], name: str
 ) -> Iterator[np.ndarray]:
-    """Features that `own` encoded, as `wanted` would have."""
-    starts = np.cumsum([0, *(one.width for one in own)])
-    by_name = {plain(one.name): (one, start) for one, start in zip(own, starts, strict=False)}
+    """Features that `current` encoded, as `wanted` would have."""
+    starts = np.cumsum([0, *(one.width for one in current)])
+    by_name = {plain(one.name): (one, start) for one, start in zip(current, starts, strict=False)}
     for one in wanted:
         other = by_name.get(plain(one.name), (None,))[0]
         if (

@@ -1,15 +1,17 @@
 """The features of an imported graph: from columns, from an array, or from its structure."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables.cells import Cells
 from scalegnn.datasets.tables.encoders import Encoder, Moments, Unusable, fit_numbers, fit_words, kind_of
 from scalegnn.datasets.tables.ids import text_hashes
 from scalegnn.datasets.tables.nodes import NodeTable, is_index
@@ -21,13 +23,18 @@ from scalegnn.graph.topology import Topology
 from scalegnn.kernels import products
 from scalegnn.kernels.csr import count_ids
 from scalegnn.kernels.structure import neighbour_profile
+from scalegnn.progress import Progress
+
+if TYPE_CHECKING:
+    import scipy.sparse
+    import torch
 
 _VALUES_AT_ONCE, _ROWS_TO_JUDGE = 1 << 23, 1 << 16
-_PROFILE, _PLACES, _HOPS = 6, 32, 3
-STRUCTURE = "(structure)"
+_PROFILE, _POSITIONS, _HOPS = 6, 32, 3
+_Matrix: TypeAlias = "np.ndarray | torch.Tensor | scipy.sparse.csr_matrix"
 
 
-def feature_array(given: Any) -> Any:
+def feature_array(given: object) -> "_Matrix | None":
     """The matrix that the option `features` is or names; None if it names columns."""
     if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".npy"):
         try:
@@ -43,7 +50,7 @@ def feature_array(given: Any) -> Any:
     return given.tocsr() if hasattr(given, "tocsr") else given
 
 
-def array_chunks(array: Any, nodes: int) -> Iterator[np.ndarray]:
+def array_chunks(array: _Matrix, nodes: int) -> Iterator[np.ndarray]:
     """They are taken as they are. Nodes beyond its rows get zeros."""
     step = max(1, _VALUES_AT_ONCE // max(1, int(np.prod(array.shape[1:]))))
     for start in range(0, nodes, step):
@@ -56,52 +63,46 @@ class Columns:
     """The columns that become features, and why the others do not."""
 
     def __init__(self, nodes: NodeTable, decimal: str | None) -> None:
-        self._nodes, self.decimal = nodes, decimal
+        if decimal is None:  # a column whose numbers could be read both ways follows the others
+            others = [column for column in range(len(nodes.names)) if column != nodes.id_column]
+            marks = {mark for column in others for mark in nodes.cells(column, 0, _ROWS_TO_JUDGE).decimal_marks()}
+            decimal = marks.pop() if len(marks) == 1 else None
+        self.nodes, self.decimal = nodes, decimal
         self.encoders: dict[int, Encoder] = {}
         self.left_out: dict[str, str] = {}
 
-    def _chunks(self, column: int, width: int) -> Iterator[Any]:
+    def _chunks(self, column: int, width: int) -> Iterator[Cells]:
         step = max(1, _VALUES_AT_ONCE // width)
-        return (self._nodes.cells(column, start, start + step) for start in range(0, len(self._nodes), step))
+        return (self.nodes.cells(column, start, start + step) for start in range(0, len(self.nodes), step))
 
     def _kind(self, column: int) -> tuple[str, int | None]:
         """Long cells are judged by the first rows alone, so that a column of vectors is never held whole."""
-        some = self._nodes.cells(column, 0, _ROWS_TO_JUDGE)
+        some = self.nodes.cells(column, 0, _ROWS_TO_JUDGE)
         is_long = some.values.nbytes > 64 * len(some.values)
-        return kind_of(some if is_long or len(some.values) == len(self._nodes) else self._nodes.cells(column))
-
-    def settle_decimal(self, columns: Sequence[int]) -> None:
-        """A column whose numbers could be read both ways follows the others."""
-        if self.decimal is None:
-            marks = {
-                mark for column in columns for mark in self._nodes.cells(column, 0, _ROWS_TO_JUDGE).decimal_marks()
-            }
-            self.decimal = marks.pop() if len(marks) == 1 else None
+        return kind_of(some if is_long or len(some.values) == len(self.nodes) else self.nodes.cells(column))
 
     def fit(self, columns: Sequence[int], is_training: np.ndarray, *, are_asked: bool) -> None:
-        names = self._nodes.table.names
         for column in columns:
-            name = names[column]
+            name = self.nodes.names[column]
             try:
                 if is_index(name) and not are_asked:
                     raise Unusable("it has no name")
-                self._nodes.table.column(name)  # two of one name could not be told apart later
+                self.nodes.table.column(name)  # two of one name could not be told apart later
                 kind, width = self._kind(column)
                 if "%" in kind:
                     dates = (cells.days(kind) for cells in self._chunks(column, 1))
                     self.encoders[column] = replace(fit_numbers(dates, name, None, is_training, None), date_form=kind)
                 elif kind in ("number", "vector"):
-                    self.encoders[column] = fit_numbers(
-                        self._chunks(column, width or 1), name, width, is_training, self.decimal
-                    )
+                    chunks = self._chunks(column, width or 1)
+                    self.encoders[column] = fit_numbers(chunks, name, width, is_training, self.decimal)
                 else:
-                    self.encoders[column] = fit_words(self._nodes.cells(column), kind, is_asked=are_asked)
+                    self.encoders[column] = fit_words(self.nodes.cells(column), kind, is_asked=are_asked)
             except DataError as error:
-                raise DataError(f"{error}{' Or choose the columns with --features.' * (not are_asked)}") from None
+                raise error if are_asked else DataError(f"{error} Or choose the columns with --features.") from None
             except Unusable as reason:
                 if are_asked:
                     raise OptionError(
-                        f"{self._nodes.table.name}: column {name!r} makes no feature, since {reason}."
+                        f"{self.nodes.table.name}: column {name!r} makes no feature, since {reason}."
                     ) from None
                 self.left_out[name or f"column {column + 1}"] = str(reason)
             if self.width > limits.FEATURES:
@@ -109,44 +110,42 @@ class Columns:
                     f"With column {name!r} there are over {limits.FEATURES:,} features, which is the limit."
                 )
 
-    def reuse(self, encoders: Sequence[Encoder]) -> None:
-        self.encoders = {self._nodes.table.column(one.name): one for one in encoders}
-
     @property
     def width(self) -> int:
         return sum(one.width for one in self.encoders.values())
 
-    def chunks(self, count: int, advance: Callable[[int], None]) -> Iterator[np.ndarray]:
+    def chunks(self, count: int, *, show: bool) -> Iterator[np.ndarray]:
         """Nodes that the table lacks have a gap in every column."""
-        step, listed = max(1, _VALUES_AT_ONCE // self.width), len(self._nodes)
-        for start in [*range(0, listed, step), *range(listed, count, step)]:
-            parts, rows = [], min(step, (listed if start < listed else count) - start)
-            for column, encoder in self.encoders.items():
-                cells = self._nodes.cells(column, start, start + step)
-                parts.append(
-                    encoder.encode(cells if start < listed else cells.having(pa.nulls(rows, pa.string())), self.decimal)
-                )
-            yield checked_rows(np.hstack(parts), self._nodes.table.name, start)
-            advance(rows)
+        step, listed = max(1, _VALUES_AT_ONCE // self.width), len(self.nodes)
+        with Progress("Encoding features", count, unit="node", show=show) as progress:
+            for start, stop in pairwise([*range(0, listed, step), *range(listed, count, step), count]):
+                parts = []
+                for column, encoder in self.encoders.items():
+                    cells = self.nodes.cells(column, start, stop)
+                    if start >= listed:
+                        cells = cells.having(pa.nulls(stop - start, pa.string()))
+                    parts.append(encoder.encode(cells, self.decimal))
+                yield checked_rows(np.hstack(parts), self.nodes.table.name, start)
+                progress.advance(stop - start)
 
 
-def structure(topology: Topology, names: Any, *, with_places: bool) -> np.ndarray:
+def structure(topology: Topology, names: pa.Array, *, with_positions: bool) -> np.ndarray:
     """Each node's degrees and those of its neighbours (Cai and Wang 2018).
 
-    `with_places` adds a sketch of where it lies: random signs, drawn from the ids, averaged over three hops
+    `with_positions` adds a sketch of where it lies: random signs, drawn from the ids, averaged over three hops
     (after Chen et al. 2019).
     """
-    nodes, width = topology.num_nodes, _PROFILE + _PLACES * with_places
+    nodes, width = topology.num_nodes, _PROFILE + _POSITIONS if with_positions else _PROFILE
     out, degrees = scratch_array(nodes * width, np.float32).reshape(nodes, width), np.diff(topology.indptr)
     out[:, 0], out[:, 1] = np.log1p(degrees), np.log1p(count_ids(topology.indices, nodes))
     out[:, 2:_PROFILE] = neighbour_profile(topology.indptr, topology.indices, out[:, 0])
-    if with_places:
-        old, new = (scratch_array(nodes * _PLACES, np.float32).reshape(nodes, _PLACES) for _ in range(2))
+    if with_positions:
+        old, new = (scratch_array(nodes * _POSITIONS, np.float32).reshape(nodes, _POSITIONS) for _ in range(2))
         old[:] = np.unpackbits(text_hashes(names)[:, 0].astype("<u4").view(np.uint8).reshape(nodes, 4), axis=1)
         old -= 0.5
         cuts = np.searchsorted(topology.indptr, np.arange(_VALUES_AT_ONCE, topology.num_edges, _VALUES_AT_ONCE))
         for _ in range(_HOPS):
-            for start, stop in zip([0, *cuts], [*cuts, nodes], strict=True):
+            for start, stop in pairwise([0, *cuts, nodes]):
                 indptr = topology.indptr[start : stop + 1]
                 shares = np.repeat(1 / (degrees[start:stop] + np.float32(1)), degrees[start:stop]).astype(np.float32)
                 products.spmm(
@@ -159,16 +158,21 @@ def structure(topology: Topology, names: Any, *, with_places: bool) -> np.ndarra
     return out
 
 
-def has_places(encoder: Encoder) -> bool:
+def has_positions(encoder: Encoder) -> bool:
     return len(encoder.shift) > _PROFILE
 
 
-def scaled_structure(
-    raw: np.ndarray, is_training: np.ndarray, given: Encoder | None
-) -> tuple[Encoder, Iterator[np.ndarray]]:
-    moments, step = Moments(raw.shape[1]), _VALUES_AT_ONCE // 4 // raw.shape[1]
-    runs = [slice(start, start + step) for start in range(0, len(raw), step)]
-    for run in runs if given is None else ():
-        moments.add(raw[run], is_training[run])
-    encoder = given or moments.encoder(STRUCTURE, "structure")
-    return encoder, (encoder.scaled(raw[run]) for run in runs)
+def fit_structure(raw: np.ndarray, is_training: np.ndarray) -> Encoder:
+    moments = Moments(raw.shape[1])
+    for rows in _slices(raw):
+        moments.add(raw[rows], is_training[rows])
+    return moments.encoder("(structure)", "structure")
+
+
+def scaled_structure(raw: np.ndarray, encoder: Encoder) -> Iterator[np.ndarray]:
+    return (encoder.scaled(raw[rows]) for rows in _slices(raw))
+
+
+def _slices(raw: np.ndarray) -> list[slice]:
+    step = _VALUES_AT_ONCE // 4 // raw.shape[1]
+    return [slice(start, start + step) for start in range(0, len(raw), step)]

@@ -1,12 +1,10 @@
 """Numbering a user's ids, and finding them again."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scalegnn.datasets.tables.cells import Cells
+from scalegnn.datasets.tables.cells import Cells, all_match
 from scalegnn.datasets.tables.dialect import Expected
 from scalegnn.datasets.tables.reading import Table
 from scalegnn.errors import DataError
@@ -17,14 +15,14 @@ from scalegnn.progress import say
 _PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 
 
-def text_hashes(texts: Any) -> np.ndarray:
+def text_hashes(texts: pa.Array) -> np.ndarray:
     _, offsets, text = texts.buffers()
     kind = np.int64 if pa.types.is_large_string(texts.type) else np.int32
     offsets = np.frombuffer(offsets, kind, len(texts) + 1, texts.offset * np.dtype(kind).itemsize)
     return hashes_of(np.frombuffer(text or b"", np.uint8), offsets.astype(np.int64))
 
 
-def counted_names(count: int, first: int = 0) -> Any:
+def counted_names(count: int, first: int = 0) -> pa.Array:
     return pa.array(np.arange(first, first + count)).cast(pa.large_string())
 
 
@@ -38,13 +36,13 @@ class Ids:
     def __len__(self) -> int:
         return self._interner.count
 
-    def find(self, texts: Any) -> np.ndarray:
+    def find(self, texts: pa.Array) -> np.ndarray:
         return self._interner.find(text_hashes(texts))
 
     def has(self, cells: list[str]) -> list[bool]:
         return (self.find(pa.array(cells, pa.string())) >= 0).tolist()
 
-    def add(self, texts: Any) -> np.ndarray:
+    def add(self, texts: pa.Array) -> np.ndarray:
         if len(self) + len(texts) > MOST_TEXTS:
             raise DataError(f"The tables have over {MOST_TEXTS:,} ids, which is the limit.")
         numbers, new = self._interner.add(text_hashes(texts))
@@ -52,13 +50,13 @@ class Ids:
             self._texts.append(texts.take(new).cast(pa.large_string()))
         return numbers
 
-    def texts(self) -> Any:
+    def texts(self) -> pa.Array:
         self._texts = [pa.concat_arrays(self._texts)]
         return self._texts[0]
 
     def numeric_order(self) -> np.ndarray | None:
         """The numbers by rising id, if all ids are plain integers."""
-        if not pc.all(pc.match_substring_regex(self.texts(), _PLAIN_INTEGER)).as_py():
+        if not all_match(self.texts(), _PLAIN_INTEGER):
             return None
         return np.argsort(self.texts().cast(pa.int64()).to_numpy())
 
@@ -72,26 +70,24 @@ def nodes_of(cells: Cells, names: NodeNames) -> np.ndarray:
     return nodes
 
 
-def id_table(source: Any, names: NodeNames, title: str, columns: int = 1) -> tuple[Table, list[Cells]]:
+def id_table(source: object, names: NodeNames, title: str, columns: int = 1) -> tuple[Table, list[Cells]]:
     """A small table whose first column, or the one called id, lists nodes. All of it is read."""
 
     def is_id(cells: list[str]) -> list[bool]:
-        return (
-            names.find(pa.array([cell.removeprefix("'") for cell in cells] + cells)).reshape(2, -1).max(0) >= 0
-        ).tolist()
+        as_written, unguarded = pa.array(cells), pa.array([cell.removeprefix("'") for cell in cells])
+        return ((names.find(as_written) >= 0) | (names.find(unguarded) >= 0)).tolist()
 
     try:  # an id a line, which may hold any separator
         table = Table(source, title, Expected(header=False, separator="\x1f"))
         is_list = not table.has_header and all(is_id(next(table.chunks([0])).columns[0][:8].to_pylist()))
     except (DataError, StopIteration):
         is_list = False
-    table = Table(source, title, Expected(header=False, separator="\x1f") if is_list else Expected(is_id=is_id))
     if not is_list:
-        column = next((name for name in table.names if name.casefold() == "id"), table.names[0])
-        say(
-            f"{table.name}: the ids are in column {column!r}; {'; '.join(table.describe()['notes'])}".rstrip("; ") + "."
-        )
+        table = Table(source, title, Expected(is_id=is_id))
     first = next((k for k, name in enumerate(table.names) if name.casefold() == "id"), 0)
+    if not is_list:
+        notes = [f"the ids are in column {table.names[first]!r}", *table.describe()["notes"]]
+        say(f"{table.name}: {'; '.join(notes)}.")
     wanted = [first, *(k for k in range(len(table.names)) if k != first)][:columns]
     if not (chunks := list(table.chunks(wanted))):
         raise DataError(f"{table.name} lists no node.")
@@ -105,5 +101,5 @@ def id_table(source: Any, names: NodeNames, title: str, columns: int = 1) -> tup
     return table, [Cells(values, table.names[k], where) for values, k in zip(joined, wanted, strict=True)]
 
 
-def read_nodes(source: Any, names: NodeNames) -> np.ndarray:
+def read_nodes(source: object, names: NodeNames) -> np.ndarray:
     return nodes_of(id_table(source, names, "the list of nodes")[1][0], names)

@@ -1,7 +1,6 @@
 """Labels from columns: classes by name, several a node, or quantities."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +15,9 @@ from scalegnn.graph.labels import Labels, make_labels
 _MOST_NUMBERED_CLASSES = 1000
 
 
-def _classes(cells: Cells, texts: Any) -> tuple[list[str], np.ndarray]:
+def _classes(cells: Cells) -> tuple[list[str], np.ndarray]:
     """The names in order, by value if all are whole numbers; and each text's place among them, or -1."""
+    texts = cells.texts()
     distinct = pc.unique(texts.drop_null())
     if len(distinct) > limits.CATEGORIES:
         raise cells.error(0, f"there are {len(distinct):,} different labels, and the limit is {limits.CATEGORIES:,}.")
@@ -51,25 +51,24 @@ def _one_column(
         known = numbers[~np.isnan(numbers)]
         if task or (known % 1).any() or len(np.unique(known)) > _MOST_NUMBERED_CLASSES:
             return numbers, "regression", [cells.name]
-        notes += ["whole numbers are read as classes; for quantities, set the task to regression"] * (
-            len(np.unique(known)) > 2
-        )
+        if len(np.unique(known)) > 2:
+            notes.append("whole numbers are read as classes; for quantities, set the task to regression")
         if known.min(initial=0) == -1 and 0 in known:
             notes.append("-1 is read as no label; for a class, set the task")
             numbers = np.where(numbers == -1, np.nan, numbers)
         cells = cells.having(pa.array(numbers, from_pandas=True)) if np.abs(known).max(initial=0) < 2**53 else cells
     lists = None if task in ("multiclass", "binary") else cells.lists("|;," if task else "|;", always=bool(task))
     if lists is None:
-        names, places = _classes(cells, cells.texts())
+        names, places = _classes(cells)
         if len({name.casefold() for name in names}) < len(names):
             notes.append("some classes differ only in case")
         return places, task or ("binary" if len(names) <= 2 else "multiclass"), names
-    if (matrix := _matrix(lists[0], lists[1])) is not None:
+    counts, items = lists
+    if (matrix := _matrix(counts, items)) is not None:
         return matrix, task, []
-    notes += ["cells are read as lists of labels; for one label each, set the task to multiclass"] * is_text(
-        cells.values.type
-    )
-    counts, (names, places) = lists[0], _classes(lists[1], lists[1].texts())
+    if is_text(cells.values.type):
+        notes.append("cells are read as lists of labels; for one label each, set the task to multiclass")
+    names, places = _classes(items)
     flags = np.zeros((len(counts), len(names)), np.float32)
     flags[np.repeat(np.arange(len(counts)), counts.clip(min=0))[places >= 0], places[places >= 0]] = 1
     flags[counts < 0] = np.nan
@@ -88,5 +87,6 @@ def read_labels(
         values, names = np.stack(each, axis=1), [one.name for one in columns]
     padding = [(0, nodes - len(values)), (0, 0)][: values.ndim]
     values = np.pad(values, padding, constant_values=np.nan if values.dtype.kind == "f" else -1)
-    names += ["other"] * (task == "binary" and len(names) == 1)
+    if task == "binary" and len(names) == 1:
+        names.append("other")
     return make_labels(values, nodes, f"Column {columns[0].name!r}", task=task, class_names=names), notes

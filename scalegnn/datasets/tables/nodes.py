@@ -4,7 +4,6 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,17 +22,19 @@ def is_index(name: str) -> bool:
     return _INDEX.fullmatch(plain(name)) is not None
 
 
-def _joined(one: Any, other: Any) -> Any:
-    """The type for a column that two parts hold differently."""
+def _common_type(parts: list[pa.Array]) -> pa.DataType:
+    """For a column that the parts of a table hold differently."""
     try:
-        return pa.unify_schemas([pa.schema({"a": one}), pa.schema({"a": other})], promote_options="permissive").types[0]
+        schemas = [pa.schema({"column": kind}) for kind in dict.fromkeys(part.type for part in parts)]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
         return pa.large_string()
 
 
 class NodeTable:
     def __init__(self, table: Table, id_column: int, missing: Sequence[str], folder: Path, *, show: bool) -> None:
-        self.table, self.id_column, self.missing = table, id_column, missing
+        self.table, self.names, self.id_column, self.missing = table, table.names, id_column, missing
+        self.reserved: set[int] = set()  # the columns of the label and the split, which are no features
         self._places: list[tuple[str, np.ndarray]] = []
         spans = []
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -58,10 +59,8 @@ class NodeTable:
         return f"{self._places[k][0]} {self._places[k][1][row - self._ends[k]]}"
 
     def raw(self, column: int, start: int = 0, stop: int | None = None) -> Cells:
-        parts, name = [batch.column(column) for batch in self._batches], self.table.names[column]
-        kind = parts[0].type
-        for other in {part.type for part in parts} - {kind}:
-            kind = _joined(kind, other)
+        parts, name = [batch.column(column) for batch in self._batches], self.names[column]
+        kind = _common_type(parts)
         try:
             whole = pa.chunked_array([part if part.type == kind else part.cast(kind) for part in parts])[start:stop]
             values = (whole.cast(pa.large_string()) if is_text(kind) else whole).combine_chunks()

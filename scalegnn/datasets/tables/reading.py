@@ -3,23 +3,28 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from scalegnn.checks import unknown
 from scalegnn.datasets.tables import limits
 from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, plain
+from scalegnn.datasets.tables.summary import TableSummary
 from scalegnn.datasets.tables.text import Text
 from scalegnn.errors import DataError, OptionError, StorageError
 from scalegnn.kernels.fields import BLANKS, Fields, split_fields
 from scalegnn.progress import Progress, format_bytes
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _CELLS_AT_ONCE = 1 << 20
 _SEPARATORS = {BLANKS: "blanks", 9: "tabs", 44: "commas", 59: "semicolons"}
@@ -28,7 +33,7 @@ _Advance = Callable[[int], None]
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    columns: list[Any]
+    columns: list[pa.Array]
     place: str  # "edges.csv, line"
     numbers: np.ndarray  # of each row's line or row, from 1
 
@@ -49,9 +54,11 @@ class _TextPart:
         dialect, encoding = self.dialect, self._text.encoding
         yield f"separated by {_SEPARATORS.get(dialect.separator, repr(chr(dialect.separator)))}"
         yield "a header" if self.header else "no header"
-        yield from [f"read as {encoding}"] * (encoding not in (None, "utf-8", "utf-8-sig"))
+        if encoding not in (None, "utf-8", "utf-8-sig"):
+            yield f"read as {encoding}"
         yield from (f"passed over the title {title[:60]!r}" for title in dialect.titles[:3])
-        yield from [f"{self._comments:,} comment lines"] * bool(self._comments)
+        if self._comments:
+            yield f"{self._comments:,} comment lines"
 
     def chunks(self, wanted: Sequence[int], advance: _Advance) -> Iterator[Chunk]:
         held, line, skip = b"", 1, self.dialect.first_line - 1
@@ -72,7 +79,7 @@ class _TextPart:
             if len(held) > limits.LINE_BYTES:
                 break
         if held:
-            within = f" within {format_bytes(limits.LINE_BYTES)}" * (len(held) > limits.LINE_BYTES)
+            within = f" within {format_bytes(limits.LINE_BYTES)}" if len(held) > limits.LINE_BYTES else ""
             raise DataError(f"{self.name}, line {line}: a quote opens, and is not closed{within}.")
 
     def _chunk(self, fields: Fields, wanted: Sequence[int], line: int) -> Chunk:
@@ -80,15 +87,14 @@ class _TextPart:
         if (counts != self.width).any():
             is_comment = (counts != self.width) & np.isin(fields.text[offsets[firsts]], list(b"#%"))
             reaches = offsets[firsts + np.minimum(counts, self.width)] < offsets[firsts + counts]
-            needed = len(self.header) if self.header else self.width
+            needed = self.width
             while self.header and needed > 1 and not self.header[needed - 1]:  # a header may end with separators
                 needed -= 1
             if len(bad := np.flatnonzero(((counts < needed) | reaches) & ~is_comment)):
                 raise DataError(
                     f"{self.name}, line {line + lines[bad[0]]}, column {min(counts[bad[0]], self.width) + 1}: the "
-                    "row has "
-                    f"{counts[bad[0]]} cells, and the table {self.width}. Fix it, or quote a cell that holds the "
-                    "separator."
+                    f"row has {counts[bad[0]]} cells, and the table {self.width}. Fix it, or quote a cell that holds "
+                    "the separator."
                 )
             self._comments += int(is_comment.sum())
             firsts, lines, counts = firsts[~is_comment], lines[~is_comment], counts[~is_comment]
@@ -98,51 +104,47 @@ class _TextPart:
         return Chunk(columns, f"{self.name}, line", line + lines.astype(np.int64))
 
 
+@dataclass(frozen=True)
 class _ArrowPart:
-    """`batches(columns, rows)` gives those columns, by position, in batches of about so many rows."""
+    name: str
+    header: list[str]
+    size: int
+    rows: int
+    batches: Callable[[Sequence[int], int], Iterable[pa.RecordBatch]]  # those columns, about so many rows at a time
 
-    def __init__(self, name: str, header: list[str], size: int, rows: int, batches: Callable[..., Any]) -> None:
-        self.name, self.header, self.width, self.size = name, header, len(header), size
-        self._rows, self._batches = rows, batches
-
-    def notes(self) -> Iterator[str]:
-        return iter(())
+    @property
+    def width(self) -> int:
+        return len(self.header)
 
     def chunks(self, wanted: Sequence[int], advance: _Advance) -> Iterator[Chunk]:
         done = 0
         try:
-            for batch in self._batches(wanted, max(1024, _CELLS_AT_ONCE // len(wanted))):
+            for batch in self.batches(wanted, max(1024, _CELLS_AT_ONCE // len(wanted))):
                 batch.validate(full=True)
                 columns = [
                     one.dictionary_decode() if pa.types.is_dictionary(one.type) else one for one in batch.columns
                 ]
                 yield Chunk(columns, f"{self.name}, row", np.arange(done + 1, done + 1 + len(batch)))
-                advance(self.size * (done + len(batch)) // max(1, self._rows) - self.size * done // max(1, self._rows))
+                advance(self.size * (done + len(batch)) // max(1, self.rows) - self.size * done // max(1, self.rows))
                 done += len(batch)
         except (OSError, pa.ArrowException) as error:
             raise DataError(f"{self.name} is damaged ({error}). Export it again.") from error
 
 
 def _parquet(path: Path, is_edges: bool) -> _ArrowPart:
-    import pyarrow.parquet as pq
-
     try:
-        file = pq.ParquetFile(path)
-        about, names, size = file.metadata, file.schema_arrow.names, path.stat().st_size
+        with pq.ParquetFile(path) as file:
+            about, schema, size = file.metadata, file.schema_arrow, path.stat().st_size
     except (OSError, ValueError, pa.ArrowException) as error:
         raise DataError(f"{path} is not a readable Parquet file ({error}). Export it again.") from error
     unpacked = max(about.num_rows, sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups)))
     if unpacked > max(limits.UNPACKED_FREE_BYTES, limits.UNPACKED_RATIO * size):
         raise DataError(f"{path} unpacks to over {limits.UNPACKED_RATIO} times its size, which is the limit.")
-    index = [
-        one
-        for one in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
-        if one in names and not is_edges
-    ]
-    names = [*index, *(one for one in names if one not in index)]  # pandas writes its index last
-    file.close()
+    index = [] if is_edges else (schema.pandas_metadata or {}).get("index_columns", [])
+    names = [one for one in index if one in schema.names]  # pandas writes its index last
+    names += [one for one in schema.names if one not in index]
 
-    def batches(wanted: Sequence[int], rows: int) -> Iterator[Any]:
+    def batches(wanted: Sequence[int], rows: int) -> Iterator[pa.RecordBatch]:
         with pq.ParquetFile(path) as file:
             for batch in file.iter_batches(rows, columns=list({names[k] for k in wanted})):
                 yield batch.select([names[k] for k in wanted])
@@ -150,11 +152,12 @@ def _parquet(path: Path, is_edges: bool) -> _ArrowPart:
     return _ArrowPart(str(path), names, size, about.num_rows, batches)
 
 
-def _from_pandas(frame: Any, is_edges: bool) -> Any:
+def _from_pandas(given: "pd.DataFrame | pd.Series", is_edges: bool) -> pa.Table:
     """A named index is a column: the first of the nodes, and the last of the edges. Mixed types become text."""
+    frame = given.to_frame() if given.ndim == 1 else given
     if any(name is not None and name not in frame for name in frame.index.names):
-        own, frame = list(frame.columns), frame.reset_index()
-        frame = frame[[*own, frame.columns[0]]] if is_edges and frame.shape[1] == len(own) + 1 > 2 else frame
+        before, frame = list(frame.columns), frame.reset_index()
+        frame = frame[[*before, frame.columns[0]]] if is_edges and frame.shape[1] == len(before) + 1 > 2 else frame
     columns = []
     for _, column in frame.items():
         try:
@@ -167,12 +170,12 @@ def _from_pandas(frame: Any, is_edges: bool) -> Any:
     return pa.table(columns, names=[str(name) for name in frame.columns])
 
 
-def _in_memory(source: Any, name: str, is_edges: bool) -> _ArrowPart:
+def _in_memory(source: object, name: str, is_edges: bool) -> _ArrowPart:
     if hasattr(source, "collect") and hasattr(source, "collect_schema"):  # Polars' LazyFrame
         source = source.collect()
     try:
         if hasattr(source, "iloc"):
-            table = _from_pandas(source.to_frame() if source.ndim == 1 else source, is_edges)
+            table = _from_pandas(source, is_edges)
         elif isinstance(source, np.ndarray | list | tuple):
             if len(source) and is_edges and len(source[0]) > max(3, len(source) - 1):
                 raise ValueError("it needs a row for each edge; transpose an edge_index, and make a matrix sparse")
@@ -186,7 +189,7 @@ def _in_memory(source: Any, name: str, is_edges: bool) -> _ArrowPart:
     )
 
 
-def files_of(source: Any) -> list[Path] | None:
+def files_of(source: object) -> list[Path] | None:
     """The parts of a file, a folder, a pattern or a list of those, in order; None if `source` is none of them."""
     if isinstance(source, list | tuple) and source and all(isinstance(one, str | os.PathLike) for one in source):
         return [path for one in source for path in files_of(one) or ()]
@@ -223,14 +226,15 @@ def _part(path: Path, expected: Expected, first: _TextPart | None) -> _TextPart 
 class Table:
     """Parts with headers may order their columns differently. A table with none calls them 1, 2 and so on."""
 
-    def __init__(self, source: Any, name: str, expected: Expected, dialect: Dialect | None = None) -> None:
+    def __init__(self, source: object, name: str, expected: Expected, dialect: Dialect | None = None) -> None:
         files = files_of(source)
         self.name, self.rows = os.fspath(source) if isinstance(source, str | os.PathLike) else name, 0
-        self._parts: list[Any] = [] if files else [_in_memory(source, name, expected.columns > 1)]
+        self._parts: list[_TextPart | _ArrowPart] = [] if files else [_in_memory(source, name, expected.columns > 1)]
         for path in files or ():
             earlier = self._parts[0] if self._parts and isinstance(self._parts[0], _TextPart) else None
             part = _TextPart(path, expected, dialect) if dialect else _part(path, expected, earlier)
-            self._parts += [part] * bool(part.width)
+            if part.width:
+                self._parts.append(part)
         if not self._parts:
             raise DataError(f"{self.name} is empty.")
         first = self._parts[0]
@@ -247,7 +251,7 @@ class Table:
                 "--separator needed?"
             )
 
-    def column(self, name: Any) -> int:
+    def column(self, name: str | int) -> int:
         """By name, whatever its case, or by position from 1."""
         exact = [k for k, one in enumerate(self.names) if one == str(name).strip()]
         found = exact or [k for k, one in enumerate(self.names) if plain(one) == plain(str(name))]
@@ -259,38 +263,34 @@ class Table:
             raise OptionError(f"{self.name}: {unknown('column', name, self.names[:50])}")
         return found[0] if found else int(name) - 1
 
-    def _places(self, part: Any, wanted: Sequence[int]) -> list[int]:
-        own = [plain(one) for one in part.header or ()]
-        if part.width == len(self.names) and (not own or not self.has_header or own == list(map(plain, self.names))):
+    def _places(self, part: _TextPart | _ArrowPart, wanted: Sequence[int]) -> list[int]:
+        header, names = [plain(one) for one in part.header or ()], [plain(one) for one in self.names]
+        if part.width == len(names) and (not header or not self.has_header or header == names):
             return list(wanted)
-        if sorted(own) != sorted(map(plain, self.names)) or len(set(own)) < len(own):
+        if sorted(header) != sorted(names) or len(set(header)) < len(header):
             raise DataError(
                 f"{part.name} has other columns than {self._parts[0].name}. Keep other files out of the folder."
             )
-        return [own.index(plain(self.names[k])) for k in wanted]
+        return [header.index(names[k]) for k in wanted]
 
     def chunks(self, wanted: Sequence[int], *, show: bool = False) -> Iterator[Chunk]:
+        self.rows = 0
         with Progress(f"Reading {self.name}", sum(part.size for part in self._parts), unit="B", show=show) as progress:
             for part, places in [(part, self._places(part, wanted)) for part in self._parts]:
                 for chunk in part.chunks(places, progress.advance):
-                    chunk = (
-                        self._without_headers(chunk, wanted)
-                        if self.has_header and isinstance(part, _TextPart)
-                        else chunk
-                    )
+                    if self.has_header and isinstance(part, _TextPart) and len(wanted) > 1:
+                        chunk = self._without_headers(chunk, wanted)
                     self.rows += len(chunk.numbers)
                     yield chunk
 
     def _without_headers(self, chunk: Chunk, wanted: Sequence[int]) -> Chunk:
         """Files that were joined end to end repeat theirs."""
-        same = None
-        for column, k in zip(chunk.columns[:2], wanted, strict=False):
-            found = pc.equal(column, self.names[k]).fill_null(False)
-            if not pc.any(same := found if same is None else pc.and_(same, found)).as_py() or len(wanted) < 2:
-                return chunk
-        kept = pc.invert(same)
+        if not pc.any(is_header := pc.equal(chunk.columns[0], self.names[wanted[0]])).as_py():
+            return chunk
+        kept = pc.invert(pc.and_(is_header, pc.equal(chunk.columns[1], self.names[wanted[1]])).fill_null(False))
         return Chunk([one.filter(kept) for one in chunk.columns], chunk.place, chunk.numbers[kept.to_numpy(False)])
 
-    def describe(self) -> dict[str, Any]:
-        notes = list(dict.fromkeys(note for part in self._parts for note in part.notes()))
+    def describe(self) -> TableSummary:
+        texts = [part for part in self._parts if isinstance(part, _TextPart)]
+        notes = list(dict.fromkeys(note for part in texts for note in part.notes()))
         return {"name": self.name, "files": len(self._parts), "rows": self.rows, "notes": notes}

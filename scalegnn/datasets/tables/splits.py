@@ -1,8 +1,8 @@
 """Splits under a user's own ids: from a column, from files, or drawn."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from scalegnn.datasets.tables.cells import MISSING, Cells, is_text, mask
 from scalegnn.datasets.tables.ids import id_table, nodes_of, read_nodes
 from scalegnn.errors import DataError, OptionError
+from scalegnn.files import PathLike
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.names import NodeNames
 from scalegnn.graph.splits import KEYS, PARTS, Split, check_split
@@ -18,7 +19,7 @@ from scalegnn.graph.splits import KEYS, PARTS, Split, check_split
 _WORDS = {word: part for word, part in KEYS.items() if "_" not in word} | {"dev": "valid"}
 
 
-def _parts(cells: Cells) -> Any:
+def _parts(cells: Cells) -> pa.Array:
     """Each row's place in `_WORDS`; null for a gap or another word."""
     return pc.index_in(pc.utf8_lower(cells.texts()), pa.array(list(_WORDS), pa.large_string()))
 
@@ -33,13 +34,12 @@ def from_column(cells: Cells, nodes: np.ndarray, count: int) -> Split:
     places = _parts(cells)
     cells.refuse(mask(pc.and_(places.is_null(), cells.values.is_valid())), "is not train, valid or test.")
     part_of = np.array([*map(PARTS.index, _WORDS.values()), -1])[places.fill_null(-1).to_numpy()]
-    check_split(
-        split := {part: np.sort(nodes[part_of == k]) for k, part in enumerate(PARTS)}, count, f"Column {cells.name!r}"
-    )
+    split = {part: np.sort(nodes[part_of == k]) for k, part in enumerate(PARTS)}
+    check_split(split, count, f"Column {cells.name!r}")
     return split
 
 
-def from_files(given: Any, names: NodeNames) -> Split:
+def from_files(given: PathLike | Mapping[str, PathLike | Iterable[object]], names: NodeNames) -> Split:
     """A folder with a list of ids for each part; a dict of such files or lists; or one table of id and part."""
     count = len(names.offsets) - 1
     if not isinstance(given, Mapping):
@@ -55,13 +55,13 @@ def from_files(given: Any, names: NodeNames) -> Split:
         raise OptionError(f"A split needs lists of ids called train, valid and test, and has {list(given)}.")
     split = {part: np.empty(0, np.int64) for part in PARTS}
     for word, ids in given.items():
-        is_file = isinstance(ids, str | Path)
-        split[KEYS[word]] = np.sort(read_nodes(ids, names) if is_file else nodes_of(listed(ids, word), names))
+        nodes = read_nodes(ids, names) if isinstance(ids, str | os.PathLike) else nodes_of(listed(ids, word), names)
+        split[KEYS[word]] = np.sort(nodes)
     check_split(split, count, "The split")
     return split
 
 
-def listed(ids: Any, name: str) -> Cells:
+def listed(ids: Iterable[object], name: str) -> Cells:
     values = ids.tolist() if hasattr(ids, "tolist") else ids.to_pylist() if hasattr(ids, "to_pylist") else list(ids)
     return Cells(pa.array([str(one) for one in values], pa.string()), name, lambda row: f"Item {row + 1}")
 

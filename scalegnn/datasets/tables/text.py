@@ -4,14 +4,15 @@ import bz2
 import codecs
 import gzip
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+import pyarrow as pa
 
 from scalegnn.datasets.tables import limits
 from scalegnn.errors import DataError, OptionError, StorageError
@@ -25,10 +26,17 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_OPENERS: dict[bytes, Callable] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda file: pa.input_stream(file, compression="zstd"),
+}
 _SAVE = "Save it as CSV or Parquet."
 
 
-def _unpacked(file: IO[bytes], path: Path) -> Any:
+def _unpacked(file: IO[bytes], path: Path) -> IO[bytes]:
+    """It goes by the content, since a browser may unpack a download and keep its name."""
     start = file.read(10)
     file.seek(0)
     if start.startswith(b"PK\3\4"):
@@ -37,16 +45,7 @@ def _unpacked(file: IO[bytes], path: Path) -> Any:
         if len(names) != 1:
             raise DataError(f"{path} is a spreadsheet or a zip of {len(names)} files, and not one table. {_SAVE}")
         return archive.open(names[0])
-    if start.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow as pa
-
-        return pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd")
-    openers: dict[bool, Any] = {
-        start.startswith(b"\x1f\x8b"): gzip.open,
-        start.startswith(b"BZh") and start[4:] == b"1AY&SY": bz2.open,
-        start.startswith(b"\xfd7zXZ"): lzma.open,
-    }
-    return openers[True](file) if True in openers else file
+    return next((opener(file) for magic, opener in _OPENERS.items() if re.match(magic, start)), file)
 
 
 class Text:
@@ -62,9 +61,8 @@ class Text:
 
     def _bytes(self, advance: Callable[[int], None]) -> Iterator[bytes]:
         try:
-            with ExitStack() as stack:
-                file, done, total = stack.enter_context(open(self.path, "rb")), 0, 0
-                stream = _unpacked(file, self.path)
+            with open(self.path, "rb") as file:
+                stream, done, total = _unpacked(file, self.path), 0, 0
                 while block := stream.read(_BLOCK_BYTES):
                     advance(file.tell() - done)
                     done, total = file.tell(), total + len(block)
@@ -80,7 +78,10 @@ class Text:
             raise DataError(f"{self.path} is cut short or damaged ({error}). Copy or export it again.") from error
 
     def _utf8(self, advance: Callable[[int], None]) -> Iterator[bytes]:
-        """ASCII is the same in both candidates, so the choice can wait for the first other character."""
+        """ASCII is the same in both candidates, so the choice can wait for the first other character.
+
+        charset-normalizer judges by how much a text looks like prose, and so misreads or refuses some tables of ids.
+        """
         decoder, lines = None, 0
         for number, block in enumerate(self._bytes(advance)):
             if number == 0:

@@ -9,10 +9,11 @@ from typing import Any
 
 import xxhash
 
+from scalegnn.datasets.tables.summary import Summary
 from scalegnn.errors import OptionError
-from scalegnn.files import JsonObject, PathLike, locked, spill_folder
+from scalegnn.files import PathLike, locked, spill_folder
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.stored import graph_writer
+from scalegnn.graph.stored import MANIFEST, graph_writer
 from scalegnn.options import SourceOptions, TableOptions, documented, fields, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph
@@ -23,7 +24,7 @@ _LOADING = ("split", "directed", "task", "feature_format")
 
 def import_tables(
     edges: object, nodes: object, options: TableOptions, loading: SourceOptions, to: Path | None
-) -> tuple[GraphData, JsonObject]:
+) -> tuple[GraphData, Summary]:
     """The graph, and the summary of its import. Without `to` it is kept in the cache, under a hash of its content."""
     from scalegnn.datasets.tables.importing import Import
 
@@ -33,7 +34,7 @@ def import_tables(
         with graph_writer(path := to or Path(scratch, "graph"), name, loading.feature_format) as writer:
             writer.finish(*job.write(writer))
         if to is None:
-            key = xxhash.xxh3_128_hexdigest((path / "manifest.json").read_bytes())
+            key = xxhash.xxh3_128_hexdigest((path / MANIFEST).read_bytes())
             with locked(kept := spill_folder() / "graphs" / f"tables-{key}"):
                 path = kept if kept.exists() else Path(shutil.move(path, kept))
     return GraphData.open(path), job.summary
@@ -51,8 +52,6 @@ def from_tables(edges: object, nodes: object = None, *, to: PathLike | None = No
         to: the folder or URL to store the graph in.
 
     Options, beside `directed`, `task`, `feature_format`, and `split` (a column, a file, a folder or a dict):"""
-    from scalegnn.datasets.tables.importing import summary_lines
-
     loading = replace(SourceOptions(), **{name: options.pop(name) for name in _LOADING if name in options})
     if unused := options.keys() & {field.name for field in fields(SourceOptions)}:
         raise OptionError(f"`{unused.pop()}` is for `scalegnn.load`, and not for tables.")
@@ -63,8 +62,7 @@ def from_tables(edges: object, nodes: object = None, *, to: PathLike | None = No
     if is_url(to):
         graph.save(str(to))
     if not chosen.quiet:
-        for title, text in summary_lines(summary):
-            say(f"{title}: {text}")
+        say(str(summary))
     return graph
 
 

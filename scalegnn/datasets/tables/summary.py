@@ -1,0 +1,57 @@
+"""The account of what an import of tables read, used and left out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+_COLUMNS_SHOWN = 20
+
+
+class TableSummary(TypedDict):
+    name: str
+    files: int
+    rows: int
+    notes: list[str]
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """Its fields are the keys under `import` in the JSON that `scalegnn import` prints."""
+
+    tables: list[TableSummary] = field(default_factory=list)
+    used: dict[str, str] = field(default_factory=dict)  # each column's role
+    left_out: dict[str, str] = field(default_factory=dict)  # each other column's reason
+    notes: list[str] = field(default_factory=list)
+    directed: bool = False
+    duplicates: int = 0
+    self_loops: int = 0
+    isolated: int = 0
+    unknown_endpoints: int = 0
+    edges_dropped: int = 0
+    unknown_example: str | None = None
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Each line's title and text."""
+        for table in self.tables:
+            files = f" in {table['files']:,} files" if table["files"] > 1 else ""
+            yield "read", "; ".join([f"{table['name']}: {table['rows']:,} rows{files}", *table["notes"]])
+        for title, columns in (("columns used", self.used), ("left out", self.left_out)):
+            shown = [f"{name!r}: {what}" for name, what in columns.items()]
+            if len(shown) > _COLUMNS_SHOWN:
+                shown[_COLUMNS_SHOWN:] = [f"and {len(shown) - _COLUMNS_SHOWN:,} more"]
+            if shown:
+                yield title, "; ".join(shown)
+        fate = "kept" if self.directed else "merged with the same edge either way round, keeping the largest weight"
+        yield "duplicates", f"{self.duplicates:,}, {fate}" if self.duplicates else "0"
+        yield "self-loops", f"{self.self_loops:,}"
+        yield "isolated nodes", f"{self.isolated:,}"
+        unknown = f"{self.edges_dropped:,} edges dropped" if self.edges_dropped else f"{self.unknown_endpoints:,}"
+        if self.unknown_endpoints:
+            unknown += ", added as nodes with no label"
+        if self.unknown_example:
+            unknown += f", such as {self.unknown_example}"
+        yield "unknown endpoints", unknown
+        yield from (("note", " ".join(note.split())) for note in self.notes)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{title}: {text}" for title, text in self.lines())
