@@ -1,7 +1,7 @@
 """A NeighborLoader or ClusterLoader, PyG's or ours, as a Trainer's sampler."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -101,8 +101,9 @@ class _NeighborBatches(Schedule):
     threadsafe = False
 
     def __init__(self, loader: pyg.NeighborLoader, request: Request) -> None:
-        # A loader does not tell where its edges lie in our topology.
-        self.loader, self.request = loader, replace(request, edge_ids=False)
+        if request.edge_ids:
+            raise OptionError("A NeighborLoader does not know the graph's ids of its edges. Use sampling.Neighbor.")
+        self.loader, self.request = loader, request
         data, size = self.loader.data, self.request.graph.num_nodes
         if "n_id" in data and not np.array_equal(as_array(data.n_id), np.arange(size)):
             raise OptionError("The Data's own `n_id` hides the loader's node ids. Give it another name.")

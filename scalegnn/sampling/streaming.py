@@ -28,6 +28,11 @@ def buffer_of(graph: GraphData) -> Buffer | None:
 
 def schedule_for(sampler: Sampler, request: Request) -> Schedule:
     buffer = buffer_of(request.graph)
+    if not isinstance(request.items, NodeItems) and (buffer is not None or not isinstance(sampler, FromItems)):
+        what = sampler if buffer is None else "Streaming a graph"
+        raise OptionError(f"{what} works only for node labels. Use neighbour sampling on a graph that is not streamed.")
+    if request.edge_ids and buffer is not None:
+        raise OptionError(f"{request.graph.why_streamed}, so batches do not know the ids of their edges.")
     return sampler.schedule(request) if buffer is None else Rotation(sampler, request, buffer)
 
 
