@@ -1,45 +1,71 @@
-"""Check every CUDA kernel and placement against the CPU, and time the reference epoch beside PyG. Prints Markdown."""
+"""Time the reference epoch, check the GPU against the CPU, and time other models beside PyG, all within 8 minutes."""
 
 import argparse
-import traceback
-import warnings
+import json
+import signal
+import sys
+import time
+from pathlib import Path
 
-import torch
-import torch_geometric
+from benchmarks.gpu import parts, report
+from benchmarks.gpu.processes import run_stages
+from benchmarks.gpu.run import Settings
 
-import scalegnn as sg
-from benchmarks.gpu import checks, epochs
-from benchmarks.processes import target
+_SIMULATED_SCALE, _SIMULATED_DEADLINE = 0.002, 4 * parts.DEADLINE
+
+
+def _positive(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0")
+    return float(text)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    names = ["checks", "epochs", *(part.name for part in parts.PARTS)]
+    parser.add_argument("--device", default="cuda", help="cpu runs the same code on CPU tensors")
+    parser.add_argument("--simulated", action="store_true", help="run on the tests' stand-in for a GPU, with no times")
+    parser.add_argument("--scale", type=_positive, help=f"of synthetic:products (1, or {_SIMULATED_SCALE} simulated)")
+    parser.add_argument("--only", nargs="+", choices=names, metavar="PART", help=f"any of: {', '.join(names)}")
+    parser.add_argument(
+        "--deadline",
+        type=_positive,
+        help=f"seconds for the whole run ({parts.DEADLINE}, or {_SIMULATED_DEADLINE} simulated); "
+        "a later one lengthens each part's limit too",
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="the folder for the results (runs/gpu)")
+    parser.add_argument("--json", action="store_true", help="print one JSON document, and not Markdown")
+    arguments = parser.parse_args()
+    if arguments.simulated and arguments.device not in ("cuda", "cuda:0"):
+        parser.error("--simulated stands in for cuda:0, so leave out --device")
+    try:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot use {arguments.out} for the results: {error.strerror}")
+    if arguments.device.startswith("cuda") and not arguments.simulated:
+        import torch
+
+        if not torch.cuda.is_available():
+            parser.error("torch finds no GPU. Use --simulated, or --device cpu")
+    return arguments
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cpu runs the same code on CPU tensors")
-    parser.add_argument("--scale", type=float, default=1, help="of synthetic:products")
-    parser.add_argument("--only", choices=("checks", "epochs"))
-    arguments = parser.parse_args()
-    device = torch.device(arguments.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    print(f"{name}, torch {torch.__version__}, PyG {torch_geometric.__version__}, {torch.get_num_threads()} threads\n")
-    warnings.filterwarnings("ignore", "This model sums")
-    met = []
-    if arguments.only != "epochs":
-        for title, check in checks.every_check(device):
-            try:
-                check()
-                met.append(True)
-            except Exception:  # go on, since time on a GPU is scarce
-                met.append(False)
-                print(f"FAILED: {title}\n{traceback.format_exc(limit=-4)}", flush=True)
-        print(f"- {sum(met)} of {len(met)} checks against the CPU passed", flush=True)
-    if arguments.only != "checks":
-        ours, theirs = epochs.compare(sg.load(f"synthetic:products:{arguments.scale:g}"), device)
-        print(f"- in fp32, times as fast as the fastest PyG: {theirs / ours:.3g}")
-        if "H100" in name:
-            met.append(target("seconds for the reference epoch", ours, most=0.5))
-    return 0 if all(met) else 1
+    start, arguments = time.monotonic(), _arguments()
+    scale, deadline = (_SIMULATED_SCALE, _SIMULATED_DEADLINE) if arguments.simulated else (1, parts.DEADLINE)
+    deadline = arguments.deadline or deadline
+    settings = Settings(
+        device=arguments.device,
+        scale=arguments.scale or scale,
+        simulated=arguments.simulated,
+        out=str(arguments.out.resolve()),
+    )
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the parts are ended too
+    stages = parts.stages(arguments.only, deadline, timed=not settings.simulated)
+    run_stages(stages, settings, deadline - (time.monotonic() - start))  # importing torch has taken some
+    results = report.collect(settings)
+    print(json.dumps(results, indent=1) if arguments.json else report.markdown(results))
+    return 0 if results["ok"] else 1
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -224,8 +223,3 @@ def _describe(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {error}"
-
-
-def triton_kernels(name: str, tensor: Tensor) -> ModuleType | None:
-    """The module `triton_{name}`, if Triton serves the tensor's device."""
-    return None if _obstacle(tensor.device) else import_module(f"scalegnn.kernels.triton_{name}")

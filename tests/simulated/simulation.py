@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -19,12 +20,14 @@ class Simulation:
 
     Attributes:
         launches: the name of each kernel and copy, in order.
+        triton_launches: how often each of Triton's kernels was launched, by name.
         waits: a `Wait` for each time that the host would have waited for a stream.
         contexts: the devices on which CUDA would have opened a context.
     """
 
     def __init__(self, *, devices=1, memory=16 << 30, capability=(9, 0)):
         self.launches, self.waits, self.contexts, self.faults = [], [], set(), []
+        self.triton_launches = Counter()
         self.lock, self.host = threading.RLock(), Host()
         self._memory, self._capability = memory, capability
         self._limits, self._used, self._peaks = [memory] * devices, [0] * devices, [0] * devices

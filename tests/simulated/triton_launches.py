@@ -94,6 +94,8 @@ def _strict(gpu, real_launch):
         except Exception as error:
             gpu.faults.append(f"The launch of {kernel.name} failed with {type(error).__name__}: {error}")
             raise DeviceFault(gpu.faults[-1]) from error
+        with gpu.lock:
+            gpu.triton_launches[kernel.name] += 1
         if not triton_verdicts.is_interpreted():
             out.inner.copy_(kernel.twin(*map(_inner, arguments)).view_as(out.inner))
         return out
