@@ -11,7 +11,7 @@ from benchmarks.gpu import parts, report
 from benchmarks.gpu.processes import run_stages
 from benchmarks.gpu.run import Settings
 
-_SIMULATED_SCALE, _SIMULATED_DEADLINE = 0.002, 4 * parts.DEADLINE
+_SIMULATED_SCALE, _SIMULATED_DEADLINE = 0.002, 2 * parts.DEADLINE
 
 
 def _positive(text: str) -> float:

@@ -25,9 +25,12 @@ def no_kernel_replaced(run: Run, *, again: bool = False) -> None:
         require(not replaced, "; ".join(f"{name}: {reason}" for name, reason in replaced.items()))
 
 
-def kernels(run: Run) -> None:
+def triton(run: Run) -> None:
     if run.is_real_gpu or (run.simulated and find_spec("triton")):
         no_kernel_replaced(run, again=True)
+
+
+def kernels(run: Run) -> None:
     for case in (Case(sampler="wide neighbor", hidden=200), Case("gat", hidden=200), Case("gcn", hidden=47)):
         agreement.check(run, case)
     with mock.patch.dict(os.environ, SCALEGNN_TRITON="0"):

@@ -17,10 +17,11 @@ class Part:
     limit: float  # seconds
     arguments: tuple[str, ...] = ()
     timed: bool = False  # if so, it has the machine to itself
+    interpreted: bool = False  # if so, the stand-in runs Triton's kernels themselves, and not their twins
 
 
-def _check(name: str, function: str, *arguments: str) -> Part:
-    return Part(name, f"benchmarks.gpu.{function}", 140, arguments)
+def _check(name: str, function: str, *arguments: str, interpreted: bool = False) -> Part:
+    return Part(name, f"benchmarks.gpu.{function}", 140, arguments, interpreted=interpreted)
 
 
 def _timing(name: str, function: str, *arguments: str, limit: float = 50) -> Part:
@@ -30,6 +31,7 @@ def _timing(name: str, function: str, *arguments: str, limit: float = 50) -> Par
 # The first part generates the graph, and it and the checks fill Numba's and Triton's caches, so their limits are long.
 PARTS = (
     _timing("reference", "timings:reference", limit=180),
+    _check("triton", "checks:triton", interpreted=True),
     _check("kernels", "checks:kernels"),
     _check("models", "checks:models"),
     _check("samplers", "checks:samplers"),

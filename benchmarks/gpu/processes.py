@@ -32,6 +32,8 @@ class _Process:
         environment = os.environ | {"PYTHONUNBUFFERED": "1"}
         if threads is not None:
             environment["OMP_NUM_THREADS"] = str(threads)
+        if settings.simulated and part.interpreted:
+            environment["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.gpu.worker", json.dumps(asdict(part)), json.dumps(asdict(settings))],
             cwd=ROOT,
