@@ -55,16 +55,16 @@ def _coarsened(graph: GraphData, chosen: CoarseningOptions, *, quiet: bool) -> G
     if graph.coarsening is not None:
         raise OptionError(f"{graph.name} is coarse already. Coarsen its original to the ratio that you want.")
     graph.verify("Coarsening")
-    labels, known = graph.labels, np.empty(0, np.int64)
+    labels, labelled = graph.labels, np.empty(0, np.int64)
     if labels is not None and graph.splits:
-        known = np.sort(labels.labelled(graph.splits[0]["train"]))
+        labelled = np.sort(labels.labelled(graph.splits[0]["train"]))
     ids, count = graph.to_ids(np.arange(graph.num_nodes)), max(1, round(chosen.ratio * graph.num_nodes))
     identity = _REVISION, graph.name, graph.fingerprint(), checksums(ids), _labels_hash(graph), count, chosen
     with locked(path := spill_folder() / "coarse" / long_hash(identity)):
         if (coarse := _cached(path)) is None:
             if not quiet:
                 say(f"Coarsening {graph.num_nodes:,} nodes to {count:,} by the {chosen.method} method, once.")
-            _write(graph, known, count, chosen, path)
+            _write(graph, labelled, count, chosen, path)
             coarse = GraphData.from_stored(open_stored(path))
     coarse = coarse.with_nodes(coarsened_from=coarse.nodes.coarsened_from | {"origin": graph.origin})
     coarse.original = graph
@@ -79,16 +79,16 @@ def _cached(path: Path) -> GraphData | None:
     return None
 
 
-def _write(graph: GraphData, known: np.ndarray, count: int, chosen: CoarseningOptions, path: Path) -> None:
+def _write(graph: GraphData, labelled: np.ndarray, count: int, chosen: CoarseningOptions, path: Path) -> None:
     if graph.num_nodes == 0:
         raise DataError(f"{graph.name} has no nodes.")
     start, random = time.perf_counter(), np.random.default_rng(derive_key(chosen.seed, "coarsening"))
-    groups = _METHODS[chosen.method](graph, known, count, random)
+    groups = _METHODS[chosen.method](graph, labelled, count, random)
     labels, splits, purity = None, [], None
     counts, distribution = np.zeros(count, np.int64), np.empty((count, 0), np.float32)
-    if graph.labels is not None and len(known):
-        labels, counts, distribution = pooled_labels(graph.labels, known, groups)
-        splits = [{"train": np.flatnonzero(counts), "valid": known[:0], "test": known[:0]}]
+    if graph.labels is not None and len(labelled):
+        labels, counts, distribution = pooled_labels(graph.labels, labelled, groups)
+        splits = [{"train": np.flatnonzero(counts), "valid": labelled[:0], "test": labelled[:0]}]
         if labels.has_classes:
             purity = float(np.nan_to_num(distribution).max(1) @ counts / counts.sum())
     kept = graph.features.format  # a mean of sparse rows is less sparse, and one of codes needs finer steps

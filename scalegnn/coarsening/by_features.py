@@ -28,13 +28,13 @@ _MEMBERS, _LEAST_MEMBERS, _LEAST_POOL, _USUAL_POOL = 16, 3, 1 << 16, 1 << 19
 _ROWS_AT_ONCE, _ROWS_TO_FIT, _VALUES_TO_FIT = 1 << 15, 1 << 16, 1 << 24
 
 
-def _pool(nodes: int, known: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+def _pool(nodes: int, labelled: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """The nodes to merge. Up to half are training nodes, and the others are their surroundings."""
     size = max(_LEAST_POOL, _LEAST_MEMBERS * count, min(_MEMBERS * count, _USUAL_POOL))
     if 2 * size >= nodes:
         return np.arange(nodes)
     priority = random.random(nodes, np.float32)
-    priority[random.permutation(known)[: size // 2]] = -1
+    priority[random.permutation(labelled)[: size // 2]] = -1
     return np.sort(np.argpartition(priority, size)[:size])
 
 
@@ -104,17 +104,17 @@ class _PrunedGroups(Groups):
             first += len(degrees)
 
 
-def by_features(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Groups:
-    pool, labels = _pool(graph.num_nodes, known, count, random), graph.labels
+def by_features(graph: GraphData, labelled: np.ndarray, count: int, random: np.random.Generator) -> Groups:
+    pool, labels = _pool(graph.num_nodes, labelled, count, random), graph.labels
     places = np.full(graph.num_nodes, -1, graph.topology.indices.dtype)
     places[pool] = np.arange(len(pool))
     x = _averaged(graph, pool, _narrow(graph, random), None, int(random.integers(1 << 62)))
     x = _averaged(graph, pool, ArrayFeatures(x), places, int(random.integers(1 << 62)))
     # Without this, long rows would only be told from short ones.
     x /= np.sqrt(np.einsum("ij,ij->i", x, x)).clip(min=1e-20)[:, None]
-    classes, known = np.zeros(len(pool), np.int64), known[places[known] >= 0]
-    if labels is not None and labels.has_classes and 0 < len(np.unique(labels.read(known))) <= count:
-        classes = _classes(x, places[known], labels.read(known), random)
+    classes, labelled = np.zeros(len(pool), np.int64), labelled[places[labelled] >= 0]
+    if labels is not None and labels.has_classes and 0 < len(np.unique(labels.read(labelled))) <= count:
+        classes = _classes(x, places[labelled], labels.read(labelled), random)
     starts, order = csr.group(classes, int(classes.max()) + 1)
     mapping = np.full(graph.num_nodes, -1)
     mapping[pool] = bisect(x, order, starts, _shares(np.diff(starts), count))

@@ -15,7 +15,7 @@ from scalegnn.hardware.features import RowSource
 from scalegnn.kernels.index_ops import Array
 from scalegnn.sparse.tensors import to_tensor
 
-# Noise is drawn once, in a prime number of rows, and dealt anew to the nodes in each step.
+# Noise is drawn once, in a prime number of rows, and assigned anew to the nodes in each step.
 _ROWS, _MOST_VALUES = (8191, 2039, 509, 127, 31), 1 << 22
 # Of the spread. A coarse node has fewer neighbours to average noise over than its members had, so all of it is too
 # much.
@@ -51,5 +51,5 @@ class Jittered:
     def read(self, ids: Array) -> Tensor:
         noise, x = self.jitter.noise, to_tensor(self.source.read(ids))
         nodes = to_tensor(ids).to(x.device).long()
-        dealt = (nodes * (self.key >> 32 | 1) % (2**31 - 1) + self.key % 2**31) % len(noise)
-        return x.addcmul_(noise.index_select(0, dealt), self.jitter.gains.index_select(0, nodes))
+        rows = (nodes * (self.key >> 32 | 1) % (2**31 - 1) + self.key % 2**31) % len(noise)
+        return x.addcmul_(noise.index_select(0, rows), self.jitter.gains.index_select(0, nodes))

@@ -69,10 +69,10 @@ class Groups:
         return np.sqrt((gaps**2).sum(0) / max(1, 2 * len(places))).astype(np.float32)
 
 
-def pooled_labels(labels: Labels, known: np.ndarray, groups: Groups) -> tuple[Labels, np.ndarray, np.ndarray]:
-    """From the labels of `known` alone: each group's most likely ones, how many there are, and their mean."""
-    known = known[take(groups.mapping, known) >= 0]
-    owners, y, shape = groups.mapping[known].astype(np.int64), labels.read(known), (groups.count, labels.width)
+def pooled_labels(labels: Labels, labelled: np.ndarray, groups: Groups) -> tuple[Labels, np.ndarray, np.ndarray]:
+    """From the labels of `labelled` alone: each group's most likely ones, how many there are, and their mean."""
+    labelled = labelled[take(groups.mapping, labelled) >= 0]
+    owners, y, shape = groups.mapping[labelled].astype(np.int64), labels.read(labelled), (groups.count, labels.width)
     counts = np.bincount(owners, minlength=groups.count)
     sums = np.zeros(shape, np.float32 if labels.has_classes else np.float64)
     if labels.has_classes:

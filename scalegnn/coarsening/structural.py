@@ -36,7 +36,7 @@ def _pair_leftovers(partner: np.ndarray, favourite: np.ndarray, sizes: np.ndarra
     partner[one], partner[other] = other, one
 
 
-def matching(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Groups:
+def matching(graph: GraphData, labelled: np.ndarray, count: int, random: np.random.Generator) -> Groups:
     """Level by level, each node joins the neighbour that lowers the normalised cut most (Dhillon et al. 2007)."""
     level, mapping, sizes = graph.topology, np.arange(graph.num_nodes), np.ones(graph.num_nodes, np.int64)
     while (excess := len(sizes) - count) > 0:
@@ -54,13 +54,13 @@ def matching(graph: GraphData, known: np.ndarray, count: int, random: np.random.
     return Groups(mapping, count)
 
 
-def partition(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Groups:
+def partition(graph: GraphData, labelled: np.ndarray, count: int, random: np.random.Generator) -> Groups:
     return Groups(compute_partition(graph.topology, count, "fast"), count)
 
 
-def random_nodes(graph: GraphData, known: np.ndarray, count: int, random: np.random.Generator) -> Groups:
+def random_nodes(graph: GraphData, labelled: np.ndarray, count: int, random: np.random.Generator) -> Groups:
     """The subgraph among random nodes. Training nodes come first, or a small one could be left with no label."""
     priority, mapping = random.random(graph.num_nodes), np.full(graph.num_nodes, -1)
-    priority[known] -= 1
+    priority[labelled] -= 1
     mapping[np.sort(np.argpartition(priority, count - 1)[:count])] = np.arange(count)
     return Groups(mapping, count)

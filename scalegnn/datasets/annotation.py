@@ -19,10 +19,10 @@ Annotations = tuple[Labels | None, list[Split]]
 
 
 def annotate(
-    own: Annotations, num_nodes: int, name: str, options: SourceOptions, names: NodeNames | None = None
+    found: Annotations, num_nodes: int, name: str, options: SourceOptions, names: NodeNames | None = None
 ) -> Annotations:
     """A source's labels and splits, with the user's task and split put in their place."""
-    (labels, splits), split = own, options.split
+    (labels, splits), split = found, options.split
     if labels is not None and options.task not in (None, labels.task):
         labels = make_labels(labels.values, num_nodes, name, task=options.task, class_names=labels.class_names)
     if not splits and labels is not None and split in (None, 0, "0"):

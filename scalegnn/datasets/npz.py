@@ -75,7 +75,7 @@ def _count_nodes(edges: np.ndarray, where: str) -> int:
     return count
 
 
-def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -> GraphData:
+def read_npz(path: Path, *, directed: bool, task: str | None, keep_split: bool) -> GraphData:
     file, where = NpzFile(path), str(path)
     edges, weights, num_nodes = _edges(file)
     x = _features(file)
@@ -92,6 +92,6 @@ def read_npz(path: Path, *, directed: bool, task: str | None, own_split: bool) -
         build_topology(edges, weights, num_nodes, "keep" if directed else "symmetrise", where),
         ArrayFeatures(np.empty((num_nodes, 0), np.float32)) if x is None else x,
         None if y is None else make_labels(y, num_nodes, where, task=task, class_names=names),
-        find_splits(file, num_nodes, where) if own_split else [],
+        find_splits(file, num_nodes, where) if keep_split else [],
         name=path.name,
     )

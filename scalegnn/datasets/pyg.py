@@ -40,7 +40,7 @@ def _features(x: object, where: str) -> FeatureSource:
 
 
 def from_pyg(
-    source: Data | Dataset, *, task: str | None, own_split: bool = True, direction: Direction = "keep"
+    source: Data | Dataset, *, task: str | None, keep_split: bool = True, direction: Direction = "keep"
 ) -> GraphData:
     """The graph of a `Data`, or of a dataset that holds one. Float32 features are shared, not copied."""
     name, data = type(source).__name__, source
@@ -64,6 +64,6 @@ def from_pyg(
         build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index"),
         x,
         None if data.y is None else make_labels(as_array(data.y), num_nodes, f"{name}.y", task=task),
-        find_splits(split, num_nodes, name) if own_split else [],
+        find_splits(split, num_nodes, name) if keep_split else [],
         name=name,
     )

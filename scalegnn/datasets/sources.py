@@ -152,7 +152,7 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
             return from_stores(
                 source, task=options.task, keep_split=keeps_split(options), cache_size=options.cache_size
             )
-        return from_pyg(source, task=options.task, own_split=keeps_split(options))
+        return from_pyg(source, task=options.task, keep_split=keeps_split(options))
     text = os.fspath(source)
     if text.startswith("synthetic:"):
         scale = synthetic.parse_scale(text)
@@ -231,11 +231,12 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
     from scalegnn.datasets import npz, ogb
 
     if path.is_file() and path.suffix.lower() == ".npz":
-        settings = {"directed": options.directed, "task": options.task, "own_split": keeps_split(options)}
-        read = partial(npz.read_npz, path, **settings)  # type: ignore[arg-type]
+        directed, task, keep_split = options.directed, options.task, keeps_split(options)
+        read = partial(npz.read_npz, path, directed=directed, task=task, keep_split=keep_split)
         if local_size() == 1:
             return read()
         # Stored first, so that the ranks of a host map one copy.
+        settings = {"directed": directed, "task": task, "own_split": keep_split}  # as in existing caches' keys
         return _Import(path.name, (_stamps([path]), settings), lambda writer: read().write(writer))
     if path.is_file() and path.suffix.lower() == ".zip":
         files = [path]

@@ -43,9 +43,8 @@ def _fetched(store: Store, entry: Entry, run: range) -> list[memoryview]:
         data = memoryview(store.read(entry, run) if span_bytes(entry, run) else b"")
         store.traffic.add(fetched_bytes=len(data))
         pieces = [data[k * size : (k + 1) * size] for k in range(len(run))]
-        if not (
-            bad := [chunk for chunk, piece in zip(run, pieces, strict=True) if not _is_intact(entry, chunk, piece)]
-        ):
+        bad = [chunk for chunk, piece in zip(run, pieces, strict=True) if not _is_intact(entry, chunk, piece)]
+        if not bad:
             return pieces
     raise DataError(
         f"{store.name_of(entry, bad[0])} is damaged or was replaced: chunk {bad[0]} fails its checksum. Load the "
@@ -199,9 +198,6 @@ class ChunkedArray:
             start, stop, _ = rows.indices(len(self))
             self.read_runs(np.array([[start, stop]]), out := np.empty((stop - start, *self.shape[1:]), self.dtype))
             return out
-        return self._take(rows)
-
-    def _take(self, rows: np.ndarray) -> np.ndarray:
         order = np.argsort(rows, kind="stable") if (rows[1:] < rows[:-1]).any() else None
         rows, out = rows if order is None else rows[order], np.empty((len(rows), *self.shape[1:]), self.dtype)
 

@@ -190,10 +190,10 @@ class ObjectStore(WritableStore):
         found = self._call("list", "", lambda: self._library.list(self._store).collect())
         return {one["path"]: one["size"] for one in found}
 
-    def others(self) -> list[str]:
+    def foreign_names(self) -> list[str]:
         return sorted(name for name in self.sizes() if name != MANIFEST and not _ARRAY.fullmatch(name))
 
-    def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
+    def stored_entry(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
         entry = entry | {"file": f"{entry['file'].partition('.')[0]}-{digest}.array"}
         if total_bytes(entry) > _PIECE_BYTES:
             entry["piece_chunks"] = max(1, _PIECE_BYTES // chunk_bytes(entry))

@@ -140,7 +140,7 @@ class RedisStore(WritableStore):
             return self.rows(entry, np.arange(first, stop)).reshape(-1).view(np.uint8).data
         return b"".join(self._values(entry, np.array(chunks)))
 
-    def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
+    def stored_entry(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
         if is_features and entry["shape"][1]:
             return entry | {"file": digest, "by_row": True}
         return entry | {"file": digest}

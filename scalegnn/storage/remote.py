@@ -94,8 +94,8 @@ def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
         lazy = [name for name in _BULK if name in sizes and (entries[name].get("by_row") or not is_by_rows)]
     held = sum(size for name, size in sizes.items() if name not in lazy)
     # A feature store's cache is for rows first. Edges that do not fit beside them are fetched by each run.
-    aside = is_by_rows and not is_whole and (not lazy or 2 * held > cache.size)
-    spare = cache.size if aside else cache.size - held
+    edges_uncached = is_by_rows and not is_whole and (not lazy or 2 * held > cache.size)
+    spare = cache.size if edges_uncached else cache.size - held
     if not is_whole and not is_by_rows and spare < held / 4:
         raise BudgetError(
             f"A cache of {format_bytes(cache.size)} is too small for {store.url}: its offsets, labels and splits "
@@ -110,12 +110,12 @@ def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
         name, suffix = re.findall(r"\.?([^.]*)\.?([^.]*)", file)[0]
         if suffix.isdecimal():
             return int(suffix) < kept.get(name, 0)
-        return name == f"hottest-{hot_rows}" or (name in sizes and name not in lazy and not aside)
+        return name == f"hottest-{hot_rows}" or (name in sizes and name not in lazy and not edges_uncached)
 
     in_memory = 0 if is_by_rows or local_size() > 1 else min(spare, _MOST_BUFFER_BYTES)  # ranks share files
     folder = cache.claim(key, held if is_whole else cache.size - in_memory, wanted)
-    home = Path(tempfile.mkdtemp(".edges", dir=spill_folder())) if aside else folder
-    if aside:
+    home = Path(tempfile.mkdtemp(".edges", dir=spill_folder())) if edges_uncached else folder
+    if edges_uncached:
         weakref.finalize(cache, shutil.rmtree, home, ignore_errors=True)
 
     def array(name: str, entry: Entry) -> ArrayFile:

@@ -151,12 +151,12 @@ class WritableStore(Store):
     def put(self, name: str, content: bytes) -> None:
         """A small object appears whole or not at all."""
 
-    def others(self) -> list[str]:
+    def foreign_names(self) -> list[str]:
         """The names of what lies here and is no part of a graph."""
         return []
 
     @abstractmethod
-    def named(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
+    def stored_entry(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
         """`entry` as it will be stored here, under a name that only this content has."""
 
     @abstractmethod

@@ -41,7 +41,7 @@ def stored_copy(graph: GraphData, parts: int | None, partitioner: str = "fast", 
 
 def check_destination(store: WritableStore, *, overwrite: bool) -> set[str]:
     """The arrays of the graph that will be replaced."""
-    taken, others = store.get(MANIFEST) is not None, store.others()
+    taken, others = store.get(MANIFEST) is not None, store.foreign_names()
     if taken and not overwrite:
         raise StorageError(f"{store.url} already exists. Choose another name, or pass --overwrite.")
     files: set[str] = set()
@@ -86,7 +86,7 @@ def upload(
 def _send(graph: StoredGraph, store: WritableStore, replaced: set[str]) -> None:
     manifest, entries, _ = read_manifest(FolderStore(graph.path))
     for name, entry in entries.items():  # in place, and so in the manifest
-        entry.update(store.named(entry, short_hash((name, entry)), is_features=name == "features"))
+        entry.update(store.stored_entry(entry, short_hash((name, entry)), is_features=name == "features"))
     with Progress("Uploading", sum(map(total_bytes, entries.values())), unit="B") as progress:
         for name, entry in entries.items():  # an array of the earlier graph may be why it is being replaced
             store.send(entry, graph.files[name].array, progress.advance, again=entry["file"] in replaced)

@@ -12,7 +12,7 @@ from scalegnn.errors import DataError
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 # Among numbers these are gaps too. Among words they could be words.
 _NO_NUMBER = ("-", "?", ".", "None", "none", "na", "NAN", "Null")
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _END = r"([eE][-+]?\d+)?$"
 # For each decimal mark: the numbers that it allows, with the other mark, a space or an apostrophe between thousands.
 _FORMS = {
@@ -60,7 +60,7 @@ class Cells:
         if wrong.any():
             raise self.error(row := int(wrong.argmax()), f"{self.values[row].as_py()!r:.80} {problem}")
 
-    def having(self, values: pa.Array) -> "Cells":
+    def with_values(self, values: pa.Array) -> "Cells":
         return Cells(values, self.name, self.where)
 
     def with_gaps(self, missing: Sequence[str]) -> "Cells":
@@ -68,11 +68,11 @@ class Cells:
         values = self.values
         if pa.types.is_floating(values.type):
             values = values.cast(pa.float32()) if pa.types.is_float16(values.type) else values
-            return self.having(pc.if_else(pc.is_nan(values), None, values))
+            return self.with_values(pc.if_else(pc.is_nan(values), None, values))
         if not is_text(values.type):
             return self
         values = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
-        return self.having(pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values))
+        return self.with_values(pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values))
 
     def texts(self) -> pa.Array:
         """As Arrow's large strings. A whole number has no decimals, though pandas may hold it as a float."""
@@ -119,7 +119,7 @@ class Cells:
     def share_of_numbers(self) -> float:
         """Of the cells that are not gaps."""
         if not is_text(self.values.type):
-            return float(not is_list(self.values.type))
+            return 0.0 if is_list(self.values.type) else 1.0
         if _cast(self.values) is not None:
             return 1.0
         values = self._numerals()
@@ -170,7 +170,7 @@ class Cells:
         """The ways to read every cell as a date."""
         if not is_text(self.values.type) or not all_match(self.values, r"\d{4}"):
             return []
-        first = self.having(self.values.drop_null()[:8])
+        first = self.with_values(self.values.drop_null()[:8])
         forms = [form for form in _DATES if not first._dates(form).null_count]
         return [form for form in forms if self._dates(form).null_count == self.values.null_count]
 
@@ -184,16 +184,16 @@ class Cells:
             return self
         dates = self._dates(form)
         self.refuse(mask(pc.and_(dates.is_null(), self.values.is_valid())), f"is not a date of the form {form}.")
-        return self.having(dates)
+        return self.with_values(dates)
 
-    def truths(self) -> np.ndarray | None:
+    def booleans(self) -> np.ndarray | None:
         """1, 0 and NaN, if every cell says true or false."""
         if not is_text(self.values.type):
             return None
-        places = pc.index_in(pc.utf8_lower(self.values), pa.array(list(_TRUTH), self.values.type))
+        places = pc.index_in(pc.utf8_lower(self.values), pa.array(list(_BOOLEANS), self.values.type))
         if places.null_count > self.values.null_count:
             return None
-        return np.array([*_TRUTH.values(), np.nan])[places.fill_null(-1).to_numpy()]
+        return np.array([*_BOOLEANS.values(), np.nan])[places.fill_null(-1).to_numpy()]
 
     def lists(self, separators: str = "|;", *, always: bool = False) -> "tuple[np.ndarray, Cells] | None":
         """Each row's number of items (-1 for a gap), and the items. Text is `[a, b]`, `a|b` or `a;b`."""

@@ -18,7 +18,7 @@ _SAMPLE_BYTES, _SAMPLE_ROWS, _MOST_TITLE_ROWS = 1 << 20, 2000, 30
 Row = tuple[int, list[str]]  # its line, from 1, and its cells
 
 
-def plain(name: str) -> str:
+def folded(name: str) -> str:
     """A column's name as it is compared."""
     return " ".join(name.casefold().split())
 
@@ -103,7 +103,7 @@ def _shape(cell: str) -> str:
 
 def _names_columns(cells: list[str], expected: Expected) -> bool:
     if expected.names:
-        return {plain(name) for name in expected.names} <= set(map(plain, cells))
+        return {folded(name) for name in expected.names} <= set(map(folded, cells))
     roles = set(map(role, cells))
     if expected.columns > 1:
         return bool(roles & SOURCES and roles & TARGETS) and roles & (SOURCES | TARGETS) != {"u", "v"}

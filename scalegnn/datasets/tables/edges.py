@@ -127,12 +127,12 @@ class EdgeSource:
             number = ids.add if policy == "add" else ids.find
             ends = [number(one.ids(were)) for one, were in zip(cells, floats, strict=False)]
             for one, numbers in zip(cells, ends if known else (), strict=False):
-                strange = (numbers < 0) | (numbers >= known)
+                unknown = (numbers < 0) | (numbers >= known)
                 if policy == "error":
-                    one.refuse(strange, self.refusal or "is not among the nodes.")
-                if strange.any() and edges.example is None:
-                    edges.example = f"{one.values[row := int(strange.argmax())].as_py()!r:.80} ({chunk.where(row)})"
-                matched += len(strange) - int(strange.sum())
+                    one.refuse(unknown, self.refusal or "is not among the nodes.")
+                if unknown.any() and edges.example is None:
+                    edges.example = f"{one.values[row := int(unknown.argmax())].as_py()!r:.80} ({chunk.where(row)})"
+                matched += len(unknown) - int(unknown.sum())
             weights = None
             if edges.weighted:
                 given = cells[2].with_gaps(MISSING)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from scalegnn.datasets.tables import limits
 from scalegnn.datasets.tables.cells import MISSING, Cells, any_match, is_list, is_text
-from scalegnn.datasets.tables.dialect import plain
+from scalegnn.datasets.tables.dialect import folded
 from scalegnn.errors import DataError
 from scalegnn.graph.encoding import dense_chunks
 from scalegnn.graph.features import FeatureSource
@@ -68,8 +68,8 @@ def _matrix(cells: Cells, decimal: str | None, width: int | None) -> np.ndarray:
     if cells.values.null_count == len(cells.values):
         return np.full((len(cells.values), width or 1), np.nan)
     if width is None:
-        truths = cells.truths()
-        return (cells.numbers(decimal) if truths is None else truths)[:, None]
+        booleans = cells.booleans()
+        return (cells.numbers(decimal) if booleans is None else booleans)[:, None]
     if (found := cells.lists(always=True)) is None:
         raise cells.error(0, f"it must hold lists of {width} numbers.")
     cells.refuse((found[0] > 0) & (found[0] != width), f"is not a list of {width} numbers, as the others are.")
@@ -130,7 +130,7 @@ def kind_of(cells: Cells) -> tuple[str, int | None]:
         raise Unusable("it is empty")
     if not is_list(kind) and (pa.types.is_nested(kind) or re.search("binary|<|interval", str(kind))):
         raise Unusable(f"it holds {kind}")
-    if cells.truths() is not None or holds_numbers(cells):
+    if cells.booleans() is not None or holds_numbers(cells):
         return "number", None
     if forms := cells.date_forms():
         if len(forms) > 1:
@@ -186,9 +186,9 @@ def translated(
 ) -> Iterator[np.ndarray]:
     """Features that `current` encoded, as `wanted` would have."""
     starts = np.cumsum([0, *(one.width for one in current)])
-    by_name = {plain(one.name): (one, start) for one, start in zip(current, starts, strict=False)}
+    by_name = {folded(one.name): (one, start) for one, start in zip(current, starts, strict=False)}
     for one in wanted:
-        other = by_name.get(plain(one.name), (None,))[0]
+        other = by_name.get(folded(one.name), (None,))[0]
         if (
             other is None
             or len(other.shift) != len(one.shift)
@@ -201,7 +201,7 @@ def translated(
             )
 
     def again(one: Encoder, rows: np.ndarray) -> np.ndarray:
-        other, start = by_name[plain(one.name)]
+        other, start = by_name[folded(one.name)]
         rows = rows[:, start : start + other.width]
         if one.kind not in _NUMERIC:
             places = {word: k for k, word in enumerate(other.values)}

@@ -123,7 +123,7 @@ class Columns:
                 for column, encoder in self.encoders.items():
                     cells = self.nodes.cells(column, start, stop)
                     if start >= listed:
-                        cells = cells.having(pa.nulls(stop - start, pa.string()))
+                        cells = cells.with_values(pa.nulls(stop - start, pa.string()))
                     parts.append(encoder.encode(cells, self.decimal))
                 yield checked_rows(np.hstack(parts), self.nodes.table.name, start)
                 progress.advance(stop - start)

@@ -1,12 +1,14 @@
 """Numbering a user's ids, and finding them again."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from scalegnn.datasets.tables.cells import Cells, all_match
 from scalegnn.datasets.tables.dialect import Expected
-from scalegnn.datasets.tables.reading import Table
+from scalegnn.datasets.tables.reading import Table, place_of_row
 from scalegnn.errors import DataError
 from scalegnn.graph.names import NodeNames
 from scalegnn.kernels.interning import MOST_TEXTS, Interner, hashes_of
@@ -91,12 +93,7 @@ def id_table(source: object, names: NodeNames, title: str, columns: int = 1) -> 
     wanted = [first, *(k for k in range(len(table.names)) if k != first)][:columns]
     if not (chunks := list(table.chunks(wanted))):
         raise DataError(f"{table.name} lists no node.")
-    ends = np.cumsum([len(chunk.numbers) for chunk in chunks])
-
-    def where(row: int) -> str:
-        k = int(np.searchsorted(ends, row, "right"))
-        return chunks[k].where(row - ends[k])
-
+    where = partial(place_of_row, chunks)
     joined = (pa.concat_arrays([chunk.columns[k] for chunk in chunks]) for k in range(len(wanted)))
     return table, [Cells(values, table.names[k], where) for values, k in zip(joined, wanted, strict=True)]
 

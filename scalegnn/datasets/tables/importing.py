@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from scalegnn.datasets.tables import features, splits
 from scalegnn.datasets.tables.cells import MISSING
-from scalegnn.datasets.tables.dialect import Expected, plain
+from scalegnn.datasets.tables.dialect import Expected, folded
 from scalegnn.datasets.tables.edges import Edges, EdgeSource
 from scalegnn.datasets.tables.encoders import Encoder, read_encoders
 from scalegnn.datasets.tables.ids import Ids, counted_names, text_hashes
@@ -46,14 +46,14 @@ def _several(given: str | int | Sequence[str | int] | None) -> list[str]:
 
 def _columns(table: Table, given: str | int | Sequence[str | int] | None) -> list[int]:
     """A name may itself hold a comma."""
-    if isinstance(given, str) and plain(given) in map(plain, table.names):
+    if isinstance(given, str) and folded(given) in map(folded, table.names):
         return [table.column(given)]
     return [table.column(name) for name in _several(given)]
 
 
 def _id_column(table: Table) -> int:
     """The one called id, or else the first. An unnamed index that only counts the rows is passed over."""
-    if "id" in (names := [plain(name) for name in table.names]):
+    if "id" in (names := [folded(name) for name in table.names]):
         return names.index("id")
     if len(names) == 1 or not is_index(names[0]):
         return 0
@@ -156,7 +156,7 @@ class Import:
         nodes.number(ids)
         self.summary.tables.append(table.describe())
         self.summary.used[table.names[column]] = "id"
-        if plain(last := ids.texts()[-1].as_py()).rstrip(":") in ("total", "totals", "grand total", "sum"):
+        if folded(last := ids.texts()[-1].as_py()).rstrip(":") in ("total", "totals", "grand total", "sum"):
             self.summary.notes.append(f"the last row is read as a node called {last!r}; if it is a sum, remove it")
         return nodes
 
@@ -213,8 +213,8 @@ class Import:
     def _split(self, nodes: NodeTable | None, labels: Labels | None, names: NodeNames, num_nodes: int) -> Split | None:
         given, seed = self._loading.split, self._options.seed
         if nodes is not None:
-            found = [k for k, name in enumerate(nodes.names) if plain(name) == plain(str(given or "split"))]
-            if found and (given is not None or splits.names_parts(nodes.cells(found[0]))):
+            found = [k for k, name in enumerate(nodes.names) if folded(name) == folded(str(given or "split"))]
+            if found and (given is not None or splits.is_split_column(nodes.cells(found[0]))):
                 nodes.reserved.add(found[0])
                 self.summary.used[nodes.names[found[0]]] = "split"
                 return splits.from_column(nodes.cells(found[0]), np.arange(len(nodes)), num_nodes)

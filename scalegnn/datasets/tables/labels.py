@@ -56,7 +56,9 @@ def _one_column(
         if known.min(initial=0) == -1 and 0 in known:
             notes.append("-1 is read as no label; for a class, set the task")
             numbers = np.where(numbers == -1, np.nan, numbers)
-        cells = cells.having(pa.array(numbers, from_pandas=True)) if np.abs(known).max(initial=0) < 2**53 else cells
+        cells = (
+            cells.with_values(pa.array(numbers, from_pandas=True)) if np.abs(known).max(initial=0) < 2**53 else cells
+        )
     lists = None if task in ("multiclass", "binary") else cells.lists("|;," if task else "|;", always=bool(task))
     if lists is None:
         names, places = _classes(cells)
@@ -83,7 +85,7 @@ def read_labels(
     if len(columns) == 1:
         values, task, names = _one_column(columns[0], task, decimal, notes)
     else:
-        each = [one.numbers(decimal) if (truths := one.truths()) is None else truths for one in columns]
+        each = [one.numbers(decimal) if (booleans := one.booleans()) is None else booleans for one in columns]
         values, names = np.stack(each, axis=1), [one.name for one in columns]
     padding = [(0, nodes - len(values)), (0, 0)][: values.ndim]
     values = np.pad(values, padding, constant_values=np.nan if values.dtype.kind == "f" else -1)

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from scalegnn.datasets.tables.cells import Cells, is_text
-from scalegnn.datasets.tables.dialect import plain
+from scalegnn.datasets.tables.dialect import folded
 from scalegnn.datasets.tables.ids import Ids
-from scalegnn.datasets.tables.reading import Table
+from scalegnn.datasets.tables.reading import Chunk, Table, place_of_row
 from scalegnn.errors import DataError
 
 _INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
@@ -19,7 +19,7 @@ _INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
 
 def is_index(name: str) -> bool:
     """Whether pandas wrote this column unasked."""
-    return _INDEX.fullmatch(plain(name)) is not None
+    return _INDEX.fullmatch(folded(name)) is not None
 
 
 def _common_type(parts: list[pa.Array]) -> pa.DataType:
@@ -35,7 +35,7 @@ class NodeTable:
     def __init__(self, table: Table, id_column: int, missing: Sequence[str], folder: Path, *, show: bool) -> None:
         self.table, self.names, self.id_column, self.missing = table, table.names, id_column, missing
         self.reserved: set[int] = set()  # the columns of the label and the split, which are no features
-        self._places: list[tuple[str, np.ndarray]] = []
+        self._places: list[Chunk] = []  # without their columns
         spans = []
         with tempfile.TemporaryFile(dir=folder) as file:
             for chunk in table.chunks(range(len(table.names)), show=show):
@@ -43,20 +43,15 @@ class NodeTable:
                 with pa.ipc.new_stream(file, batch.schema) as writer:
                     writer.write(batch)
                 spans.append((start, file.tell()))
-                self._places.append((chunk.place, chunk.numbers))
+                self._places.append(Chunk([], chunk.place, chunk.numbers))
             if not table.rows:
                 raise DataError(f"{table.name} has no rows.")
             file.flush()
             data = pa.py_buffer(np.memmap(file, np.uint8, "r"))
         self._batches = [pa.ipc.open_stream(data[start:stop]).read_next_batch() for start, stop in spans]
-        self._ends = np.cumsum([len(batch) for batch in self._batches])
 
     def __len__(self) -> int:
         return self.table.rows
-
-    def where(self, row: int) -> str:
-        k = int(np.searchsorted(self._ends, row, "right"))
-        return f"{self._places[k][0]} {self._places[k][1][row - self._ends[k]]}"
 
     def raw(self, column: int, start: int = 0, stop: int | None = None) -> Cells:
         parts, name = [batch.column(column) for batch in self._batches], self.names[column]
@@ -66,7 +61,7 @@ class NodeTable:
             values = (whole.cast(pa.large_string()) if is_text(kind) else whole).combine_chunks()
         except pa.ArrowException as error:
             raise DataError(f"{self.table.name}: its parts hold column {name!r} in types that do not agree.") from error
-        return Cells(values, name, lambda row: self.where(start + row))
+        return Cells(values, name, lambda row: place_of_row(self._places, start + row))
 
     def cells(self, column: int, start: int = 0, stop: int | None = None) -> Cells:
         return self.raw(column, start, stop).with_gaps(self.missing)
@@ -80,6 +75,6 @@ class NodeTable:
             row = int((numbers != np.arange(len(numbers))).argmax())
             raise cells.error(
                 row,
-                f"the id {cells.values[row].as_py()!r:.80} is also on {self.where(numbers[row]).rpartition(', ')[2]}. "
+                f"the id {cells.values[row].as_py()!r:.80} is also on {cells.where(numbers[row]).rpartition(', ')[2]}. "
                 "Keep one row for each node, or name the column of ids with --id.",
             )

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from scalegnn.checks import unknown
 from scalegnn.datasets.tables import limits
-from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, plain
+from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, folded
 from scalegnn.datasets.tables.summary import TableSummary
 from scalegnn.datasets.tables.text import Text
 from scalegnn.errors import DataError, OptionError, StorageError
@@ -39,6 +39,13 @@ class Chunk:
 
     def where(self, row: int) -> str:
         return f"{self.place} {self.numbers[row]}"
+
+
+def place_of_row(chunks: Sequence[Chunk], row: int) -> str:
+    """Where a row came from, counting through all of `chunks`."""
+    ends = np.cumsum([len(chunk.numbers) for chunk in chunks])
+    k = int(np.searchsorted(ends, row, "right"))
+    return chunks[k].where(row - ends[k])
 
 
 class _TextPart:
@@ -254,7 +261,7 @@ class Table:
     def column(self, name: str | int) -> int:
         """By name, whatever its case, or by position from 1."""
         exact = [k for k, one in enumerate(self.names) if one == str(name).strip()]
-        found = exact or [k for k, one in enumerate(self.names) if plain(one) == plain(str(name))]
+        found = exact or [k for k, one in enumerate(self.names) if folded(one) == folded(str(name))]
         if len(found) > 1:
             raise DataError(
                 f"{self.name}, columns {found[0] + 1} and {found[1] + 1} are both called {name!r}. Rename one."
@@ -264,7 +271,7 @@ class Table:
         return found[0] if found else int(name) - 1
 
     def _places(self, part: _TextPart | _ArrowPart, wanted: Sequence[int]) -> list[int]:
-        header, names = [plain(one) for one in part.header or ()], [plain(one) for one in self.names]
+        header, names = [folded(one) for one in part.header or ()], [folded(one) for one in self.names]
         if part.width == len(names) and (not header or not self.has_header or header == names):
             return list(wanted)
         if sorted(header) != sorted(names) or len(set(header)) < len(header):

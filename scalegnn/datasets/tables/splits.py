@@ -24,8 +24,8 @@ def _parts(cells: Cells) -> pa.Array:
     return pc.index_in(pc.utf8_lower(cells.texts()), pa.array(list(_WORDS), pa.large_string()))
 
 
-def names_parts(cells: Cells) -> bool:
-    """Whether any does. Then the others must too."""
+def is_split_column(cells: Cells) -> bool:
+    """Whether any cell says train, valid or test. Then the others must too."""
     return is_text(cells.values.type) and _parts(cells).null_count < len(cells.values)
 
 
