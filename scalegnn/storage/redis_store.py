@@ -11,7 +11,7 @@ import numpy as np
 
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.arrays import Entry
-from scalegnn.kernels.seals import seals
+from scalegnn.kernels.checksums import checksums
 from scalegnn.storage.stores import WritableStore, row_bytes
 from scalegnn.urls import without_secrets
 
@@ -105,7 +105,7 @@ class RedisStore(WritableStore):
     def put(self, name: str, content: bytes) -> None:
         self._request(f"write to {self.url}", lambda: self._client.set(self._prefix + name, content))
 
-    def _values(self, entry: Entry, numbers: np.ndarray) -> list[bytes]:
+    def _read_keys(self, entry: Entry, numbers: np.ndarray) -> list[bytes]:
         values = list(chain.from_iterable(self._pipelined("read", b"MGET", self._arguments(entry, numbers))))
         if None in values:
             raise DataError(
@@ -120,10 +120,10 @@ class RedisStore(WritableStore):
         width, keys_at_once = row_bytes(entry), _KEYS_A_COMMAND * _COMMANDS_A_REQUEST
         out = np.empty((len(ids), width), np.uint8)
         for start in range(0, len(ids), keys_at_once):
-            values = self._values(entry, some := ids[start : start + keys_at_once])
+            values = self._read_keys(entry, some := ids[start : start + keys_at_once])
             try:
                 data = np.frombuffer(b"".join(values), np.uint8).reshape(len(some), width + _CHECKSUM_BYTES)
-                wrong = np.flatnonzero(seals(data, width, some).view("<u4") != data[:, width:].copy().view("<u4"))
+                wrong = np.flatnonzero(checksums(data, width, some).view("<u4") != data[:, width:].copy().view("<u4"))
             except ValueError:
                 wrong = np.flatnonzero([len(value) != width + _CHECKSUM_BYTES for value in values])
             if len(wrong):
@@ -138,7 +138,7 @@ class RedisStore(WritableStore):
         if entry.get("by_row"):
             first, stop = chunks.start * entry["chunk_rows"], min(chunks.stop * entry["chunk_rows"], entry["shape"][0])
             return self.rows(entry, np.arange(first, stop)).reshape(-1).view(np.uint8).data
-        return b"".join(self._values(entry, np.array(chunks)))
+        return b"".join(self._read_keys(entry, np.array(chunks)))
 
     def stored_entry(self, entry: Entry, digest: str, *, is_features: bool) -> Entry:
         if is_features and entry["shape"][1]:
@@ -153,7 +153,7 @@ class RedisStore(WritableStore):
             numbers = np.arange(first, first + len(rows)) if entry.get("by_row") else np.array([chunk])
             keys, values = self._arguments(entry, numbers), rows.reshape(len(numbers), -1).view(np.uint8)
             if again or sum(self._pipelined("read", b"EXISTS", keys)) < len(keys):
-                columns = [values, seals(values, values.shape[1], numbers)] if entry.get("by_row") else [values]
+                columns = [values, checksums(values, values.shape[1], numbers)] if entry.get("by_row") else [values]
                 head, tail = (
                     np.tile(np.frombuffer(text, np.uint8), (len(keys), 1))
                     for text in (b"$%d\r\n" % sum(column.shape[1] for column in columns), b"\r\n")

@@ -7,7 +7,7 @@ from scalegnn.kernels.random import draw
 
 
 @kernel
-def _seal(rows: np.ndarray, width: int, ids: np.ndarray, out: np.ndarray) -> None:
+def _checksums(rows: np.ndarray, width: int, ids: np.ndarray, out: np.ndarray) -> None:
     factors = np.empty(width, np.uint32)
     for c in range(width):
         factors[c] = np.uint32(draw(1, c)) | np.uint32(1)
@@ -18,7 +18,7 @@ def _seal(rows: np.ndarray, width: int, ids: np.ndarray, out: np.ndarray) -> Non
         out[i] = total
 
 
-def seals(rows: np.ndarray, width: int, ids: np.ndarray) -> np.ndarray:
+def checksums(rows: np.ndarray, width: int, ids: np.ndarray) -> np.ndarray:
     """uint8 [rows, 4], from each row's id and its first `width` bytes. Any one changed byte changes it."""
-    _seal(rows, width, ids.astype(np.int64, copy=False), out := np.empty(len(rows), "<u4"))
+    _checksums(rows, width, ids.astype(np.int64, copy=False), out := np.empty(len(rows), "<u4"))
     return out.view(np.uint8).reshape(-1, 4)
