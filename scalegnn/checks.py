@@ -11,7 +11,7 @@ from typing import Any
 from scalegnn.errors import OptionError
 
 
-def option(default: Any, kind: type, text: str, **limits: Any) -> Any:
+def option(default: Any, kind: type, text: str, **limits: object) -> Any:
     """A field with its help text. `kind` is its type as a flag.
 
     Limits: `choices`; `least`, and `below` or `most`; `parse`, which checks a value and returns its normal form;
@@ -27,13 +27,13 @@ def unknown(what: str, name: object, known: Iterable[str]) -> OptionError:
     return OptionError(f"Unknown {what} {name!r}. {advice}")
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise OptionError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
-def parse_fanout(value: Any) -> tuple[int, ...]:
+def parse_fanout(value: str | Iterable[int]) -> tuple[int, ...]:
     try:
         hops = [int(part) for part in value.split(",")] if isinstance(value, str) else list(value)
     except (TypeError, ValueError):
@@ -45,7 +45,7 @@ def parse_fanout(value: Any) -> tuple[int, ...]:
     return tuple(int(k) for k in hops)
 
 
-def parse_bytes(value: Any) -> int:
+def parse_bytes(value: object) -> int:
     """4GiB, 4G and 4096MiB are the same; 4GB is decimal; a bare number counts bytes."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?", str(value).strip().lower())
     if not match or float(match[1]) == 0:
@@ -54,7 +54,7 @@ def parse_bytes(value: Any) -> int:
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
 
 
-def parse_class_weights(value: Any) -> str | tuple[float, ...]:
+def parse_class_weights(value: str | Iterable[float]) -> str | tuple[float, ...]:
     if isinstance(value, str) and value == "balanced":
         return value
     try:
@@ -66,7 +66,7 @@ def parse_class_weights(value: Any) -> str | tuple[float, ...]:
     return weights
 
 
-def parse_ratio(value: Any) -> float:
+def parse_ratio(value: str | float) -> float:
     try:
         ratio = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError):
@@ -78,13 +78,13 @@ def parse_ratio(value: Any) -> float:
     return ratio
 
 
-def parse_device(value: Any) -> str:
+def parse_device(value: object) -> str:
     if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", str(value)):
         raise OptionError(f"Cannot train on device {str(value)!r}. Use auto, cpu, cuda, cuda:N or mps.")
     return str(value)
 
 
-def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+def _checked(field: dataclasses.Field[object], value: object) -> object:
     name, rules = field.name, field.metadata
     if value is None and field.default is None:
         return None
@@ -105,7 +105,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     return value
 
 
+@dataclasses.dataclass(frozen=True)
 class Checked:
-    def __post_init__(self: Any) -> None:
+    def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))

@@ -1,11 +1,15 @@
 """Tables as text and as HTML, and figures. Every cell is escaped, since names come from users."""
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scalegnn.errors import OptionError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Rows = Iterable[Sequence[object]]
 
@@ -41,7 +45,7 @@ def check_plotting() -> None:
 
 
 @contextmanager
-def two_plots(height: float = 3.6) -> Iterator[tuple[Any, Any, Any]]:
+def two_plots(height: float = 3.6) -> Iterator[tuple["Figure", Any, Any]]:
     """A figure, and its left and right axes. It needs no screen, and shows as a notebook cell's last value."""
     check_plotting()
     import matplotlib
@@ -49,13 +53,12 @@ def two_plots(height: float = 3.6) -> Iterator[tuple[Any, Any, Any]]:
 
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     with matplotlib.rc_context(style):
-        figure: Any = Figure((11, height), layout="constrained")
-        figure._repr_png_ = lambda: rendered(figure, "png")
-        yield figure, *figure.subplots(1, 2)
+        figure = Figure((11, height), layout="constrained")
+        vars(figure)["_repr_png_"] = lambda: rendered(figure, "png")
+        left, right = figure.subplots(1, 2)
+        yield figure, left, right
 
 
-def rendered(figure: Any, format: str) -> bytes:
-    import io
-
+def rendered(figure: "Figure", format: str) -> bytes:
     figure.savefig(buffer := io.BytesIO(), format=format, dpi=90)
     return buffer.getvalue()

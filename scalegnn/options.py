@@ -3,10 +3,9 @@
 They are together here, and not beside their components, because `scalegnn --help` must not import torch.
 """
 
-import dataclasses
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from scalegnn.checks import (
@@ -46,20 +45,24 @@ DEFAULT_FANOUT = (15, 10, 5)
 DEFAULT_BATCH_SIZE = 1024
 MAX_EPOCHS = 1000
 COMPARED_EPOCHS = 10
+# These decide only what is kept of a run.
+RECORDING = ("checkpoint", "checkpoint_seconds", "checkpoint_steps", "resume", "overwrite", "tensorboard")
 # A comparison scores several runs and keeps none.
-NOT_COMPARED = ("checkpoint", "checkpoint_seconds", "checkpoint_steps", "resume", "overwrite", "tensorboard", "eval")
+NOT_COMPARED = (*RECORDING, "eval")
 # Patience must cover this many epochs and this many steps, so that it suits graphs of any size.
 PATIENCE_EPOCHS = 10
 PATIENCE_STEPS = 200
 
-_Options = TypeVar("_Options")
+_Options = TypeVar("_Options", bound=Checked)
+_Path = str | os.PathLike[str]
+_Column = str | int  # a name, or a position from 1
 
 
 def default_fanout(depth: int) -> tuple[int, ...]:
     return (DEFAULT_FANOUT + DEFAULT_FANOUT[-1:] * depth)[:depth]
 
 
-def _parse_smoothing(value: Any) -> Any:
+def _parse_smoothing(value: Any) -> bool | dict[str, object]:
     """False, or all of the `SmoothingOptions` as a dict."""
     if value is None or value is False:
         return False
@@ -76,7 +79,7 @@ def _parse_smoothing(value: Any) -> Any:
     return vars(from_keywords(SmoothingOptions, {} if value is True else value))
 
 
-def parse_coarsening(value: Any) -> Any:
+def parse_coarsening(value: Any) -> object:
     """METHOD:RATIO; or a coarse graph, or the place of a stored one, as it is."""
     if hasattr(value, "coarsening") or (is_url(value) and shown(value) == value):
         return value
@@ -103,16 +106,12 @@ def unknown_option(name: str, known: Iterable[str]) -> OptionError:
     return unknown("option", name, known)
 
 
-def from_keywords(cls: type[_Options], keywords: Mapping[str, Any]) -> _Options:
+def from_keywords(cls: type[_Options], keywords: Mapping[str, object]) -> _Options:
     names = [field.name for field in fields(cls)]
     for name in keywords:
         if name not in names:
             raise unknown_option(name, names)
     return cls(**keywords)
-
-
-def fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(cls)
 
 
 def changed(options: Any) -> dict[str, Any]:
@@ -124,7 +123,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def as_flags(values: Mapping[str, Any]) -> list[str]:
+def as_flags(values: Mapping[str, object]) -> list[str]:
     """Options as the words of a command. Those that are None or off are left out."""
     words = [flag(f"no_{name}") for name in ("eval", "jitter") if values.get(name) is False]
     for name, value in values.items():
@@ -135,7 +134,7 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def documented(cls: type) -> str:
+def documented(cls: type[Checked]) -> str:
     """The options of `cls`, as lines for a docstring."""
     return "".join(f"\n        {f.name}={f.default!r}: {f.metadata['help']}" for f in fields(cls))
 
@@ -145,11 +144,11 @@ class SourceOptions(Checked):
     split: Any = option(None, str, "A split file or column, or the index of one of the data set's own (default 0).")
     directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
     task: str | None = option(None, str, "What the labels mean; inferred if not given.", choices=TASKS)
-    root: Any = option(None, str, "The folder that holds, or will hold, a named data set's raw files.")
+    root: _Path | None = option(None, str, "The folder that holds, or will hold, a named data set's raw files.")
     feature_format: str | None = option(
         None, str, "How features are held (default: fp32, or sparse if the source's are).", choices=FEATURE_FORMATS
     )
-    cache_dir: Any = option(None, str, "The folder that caches a remote graph.")
+    cache_dir: _Path | None = option(None, str, "The folder that caches a remote graph.")
     cache_size: int | None = option(
         None, str, "The most to hold of the graph, on disk and in memory together, such as 50GiB.", parse=parse_bytes
     )
@@ -158,17 +157,17 @@ class SourceOptions(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions(Checked):
-    src: Any = option(None, str, "The edges' column of sources, by name or from 1 (default: the first).")
-    dst: Any = option(None, str, "Their column of targets (default: the second).")
-    weight: Any = option(None, str, "Their column of weights.")
-    id: Any = option(None, str, "The nodes' column of ids (default: the one called id, or the first).")
-    label: Any = option(None, str, "The column to predict, or several.")
+    src: _Column | None = option(None, str, "The edges' column of sources, by name or from 1 (default: the first).")
+    dst: _Column | None = option(None, str, "Their column of targets (default: the second).")
+    weight: _Column | None = option(None, str, "Their column of weights.")
+    id: _Column | None = option(None, str, "The nodes' column of ids (default: the one called id, or the first).")
+    label: _Column | Sequence[_Column] | None = option(None, str, "The column to predict, or several.")
     features: Any = option(None, str, "The columns to make features of, as A,B, or a .npy file (default: all usable).")
     like: Any = option(None, str, "A run or stored graph whose features' encoding to reuse.")
     unknown: str = option(
         "add", str, "What to do with an endpoint that the nodes lack.", choices=("add", "drop", "error")
     )
-    missing: Any = option(
+    missing: str | Sequence[str] | None = option(
         None, str, "What stands for a gap, beside an empty cell (default: NA, NaN, NULL and the like)."
     )
     header: str | None = option(
@@ -256,7 +255,9 @@ class TrainerOptions(Checked):
     clip: float | None = option(None, float, "Clip the gradient to this norm.", least=1e-12)
     accumulate: int | None = option(None, int, "Micro-batches in a step (default: as few as fit).", least=1)
     prefetch: int = option(2, int, "Steps to sample ahead, on a thread; 0 for none.", least=0)
-    class_weights: Any = option(None, str, "'balanced', or one weight a class.", parse=parse_class_weights)
+    class_weights: str | tuple[float, ...] | None = option(
+        None, str, "'balanced', or one weight a class.", parse=parse_class_weights
+    )
     monitor: str | None = option(None, str, "The metric that picks the best epoch (default: the task's).")
     minimize: bool | None = option(None, bool, "Whether lower is better for that metric.", flag=False)
     eval_fanout: tuple[int, ...] | None = option(
@@ -290,14 +291,14 @@ class TrainerOptions(Checked):
     device_memory: int | None = option(
         None, str, "GPU memory to plan for (default: all that is free).", parse=parse_bytes
     )
-    checkpoint: Any = option(
+    checkpoint: _Path | None = option(
         None, str, "Write checkpoints to this folder or URL (for `train`, by default, inside --out)."
     )
     checkpoint_seconds: float = option(300.0, float, "Seconds between checkpoints.", least=0)
     checkpoint_steps: int | None = option(None, int, "Also write one every so many steps.", least=1)
     resume: bool = option(False, bool, "Go on from the newest checkpoint, if there is one.")
     overwrite: bool = option(False, bool, "Start afresh, and replace the folder's checkpoints.", flag=False)
-    tensorboard: Any = option(None, str, "Write TensorBoard logs to this folder.")
+    tensorboard: _Path | None = option(None, str, "Write TensorBoard logs to this folder.")
     quiet: bool = option(False, bool, "Print no progress.")
 
 

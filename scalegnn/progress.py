@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import warnings
-from types import TracebackType
 
 from tqdm import tqdm
 
@@ -88,8 +87,6 @@ class Progress:
     def __enter__(self) -> "Progress":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._bar is not None:
             self._bar.close()

@@ -2,12 +2,14 @@
 
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 
-def _group() -> Any:
-    distributed: Any = sys.modules.get("torch.distributed")
-    return distributed if hasattr(distributed, "is_initialized") and distributed.is_initialized() else None
+def _group() -> ModuleType | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not hasattr(distributed, "is_initialized"):
+        return None
+    return distributed if distributed.is_initialized() else None
 
 
 def _number(name: str, default: int) -> int:

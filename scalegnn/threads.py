@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
+_Given = TypeVar("_Given")
 _END: Any = object()
 
 
@@ -30,7 +31,7 @@ def prefetched(items: Iterator[_Item], depth: int) -> Generator[_Item, None, Non
             thread.shutdown(wait=False)
 
 
-def mapped_ahead(function: Callable[[Any], _Item], items: Sequence[Any], threads: int) -> Iterator[_Item]:
+def mapped_ahead(function: Callable[[_Given], _Item], items: Sequence[_Given], threads: int) -> Iterator[_Item]:
     """`map`, in order, with so many calls under way at once."""
     if threads == 1 or len(items) < 2:
         yield from map(function, items)

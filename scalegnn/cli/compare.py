@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from scalegnn.cli.assembly import build_network, check_together, trainer_options
 from scalegnn.cli.output import Json, Overwrite, Processes, Source, check_free, quiet_stdout
 from scalegnn.cli.recipes import RecipeName
-from scalegnn.options import FitOptions, ModelOptions, SamplerOptions, SmoothingOptions, SourceOptions, TrainerOptions
+from scalegnn.cli.training_flags import TrainingFlags
+from scalegnn.options import FitOptions
 
 
 def compare(
@@ -22,11 +22,7 @@ def compare(
     nprocs: Processes = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
-    loading: SourceOptions,
-    network: ModelOptions,
-    sampling: SamplerOptions,
-    training: TrainerOptions,
-    smoothing: SmoothingOptions,
+    flags: TrainingFlags,
     fitting: FitOptions,
 ) -> None:
     """Train with these flags, and then with each technique in turn, and tabulate score, time and memory."""
@@ -35,14 +31,14 @@ def compare(
     from scalegnn.datasets.sources import load_data
     from scalegnn.display import check_plotting
 
-    check_together(network, sampling, training, smoothing)
+    flags.check()
     if out is not None:
         check_plotting()
         check_free(report_path(out), overwrite=overwrite)
     with quiet_stdout():
-        graph, options = load_data(source, **vars(loading)), trainer_options(training, smoothing) | vars(fitting)
-        model = build_network(network, graph, training.seed)
-        found = compare(graph, model, variants=variants, sampler=sampling, nprocs=nprocs, **options)
+        graph, options = load_data(source, **vars(flags.loading)), vars(flags.trainer_options) | vars(fitting)
+        model = flags.model_for(graph)
+        found = compare(graph, model, variants=variants, sampler=flags.sampling, nprocs=nprocs, **options)
     print(json.dumps(found.to_dict()) if as_json else found)
     if out is not None:
         found.save(out)

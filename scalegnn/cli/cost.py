@@ -3,23 +3,12 @@
 import dataclasses
 import re
 
-from scalegnn.cli.assembly import build_network, check_together, trainer_options
 from scalegnn.cli.output import Json, Source, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName
-from scalegnn.options import ModelOptions, SamplerOptions, SmoothingOptions, SourceOptions, TrainerOptions
+from scalegnn.cli.training_flags import TrainingFlags
 
 
-def cost(
-    source: Source,
-    *,
-    recipe: RecipeName = None,
-    as_json: Json = False,
-    loading: SourceOptions,
-    network: ModelOptions,
-    sampling: SamplerOptions,
-    training: TrainerOptions,
-    smoothing: SmoothingOptions,
-) -> None:
+def cost(source: Source, *, recipe: RecipeName = None, as_json: Json = False, flags: TrainingFlags) -> None:
     """Count the FLOPs and bytes of a model and sampler on this graph, and of each representation."""
     from scalegnn.datasets.sources import load_data
     from scalegnn.engine.run import build_run
@@ -28,11 +17,11 @@ def cost(
     from scalegnn.public_graph import Graph
     from scalegnn.sparse import footprint
 
-    check_together(network, sampling, training, smoothing)
+    flags.check()
     with quiet_stdout():
-        graph, options = load_data(source, **vars(loading)), TrainerOptions(**trainer_options(training, smoothing))
-        found = count_cost(build_run(build_network(network, graph, training.seed), graph, options, sampling))
-        sizes = footprint(Graph(graph), width=network.hidden)
+        graph = load_data(source, **vars(flags.loading))
+        found = count_cost(build_run(flags.model_for(graph), graph, flags.trainer_options, flags.sampling))
+        sizes = footprint(Graph(graph), width=flags.network.hidden)
     letters = set(re.findall(r"\b\w\b", " ".join([found.time, found.space, found.batch])))
     lines: dict[str, object] = {
         "time": found.time,

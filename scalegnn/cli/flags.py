@@ -3,16 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from dataclasses import Field, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Annotated, Any
 
 import typer
 
+from scalegnn.checks import Checked
 from scalegnn.cli.recipes import look_up
-from scalegnn.options import fields
 
 
-def _parameter(field: Field[Any], panel: str) -> inspect.Parameter:
+def _parameter(field: Field[object], panel: str) -> inspect.Parameter:
     rules, name = field.metadata, field.name.replace("_", "-")
     names = [f"--no-{name}" if field.default is True else f"--{name}"]
     text, default = rules["help"], field.default
@@ -28,31 +28,38 @@ def _parameter(field: Field[Any], panel: str) -> inspect.Parameter:
 
 
 def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
-    """Turn each parameter that is a class of options into that class's flags. A `recipe` gives their defaults."""
-    own = inspect.signature(command).parameters
-    groups = {
-        name: p.annotation for name, p in own.items() if isinstance(p.annotation, type) and is_dataclass(p.annotation)
-    }
+    """Turn each parameter that is a class of options, or a dataclass of such classes, into their flags.
 
-    def flags(options: type) -> list[Field[Any]]:
-        return [field for field in fields(options) if field.metadata.get("flag", True) and field.name not in without]
+    A `recipe` gives their defaults.
+    """
+    declared = inspect.signature(command).parameters
+    groups = {name: parameter.annotation for name, parameter in declared.items() if is_dataclass(parameter.annotation)}
+
+    def flags(group: Any) -> list[Field[object]]:
+        return [field for field in fields(group) if field.metadata.get("flag", True) and field.name not in without]
+
+    def parameters_of(group: Any) -> list[inspect.Parameter]:
+        if not issubclass(group, Checked):
+            return [parameter for field in fields(group) for parameter in parameters_of(field.type)]
+        return [_parameter(field, group.__name__.removesuffix("Options")) for field in flags(group)]
+
+    def built(group: Any, values: dict[str, object]) -> object:
+        if not issubclass(group, Checked):
+            return group(*(built(field.type, values) for field in fields(group)))
+        given = {field.name: values.pop(field.name) for field in flags(group)}
+        return group(**given | {field.name: not given[field.name] for field in flags(group) if field.default is True})
 
     @functools.wraps(command)
-    def run(context: typer.Context, **values: Any) -> None:
-        built = {}
+    def run(context: typer.Context, **values: object) -> None:
         if values.get("recipe") is not None:
             typed = {name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
-            values |= look_up(values["recipe"]).defaults(typed, values)
-        for name, options in groups.items():
-            given = {field.name: values.pop(field.name) for field in flags(options)}
-            switches = {field.name: not given[field.name] for field in flags(options) if field.default is True}
-            built[name] = options(**given | switches)
-        command(**values, **built)
+            values |= look_up(str(values["recipe"])).defaults(typed, values)
+        options = {name: built(group, values) for name, group in groups.items()}
+        command(**values, **options)
 
-    parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for name, p in own.items() if name not in groups]
+    parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for name, p in declared.items() if name not in groups]
     parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
-    for options in groups.values():
-        parameters += [_parameter(field, options.__name__.removesuffix("Options")) for field in flags(options)]
+    parameters += [parameter for group in groups.values() for parameter in parameters_of(group)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -4,13 +4,14 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from scalegnn.display import text_table
 from scalegnn.errors import StorageError
 from scalegnn.options import SourceOptions
 from scalegnn.ranks import rank
@@ -32,32 +33,21 @@ Source = Annotated[
 ]
 
 
-@contextmanager
-def quiet_stdout() -> Iterator[None]:
+def quiet_stdout() -> AbstractContextManager[object]:
     """Send whatever libraries print to standard error: standard output is for the result."""
-    with redirect_stdout(sys.stderr):
-        yield
+    return redirect_stdout(sys.stderr)
 
 
 def plain_warnings() -> None:
-    def plain(message: Warning | str, *where: Any, **more: Any) -> str:
-        return f"Warning: {message}\n"
-
-    warnings.formatwarning = plain
+    warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
 
 
 def report(
-    document: Mapping[str, Any], lines: Mapping[str, object] | Sequence[tuple[str, object]], *, as_json: bool
+    document: Mapping[str, object], lines: Mapping[str, object] | Sequence[tuple[str, object]], *, as_json: bool
 ) -> None:
-    if rank():
-        return
-    if as_json:
-        print(json.dumps(document, allow_nan=False))
-        return
-    pairs = list(lines.items() if isinstance(lines, Mapping) else lines)
-    width = max(len(name) for name, _ in pairs)
-    for name, value in pairs:
-        print(f"{name:<{width}}  {value}")
+    if rank() == 0:
+        rows = lines.items() if isinstance(lines, Mapping) else lines
+        print(json.dumps(document, allow_nan=False) if as_json else text_table(rows))
 
 
 def check_graph_free(place: str, loading: SourceOptions, *, overwrite: bool) -> None:

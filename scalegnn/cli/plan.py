@@ -5,17 +5,12 @@ from typing import Annotated
 
 import typer
 
-from scalegnn.cli.assembly import build_network, check_together, trainer_options
 from scalegnn.cli.output import Json, Processes, quiet_stdout
 from scalegnn.cli.recipes import RecipeName
+from scalegnn.cli.training_flags import TrainingFlags
 from scalegnn.options import (
     CountOptions,
     FitOptions,
-    ModelOptions,
-    SamplerOptions,
-    SmoothingOptions,
-    SourceOptions,
-    TrainerOptions,
     changed,
 )
 
@@ -35,11 +30,7 @@ def plan(
     recipe: RecipeName = None,
     as_json: Json = False,
     counts: CountOptions,
-    loading: SourceOptions,
-    network: ModelOptions,
-    sampling: SamplerOptions,
-    training: TrainerOptions,
-    smoothing: SmoothingOptions,
+    flags: TrainingFlags,
     fitting: FitOptions,
 ) -> None:
     """Say whether `train` would fit with these flags, how long an epoch would take, and what would be better."""
@@ -48,11 +39,10 @@ def plan(
     from scalegnn.planning.work import Work
     from scalegnn.training.checks import check_planned
 
-    check_together(network, sampling, training, smoothing)
+    flags.check()
     with quiet_stdout():
-        graph, imagined = graph_or_counts(source, counts, loading, coarsens=training.coarsen is not None)
-        options = TrainerOptions(**trainer_options(training, smoothing))
-        run = build_run(build_network(network, graph, training.seed), graph, options, sampling)
+        graph, imagined = graph_or_counts(source, counts, flags.loading, coarsens=flags.training.coarsen is not None)
+        run = build_run(flags.model_for(graph), graph, flags.trainer_options, flags.sampling)
         check_planned(run, fitting)
         found = make_plan(Work(run, imagined), hardware, nprocs, evaluates=fitting.eval, flags=changed(fitting))
     print(json.dumps(found.to_dict()) if as_json else found)

@@ -1,23 +1,24 @@
 """`scalegnn predict`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from scalegnn.cli.output import Json, Overwrite, check_free, quiet_stdout, report
 from scalegnn.errors import DataError, OptionError
+from scalegnn.files import JsonObject
 from scalegnn.options import TrainerOptions
 from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from scalegnn.graph.data import GraphData
     from scalegnn.training.saved_runs import SavedRun
 
 
-def _graph_for(
-    saved: "SavedRun", run: str, source: str | None, split: str | None, caching: dict[str, Any]
-) -> "GraphData":
+def _graph_for(saved: "SavedRun", run: str, source: str | None, split: str | None, caching: JsonObject) -> "GraphData":
     from scalegnn.algorithms.label_spreading import LabelSpreading
     from scalegnn.coarsening.build import original_of
     from scalegnn.datasets.reencoding import encoded_like
@@ -37,7 +38,7 @@ def _graph_for(
                 raise DataError(f"{run} trained on a coarse graph. Name the graph to predict on, with --graph.")
             graph = original
     else:
-        kept: dict[str, Any] = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
+        kept: JsonObject = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
         kept = {name: value for name, value in kept.items() if not saved.encoding and value}
         kept |= {name: origin.get(name) for name in ("cache_dir", "cache_size") if is_url(source)}
         graph = encoded_like(load_data(source, split=split, **kept | caching), saved.encoding, run)
@@ -53,7 +54,7 @@ def _graph_for(
     return graph
 
 
-def _listed(path: str, graph: "GraphData") -> Any:
+def _listed(path: str, graph: "GraphData") -> "np.ndarray":
     from scalegnn.datasets.tables.ids import counted_names, read_nodes
     from scalegnn.graph.names import NodeNames
 

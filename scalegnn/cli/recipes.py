@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Any
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Annotated
 
 import typer
 
-from scalegnn.checks import unknown
+from scalegnn.checks import Checked, unknown
 from scalegnn.cli.output import Json
-from scalegnn.options import MESSAGE_PASSING, ModelOptions, SamplerOptions, as_flags, fields
+from scalegnn.files import JsonObject
+from scalegnn.options import MESSAGE_PASSING, RECORDING, ModelOptions, SamplerOptions, as_flags
 
 RecipeName = Annotated[
     str | None, typer.Option("--recipe", help="Start from these named settings; `scalegnn recipes` lists them.")
@@ -25,25 +27,9 @@ _GO_WITH = {
     "jk": ["residual"],
     "eval": ["eval_every"],
 }
-_HARMLESS = (
-    "split",
-    "root",
-    "cache_dir",
-    "retry_seconds",
-    "seed",
-    "device",
-    "placement",
-    "memory",
-    "device_memory",
-    "prefetch",
-    "tensorboard",
-    "quiet",
-    "checkpoint",
-    "checkpoint_seconds",
-    "checkpoint_steps",
-    "resume",
-    "overwrite",
-)
+_OF_THE_MACHINE = ("root", "cache_dir", "retry_seconds", "device", "placement", "memory", "device_memory", "prefetch")
+# A run that differs from its recipe only in these is still that recipe.
+_HARMLESS = (*_OF_THE_MACHINE, *RECORDING, "split", "seed", "quiet")
 
 
 @dataclass(frozen=True)
@@ -52,15 +38,15 @@ class Recipe:
     method: str
     published: float  # the test score
     source: str  # of the settings
-    settings: Mapping[str, Any]
-    own: Mapping[str, Any] = field(default_factory=dict)  # settings that the source does not give
+    settings: Mapping[str, object]
+    own: Mapping[str, object] = field(default_factory=dict)  # settings that the source does not give
     differences: str = ""
 
     @property
-    def flags(self) -> dict[str, Any]:
+    def flags(self) -> dict[str, object]:
         return {**self.settings, **self.own}
 
-    def defaults(self, typed: set[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    def defaults(self, typed: set[str], values: Mapping[str, object]) -> dict[str, object]:
         """The flags that the user left alone, without those that the user's own would clash with."""
         given = {name: values[name] for name in typed}
         other = {key for key, value in given.items() if value != (_USUAL | self.flags).get(key)}
@@ -73,23 +59,19 @@ class Recipe:
             return {}
         return {name: value for name, value in self.flags.items() if name in values and name not in dropped}
 
-    def outcome(self, *groups: Any) -> dict[str, Any]:
+    def outcome(self, *groups: Checked) -> JsonObject:
         """The published score, and the options in `groups` that make this run another."""
         changed = []
         for group in groups:
             for one in fields(group):
                 used, meant = getattr(group, one.name) or False, (_USUAL | self.flags).get(one.name, one.default)
-                if one.name not in _HARMLESS and (
-                    bool(used) if meant is True else used or _USUAL.get(one.name, False)
-                ) != (meant or False):
+                used = bool(used) if meant is True else used or _USUAL.get(one.name, False)
+                if one.name not in _HARMLESS and used != (meant or False):
                     changed.append(one.name)
         return {"graph": self.graph, "method": self.method, "published": self.published, "changed": changed}
 
 
-def _products(method: str, published: float, source: str, **rest: Any) -> Recipe:
-    return Recipe("ogbn-products", method, published, source, **rest)
-
-
+_products = partial(Recipe, "ogbn-products")
 _OGB = "OGB's examples/nodeproppred/products/"
 _3X256 = {"layers": 3, "hidden": 256, "dropout": 0.5}
 _FULL = {"sampler": "full", "lr": 0.01, "epochs": 300}

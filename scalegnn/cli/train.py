@@ -2,23 +2,19 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from scalegnn.cli.assembly import build_network, check_together, trainer_options
 from scalegnn.cli.coarsen import coarsening_lines
 from scalegnn.cli.destination import check_out
 from scalegnn.cli.output import Json, Overwrite, Processes, Source, plain_warnings, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName, look_up
+from scalegnn.cli.training_flags import TrainingFlags
 from scalegnn.errors import ScaleGNNError
+from scalegnn.files import JsonObject
 from scalegnn.options import (
     FitOptions,
-    ModelOptions,
-    SamplerOptions,
-    SmoothingOptions,
-    SourceOptions,
-    TrainerOptions,
     flag,
 )
 
@@ -38,40 +34,25 @@ def train(
     nprocs: Processes = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
-    loading: SourceOptions,
-    network: ModelOptions,
-    sampling: SamplerOptions,
-    training: TrainerOptions,
-    smoothing: SmoothingOptions,
+    flags: TrainingFlags,
     fitting: FitOptions,
 ) -> None:
     """Train a model, and score its best-validation weights on the test nodes."""
-    out = out and (out.rstrip("/") or out)
-    if out is not None and not training.checkpoint and network.model != "label-propagation":
-        training = replace(training, checkpoint=f"{out}/checkpoints")
-    training = replace(training, overwrite=overwrite and bool(training.checkpoint))
-    job = partial(_run, source, recipe, out, overwrite, loading, network, sampling, training, smoothing, fitting)
-    if nprocs is None or nprocs == 1:
-        document = job()
-    else:
-        from scalegnn.distributed import launch
+    from scalegnn.distributed import launch
 
-        document = launch(job, nprocs)
+    out = out and (out.rstrip("/") or out)
+    checkpoint = flags.training.checkpoint
+    if out is not None and not checkpoint and flags.network.model != "label-propagation":
+        checkpoint = f"{out}/checkpoints"
+    training = replace(flags.training, checkpoint=checkpoint, overwrite=overwrite and bool(checkpoint))
+    job = partial(_run, source, recipe, out, overwrite, replace(flags, training=training), fitting)
+    document = job() if nprocs is None or nprocs == 1 else launch(job, nprocs)
     report(document, _lines(document) | ({"saved in": out} if out else {}), as_json=as_json)
 
 
 def _run(
-    source: str,
-    recipe: str | None,
-    out: str | None,
-    overwrite: bool,
-    loading: SourceOptions,
-    network: ModelOptions,
-    sampling: SamplerOptions,
-    training: TrainerOptions,
-    smoothing: SmoothingOptions,
-    fitting: FitOptions,
-) -> dict[str, Any]:
+    source: str, recipe: str | None, out: str | None, overwrite: bool, flags: TrainingFlags, fitting: FitOptions
+) -> JsonObject:
     """What each rank does."""
     from scalegnn.datasets.sources import load_data
     from scalegnn.distributed.world import current_world
@@ -81,17 +62,17 @@ def _run(
     from scalegnn.training.trainer import Trainer, final_test, save_with
 
     plain_warnings()
-    check_together(network, sampling, training, smoothing)
+    flags.check()
     with quiet_stdout(), PeakMemory() as peak:
         world = current_world()
         with world.together("load", steady=False):
             if out is not None:
-                world.on_first(partial(check_out, out, training, overwrite=overwrite))
-            graph = load_data(source, **vars(loading))
-            model = build_network(network, graph, training.seed)
+                world.on_first(partial(check_out, out, flags.training, overwrite=overwrite))
+            graph = load_data(source, **vars(flags.loading))
+            model = flags.model_for(graph)
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
-        trainer = Trainer(model, graph, sampler=sampling, **trainer_options(training, smoothing))
-        result = _fit(trainer, fitting, out, overwrite, loading.retry_seconds)
+        trainer = Trainer(model, graph, sampler=flags.sampling, **vars(flags.trainer_options))
+        result = _fit(trainer, fitting, out, overwrite, flags.loading.retry_seconds)
         scores, is_sampled = final_test(trainer) if fitting.eval else (None, False)
     document = result.to_dict() | {
         "test": jsonable(scores[result.metric]) if scores else None,
@@ -103,9 +84,9 @@ def _run(
         "sampled_evaluation": is_sampled,
     }
     if recipe is not None:
-        document["recipe"] = look_up(recipe).outcome(loading, network, sampling, training, smoothing, fitting)
+        document["recipe"] = look_up(recipe).outcome(*vars(flags).values(), fitting)
     if out is not None:
-        save_with(trainer, out, document, loading.retry_seconds)
+        save_with(trainer, out, document, flags.loading.retry_seconds)
     return document
 
 
@@ -128,7 +109,7 @@ def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bo
     return result
 
 
-def _lines(run: dict[str, Any]) -> dict[str, object]:
+def _lines(run: JsonObject) -> dict[str, object]:
     from scalegnn.progress import format_bytes
     from scalegnn.training.result import format_peaks
 

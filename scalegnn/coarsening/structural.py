@@ -6,6 +6,7 @@ from scalegnn.coarsening.pooling import Groups
 from scalegnn.graph.arrays import scratch_array
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
+from scalegnn.kernels.csr import NO_VALUES
 from scalegnn.kernels.merging import pair_up
 from scalegnn.kernels.sample import offsets_of
 from scalegnn.partitioning.partition import compute_partition
@@ -43,7 +44,8 @@ def matching(graph: GraphData, labelled: np.ndarray, count: int, random: np.rand
         gains = 1 / np.abs(level.row_sums(None)[0]).clip(1e-12, 1e30)
         order = random.permutation(len(sizes))
         order = order[np.argsort(np.log2(sizes[order]).astype(np.int8), kind="stable")]  # the small ones choose first
-        partner, favourite, pairs = pair_up(level.indptr, level.indices, level.weights, gains, order, excess)
+        weights = NO_VALUES if level.weights is None else level.weights
+        partner, favourite, pairs = pair_up((level.indptr, level.indices, weights), gains, order, excess)
         if pairs < min(excess, _STALLED * len(sizes)):
             _pair_leftovers(partner, favourite, sizes, excess - pairs)
         leads = partner >= np.arange(len(sizes))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,11 @@ from scalegnn import ranks
 from scalegnn.algorithms.models import build_model
 from scalegnn.checks import whole_number
 from scalegnn.comparison.results import Comparison, Row
-from scalegnn.comparison.variants import Variant, chosen_variants, sampler_name
+from scalegnn.comparison.variants import Settings, Variant, chosen_variants, sampler_name
 from scalegnn.datasets.sources import load_data
 from scalegnn.engine.run import check_trainable
 from scalegnn.errors import OptionError
-from scalegnn.files import spill_folder
+from scalegnn.files import JsonObject, spill_folder
 from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import limit_threads
@@ -36,7 +36,6 @@ from scalegnn.options import (
     SamplerOptions,
     SourceOptions,
     TrainerOptions,
-    fields,
     from_keywords,
     unknown_option,
 )
@@ -49,7 +48,7 @@ _OBJECTS = ("model", "sampler", "loss", "metrics", "nprocs")
 _MOST_COMPILING = 0.05
 
 
-def _check(settings: Mapping[str, Any]) -> None:
+def _check(settings: Mapping[str, object]) -> None:
     """Now, and not after the variants before it have run."""
     groups = {group: [one.name for one in fields(group)] for group in (SourceOptions, TrainerOptions, FitOptions)}
     known = [*_OBJECTS, *(name for names in groups.values() for name in names)]
@@ -65,7 +64,7 @@ def _check(settings: Mapping[str, Any]) -> None:
         whole_number("nprocs", settings["nprocs"], 1)
 
 
-def _outcome(job: bytes) -> dict[str, Any]:
+def _outcome(job: bytes) -> JsonObject:
     with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
         answer = Path(scratch, "outcome.json")
         done = subprocess.run(
@@ -82,13 +81,13 @@ def _outcome(job: bytes) -> dict[str, Any]:
     return {"status": "failed", "note": last or f"The process ended with {done.returncode}."}
 
 
-def _described(value: Any) -> Any:
+def _described(value: object) -> object:
     if isinstance(value, SamplerOptions):
         return sampler_name(value)
     return repr(value) if isinstance(value, Sampler) else jsonable(value)
 
 
-def _run(graph: GraphData, variant: Variant, baseline: dict[str, Any]) -> tuple[Row, str | None]:
+def _run(graph: GraphData, variant: Variant, baseline: Settings) -> tuple[Row, str | None]:
     """Its row, and the name of its metric."""
     changes = {name: _described(value) for name, value in variant.changes.items()}
     row = Row(name=variant.name, technique=variant.technique, changes=changes, status="skipped")
@@ -107,7 +106,7 @@ def compare(
     graph: Any,
     model: nn.Module | None = None,
     *,
-    variants: Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
+    variants: Sequence[str] | Mapping[str, Mapping[str, object]] | None = None,
     **options: Any,
 ) -> Comparison:
     """Train a baseline and each variant of it, one after another, each in a process of its own.
@@ -154,4 +153,5 @@ def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     limit_threads()
-    return f"{device.type.upper()}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+    threads = torch.get_num_threads()
+    return f"{device.type.upper()}, {threads} {'thread' if threads == 1 else 'threads'}"

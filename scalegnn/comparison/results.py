@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from html import escape
 from itertools import accumulate, cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from scalegnn.display import format_seconds, html_lines, html_table, rendered, text_table, two_plots
 from scalegnn.errors import OptionError
-from scalegnn.files import PathLike, atomic_file
+from scalegnn.files import JsonObject, PathLike, atomic_file
 from scalegnn.progress import format_bytes
 from scalegnn.urls import is_url, shown
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff }
@@ -44,7 +48,7 @@ class Row:
 
     name: str
     technique: str | None  # None for the baseline
-    changes: dict[str, Any]  # the options in which it differs from the baseline
+    changes: JsonObject  # the options in which it differs from the baseline
     status: str
     note: str = ""
     valid: float | None = None
@@ -60,7 +64,7 @@ class Row:
     preprocessing_seconds: float | None = None
     curve: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # (seconds, validation score)
 
-    def _measured(self, run: dict[str, Any], remark: str) -> "Row":
+    def _measured(self, run: JsonObject, remark: str) -> "Row":
         epochs, before = run["epochs"], run["preprocessing_seconds"]
         ends = accumulate(epoch["seconds"] + epoch["valid_seconds"] for epoch in epochs)
         peaks = {name: value for name, value in run.items() if name.startswith("peak_")}
@@ -90,19 +94,8 @@ class Comparison:
     rows: tuple[Row, ...]
 
     def _table(self) -> list[list[str]]:
-        table = [
-            [
-                "Variant",
-                "Technique",
-                f"Valid {self.metric or 'score'}",
-                "Test",
-                "Epoch",
-                "To best",
-                "Nodes/s",
-                "Memory",
-                "Preprocessing",
-            ]
-        ]
+        valid = f"Valid {self.metric or 'score'}"
+        table = [["Variant", "Technique", valid, "Test", "Epoch", "To best", "Nodes/s", "Memory", "Preprocessing"]]
         for row in self.rows:
             if row.status != "ok":
                 table.append([row.name, row.technique or "-", row.status, *"-" * 6])
@@ -127,21 +120,22 @@ class Comparison:
         return [f"{row.name}: {row.note}" for row in self.rows if row.note]
 
     def __repr__(self) -> str:
-        return "\n".join([text_table(self._table()), *[""] * bool(self._notes()), *self._notes()])
+        table, notes = text_table(self._table()), self._notes()
+        return "\n".join([table, "", *notes]) if notes else table
 
     def _repr_html_(self) -> str:
         return f"<div>{html_table(self._table())}</div>{html_lines(self._notes())}"
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         return dataclasses.asdict(self)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pd.DataFrame":
         """A row for each variant, by name."""
         import pandas as pd
 
         return pd.DataFrame(map(vars, self.rows)).drop(columns="curve").set_index("name")
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """A Matplotlib figure: the validation score against time, and peak memory."""
         rows = [row for row in self.rows if row.status == "ok"]
         with two_plots(max(3.8, 0.38 * len(rows))) as (figure, curves, bars):
@@ -156,11 +150,13 @@ class Comparison:
             )
             places, host = range(len(rows)), [(row.peak_private_bytes or 0) / 2**30 for row in rows]
             drawn = bars.barh(places, host, color=colours)
+            unit = "GiB, private"
             if any(device := [(row.peak_device_bytes or 0) / 2**30 for row in rows]):
                 drawn = bars.barh(places, device, left=host, color=colours, alpha=0.45)
+                unit += " and, lighter, on the device"
             bars.bar_label(drawn, fmt="%.2f", padding=3)
             bars.set_yticks(places, [row.name for row in rows])
-            bars.set(xlabel="GiB, private" + " and, lighter, on the device" * any(device), title="Peak memory")
+            bars.set(xlabel=unit, title="Peak memory")
             bars.invert_yaxis()
             names = [row.name for row in rows]
             figure.legend(curves.lines, names, loc="outside lower center", ncols=7, frameon=False)

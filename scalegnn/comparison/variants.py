@@ -16,6 +16,7 @@ from scalegnn.hardware.limits import allowed_cores
 from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions
 from scalegnn.planning.machines import this_machine
 from scalegnn.sampling.named import name_of
+from scalegnn.sampling.protocol import Sampler
 
 # A smaller graph is a few chunks, and streaming it shows nothing.
 _LEAST_STREAMED_BYTES = 16 << 20
@@ -24,20 +25,20 @@ _COARSE_EPOCHS = 5  # for each of the baseline's
 _LENGTHS = ("epochs", "max_steps")
 _SCORING = ("task", "metrics", "monitor", "minimize")
 _FOR_EDGES = ("representation", "preaggregate", "eval_fanout")
+# Arguments of `load`, the Trainer and `fit`, and perhaps `model` and `nprocs`.
+Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Variant:
-    """`changes` holds arguments of `load`, the Trainer and `fit`, and perhaps `model` and `nprocs`."""
-
     name: str
     technique: str | None = None
-    changes: dict[str, Any] = field(default_factory=dict)
+    changes: Settings = field(default_factory=dict)
     obstacle: str | None = None  # why it does not apply here
     remark: str = ""  # what its name does not say
     drops: tuple[str, ...] = ()  # of the baseline's settings
 
-    def settings(self, baseline: dict[str, Any]) -> dict[str, Any]:
+    def settings(self, baseline: Settings) -> Settings:
         if isinstance(self.changes.get("model"), LabelPropagation):
             baseline = {name: baseline[name] for name in (*_SCORING, "memory") if name in baseline}
         dropped = (*self.drops, *(_LENGTHS if self.changes.keys() & _LENGTHS else ()))
@@ -46,10 +47,10 @@ class Variant:
         return merged | ({"epochs": COMPARED_EPOCHS} if is_open else {})
 
 
-def chosen_variants(wanted: Any, graph: GraphData, baseline: dict[str, Any]) -> list[Variant]:
+def chosen_variants(wanted: object, graph: GraphData, baseline: Settings) -> list[Variant]:
     """For the `variants` of `compare`."""
     if isinstance(wanted, Mapping):
-        return [_own(str(name), changes) for name, changes in wanted.items()]
+        return [_custom(str(name), changes) for name, changes in wanted.items()]
     wanted = [name.strip() for name in wanted.split(",")] if isinstance(wanted, str) else wanted
     if wanted is not None and not (isinstance(wanted, Sequence) and all(isinstance(name, str) for name in wanted)):
         raise OptionError(f"`variants` is a list of names, or a dict of names and their options, not {wanted!r}.")
@@ -64,7 +65,7 @@ def chosen_variants(wanted: Any, graph: GraphData, baseline: dict[str, Any]) -> 
     ]
 
 
-def _own(name: str, changes: Any) -> Variant:
+def _custom(name: str, changes: object) -> Variant:
     if not isinstance(changes, Mapping):
         raise OptionError(f"The variant {name!r} must be a dict of options, such as {{'lr': 0.01}}, not {changes!r}.")
     if name == "baseline":
@@ -74,19 +75,19 @@ def _own(name: str, changes: Any) -> Variant:
     return Variant(name, "your own", dict(changes))
 
 
-def sampler_name(sampler: Any) -> str:
+def sampler_name(sampler: Sampler | SamplerOptions | str | None) -> str:
     name = sampler.sampler if isinstance(sampler, SamplerOptions) else sampler
     return name if isinstance(name, str) else "neighbor" if name is None else name_of(name)
 
 
-def _is_in(baseline: dict[str, Any], variant: Variant, graph: GraphData) -> bool:
+def _is_in(baseline: Settings, variant: Variant, graph: GraphData) -> bool:
     if variant.technique == "sampling":
         return sampler_name(baseline.get("sampler")) == variant.name
     held = baseline | {"feature_format": graph.features.format}
     return not variant.obstacle and all(held.get(name) == value for name, value in variant.changes.items())
 
 
-def _usual(graph: GraphData, baseline: dict[str, Any]) -> Iterator[Variant]:
+def _usual(graph: GraphData, baseline: Settings) -> Iterator[Variant]:
     machine = this_machine(choose_device(baseline.get("device", "auto"), baseline["model"]))
     best = machine.precisions[-1]
     lacking = "This device has only fp32." if best == "fp32" else None

@@ -6,15 +6,16 @@ import pickle
 import sys
 import time
 import warnings
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from scalegnn.errors import BudgetError, ScaleGNNError, ScaleGNNWarning
-from scalegnn.options import FitOptions, SourceOptions, fields
+from scalegnn.options import FitOptions, SourceOptions
 
 
-def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def _train(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
     from numba.core import event
 
     from scalegnn.datasets.sources import load
@@ -46,7 +47,7 @@ def _train(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _outcome(graph: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def _outcome(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
     from scalegnn.distributed import launch
     from scalegnn.hardware.devices import is_out_of_memory
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from scalegnn.errors import OptionError
 from scalegnn.files import PathLike, locked, spill_folder
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.stored import MANIFEST, graph_writer
-from scalegnn.options import SourceOptions, TableOptions, documented, fields, from_keywords
+from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph
 from scalegnn.urls import is_url

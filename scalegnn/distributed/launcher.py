@@ -1,5 +1,8 @@
 """Starting the processes of one host, from a script or a notebook.
 
+torch's `elastic_launch` does not serve: it listens on every interface, leaves its signal handlers installed, sends no
+output to a notebook, and its ranks outlive a launcher that is killed.
+
 Each rank has a pipe from the launcher. A byte on it is the number of a signal, which the rank then raises in itself,
 because Windows has no way to send SIGINT or SIGTERM to one process. When the pipe closes, the rank ends.
 """
@@ -59,8 +62,8 @@ def launch(fn: Callable[..., _Result], nprocs: int, *, args: Sequence[object] = 
         return outcomes[0]
     # A rank that raised may end later than those that it took with it.
     raised = [rank for rank in (failed, *outcomes) if workers[rank].returncode and rank in outcomes]
-    if own := [outcomes[rank] for rank in raised if not isinstance(outcomes[rank], RankError)]:
-        raise own[0]
+    if causes := [outcomes[rank] for rank in raised if not isinstance(outcomes[rank], RankError)]:
+        raise causes[0]
     failed = next((rank for rank, worker in enumerate(workers) if worker.returncode == -9), failed)
     code = workers[failed].returncode
     if code == -9:
@@ -108,11 +111,11 @@ def _workers(folder: str, nprocs: int) -> Iterator[list[subprocess.Popen[bytes]]
     try:
         for rank in range(nprocs):
             out, errors = map(_destination, streams)
-            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            variables = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             workers.append(
                 subprocess.Popen(
                     command,
-                    env=own,
+                    env=variables,
                     stdin=subprocess.PIPE,
                     stdout=out,
                     stderr=errors,

@@ -40,8 +40,8 @@ class Replica:
 
     def share_buffers(self) -> None:
         if buffers := list(self._model.buffers()):
-            for own, first in zip(buffers, self._world.first([one.cpu() for one in buffers]), strict=True):
-                own.data.copy_(first)
+            for buffer, first in zip(buffers, self._world.first([one.cpu() for one in buffers]), strict=True):
+                buffer.data.copy_(first)
 
     def average_gradients(self, *, some_unused: bool) -> None:
         """A pass of its own, after a rank's micro-batches: it may have had none, or have had to take them again.

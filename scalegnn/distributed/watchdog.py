@@ -28,8 +28,8 @@ class Watchdog:
     def __init__(self, prefix: str, rank: int, size: int) -> None:
         self._host, self._rank, self._size = os.environ["MASTER_ADDR"], rank, size
         port, timeout = int(os.environ["MASTER_PORT"]), timedelta(seconds=_SILENT_SECONDS)
-        own = dist.TCPStore(self._host, port, timeout=timeout, use_libuv=False)  # torch for Windows has no libuv
-        self._store = dist.PrefixStore(prefix, own)
+        connection = dist.TCPStore(self._host, port, timeout=timeout, use_libuv=False)  # Windows has no libuv
+        self._store = dist.PrefixStore(prefix, connection)
         self._store.set(f"name/{rank}", f"Rank {rank} (process {os.getpid()} on {socket.gethostname()})")
         self._store.set(f"beat/{rank}", "")
         self.call: int | None = None
@@ -54,7 +54,7 @@ class Watchdog:
                 self._pulse()
 
     def _pulse(self) -> None:
-        self._store.set(f"beat/{self._rank}", f"{next(self._beats)}{' steady' * self._is_steady}")
+        self._store.set(f"beat/{self._rank}", f"{next(self._beats)}{' steady' if self._is_steady else ''}")
 
     def _name(self, rank: int) -> str:
         return self._store.get(f"name/{rank}").decode()

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -79,14 +79,16 @@ class World:
 
     def on_first(self, job: Callable[[], _Value]) -> _Value:
         """Run `job` on rank 0. All get its result, or raise the user's mistake that it met."""
-        outcome: Any = None
-        try:
-            outcome = job() if self.rank == 0 else None
-        except ScaleGNNError as error:
-            outcome = error
-        if isinstance(outcome := self.first(outcome), ScaleGNNError):
-            raise outcome
-        return outcome
+        outcome: list[_Value | ScaleGNNError] = []
+        if self.rank == 0:
+            try:
+                outcome.append(job())
+            except ScaleGNNError as error:
+                outcome.append(error)
+        (result,) = self.first(outcome)
+        if isinstance(result, ScaleGNNError):
+            raise result
+        return result
 
     def agree(self, value: object) -> bool:
         """Whether all ranks have the same, by its repr."""
@@ -101,7 +103,7 @@ class World:
         rank = self.rank if rank is None else rank
         return slice(count * rank // self.size, count * (rank + 1) // self.size)
 
-    def _in_pieces(self, matrix: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Any]]:
+    def _in_pieces(self, matrix: Tensor, device: torch.device) -> Iterator[tuple[Tensor, dist.ProcessGroup | None]]:
         """Each piece where it travels best, and its group. What happens to it there is copied back."""
         for piece in matrix.view(-1).split(_PIECE_ELEMENTS):
             moved = piece.to(device) if device.type == "cuda" else piece.cpu()

@@ -67,7 +67,7 @@ class Feed:
                 self._tables()
                 if run.program.blocks and is_tensor(placement.topology.indptr):
                     run.schedule.move_to(placement.topology)
-                placement.drain()
+                placement.link.drain()
                 self._is_ready = True
                 return
             except Exception as error:
@@ -122,13 +122,13 @@ class Feed:
         try:
             with closing(prefetched(staged, options.prefetch if schedule.threadsafe else 0)) as ready:
                 for batches, mark in ready:
-                    self._placement.receive(mark, batches)
+                    self._placement.link.receive(mark, batches)
                     if micro_batches > 1 and not schedule.divisible:
                         yield self._cut(batches[0], min(micro_batches, len(batches[0].items)))
                     else:
                         yield (batch for batch in batches if len(batch.items))
         finally:  # steps that were made ahead and never taken may still be reading the graph, which may now be freed
-            self._placement.receive(self._placement.mark(), None)
+            self._placement.link.receive(self._placement.link.mark(), None)
 
     def _cut(self, batch: MicroBatch, shares: int) -> Iterator[MicroBatch]:
         return (self._batch(batch.sample.share(number, shares), batch.key) for number in range(shares))
@@ -137,9 +137,9 @@ class Feed:
         self, steps: Iterator[list[Sample]], keys: Iterator[int], *, fetched: bool
     ) -> Iterator[tuple[list[MicroBatch], Mark]]:
         for key in keys:
-            with self._placement.aside():
+            with self._placement.link.aside():
                 if (samples := next(steps, None)) is None:
                     return
                 batches = [self._batch(sample, key, fetched=fetched) for sample in samples]
-                mark = self._placement.mark()
+                mark = self._placement.link.mark()
             yield batches, mark

@@ -96,7 +96,7 @@ class SparseFeatures:
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         out = buffers.empty(len(ids), self.width)
-        narrow.expand(self.indptr, self.indices, self.values, ids, out)
+        narrow.expand((self.indptr, self.indices, self.values), ids, out)
         return out
 
     def rows(self, ids: np.ndarray) -> "SparseFeatures":

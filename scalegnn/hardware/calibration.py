@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,13 +18,14 @@ from scalegnn.hardware.detect import cpu_name
 from scalegnn.hardware.devices import release_all, synchronize
 from scalegnn.hardware.memory import release_idle
 from scalegnn.hardware.precision import Precision, precisions_on
-from scalegnn.kernels import matmul, products
+from scalegnn.kernels import activation, matmul, products
 
 # Part of the cache's key: raise it when a measurement changes.
 _REVISION = 1
 _ROUNDS, _SECONDS_EACH = 5, 0.04
 # Larger than the last cache of most CPUs.
 _TABLE_ROWS, _WIDTH = 1 << 17, 256
+_Rates = TypeVar("_Rates")
 
 
 @dataclass(frozen=True)
@@ -84,16 +86,13 @@ def _measure_host() -> HostRates:
     half, tiny = torch.from_numpy(table).chunk(2), torch.ones(4)
     jobs = {
         "calls": (100, lambda: [tiny + tiny for _ in range(100)]),
-        "matmul": (
-            2 * out.size * _WIDTH,
-            lambda: matmul.linear(table[:rows], table[:_WIDTH], table[0], True, 0.5, 0, out),
-        ),
         "gather": (4 * len(indices) * _WIDTH, lambda: products.spmm(*matrix, table, out)),
         "copy": (half[0].nbytes, lambda: half[0].copy_(half[1])),
         "fresh": (half[0].nbytes, lambda: half[0].clone()),
     }
-    if not matmul.suits(rows, _WIDTH, _WIDTH):
-        del jobs["matmul"]
+    if matmul.suits(rows, _WIDTH, _WIDTH):
+        layer = table[:rows], table[:_WIDTH], table[0], True, activation.dropout_mask(0.5, 0), out
+        jobs["matmul"] = 2 * out.size * _WIDTH, lambda: matmul.linear(*layer)
     found = _rates(jobs | _products(cpu, rows, _WIDTH), cpu)
     library = {name: found.pop(name) for name in precisions_on(cpu)}
     return HostRates(library=library, **{"matmul": library["fp32"]} | found)
@@ -111,7 +110,7 @@ def _measure_device(device: torch.device) -> DeviceRates:
     return DeviceRates({name: found.pop(name) for name in precisions_on(device)}, **found)
 
 
-def _cached(kind: type, identity: object, measure: Callable[[], object], again: bool) -> object:
+def _cached(kind: type[_Rates], identity: object, measure: Callable[[], _Rates], again: bool) -> _Rates:
     key = xxhash.xxh3_64_hexdigest(repr((_REVISION, torch.__version__, identity)).encode())
     path = cache_folder() / "calibration" / f"{key}.json"
     if not again:
@@ -126,7 +125,6 @@ def _cached(kind: type, identity: object, measure: Callable[[], object], again: 
 
 def host_rates(*, again: bool = False) -> HostRates:
     rates = _cached(HostRates, (cpu_name(), torch.get_num_threads()), _measure_host, again)
-    assert isinstance(rates, HostRates)
     release_idle()
     return rates
 
@@ -134,6 +132,5 @@ def host_rates(*, again: bool = False) -> HostRates:
 def device_rates(device: torch.device, *, again: bool = False) -> DeviceRates:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else (device.type, cpu_name())
     rates = _cached(DeviceRates, name, lambda: _measure_device(device), again)
-    assert isinstance(rates, DeviceRates)
     release_all(device)
     return rates

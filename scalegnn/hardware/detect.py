@@ -7,12 +7,11 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from scalegnn.errors import StorageError
-from scalegnn.files import cache_folder, spill_folder
+from scalegnn.files import JsonObject, cache_folder, spill_folder
 from scalegnn.hardware.limits import allowed_cores
 from scalegnn.hardware.memory import available_bytes, total_bytes
 from scalegnn.hardware.precision import precisions_on
@@ -45,7 +44,7 @@ def free_disk() -> tuple[Path, int]:
     return folder, shutil.disk_usage(folder).free
 
 
-def _gpus() -> list[dict[str, Any]]:
+def _gpus() -> list[JsonObject]:
     if not torch.cuda.is_available():
         size = torch.mps.is_available() and torch.mps.recommended_max_memory()
         return [{"device": "mps", "name": "Apple GPU", "memory_bytes": size, "precisions": ["fp32"]}] if size else []
@@ -61,7 +60,7 @@ def _gpus() -> list[dict[str, Any]]:
     ]
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine() -> JsonObject:
     folder, free = free_disk()
     return {
         "cpu": cpu_name(),

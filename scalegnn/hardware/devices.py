@@ -4,7 +4,6 @@ import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,23 +17,19 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 
 def choose_device(asked: str, model: nn.Module | None = None, local_rank: int = 0) -> torch.device:
     """By default the device that the model is on, if that is no CPU; else the fastest kind here."""
-    held: Any = (
-        next((p.device for p in model.parameters() if p.device.type != "cpu"), None) if model is not None else None
-    )
     if asked == "auto":
-        held = "cuda" if held and held.type == "cuda" and local_rank else held  # model.cuda() means cuda:0 on all
-        asked = str(held or ("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"))
+        devices = () if model is None else (parameter.device for parameter in model.parameters())
+        if held := next((device for device in devices if device.type != "cpu"), None):
+            asked = "cuda" if held.type == "cuda" and local_rank else str(held)  # model.cuda() means cuda:0 on all
+        else:
+            asked = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     device = torch.device(asked)
     if device.type == "mps" and not torch.mps.is_available():
         raise OptionError("This torch finds no MPS device. Use device='cpu'.")
     if device.type != "cuda":
         return torch.device("cpu") if device.type == "cpu" else torch.device(device.type, 0)
     if not torch.cuda.is_available():
-        why = (
-            "is a CPU build"
-            if torch.version.cuda is None
-            else "finds no GPU: check the driver and CUDA_VISIBLE_DEVICES"
-        )
+        why = "finds no GPU: check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "is a CPU build"
         raise OptionError(f"Cannot train on {asked}: torch {torch.__version__} {why}. Use device='cpu'.")
     index, count = device.index, torch.cuda.device_count()
     if index is None:
@@ -56,21 +51,16 @@ def claim_device(device: torch.device, local_rank: int, local_size: int) -> None
         torch.cuda.set_device(device)
 
 
-def used_device_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
-    return torch.mps.current_allocated_memory() if device.type == "mps" else 0
-
-
 def free_device_bytes(device: torch.device, budget: int | None = None) -> int:
     """What this process could still allocate there, counting what torch holds idle."""
-    used = used_device_bytes(device)
     if device.type == "cuda":
+        used = torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
+    elif device.type == "mps":
+        used = torch.mps.current_allocated_memory()
+        free = min(available_bytes(), torch.mps.recommended_max_memory() - used)
     else:
-        free = available_bytes()
-        if device.type == "mps":
-            free = min(free, torch.mps.recommended_max_memory() - used)
+        used, free = 0, available_bytes()
     return max(0, free if budget is None else min(free, budget - used))
 
 

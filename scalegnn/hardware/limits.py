@@ -17,8 +17,8 @@ def _groups(controller: str) -> Iterator[Path]:
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                root, own = _CGROUP / controller if controllers else _CGROUP, Path(path.lstrip("/"))
-                yield from (root / part for part in (own, *own.parents))
+                root, group = _CGROUP / controller if controllers else _CGROUP, Path(path.lstrip("/"))
+                yield from (root / part for part in (group, *group.parents))
 
 
 def _words(folder: Path, *names: str) -> list[str]:

@@ -1,6 +1,5 @@
 """Where the graph, the features and inference's activations lie while a device computes."""
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
@@ -13,7 +12,7 @@ from scalegnn.graph.hot import hottest
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.devices import free_device_bytes
 from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource
-from scalegnn.hardware.link import Link, Mark
+from scalegnn.hardware.link import Link
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
 
@@ -30,6 +29,7 @@ class Placement:
 
     name = "host"
     device = torch.device("cpu")
+    link = Link(device)  # on the host, it has nothing to wait for
     cached_rows = 0
 
     def __init__(self, topology: Topology) -> None:
@@ -57,18 +57,6 @@ class Placement:
     def tensor(self, array: np.ndarray) -> Tensor:
         """A copy where the model is."""
         return torch.tensor(array)
-
-    def drain(self) -> None:
-        """This and the next three are a `Link`'s."""
-
-    def aside(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def mark(self) -> Mark:
-        return None
-
-    def receive(self, mark: Mark, made: object) -> None:
-        return
 
     def has_room(self, space: Workspace, size: int) -> bool:
         return space.fits(size)
@@ -133,18 +121,6 @@ class DevicePlacement(Placement):
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return self.link.upload(array)
-
-    def drain(self) -> None:
-        self.link.drain()
-
-    def aside(self) -> AbstractContextManager[None]:
-        return self.link.aside()
-
-    def mark(self) -> Mark:
-        return self.link.mark()
-
-    def receive(self, mark: Mark, made: object) -> None:
-        self.link.receive(mark, made)
 
     def free_bytes(self) -> int:
         return free_device_bytes(self.device, self._budget)

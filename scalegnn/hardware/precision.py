@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -42,7 +41,7 @@ class Precision:
     def dtype(self) -> torch.dtype:
         return _HALVES.get(self.name, torch.float32)
 
-    def forward(self) -> AbstractContextManager[Any]:
+    def forward(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, _HALVES[self.name]) if self.name in _HALVES else nullcontext()
 
     @contextmanager

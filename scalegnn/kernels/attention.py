@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from scalegnn.kernels.csr import index_dtype
+from scalegnn.kernels.csr import Csr, index_dtype
 from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import inline, kernel
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.sample import offsets_of
 from scalegnn.kernels.threads import run_parallel
+
+# The terms of a logit: one for each source, one for each target, and one for each entry or none.
+Scores = tuple[np.ndarray, ...]
 
 
 @kernel
@@ -36,17 +39,8 @@ def _logit(
 
 
 @kernel
-def _forward(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    source: np.ndarray,
-    target: np.ndarray,
-    entry: np.ndarray,
-    slope: np.float32,
-    out: np.ndarray,
-) -> None:
+def _forward(start: int, stop: int, matrix: Csr, scores: Scores, slope: np.float32) -> None:
+    (indptr, indices, out), (source, target, entry) = matrix, scores
     for i in range(start, stop):
         largest, total = np.float32(-np.inf), np.float32(0)
         for e in range(indptr[i], indptr[i + 1]):
@@ -60,29 +54,17 @@ def _forward(
             out[e] /= total
 
 
-def softmax(
-    indptr: np.ndarray, indices: np.ndarray, scores: tuple[np.ndarray, ...], slope: float, out: np.ndarray
-) -> None:
-    """Each row's softmax of leaky_relu(source[j] + target[i] + entry[e]); `scores` holds those three."""
-    record("entries", 2, len(out))
-    run_parallel(_forward, len(indptr) - 1, indptr, indices, *scores, np.float32(slope), out, work=8 * len(out))
+def softmax(matrix: Csr, scores: Scores, slope: float) -> None:
+    """Write each row's softmax of leaky_relu(source[j] + target[i] + entry[e]) to the matrix's values."""
+    record("entries", 2, entries := len(matrix[1]))
+    run_parallel(_forward, len(matrix[0]) - 1, matrix, scores, np.float32(slope), work=8 * entries)
 
 
 @kernel
 def _backward(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    source: np.ndarray,
-    target: np.ndarray,
-    entry: np.ndarray,
-    slope: np.float32,
-    alpha: np.ndarray,
-    grad: np.ndarray,
-    grad_target: np.ndarray,
-    grad_entry: np.ndarray,
+    start: int, stop: int, matrix: Csr, scores: Scores, slope: np.float32, grad: np.ndarray, out: Scores
 ) -> None:
+    (indptr, indices, alpha), (source, target, entry), (_, grad_target, grad_entry) = matrix, scores, out
     for i in range(start, stop):
         mean = total = np.float32(0)
         for e in range(indptr[i], indptr[i + 1]):
@@ -100,17 +82,9 @@ def _scatter(indices: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
         out[indices[e]] += values[e]
 
 
-def softmax_backward(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    scores: tuple[np.ndarray, ...],
-    slope: float,
-    alpha: np.ndarray,
-    grad: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The gradients for the source, target and entry scores."""
-    source, target, entry = np.zeros_like(scores[0]), np.empty_like(scores[1]), np.empty_like(alpha)
-    arguments = indptr, indices, *scores, np.float32(slope), alpha, grad, target, entry
-    run_parallel(_backward, len(target), *arguments, work=4 * len(alpha))
-    _scatter(indices, entry, source)
-    return source, target, entry
+def softmax_backward(matrix: Csr, scores: Scores, slope: float, grad: np.ndarray) -> Scores:
+    """The gradients for the scores, given the matrix that `softmax` filled."""
+    source, target, entry = out = np.zeros_like(scores[0]), np.empty_like(scores[1]), np.empty_like(grad)
+    run_parallel(_backward, len(target), matrix, scores, np.float32(slope), grad, out, work=4 * len(grad))
+    _scatter(matrix[1], entry, source)
+    return out

@@ -34,7 +34,7 @@ def _direction(x: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.float32]
     for _ in range(_ROUNDS):
         sums[:], counts[:] = 0, 0
         for row in rows:
-            side = int(_dot(x, row, direction) > offset)
+            side = 1 if _dot(x, row, direction) > offset else 0
             counts[side] += 1
             for c in range(x.shape[1]):
                 sums[side, c] += x[row, c]

@@ -8,6 +8,8 @@ from scalegnn.kernels.sample import offsets_of
 from scalegnn.kernels.threads import run_parallel
 
 NO_VALUES = np.empty(0, np.float32)
+# indptr, indices and values
+Csr = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def index_dtype(limit: int) -> np.dtype:
@@ -88,7 +90,8 @@ def _keep_known(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, nam
             indices[count] = name = names[indices[e]]
             if len(values):
                 values[count] = values[e]
-            count += name >= 0
+            if name >= 0:
+                count += 1
         first, indptr[i + 1] = indptr[i + 1], count
 
 
@@ -102,17 +105,9 @@ def keep_known(
 
 @kernel
 def _append(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    scale: np.ndarray,
-    last_indices: np.ndarray,
-    last_values: np.ndarray,
-    out_indices: np.ndarray,
-    out_values: np.ndarray,
+    start: int, stop: int, matrix: Csr, scale: np.ndarray, last: tuple[np.ndarray, np.ndarray], out: Csr
 ) -> None:
+    (indptr, indices, values), (last_indices, last_values), (_, out_indices, out_values) = matrix, last, out
     for i in range(start, stop):
         for e in range(indptr[i], indptr[i + 1]):
             out_indices[e + i] = indices[e]
@@ -129,28 +124,18 @@ def append_to_rows(
     scale: np.ndarray,
     last_indices: np.ndarray,
     last_values: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> Csr:
     """Multiply each row by its `scale`, then add one entry to its end."""
-    rows = len(indptr) - 1
-    out_indices = np.empty(len(indices) + rows, indices.dtype)
-    out_values = np.empty(len(out_indices), np.float32)
+    rows, entries = len(scale), len(indices) + len(scale)
+    out = indptr + np.arange(rows + 1), np.empty(entries, indices.dtype), np.empty(entries, np.float32)
     last = last_indices.astype(indices.dtype), last_values.astype(np.float32)
-    arguments = indptr, indices, values, scale.astype(np.float32), *last, out_indices, out_values
-    run_parallel(_append, rows, *arguments, work=len(out_indices))
-    return indptr + np.arange(rows + 1), out_indices, out_values
+    run_parallel(_append, rows, (indptr, indices, values), scale.astype(np.float32), last, out, work=entries)
+    return out
 
 
 @kernel
-def _row_sums(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    skip_diagonal: bool,
-    sums: np.ndarray,
-    diagonal: np.ndarray,
-) -> None:
+def _row_sums(start: int, stop: int, matrix: Csr, skip_diagonal: bool, sums: np.ndarray, diagonal: np.ndarray) -> None:
+    indptr, indices, values = matrix
     for i in range(start, stop):
         total = np.float64(0)
         for e in range(indptr[i], indptr[i + 1]):
@@ -171,7 +156,7 @@ def row_sums(
     """
     rows = len(indptr) - 1
     sums, diagonal = np.empty(rows, np.float32), np.full(rows, fill or 0, np.float32)
-    run_parallel(_row_sums, rows, indptr, indices, values, fill is not None, sums, diagonal, work=len(indices))
+    run_parallel(_row_sums, rows, (indptr, indices, values), fill is not None, sums, diagonal, work=len(indices))
     return sums + diagonal, diagonal
 
 
@@ -179,17 +164,14 @@ def row_sums(
 def _scaled_rows(
     start: int,
     stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
+    matrix: Csr,
     rows: np.ndarray,
     left: np.ndarray,
     right: np.ndarray,
     diagonal: np.ndarray,
-    offsets: np.ndarray,
-    out_indices: np.ndarray,
-    out_values: np.ndarray,
+    out: Csr,
 ) -> None:
+    (indptr, indices, values), (offsets, out_indices, out_values) = matrix, out
     for k in range(start, stop):
         coming = indptr[rows[min(k + 4, stop - 1)]]
         for line in range(3):
@@ -204,18 +186,10 @@ def _scaled_rows(
             out_indices[slot], out_values[slot] = i, diagonal[i]
 
 
-def scaled_rows(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    rows: np.ndarray,
-    left: np.ndarray,
-    right: np.ndarray,
-    diagonal: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def scaled_rows(matrix: Csr, rows: np.ndarray, left: np.ndarray, right: np.ndarray, diagonal: np.ndarray) -> Csr:
     """Those `rows` of diag(left) A diag(right), with `diagonal` in place of its own. The last two may be empty."""
-    offsets = offsets_of(indptr[rows + 1] - indptr[rows] + bool(len(diagonal)))
-    out = np.empty(offsets[-1], indices.dtype), np.empty(offsets[-1], np.float32)
-    arguments = indptr, indices, values, rows, left, right, diagonal, offsets, *out
-    run_parallel(_scaled_rows, len(rows), *arguments, work=4 * offsets[-1])
-    return offsets, *out
+    indptr, indices, _ = matrix
+    offsets = offsets_of(indptr[rows + 1] - indptr[rows] + (1 if len(diagonal) else 0))
+    out = offsets, np.empty(offsets[-1], indices.dtype), np.empty(offsets[-1], np.float32)
+    run_parallel(_scaled_rows, len(rows), matrix, rows, left, right, diagonal, out, work=4 * offsets[-1])
+    return out

@@ -61,8 +61,8 @@ def _split(
             if data[at] == _QUOTE:
                 at += 1
                 while at < size and (data[at] != _QUOTE or data[at + 1] == _QUOTE):
-                    line += data[at] == _LF
-                    text[filled], filled, at = data[at], filled + 1, at + 1 + (data[at] == _QUOTE)
+                    line += 1 if data[at] == _LF else 0
+                    text[filled], filled, at = data[at], filled + 1, at + (2 if data[at] == _QUOTE else 1)
                 if at >= size:
                     return records, began, lines[records], comments, -1
                 at += 1
@@ -94,7 +94,7 @@ def _split(
                 if _ends_line(data[at]) and separator != BLANKS:
                     fields += 1
                     offsets[fields] = filled
-        at += 1 + (data[at] == _CR and at + 1 < size and data[at + 1] == _LF)
+        at += 2 if data[at] == _CR and at + 1 < size and data[at + 1] == _LF else 1
         line += 1
         if filled > start:
             records += 1
@@ -107,9 +107,7 @@ def split_fields(data: bytes, separator: int) -> Fields:
     """Blanks around a field go, and so do comments and rows with no text. `data` is whole lines, under 2 GiB."""
     if data[-1:] not in b"\r\n":
         raise ValueError("The text must end with a line break.")
-    text, (offsets, firsts, lines) = (
-        np.empty(len(data), np.uint8),
-        (np.empty(len(data) + 2, np.int32) for _ in range(3)),
-    )
+    text = np.empty(len(data), np.uint8)
+    offsets, firsts, lines = (np.empty(len(data) + 2, np.int32) for _ in range(3))
     records, *rest = _split(np.frombuffer(data, np.uint8), separator, text, offsets, firsts, lines)
     return Fields(text, offsets[: firsts[records] + 1], firsts[: records + 1], lines[:records], *rest)

@@ -23,9 +23,11 @@ def or_on_device(function: Callable[..., Any]) -> Callable[..., Any]:
     """Given a tensor first, call the function of the same name in `tensor_indices`, which has the same result."""
 
     @wraps(function)
-    def dispatch(first: Array, *arguments: Any, **keywords: Any) -> Any:
-        twin = is_tensor(first) and getattr(import_module("scalegnn.kernels.tensor_indices"), function.__name__)
-        return (twin or function)(first, *arguments, **keywords)
+    def dispatch(first: Array, *arguments: object, **keywords: object) -> object:
+        if not is_tensor(first):
+            return function(first, *arguments, **keywords)
+        twin = getattr(import_module("scalegnn.kernels.tensor_indices"), function.__name__)
+        return twin(first, *arguments, **keywords)
 
     return dispatch
 

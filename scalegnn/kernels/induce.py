@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from scalegnn.kernels.csr import Csr
 from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.ledger import record
@@ -65,11 +66,8 @@ def induce(
     nodes = nodes.astype(np.int64, copy=False)
     groups = np.array([0, len(nodes)]) if groups is None else groups
     firsts, _, room = row_extents(indptr, nodes, -1)
-    counts, numbers, positions = (
-        np.empty(len(nodes), np.int64),
-        np.empty(room[-1], np.int32),
-        np.empty(room[-1], np.int64),
-    )
+    counts = np.empty(len(nodes), np.int64)
+    numbers, positions = np.empty(room[-1], np.int32), np.empty(room[-1], np.int64)
     arguments = indices, nodes, groups, firsts, room, counts, numbers, positions
     record("scanned", 4, len(numbers))  # a lookup for each
     run_parallel(_induce, len(groups) - 1, *arguments, work=4 * len(numbers))
@@ -80,15 +78,8 @@ def induce(
 
 
 @kernel
-def _count(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    nodes: np.ndarray,
-    inside: np.ndarray,
-    counts: np.ndarray,
-) -> None:
+def _count(start: int, stop: int, matrix: Csr, nodes: np.ndarray, inside: np.ndarray) -> None:
+    indptr, indices, counts = matrix
     for i in range(start, stop):
         for e in range(indptr[nodes[i]], indptr[nodes[i] + 1]):
             counts[e] += inside[indices[e]]
@@ -98,7 +89,7 @@ def count_induced(indptr: np.ndarray, indices: np.ndarray, nodes: np.ndarray, co
     """Add 1 to the count of each entry that lies among the distinct `nodes`."""
     inside = np.zeros(len(indptr) - 1, np.uint8)
     inside[nodes] = 1
-    run_parallel(_count, len(nodes), indptr, indices, nodes, inside, counts, work=64 * len(nodes))
+    run_parallel(_count, len(nodes), (indptr, indices, counts), nodes, inside, work=64 * len(nodes))
 
 
 @kernel

@@ -6,10 +6,14 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 # Sums may be reordered and fused so that they vectorise; NaN and infinity keep their meaning.
 _SETTINGS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+# An intrinsic returns its signature, and the function that emits its instructions.
+Intrinsic = tuple[Signature, Callable[..., ir.Value]]
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,16 +30,16 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @intrinsic
-def element_bytes(typing_context: Any, array: Any) -> Any:
+def element_bytes(typing: Context, array: Any) -> Intrinsic:
     """`array.itemsize`, as a constant that loops can be unrolled by."""
     return types.int64(array), lambda context, *_: context.get_constant(types.int64, array.dtype.bitwidth // 8)
 
 
 @intrinsic
-def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
+def prefetch(typing: Context, array: types.Array, offset: types.Integer) -> Intrinsic:
     """Start loading the cache line `offset` bytes into `array`. Never faults, whatever the offset."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [arguments[1]])
         word = ir.IntType(32)

@@ -28,7 +28,7 @@ def _vote(
         for k in range(count):
             same = 0
             for other in range(_VOTERS):
-                same += votes[other] == votes[k]
+                same += 1 if votes[other] == votes[k] else 0
             if same > most or (same == most and votes[k] < winner):
                 winner, most = votes[k], same
         out[i - first] = winner

@@ -8,7 +8,7 @@ the kernels' own threads, which torch's idle OpenMP threads would otherwise spin
 import numpy as np
 
 from scalegnn.kernels import buffers
-from scalegnn.kernels.activation import activate_row, dropout_constants
+from scalegnn.kernels.activation import Mask, activate_row
 from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.ledger import counting, record
 from scalegnn.kernels.simd import REGISTER_FLOATS, add_scaled, load, lowest_bit, store, zeros
@@ -20,6 +20,7 @@ _FORWARD_ROWS = 48
 # Backward: a uint64 marks the live ones among 64 rows, and 64 rows of this many columns stay in L1.
 _SPAN = 64
 _EXTRA = 16  # more in each span, where that saves a pass: 200 columns take three, and not four
+_WIDE_SPAN = _SPAN + _EXTRA
 _BITS = 64
 
 
@@ -71,16 +72,7 @@ def _six_rows(
 
 @kernel
 def _forward(
-    start: int,
-    stop: int,
-    x: np.ndarray,
-    panels: np.ndarray,
-    bias: np.ndarray,
-    relu: bool,
-    least: np.uint32,
-    gain: np.float32,
-    key: int,
-    out: np.ndarray,
+    start: int, stop: int, x: np.ndarray, panels: np.ndarray, bias: np.ndarray, relu: bool, mask: Mask, out: np.ndarray
 ) -> None:
     inputs, outputs = x.shape[1], out.shape[1]
     stride = len(panels) // inputs
@@ -93,25 +85,22 @@ def _forward(
                 _six_rows(x, first + r, panels, column * inputs, flat, r * stride + column, stride)
         for r in range(count):
             if relu:
-                activate_row(tile, r, bias, least, gain, key, out, first + r)
+                activate_row(tile, r, bias, mask, out, first + r)
             else:
                 for c in range(outputs):
                     out[first + r, c] = tile[r, c] + bias[c]
 
 
-def linear(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool, dropout: float, key: int, out: np.ndarray
-) -> None:
+def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool, mask: Mask, out: np.ndarray) -> None:
     """out = x @ weight.T + bias, followed with `relu` by ReLU and dropout."""
     record("dense", *out.shape, x.shape[1])
     panels = _panels(np.ascontiguousarray(weight.T), _PANEL)
-    arguments = x, panels, bias, relu, *dropout_constants(dropout), key, out
-    run_parallel(_forward, len(x), *arguments, work=out.size * x.shape[1] // 32)
+    run_parallel(_forward, len(x), x, panels, bias, relu, mask, out, work=out.size * x.shape[1] // 32)
 
 
 @inline
 def _add_live(
-    extra: bool,
+    span: int,
     sums: np.ndarray,
     place: int,
     live: np.uint64,
@@ -123,16 +112,17 @@ def _add_live(
 ) -> None:
     """To a span of `sums`, add span b of `rows` times scales[at + b * step], for each bit b of `live`.
 
-    `extra` is a constant. Those columns have their own vector: LLVM spills one whose width is no power of two.
+    `span` is a constant. Extra columns have their own vector: LLVM spills one whose width is no power of two.
     """
-    total, rest = load(zeros(_SPAN), sums, place), load(zeros(_EXTRA), sums, place + extra * _SPAN)
+    extra = _SPAN if span > _SPAN else 0  # where those start
+    total, rest = load(zeros(_SPAN), sums, place), load(zeros(_EXTRA), sums, place + extra)
     while live:
         b = lowest_bit(live)
         live &= live - np.uint64(1)
-        row = first + b * (_SPAN + extra * _EXTRA)
+        row = first + b * span
         total = add_scaled(total, load(total, rows, row), scales, at + b * step)
-        rest = add_scaled(rest, load(rest, rows, row + extra * _SPAN), scales, at + b * step)
-    store(sums, place + extra * _SPAN, rest)  # without extra columns this is overwritten, and so never computed
+        rest = add_scaled(rest, load(rest, rows, row + extra), scales, at + b * step)
+    store(sums, place + extra, rest)  # without extra columns this is overwritten, and so never computed
     store(sums, place, total)
 
 
@@ -192,9 +182,9 @@ def _backward(
                         ahead += 64
                     live = np.uint64(live_rows[0, j]) | np.uint64(live_rows[1, j]) << np.uint64(32)
                     if span == _SPAN:
-                        _add_live(False, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
+                        _add_live(_SPAN, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
                     else:
-                        _add_live(True, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
+                        _add_live(_WIDE_SPAN, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
                 if len(grad_x):
                     spans[:] = 0
                     for word in range(live_outputs.shape[1]):
@@ -202,9 +192,9 @@ def _backward(
                         for r in range(count):
                             live, at = live_outputs[r, word], r * stride + j
                             if span == _SPAN:
-                                _add_live(False, spans, r * span, live, panels, panel, masked, at, 1)
+                                _add_live(_SPAN, spans, r * span, live, panels, panel, masked, at, 1)
                             else:
-                                _add_live(True, spans, r * span, live, panels, panel, masked, at, 1)
+                                _add_live(_WIDE_SPAN, spans, r * span, live, panels, panel, masked, at, 1)
                     for r in range(count):
                         part = grad_x[first + r, column : column + width]
                         for c in range(width):
@@ -212,11 +202,11 @@ def _backward(
 
 
 def relu_linear_backward(
-    grad: np.ndarray, y: np.ndarray, dropout: float, x: np.ndarray, weight: np.ndarray, grad_x: np.ndarray | None
+    grad: np.ndarray, y: np.ndarray, mask: Mask, x: np.ndarray, weight: np.ndarray, grad_x: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """For y = `linear(x, ...)` with ReLU: fill `grad_x`, and return the gradients of weight and bias."""
     (outputs, inputs), none = weight.shape, np.empty((0, 0), np.float32)
-    span = min(_SPAN, _SPAN + _EXTRA, key=lambda width: -(-inputs // width) * (width + _SPAN // 2))
+    span = min(_SPAN, _WIDE_SPAN, key=lambda width: -(-inputs // width) * (width + _SPAN // 2))
     spans = -(-inputs // span)
     record("dense", *y.shape, inputs, 1 if grad_x is None else 2)
     # Each group of rows sums by itself, so that the result does not depend on which thread ran it.
@@ -225,7 +215,7 @@ def relu_linear_backward(
         weight_sums = buffers.empty(groups, spans * outputs * span)
     bias_sums = np.zeros((groups, outputs), np.float32)
     panels = _panels(none if grad_x is None else weight, span)
-    arguments = span, grad, y, dropout_constants(dropout)[1], x, panels, none if grad_x is None else grad_x
+    arguments = span, grad, y, mask.gain, x, panels, none if grad_x is None else grad_x
     run_parallel(_backward, groups, *arguments, weight_sums, bias_sums, work=y.size * inputs // 32)
     grad_weight = weight_sums.sum(0).reshape(spans, outputs, span).transpose(1, 0, 2).reshape(outputs, -1)
     return np.ascontiguousarray(grad_weight[:, :inputs]), bias_sums.sum(0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from scalegnn.kernels.csr import NO_VALUES
+from scalegnn.kernels.csr import NO_VALUES, Csr
 from scalegnn.kernels.jit import kernel, prefetch
 from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.kernels.threads import run_parallel
@@ -10,20 +10,10 @@ from scalegnn.kernels.threads import run_parallel
 
 @kernel
 def _contract(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    mapping: np.ndarray,
-    limit: int,
-    starts: np.ndarray,
-    members: np.ndarray,
-    room: np.ndarray,
-    counts: np.ndarray,
-    out_indices: np.ndarray,
-    out_values: np.ndarray,
+    start: int, stop: int, matrix: Csr, mapping: np.ndarray, limit: int, groups: tuple[np.ndarray, ...], out: Csr
 ) -> None:
+    indptr, indices, values = matrix
+    (starts, members, counts), (room, out_indices, out_values) = groups, out
     slot = np.full(limit, -1, np.int32)
     sums = np.empty(min(limit, room[stop] - room[start]), np.float64)
     for group in range(start, stop):
@@ -59,29 +49,22 @@ def contract(
     Those are below `limit`, or -1 to drop an entry. Returns each group's length, and the ids and values of all.
     """
     room = offsets_of(indptr[members + 1] - indptr[members])[starts]
-    counts, out = (
-        np.empty(len(starts) - 1, np.int64),
-        (np.empty(room[-1], mapping.dtype), np.empty(room[-1], np.float32)),
-    )
+    counts = np.empty(len(starts) - 1, np.int64)
+    out = room, np.empty(room[-1], mapping.dtype), np.empty(room[-1], np.float32)
     matrix = indptr, indices, NO_VALUES if values is None else values
-    run_parallel(
-        _contract, len(counts), *matrix, mapping, limit, starts, members, room, counts, *out, work=room[-1] // 8
-    )
+    run_parallel(_contract, len(counts), matrix, mapping, limit, (starts, members, counts), out, work=room[-1] // 8)
     filled = np.arange(counts.sum()) + np.repeat(room[:-1] - offsets_of(counts)[:-1], counts)
-    return counts, take(out[0], filled), take(out[1], filled)
+    return counts, take(out[1], filled), take(out[2], filled)
 
 
 @kernel
-def _pair(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    gains: np.ndarray,
-    order: np.ndarray,
-    most: int,
-    partner: np.ndarray,
-    favourite: np.ndarray,
-) -> int:
+def pair_up(matrix: Csr, gains: np.ndarray, order: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """In `order`, pair each row i with the free row j of the largest value * (gains[i] + gains[j]), `most` times.
+
+    Returns each row's partner, or itself; the id of its heaviest entry if it looked for one, or -1; and the pairs.
+    """
+    indptr, indices, values = matrix
+    partner, favourite = np.arange(len(gains)), np.full(len(gains), -1)
     pairs, free = 0, gains.copy()  # 0 once a row has a partner
     for place in range(len(order)):
         i, coming = order[place], indptr[order[min(place + 4, len(order) - 1)]]
@@ -98,25 +81,17 @@ def _pair(
                 best, score = j, value * (free[i] + free[j])
         if best >= 0:
             partner[i], partner[best], free[i], free[best], pairs = best, i, 0, 0, pairs + 1
-    return pairs
-
-
-def pair_up(
-    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray | None, gains: np.ndarray, order: np.ndarray, most: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """In `order`, pair each row i with the free row j of the largest value * (gains[i] + gains[j]), `most` times.
-
-    Returns each row's partner, or itself; the id of its heaviest entry if it looked for one, or -1; and the pairs.
-    """
-    partner, favourite = np.arange(len(gains)), np.full(len(gains), -1)
-    pairs = _pair(indptr, indices, NO_VALUES if values is None else values, gains, order, most, partner, favourite)
     return partner, favourite, pairs
 
 
 @kernel
-def _keep_heaviest(
+def keep_heaviest(
     counts: np.ndarray, indices: np.ndarray, values: np.ndarray, first: int, share: float, most: int
-) -> int:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """In place, keep each row's diagonal, and its `most` heaviest other entries or as many as make up `share` of it.
+
+    The rows have the lengths `counts`, and are numbered from `first`.
+    """
     read = filled = 0
     for row in range(len(counts)):
         ids, weights = indices[read : read + counts[row]].copy(), values[read : read + counts[row]].copy()
@@ -133,15 +108,4 @@ def _keep_heaviest(
             indices[filled], values[filled], wanted, sizes[k] = ids[k], weights[k], wanted - sizes[k], -1
             filled += 1
         counts[row] = filled - start
-    return filled
-
-
-def keep_heaviest(
-    counts: np.ndarray, indices: np.ndarray, values: np.ndarray, first: int, share: float, most: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """In place, keep each row's diagonal, and its `most` heaviest other entries or as many as make up `share` of it.
-
-    The rows have the lengths `counts`, and are numbered from `first`.
-    """
-    filled = _keep_heaviest(counts, indices, values, first, share, most)
     return counts, indices[:filled], values[:filled]

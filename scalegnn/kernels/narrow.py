@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from scalegnn.kernels.csr import Csr
 from scalegnn.kernels.jit import inline, kernel
 from scalegnn.kernels.simd import add_scaled, load, store, zeros
 from scalegnn.kernels.threads import run_parallel
@@ -42,28 +43,21 @@ def add_row(x: np.ndarray, row: int, values: np.ndarray, e: int, out: np.ndarray
 
 
 @inline
-def decode_row(affine: np.ndarray, mass: np.float32, out: np.ndarray, i: int) -> None:
-    """Row i is a weighted sum of codes, with weights that add up to `mass`. Make it that of their values."""
+def decode_row(affine: np.ndarray, total_weight: np.float32, out: np.ndarray, i: int) -> None:
+    """Row i is a weighted sum of codes, with weights that add up to `total_weight`. Make it that of their values."""
     for c in range(affine.shape[1]):
-        out[i, c] = out[i, c] * affine[0, c] + mass * affine[1, c]
+        out[i, c] = out[i, c] * affine[0, c] + total_weight * affine[1, c]
 
 
 @kernel
-def _expand(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    rows: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def _expand(start: int, stop: int, matrix: Csr, rows: np.ndarray, out: np.ndarray) -> None:
+    indptr, indices, values = matrix
     for i in range(start, stop):
         out[i] = 0
         for e in range(indptr[rows[i]], indptr[rows[i] + 1]):
             out[i, indices[e]] += values[e]
 
 
-def expand(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+def expand(matrix: Csr, rows: np.ndarray, out: np.ndarray) -> None:
     """out = those rows of a CSR matrix, dense."""
-    run_parallel(_expand, len(out), indptr, indices, values, rows.astype(np.int64, copy=False), out, work=out.size)
+    run_parallel(_expand, len(out), matrix, rows.astype(np.int64, copy=False), out, work=out.size)

@@ -5,6 +5,7 @@ The matrix is that of `attention.repeat_for_heads`: row i belongs to head i % he
 
 import numpy as np
 
+from scalegnn.kernels.csr import Csr
 from scalegnn.kernels.jit import kernel
 from scalegnn.kernels.ledger import record_reads
 from scalegnn.kernels.products import lookahead, request_row
@@ -16,16 +17,9 @@ _GROUP_ROWS = 1024
 
 @kernel
 def _scores(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    left: np.ndarray,
-    right: np.ndarray,
-    att: np.ndarray,
-    slope: np.float32,
-    out: np.ndarray,
+    start: int, stop: int, matrix: Csr, left: np.ndarray, right: np.ndarray, att: np.ndarray, slope: np.float32
 ) -> None:
+    indptr, indices, out = matrix
     ahead, last = lookahead(left), indptr[stop] - 1
     for i in range(start, stop):
         head = i % len(att)
@@ -38,65 +32,50 @@ def _scores(
             out[e] = total
 
 
-def scores(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    left: np.ndarray,
-    right: np.ndarray,
-    att: np.ndarray,
-    slope: float,
-    out: np.ndarray,
-) -> None:
-    arguments = indptr, indices, left, right, att, np.float32(slope), out
-    record_reads("sparse", len(indices), left.shape)
-    run_parallel(_scores, len(right), *arguments, work=len(indices) * left.shape[1])
+def scores(matrix: Csr, left: np.ndarray, right: np.ndarray, att: np.ndarray, slope: float) -> None:
+    """Write each entry's score to the matrix's values."""
+    entries = len(matrix[1])
+    record_reads("sparse", entries, left.shape)
+    run_parallel(_scores, len(right), matrix, left, right, att, np.float32(slope), work=entries * left.shape[1])
 
 
 @kernel
 def _slopes(
     start: int,
     stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    grad: np.ndarray,
-    others: np.ndarray,
-    own: np.ndarray,
+    matrix: Csr,
+    columns: np.ndarray,
+    rows: np.ndarray,
     att: np.ndarray,
     slope: np.float32,
     out: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    ahead, last = lookahead(others), len(indices) - 1
+    indptr, indices, grad = matrix
+    ahead, last = lookahead(columns), len(indices) - 1
     for group in range(start, stop):
-        for i in range(group * _GROUP_ROWS, min((group + 1) * _GROUP_ROWS, len(own))):
+        for i in range(group * _GROUP_ROWS, min((group + 1) * _GROUP_ROWS, len(rows))):
             head, row = i % len(att), out[i]
             row[:] = 0
             for e in range(indptr[i], indptr[i + 1]):
-                request_row(others, indices[min(e + ahead, last)])
+                request_row(columns, indices[min(e + ahead, last)])
                 j, high, low = indices[e], grad[e], grad[e] * slope
                 for c in range(len(row)):
-                    row[c] += high if others[j, c] + own[i, c] > 0 else low
+                    row[c] += high if columns[j, c] + rows[i, c] > 0 else low
             for c in range(len(row)):
-                sums[group, head, c] += row[c] * own[i, c]
+                sums[group, head, c] += row[c] * rows[i, c]
                 row[c] *= att[head, c]
 
 
 def scores_backward(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    grad: np.ndarray,
-    others: np.ndarray,
-    own: np.ndarray,
-    att: np.ndarray,
-    slope: float,
-    out: np.ndarray,
+    matrix: Csr, columns: np.ndarray, rows: np.ndarray, att: np.ndarray, slope: float, out: np.ndarray
 ) -> np.ndarray:
-    """Write the gradient for the rows' side, `own`, and return that side's share of the gradient for `att`.
+    """Write the gradient for `rows`, and return that side's share of the gradient for `att`.
 
-    The two sides are alike, so the other is the same call on the transpose.
+    The matrix's values are the scores' gradients. The two sides are alike, so the other is this call on the transpose.
     """
-    sums = np.zeros((-(-len(own) // _GROUP_ROWS), *att.shape), np.float32)
-    arguments = indptr, indices, grad, others, own, att, np.float32(slope), out, sums
-    record_reads("sparse", len(indices), others.shape)
-    run_parallel(_slopes, len(sums), *arguments, work=len(indices) * own.shape[1])
+    sums = np.zeros((-(-len(rows) // _GROUP_ROWS), *att.shape), np.float32)
+    work = len(matrix[1]) * rows.shape[1]
+    record_reads("sparse", len(matrix[1]), columns.shape)
+    run_parallel(_slopes, len(sums), matrix, columns, rows, att, np.float32(slope), out, sums, work=work)
     return sums.sum(0)

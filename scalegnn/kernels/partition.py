@@ -37,7 +37,8 @@ def _tally(level: _Level, i: int, labels: np.ndarray, ties: np.ndarray, met: np.
         label = labels[indices[e]]
         if label >= 0 and indices[e] != i:
             met[count] = label
-            count += ties[label] == 0
+            if ties[label] == 0:
+                count += 1
             ties[label] += values[e] if len(values) else np.float32(1)
     return count
 
@@ -53,27 +54,29 @@ def _move(
     ties, met = np.zeros(len(loads), np.float32), np.empty(len(loads) + 1, labels.dtype)
     moved = cursor = 0
     for i in order:
-        own, size = labels[i], level.sizes[i]
-        if own >= 0 and loads[own] - size < least and (loads[own] <= limit or loads[own] == size):
+        current, size = labels[i], level.sizes[i]
+        if current >= 0 and loads[current] - size < least and (loads[current] <= limit or loads[current] == size):
             continue
         count = _tally(level, i, labels, ties, met, 0)
-        stays = own >= 0 and loads[own] <= limit
-        best, most, luck = (own, ties[own], draw(key + i, own)) if stays else (-1, np.float32(0), np.uint64(0))
+        stays = current >= 0 and loads[current] <= limit
+        best, most, highest = -1, np.float32(0), np.uint64(0)
+        if stays:
+            best, most, highest = current, ties[current], draw(key + i, current)
         for label in met[:count]:
             tie, ties[label] = ties[label], 0
-            if tie >= most and label != own and loads[label] + size <= limit:
-                chance = draw(key + i, label)
-                if tie > most or chance > luck:
-                    best, most, luck = label, tie, chance
+            if tie >= most and label != current and loads[label] + size <= limit:
+                priority = draw(key + i, label)
+                if tie > most or priority > highest:
+                    best, most, highest = label, tie, priority
         probes = 0
         while most == 0 and not stays and probes < len(loads):
             cursor, probes = (cursor + 1) % len(loads), probes + 1
             best = cursor if best < 0 or loads[cursor] < loads[best] else best
             if probes >= _PROBES and (size > 1 or loads[best] < limit):
                 break
-        if best != own and (own < 0 or loads[best] + size <= limit):
-            if own >= 0:
-                loads[own] -= size
+        if best != current and (current < 0 or loads[best] + size <= limit):
+            if current >= 0:
+                loads[current] -= size
             labels[i], loads[best], moved = best, loads[best] + size, moved + 1
     return moved
 
@@ -167,5 +170,5 @@ def count_inside(indptr: np.ndarray, indices: np.ndarray, labels: np.ndarray) ->
     for i in range(len(indptr) - 1):
         if labels[i] >= 0:
             for j in indices[indptr[i] : indptr[i + 1]]:
-                count += labels[j] == labels[i]
+                count += 1 if labels[j] == labels[i] else 0
     return count

@@ -6,7 +6,7 @@ from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, draw32, uniform
-from scalegnn.kernels.sample import row_extents
+from scalegnn.kernels.sample import Extents, row_extents
 from scalegnn.kernels.threads import run_parallel
 
 # Ranking by counting is quadratic.
@@ -55,13 +55,14 @@ def _rank_lowest(priorities: np.ndarray, degree: int, few: np.ndarray, first: in
     threshold = np.uint32(min(1.0, (1.5 * wanted + 6) / degree) * (2**32 - 1))
     for place in range(degree):
         few[count] = np.int64(priorities[place]) << 31 | place
-        count += priorities[place] <= threshold
+        if priorities[place] <= threshold:
+            count += 1
     if not wanted <= count <= _MOST_RANKED or degree >> 31:
         return False
     for one in range(count):
         rank = 0
         for other in range(count):
-            rank += few[other] < few[one]
+            rank += 1 if few[other] < few[one] else 0
         few[count + min(rank, wanted)] = few[one]
     for k in range(wanted):
         out[k] = first + (few[count + k] & (2**31 - 1))
@@ -70,16 +71,9 @@ def _rank_lowest(priorities: np.ndarray, degree: int, few: np.ndarray, first: in
 
 @kernel
 def _by_id(
-    start: int,
-    stop: int,
-    firsts: np.ndarray,
-    degrees: np.ndarray,
-    indices: np.ndarray,
-    repeats: np.ndarray,
-    key: int,
-    offsets: np.ndarray,
-    positions: np.ndarray,
+    start: int, stop: int, extents: Extents, indices: np.ndarray, repeats: np.ndarray, key: int, positions: np.ndarray
 ) -> None:
+    firsts, degrees, offsets = extents
     longest = degrees[start:stop].max() if stop > start else 0
     priorities, kept, stream = np.empty(longest, np.uint32), np.empty(longest, np.uint32), np.uint32(draw(key, 0))
     few = np.empty(2 * longest + 1, np.int64)
@@ -111,12 +105,11 @@ def sample_by_id(
     indptr: np.ndarray, indices: np.ndarray, repeats: np.ndarray, rows: np.ndarray, fanout: int, key: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Like `sample_rows`, and as uniform in each row. But all rows give an id the same priority, so they agree."""
-    firsts, degrees, offsets = row_extents(indptr, rows, fanout)
+    _, degrees, offsets = extents = row_extents(indptr, rows, fanout)
     positions = np.empty(offsets[-1], np.int64)
-    arguments = firsts, degrees, indices, repeats, key, offsets, positions
     record("sampled", len(positions) + len(rows))
     record("scanned", int(degrees.sum()))
-    run_parallel(_by_id, len(rows), *arguments, work=int(degrees.sum()))
+    run_parallel(_by_id, len(rows), extents, indices, repeats, key, positions, work=int(degrees.sum()))
     return offsets, positions, degrees
 
 
@@ -124,26 +117,25 @@ def sample_by_id(
 def _by_weight(
     start: int,
     stop: int,
-    firsts: np.ndarray,
-    degrees: np.ndarray,
+    extents: Extents,
     weights: np.ndarray,
     key: int,
     independent: bool,
-    offsets: np.ndarray,
-    positions: np.ndarray,
-    probabilities: np.ndarray,
+    out: tuple[np.ndarray, ...],
 ) -> None:
+    (firsts, degrees, offsets), (positions, probabilities) = extents, out
     longest = degrees[start:stop].max() if stop > start else 0
-    priorities, kept, out = np.empty(longest), np.empty(longest), np.empty(longest, np.int64)
+    priorities, kept, chosen = np.empty(longest), np.empty(longest), np.empty(longest, np.int64)
     for i in range(start, stop):
         first, degree, wanted = firsts[i], degrees[i], offsets[i + 1] - offsets[i]
         if wanted < degree:
+            row_key = key + i if independent else key
             for k in range(degree):
                 weight = weights[first + k]
-                priorities[k] = -np.log1p(-uniform(key + i * independent, first + k)) / weight if weight > 0 else np.inf
-            _keep_lowest(priorities, degree, kept, first, out[: wanted + 1])
+                priorities[k] = -np.log1p(-uniform(row_key, first + k)) / weight if weight > 0 else np.inf
+            _keep_lowest(priorities, degree, kept, first, chosen[: wanted + 1])
         for k in range(wanted):
-            position = out[k] if wanted < degree else first + k
+            position = chosen[k] if wanted < degree else first + k
             positions[offsets[i] + k] = position
             certain = wanted == degree or kept[wanted] == np.inf
             probabilities[offsets[i] + k] = 1 if certain else -np.expm1(-weights[position] * kept[wanted])
@@ -154,11 +146,10 @@ def sample_by_weight(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Like `sample_rows`, each draw in proportion to weight (Efraimidis and Spirakis 2006); weight 0 comes last.
 
-    Also returns each choice's chance given the other draws. Dividing by it makes a sum unbiased.
+    Also returns each choice's probability given the other draws. Dividing by it makes a sum unbiased.
     """
-    firsts, degrees, offsets = row_extents(indptr, rows, fanout)
-    positions, probabilities = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
-    arguments = firsts, degrees, weights, key, independent, offsets, positions, probabilities
+    _, degrees, offsets = extents = row_extents(indptr, rows, fanout)
+    positions, probabilities = out = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
     record("sampled", int(degrees.sum()))
-    run_parallel(_by_weight, len(rows), *arguments, work=8 * int(degrees.sum()))
+    run_parallel(_by_weight, len(rows), extents, weights, key, independent, out, work=8 * int(degrees.sum()))
     return offsets, positions, degrees, probabilities

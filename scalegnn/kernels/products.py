@@ -3,14 +3,13 @@
 The rows may be narrow codes, which are widened in registers. `affine` is each column's step and origin, for int8.
 """
 
-from typing import Any
-
 import numpy as np
 
+from scalegnn.kernels.csr import Csr
 from scalegnn.kernels.jit import element_bytes, inline, kernel, prefetch
 from scalegnn.kernels.ledger import record_reads
 from scalegnn.kernels.narrow import NO_AFFINE, add_row, as_codes, decode_row, widen_row
-from scalegnn.kernels.simd import REGISTER_FLOATS, add_scaled, load, store, zeros
+from scalegnn.kernels.simd import REGISTER_FLOATS, Vector, add_scaled, load, store, zeros
 from scalegnn.kernels.threads import run_parallel
 
 # Bytes of rows requested ahead of the one being summed.
@@ -31,27 +30,20 @@ def lookahead(x: np.ndarray) -> int:
 
 @inline
 def _sum_in_registers(
-    zero: Any,
-    lanes: int,
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    x: np.ndarray,
-    out: np.ndarray,
+    zero: Vector, floats: int, start: int, stop: int, matrix: Csr, x: np.ndarray, out: np.ndarray
 ) -> None:
-    """Four vectors of `lanes` columns at a time. Those that would pass the row's end overlap the one before."""
+    """Four vectors of `floats` columns at a time. Those that would pass the row's end overlap the one before."""
+    indptr, indices, values = matrix
     width, size, ahead, last = x.shape[1], element_bytes(x), lookahead(x), indptr[stop] - 1
     for i in range(start, stop):
-        for column in range(0, width, 4 * lanes):
-            c0, c1 = min(column, width - lanes), min(column + lanes, width - lanes)
-            c2, c3 = min(column + 2 * lanes, width - lanes), min(column + 3 * lanes, width - lanes)
+        for column in range(0, width, 4 * floats):
+            c0, c1 = min(column, width - floats), min(column + floats, width - floats)
+            c2, c3 = min(column + 2 * floats, width - floats), min(column + 3 * floats, width - floats)
             s0 = s1 = s2 = s3 = zero
             for e in range(indptr[i], indptr[i + 1]):
                 coming, row = size * (indices[min(e + ahead, last)] * width + c0), indices[e] * width
-                for line in range(size * lanes // 16 + 1):
-                    prefetch(x, coming + min(64 * line, size * (c3 + lanes - c0) - 1))
+                for line in range(size * floats // 16 + 1):
+                    prefetch(x, coming + min(64 * line, size * (c3 + floats - c0) - 1))
                 s0 = add_scaled(s0, load(zero, x, row + c0), values, e)
                 s1 = add_scaled(s1, load(zero, x, row + c1), values, e)
                 s2 = add_scaled(s2, load(zero, x, row + c2), values, e)
@@ -63,23 +55,15 @@ def _sum_in_registers(
 
 
 @kernel
-def _spmm(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    x: np.ndarray,
-    affine: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def _spmm(start: int, stop: int, matrix: Csr, x: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
+    indptr, indices, values = matrix
     width = x.shape[1]
     if REGISTER_FLOATS == 16 and width > 128:
-        _sum_in_registers(zeros(64), 64, start, stop, indptr, indices, values, x, out)
+        _sum_in_registers(zeros(64), 64, start, stop, matrix, x, out)
     elif REGISTER_FLOATS == 16 and width > 64:
-        _sum_in_registers(zeros(32), 32, start, stop, indptr, indices, values, x, out)
+        _sum_in_registers(zeros(32), 32, start, stop, matrix, x, out)
     elif width >= 16:
-        _sum_in_registers(zeros(16), 16, start, stop, indptr, indices, values, x, out)
+        _sum_in_registers(zeros(16), 16, start, stop, matrix, x, out)
     else:
         for i in range(start, stop):
             out[i] = 0
@@ -100,19 +84,12 @@ def spmm(
     """out[i] = the sum over row i's entries e of values[e] * x[indices[e]]"""
     work = len(indices) * x.shape[1]
     record_reads("sparse", len(indices), x.shape)
-    run_parallel(_spmm, len(out), indptr, indices, values, as_codes(x), affine, out, work=work + out.size)
+    run_parallel(_spmm, len(out), (indptr, indices, values), as_codes(x), affine, out, work=work + out.size)
 
 
 @kernel
-def _sddmm(
-    start: int,
-    stop: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    a: np.ndarray,
-    x: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def _sddmm(start: int, stop: int, matrix: Csr, a: np.ndarray, x: np.ndarray) -> None:
+    indptr, indices, out = matrix
     ahead, last = lookahead(x), indptr[stop] - 1
     for i in range(start, stop):
         for e in range(indptr[i], indptr[i + 1]):
@@ -126,7 +103,7 @@ def _sddmm(
 def sddmm(indptr: np.ndarray, indices: np.ndarray, a: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
     """out[e] = a[i] . x[indices[e]], for each entry e of row i"""
     record_reads("sparse", len(indices), x.shape)
-    run_parallel(_sddmm, len(a), indptr, indices, a, x, out, work=len(indices) * x.shape[1])
+    run_parallel(_sddmm, len(a), (indptr, indices, out), a, x, work=len(indices) * x.shape[1])
 
 
 @kernel

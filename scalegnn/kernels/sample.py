@@ -9,6 +9,8 @@ from scalegnn.kernels.random import draw, uniform
 from scalegnn.kernels.threads import run_parallel
 
 _LOOKAHEAD = 128
+# Of some rows: where each starts, its length, and the offsets of the room that each has in a result.
+Extents = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @inline
@@ -35,16 +37,8 @@ def _choose(first: int, degree: int, key: int, out: np.ndarray) -> None:
 
 
 @kernel
-def _sample(
-    start: int,
-    stop: int,
-    firsts: np.ndarray,
-    degrees: np.ndarray,
-    rows: np.ndarray,
-    key: int,
-    offsets: np.ndarray,
-    positions: np.ndarray,
-) -> None:
+def _sample(start: int, stop: int, extents: Extents, rows: np.ndarray, key: int, positions: np.ndarray) -> None:
+    firsts, degrees, offsets = extents
     for i in range(start, stop):
         _choose(firsts[i], degrees[i], draw(key, rows[i]), positions[offsets[i] : offsets[i + 1]])
 
@@ -81,8 +75,8 @@ def _extents(
         firsts[i], degrees[i] = indptr[rows[i]], indptr[rows[i] + 1] - indptr[rows[i]]
 
 
-def row_extents(indptr: np.ndarray, rows: np.ndarray, fanout: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where each of `rows` starts, its length, and offsets that give each room for up to `fanout` entries."""
+def row_extents(indptr: np.ndarray, rows: np.ndarray, fanout: int) -> Extents:
+    """Each of `rows` gets room for up to `fanout` entries, or with -1 for all."""
     firsts, degrees = np.empty((2, len(rows)), np.int64)
     run_parallel(_extents, len(rows), indptr, rows.astype(np.int64, copy=False), firsts, degrees, work=8 * len(rows))
     return firsts, degrees, offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
@@ -98,11 +92,11 @@ def sample_rows(
     A row's choice depends only on `key` and the row's number, or what `names` has in its place.
     """
     rows = rows.astype(np.int64, copy=False)
-    firsts, degrees, offsets = row_extents(indptr, rows, fanout)
+    _, degrees, offsets = extents = row_extents(indptr, rows, fanout)
     positions = np.empty(offsets[-1], np.int64)
     record("sampled", len(positions) + len(rows))
     names = rows if names is None else names.astype(np.int64, copy=False)
-    run_parallel(_sample, len(rows), firsts, degrees, names, key, offsets, positions, work=4 * len(positions))
+    run_parallel(_sample, len(rows), extents, names, key, positions, work=4 * len(positions))
     return offsets, positions, degrees
 
 

@@ -19,11 +19,11 @@ def components(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """The lowest row of each row's component, whatever the edges' direction. SciPy's would copy the edges."""
     parent = np.arange(len(indptr) - 1).astype(indices.dtype)
     for i in range(len(parent)):
-        own = _root(parent, i)
+        root = _root(parent, i)
         for e in range(indptr[i], indptr[i + 1]):
             prefetch(parent, indices[min(e + 24, len(indices) - 1)] * parent.itemsize)
             other = _root(parent, indices[e])
-            parent[max(own, other)], own = min(own, other), min(own, other)
+            parent[max(root, other)], root = min(root, other), min(root, other)
     for i in range(len(parent)):
         parent[i] = parent[parent[i]]
     return parent
@@ -35,10 +35,11 @@ def tally(indptr: np.ndarray, indices: np.ndarray, classes: np.ndarray) -> tuple
     loops = known = same = 0
     for i in range(len(indptr) - 1):
         for e in range(indptr[i], indptr[i + 1]):
-            loops += indices[e] == i
+            loops += 1 if indices[e] == i else 0
         for e in range(indptr[i], indptr[i + 1] if len(classes) and classes[i] >= 0 else 0):
             other = classes[indices[e]] if indices[e] != i else -1
-            known, same = known + (other >= 0), same + (other == classes[i])
+            known += 1 if other >= 0 else 0
+            same += 1 if other == classes[i] else 0
     return loops, known, same
 
 

@@ -64,7 +64,8 @@ def _choose(degrees: Tensor, keys: Tensor, fanout: int) -> Tensor:
         degrees, keys, count = degrees[short], keys[short], torch.zeros_like(short)
         for place in range(int(degrees.max())):
             out[short, count] = torch.full_like(short, place)  # it stays only if `count` moves on
-            count += (count < fanout) & (_uniform(keys, place) * (degrees - place) < fanout - count)
+            taken = (count < fanout) & (_uniform(keys, place) * (degrees - place) < fanout - count)
+            count = torch.where(taken, count + 1, count)
     return out[:, :fanout]
 
 
@@ -100,7 +101,7 @@ def sample_by_id(
     repeated = take(repeats, positions >> 3) >> (positions & 7) & 1
     priorities = torch.where(repeated > 0, _draw(key, positions + 1) & _WORD, priorities)
     row = rows_of(everything, len(positions))
-    order = (row << 32 | priorities * take(degrees > fanout, row)).argsort(stable=True)
+    order = (row << 32 | priorities.masked_fill(take(degrees <= fanout, row), 0)).argsort(stable=True)
     offsets = offsets_of(degrees.clamp(max=fanout))
     return offsets, take(positions, take(order, _leading(everything[:-1], offsets, int(offsets[-1])))), degrees
 

@@ -25,7 +25,8 @@ def _send(sources: Tensor, targets: Tensor, values: Tensor, x: Tensor, out: Tens
 
 
 @triton_kernel("scalegnn.kernels.triton_products:spmm", triton_examples.spmm)
-def _spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+def spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """matrix @ x, summed in float32 and returned as `dtype`."""
     out = x.new_zeros((len(indptr) - 1, x.shape[1]), dtype=torch.float32)
     return _send(indices, rows_of(indptr, len(indices)), values, x, out).to(dtype)
 
@@ -37,36 +38,19 @@ def _spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns:
 
 
 @triton_kernel("scalegnn.kernels.triton_products:sddmm", triton_examples.sddmm)
-def _sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
+def sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
+    """a[i] . x[indices[e]], for each entry e of row i"""
     rows, out = rows_of(indptr, len(indices)), x.new_zeros(len(indices), dtype=torch.float32)
     for part in _chunks(len(out), x.shape[1]):
         out[part] = (a.index_select(0, rows[part]).float() * x.index_select(0, indices[part])).sum(1)
     return out
 
 
-def _is_empty(indices: Tensor, x: Tensor) -> bool:
-    return not len(indices) or not x.numel()
-
-
-def spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """matrix @ x, summed in float32 and returned as `dtype`."""
-    if _is_empty(indices, x):
-        return _spmm.twin(indptr, indices, values, x, dtype)
-    return _spmm(indptr, indices, values, x, dtype)
-
-
 def spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns: int) -> Tensor:
     """matrix.T @ x, in float32. Triton sums in any order, and torch can be asked not to."""
-    if _is_empty(indices, x) or torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled():
         return _spread.twin(indptr, indices, values, x, columns)
     return _spread(indptr, indices, values, x, columns)
-
-
-def sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
-    """a[i] . x[indices[e]], for each entry e of row i"""
-    if _is_empty(indices, x):
-        return _sddmm.twin(indptr, indices, a, x)
-    return _sddmm(indptr, indices, a, x)
 
 
 def softmax(rows: Tensor, count: int, logits: Tensor) -> Tensor:

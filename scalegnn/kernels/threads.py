@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
 
 # Waking a thread takes about 50 microseconds, the time of this many memory-bound element operations.
 _LEAST_WORK = 1 << 17
@@ -31,7 +30,7 @@ def thread_count() -> int:
     return torch.get_num_threads() if torch else min(os.cpu_count() or 1, 8)
 
 
-def run_parallel(function: Callable[..., None], count: int, *arguments: Any, work: int) -> None:
+def run_parallel(function: Callable[..., None], count: int, *arguments: object, work: int) -> None:
     """Call `function(start, stop, *arguments)` on ranges that cover `count` items.
 
     `work` is roughly the number of elements touched. No result may depend on where the ranges are cut.

@@ -323,7 +323,7 @@ def _counters(count: int, device: torch.device) -> Tensor:
     return _kept_counters(device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
-def spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+def spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """matrix @ x"""
     width = x.shape[1]
     grid, sizes = _tiling(indptr, indices, width)

@@ -52,7 +52,7 @@ def sample_kernel(
         lucky = _uniform(keys, zero + place) * (degree - place).to(tl.float64) < (fanout - chosen).to(tl.float64)
         hit = (place < scanned) & (chosen < fanout) & lucky
         picks = tl.where(hit[:, None] & (slots == chosen[:, None]), (zero + place)[:, None], picks)
-        chosen += hit.to(tl.int64)
+        chosen = tl.where(hit, chosen + 1, chosen)
         place += 1
     first = tl.load(firsts + rows, mask=rows < count, other=0)[:, None]
     offset = tl.load(offsets + rows, mask=rows < count, other=0)[:, None]

@@ -3,11 +3,11 @@
 A kernel is declared on its plain torch twin, in a module named `tensor_*`:
 
     @triton_kernel("scalegnn.kernels.triton_products:spmm", triton_examples.spmm)
-    def _spmm(indptr, indices, values, x, dtype): ...
+    def spmm(indptr, indices, values, x, dtype): ...
 
 The named function launches Triton. It takes the twin's arguments, changes none of them, and returns the same new
 tensor. It is named, not imported, because Triton may be missing. Before its first use on a device, it must agree
-with the twin on every example.
+with the twin on every example. It is never given an empty tensor.
 """
 
 import os
@@ -60,7 +60,8 @@ class Kernel:
 
     def __call__(self, first: Tensor, *others: Argument) -> Tensor:
         device = first.device
-        if self.verdict(device) is not None:
+        is_empty = any(isinstance(one, Tensor) and not one.numel() for one in (first, *others))
+        if is_empty or self.verdict(device) is not None:
             return self.twin(first, *others)
         try:
             return self.launch(device, (first, *others))

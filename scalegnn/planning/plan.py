@@ -2,7 +2,7 @@
 
 import dataclasses
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ from scalegnn.options import (
     as_flags,
     changed,
     documented,
-    fields,
     from_keywords,
 )
 from scalegnn.planning import memory

@@ -1,9 +1,10 @@
 """Samplers by the names and flags of the command line. `options.SAMPLERS` registers them."""
 
+from dataclasses import fields
 from pkgutil import resolve_name
 
 from scalegnn.errors import OptionError
-from scalegnn.options import DEFAULT_FANOUT, SAMPLERS, SamplerOptions, changed, fields, flag
+from scalegnn.options import DEFAULT_FANOUT, SAMPLERS, SamplerOptions, changed, flag
 from scalegnn.sampling.protocol import Sampler
 
 _DEFAULT = "neighbor"
@@ -29,7 +30,7 @@ def flags_of(sampler: Sampler) -> dict[str, object] | None:
 def build_sampler(options: SamplerOptions, depth: int) -> Sampler:
     given, name = changed(options), options.sampler or _DEFAULT
     given.pop("sampler", None)
-    kind: type[Sampler] = resolve_name(SAMPLERS[name])
+    kind = resolve_name(SAMPLERS[name])
     field_of = {kind.flag_names.get(field.name, field.name): field.name for field in fields(kind)}
     for option in given:
         if option not in field_of:

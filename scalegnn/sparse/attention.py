@@ -11,7 +11,7 @@ from scalegnn.kernels import attention, csr, pairs, tensor_products
 from scalegnn.kernels.index_ops import arange, is_tensor, rows_of
 from scalegnn.kernels.sample import take
 from scalegnn.sparse.matrix import Matrix
-from scalegnn.sparse.on_device import pair_scores_on_device
+from scalegnn.sparse.on_device import DevicePairScores
 from scalegnn.sparse.tensors import empty, to_array, to_tensor
 
 
@@ -42,9 +42,8 @@ def attend(matrix: Matrix, source: Tensor, target: Tensor, entry: Tensor | None,
 def pair_scores(matrix: Matrix, left: Tensor, right: Tensor, att: Tensor, slope: float) -> Tensor:
     """att[head] . leaky_relu(left[column] + right[row]) for each entry of a matrix from `for_heads`."""
     if is_tensor(matrix.indptr):
-        return pair_scores_on_device(
-            rows_of(matrix.indptr, len(matrix.indices)), matrix.indices, left, right, att, slope
-        )
+        rows = rows_of(matrix.indptr, len(matrix.indices))
+        return DevicePairScores.apply(rows, matrix.indices, left, right, att, slope)
     return _PairScores.apply(matrix, slope, left, right, att)
 
 
@@ -52,7 +51,7 @@ class _PairScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Matrix, slope: float, left: Tensor, right: Tensor, att: Tensor) -> Tensor:
         out = empty(len(matrix.indices))
-        pairs.scores(matrix.indptr, matrix.indices, to_array(left), to_array(right), to_array(att), slope, out.numpy())
+        pairs.scores(matrix.holding(out.numpy()), to_array(left), to_array(right), to_array(att), slope)
         ctx.matrix, ctx.slope = matrix, slope
         ctx.save_for_backward(left, right, att)
         return out
@@ -62,23 +61,18 @@ class _PairScores(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         left, right, att = map(to_array, ctx.saved_tensors)
         transposed, order = ctx.matrix.transposed
-        grad_left, grad_right, grad_att = empty(*left.shape), empty(*right.shape), torch.zeros(att.shape)
-        for matrix, entries, others, own, out in (
-            (ctx.matrix, to_array(grad), left, right, grad_right),
-            (transposed, take(to_array(grad), order), right, left, grad_left),
-        ):
-            share = pairs.scores_backward(
-                matrix.indptr, matrix.indices, entries, others, own, att, ctx.slope, out.numpy()
-            )
-            grad_att += torch.from_numpy(share)
-        return None, None, grad_left, grad_right, grad_att
+        grad_left, grad_right, entries = empty(*left.shape), empty(*right.shape), to_array(grad)
+        by_target, by_source = ctx.matrix.holding(entries), transposed.holding(take(entries, order))
+        grad_att = pairs.scores_backward(by_target, left, right, att, ctx.slope, grad_right.numpy())
+        grad_att += pairs.scores_backward(by_source, right, left, att, ctx.slope, grad_left.numpy())
+        return None, None, grad_left, grad_right, torch.from_numpy(grad_att)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Matrix, slope: float, *scores: Tensor) -> Tensor:
         alpha = empty(len(matrix.indices))
-        attention.softmax(matrix.indptr, matrix.indices, tuple(map(to_array, scores)), slope, alpha.numpy())
+        attention.softmax(matrix.holding(alpha.numpy()), tuple(map(to_array, scores)), slope)
         ctx.matrix, ctx.slope = matrix, slope
         ctx.save_for_backward(alpha, *scores)
         return alpha
@@ -87,13 +81,6 @@ class _Attend(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         alpha, *scores = map(to_array, ctx.saved_tensors)
-        matrix = ctx.matrix
-        grads = attention.softmax_backward(
-            matrix.indptr, matrix.indices, tuple(scores), ctx.slope, alpha, to_array(grad)
-        )
-        wanted = ctx.needs_input_grad[2:]
-        return (
-            None,
-            None,
-            *(torch.from_numpy(g) if want else None for g, want in zip(grads, wanted, strict=True)),
-        )
+        grads = attention.softmax_backward(ctx.matrix.holding(alpha), tuple(scores), ctx.slope, to_array(grad))
+        source, target, entry = map(torch.from_numpy, grads)
+        return None, None, source, target, entry if ctx.needs_input_grad[4] else None

@@ -19,7 +19,7 @@ _FORMS = (*REPRESENTATIONS, "torch-coo", "scipy")
 _SIDES = ("targets", "sources")
 
 
-def sparse_tensor_class() -> Any:
+def sparse_tensor_class() -> type:
     try:
         from torch_sparse import SparseTensor
     except Exception as error:  # a build for another torch raises OSError
@@ -58,17 +58,14 @@ def convert(edges: Any, to: str, *, num_nodes: int | None = None, rows: str = "t
         edge_index, weights = edges.to_ids(topology.edge_index()), topology.weights
     else:
         edge_index, weights, stated = _edge_list(edges, rows)
-        size = stated if stated is not None else _count_nodes(edge_index, num_nodes)
+        if stated is not None:
+            size = stated
+        elif num_nodes is not None:
+            size = whole_number("num_nodes", num_nodes, 0)
+        else:
+            size = max(0, int(edge_index.max()) + 1) if edge_index.size else 0
         _check(to, size, edge_index.shape[-1], weights, num_nodes)
     return from_topology(build_topology(edge_index[::-1] if flip else edge_index, weights, size, "keep", "convert"), to)
-
-
-def _count_nodes(edge_index: np.ndarray, given: int | None) -> int:
-    return (
-        max(0, int(edge_index.max()) + 1 if edge_index.size else 0)
-        if given is None
-        else whole_number("num_nodes", given, 0)
-    )
 
 
 def _check(to: str, size: int, count: int, weights: np.ndarray | None, num_nodes: int | None) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scalegnn.kernels import activation, matmul
+from scalegnn.kernels.activation import Mask, dropout_mask
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, multiply
 from scalegnn.sparse.tensors import empty, to_array
 
@@ -31,12 +32,12 @@ def dense(
         return F.dropout(x.relu() if relu else x, dropout, training=dropout > 0)
     if weight is not None and torch.is_autocast_enabled("cpu"):
         x, weight = F.linear(x, weight).float(), None
-    key = int(torch.randint(1 << 62, ())) if dropout else 0
+    mask = dropout_mask(dropout, int(torch.randint(1 << 62, ())) if dropout else 0)
     if dropout and not relu:
-        return _Dropout.apply(dense(x, weight, bias), dropout, key)
+        return _Dropout.apply(dense(x, weight, bias), mask)
     if weight is None and not relu:
         return x if bias is None else x + bias
-    return _Dense.apply(x.float(), weight, bias, relu, dropout, key)
+    return _Dense.apply(x.float(), weight, bias, relu, mask)
 
 
 def by_heads(x: Tensor, weight: Tensor) -> Tensor:
@@ -69,32 +70,29 @@ class _ByHeads(torch.autograd.Function):
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dropout: float, key: int) -> Tensor:
-        ctx.mask = dropout, key
-        activation.drop(to_array(x), dropout, key, (out := empty(*x.shape)).numpy())
+    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
+        ctx.mask = mask
+        activation.drop(to_array(x), mask, (out := empty(*x.shape)).numpy())
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        dropout, key = ctx.mask
-        activation.drop(to_array(grad), dropout, key, (out := empty(*grad.shape)).numpy())
-        return out, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        activation.drop(to_array(grad), ctx.mask, (out := empty(*grad.shape)).numpy())
+        return out, None
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, dropout: float, key: int
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, mask: Mask) -> Tensor:
         out = empty(len(x), x.shape[1] if weight is None else len(weight))
         shift = np.zeros(out.shape[1], np.float32) if bias is None else to_array(bias)
-        ctx.dropout, ctx.ours = dropout, weight is not None and matmul.suits(len(x), x.shape[1], len(weight))
+        ctx.mask, ctx.ours = mask, weight is not None and matmul.suits(len(x), x.shape[1], len(weight))
         if weight is not None and ctx.ours:
-            matmul.linear(to_array(x), to_array(weight), shift, relu, dropout, key, out.numpy())
+            matmul.linear(to_array(x), to_array(weight), shift, relu, mask, out.numpy())
         elif relu:
             product = x if weight is None else torch.mm(x, weight.t(), out=empty(*out.shape))
-            activation.relu_dropout(to_array(product), shift, dropout, key, out.numpy())
+            activation.relu_dropout(to_array(product), shift, mask, out.numpy())
         elif weight is not None:
             torch.addmm(torch.from_numpy(shift), x, weight.t(), out=out)
         ctx.save_for_backward(None if weight is None else x, weight, out if relu else None)
@@ -107,19 +105,19 @@ class _Dense(torch.autograd.Function):
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         grad_x = empty(*x.shape) if wants_x and weight is not None else None
         if out is not None and ctx.ours:
-            arrays = to_array(grad), to_array(out), ctx.dropout, to_array(x), to_array(weight)
+            arrays = to_array(grad), to_array(out), ctx.mask, to_array(x), to_array(weight)
             sums = matmul.relu_linear_backward(*arrays, None if grad_x is None else grad_x.numpy())
             grad_weight, grad_bias = map(torch.from_numpy, sums)
-            return grad_x, grad_weight, grad_bias if wants_bias else None, None, None, None
+            return grad_x, grad_weight, grad_bias if wants_bias else None, None, None
 
         if out is None:
             grad_bias = grad.sum(0)
         else:
             incoming, grad = to_array(grad), empty(*grad.shape)
             grad_bias = torch.from_numpy(
-                activation.relu_dropout_backward(incoming, to_array(out), ctx.dropout, grad.numpy())
+                activation.relu_dropout_backward(incoming, to_array(out), ctx.mask, grad.numpy())
             )
         if grad_x is not None:
             torch.mm(grad, weight, out=grad_x)
         weights = grad.t() @ x if wants_weight else None
-        return grad if weight is None else grad_x, weights, grad_bias if wants_bias else None, None, None, None
+        return grad if weight is None else grad_x, weights, grad_bias if wants_bias else None, None, None

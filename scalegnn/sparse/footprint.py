@@ -13,13 +13,14 @@ _ALWAYS_FITS = 1 << 24
 
 def held_bytes(name: str, rows: int, columns: int, entries: int, *, weighted: bool) -> int:
     index = 4 if max(columns, entries) < 2**31 else 8
+    weight = 4 if weighted else 0
     return {
         "dense": 4 * rows * columns,
-        "coo": (16 + 4 * weighted) * entries,
+        "coo": (16 + weight) * entries,
         "torch-coo": 20 * entries,
         "csr": index * (rows + 1) + (index + 4) * entries,
         "scipy": index * (rows + 1) + (index + 4) * entries,
-        "sparse-tensor": 8 * (rows + 1) + (8 + 4 * weighted) * entries,
+        "sparse-tensor": 8 * (rows + 1) + (8 + weight) * entries,
     }[name]
 
 

@@ -29,7 +29,7 @@ class Matrix:
 
     def __post_init__(self) -> None:
         record("entries", len(self.indices))
-        hold(self, self.indices.itemsize + 4 * bool(len(self.values)), self.indices.shape)
+        hold(self, self.indices.itemsize + (4 if len(self.values) else 0), self.indices.shape)
 
     @property
     def num_rows(self) -> int:
@@ -41,6 +41,10 @@ class Matrix:
 
     def __len__(self) -> int:
         return self.num_rows
+
+    def holding(self, values: np.ndarray) -> csr.Csr:
+        """Its entries with these values, for a kernel."""
+        return self.indptr, self.indices, values
 
     @cached_property
     def transposed(self) -> "tuple[Matrix, np.ndarray]":
@@ -64,6 +68,7 @@ def multiply(matrix: Matrix, x: Tensor | ArrayFeatures | DeviceFeatures, values:
     if len(x.shape) != 2 or len(x) != matrix.num_columns:
         raise ValueError(f"A matrix of {matrix.num_columns} columns cannot multiply shape {list(x.shape)}.")
     if is_tensor(matrix.indptr):
+        assert not isinstance(x, ArrayFeatures)
         return multiply_on_device(matrix.indptr, matrix.indices, matrix.values if values is None else values, x)
     return _Multiply.apply(matrix, x, values)
 
@@ -103,7 +108,7 @@ def select_rows(x: Rows, rows: Array) -> Tensor:
         return x.index_select(0, rows if is_tensor(rows) else like(rows, x))
     if isinstance(x, Matrix):
         out = empty(len(rows), x.num_columns)
-        narrow.expand(x.indptr, x.indices, x.values, rows, out.numpy())
+        narrow.expand(x.holding(x.values), rows, out.numpy())
         return out
     if isinstance(x, Tensor) and x.requires_grad:
         if len(rows) and rows[-1] == len(rows) - 1 and (np.diff(rows) == 1).all():

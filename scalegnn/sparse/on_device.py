@@ -10,7 +10,7 @@ from scalegnn.hardware.features import DeviceFeatures
 from scalegnn.kernels import tensor_products
 
 
-def multiply_on_device(indptr: Tensor, indices: Tensor, values: Tensor, x: Any) -> Tensor:
+def multiply_on_device(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor | DeviceFeatures) -> Tensor:
     """matrix @ x, for a tensor or for features where they lie. Under autocast, in the type that a matmul will want."""
     halves = indptr.is_cuda and torch.is_autocast_enabled("cuda")
     dtype = torch.get_autocast_dtype("cuda") if halves else torch.float32
@@ -19,14 +19,8 @@ def multiply_on_device(indptr: Tensor, indices: Tensor, values: Tensor, x: Any) 
     if x.affine is None:
         return tensor_products.spmm(indptr, indices, values, x.array, dtype)
     # Each value is code * step + origin, so the origin counts as often as the row's weights add up to.
-    mass = tensor_products.spmm(indptr, torch.zeros_like(indices), values, x.affine[1:])
-    return mass.addcmul_(tensor_products.spmm(indptr, indices, values, x.array), x.affine[0]).to(dtype)
-
-
-def pair_scores_on_device(
-    rows: Tensor, indices: Tensor, left: Tensor, right: Tensor, att: Tensor, slope: float
-) -> Tensor:
-    return _PairScores.apply(rows, indices, left, right, att, slope)
+    origins = tensor_products.spmm(indptr, torch.zeros_like(indices), values, x.affine[1:])
+    return origins.addcmul_(tensor_products.spmm(indptr, indices, values, x.array), x.affine[0]).to(dtype)
 
 
 class _Multiply(torch.autograd.Function):
@@ -45,10 +39,16 @@ class _Multiply(torch.autograd.Function):
         return None, None, grad_values, grad_x, None
 
 
-class _PairScores(torch.autograd.Function):
+class DevicePairScores(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, indices: Tensor, left: Tensor, right: Tensor, att: Tensor, slope: float
+        ctx: Any,
+        rows: Tensor,
+        indices: Tensor,
+        left: Tensor,
+        right: Tensor,
+        att: Tensor,
+        slope: float,
     ) -> Tensor:
         ctx.slope = slope
         ctx.save_for_backward(rows, indices, left, right, att)

@@ -8,7 +8,7 @@ from scalegnn.errors import DataError
 from scalegnn.graph.blocks import Block
 from scalegnn.graph.data import GraphData
 from scalegnn.kernels import csr
-from scalegnn.kernels.index_ops import Array, cast, full, is_tensor, lengths, like, repeat, rows_of
+from scalegnn.kernels.index_ops import Array, cast, full, is_tensor, lengths, like, repeat, rows_of, where
 from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.sparse.matrix import Matrix
 
@@ -44,12 +44,12 @@ def neighbours_plus_self(block: Block, *, mean: bool = False, paired: bool = Fal
 
     With `paired`, each source has two input rows: the one that it sends, then the one that it keeps.
     """
-    indices, own, columns = block.indices, block.target_rows, block.num_sources
+    indices, rows, columns = block.indices, block.target_rows, block.num_sources
     if paired:
         columns *= 2
-        indices, own = 2 * cast(indices, csr.index_dtype(columns)), 2 * cast(own, np.int64) + 1
+        indices, rows = 2 * cast(indices, csr.index_dtype(columns)), 2 * cast(rows, np.int64) + 1
     values, scale = _coefficients(block, mean)
-    indptr, indices, values = csr.append_to_rows(block.indptr, indices, values, scale, own, full(len(own), 1, own))
+    indptr, indices, values = csr.append_to_rows(block.indptr, indices, values, scale, rows, full(len(rows), 1, rows))
     return Matrix(indptr, indices, values, columns)
 
 
@@ -99,11 +99,8 @@ def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
 
 def _with_loops_ignored(block: Block, loop_weight: float | None) -> Matrix:
     """Removing the self-loops would make the host wait for the device to count them."""
-    loops, weights, ones = (
-        _is_loop(block).float(),
-        weighted(block).values,
-        full(len(block.target_rows), 1, block.target_rows),
-    )
+    loops, weights = _is_loop(block).float(), weighted(block).values
+    ones = full(len(block.target_rows), 1, block.target_rows)
     if loop_weight is None:
         rows = rows_of(block.indptr, len(loops))
         total, count = ((0 * ones).index_add_(0, rows, (1 - loops) * each) for each in (weights, 1))
@@ -154,12 +151,12 @@ def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
         values, scale = values / block.probabilities, full(len(scale), 1, scale)
     if normalisation is not None:
         factor, loops = normalisation.beside(values)
-        own = take(factor, block.targets)
+        of_targets = take(factor, block.targets)
         nodes = block.indices if block.sources is None else take(block.sources, block.indices)
-        values, scale = values * take(factor, nodes), scale * own
+        values, scale = values * take(factor, nodes), scale * of_targets
         if loops is not None:
-            values *= ~_is_loop(block)
-            loop = take(loops, block.targets) * own**2
+            values = where(~_is_loop(block), values, 0)
+            loop = take(loops, block.targets) * of_targets**2
             indptr, indices, values = csr.append_to_rows(
                 block.indptr, block.indices, values, scale, block.target_rows, loop
             )

@@ -58,13 +58,11 @@ class Propagation:
     def times(self, x: FeatureSource) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (nodes, their rows of the product) until all are covered. Each chunk is the caller's to change."""
         topology, order, width = self.topology, self._order, x.shape[1]
-        weights = csr.NO_VALUES if topology.weights is None else topology.weights
+        matrix = topology.indptr, topology.indices, csr.NO_VALUES if topology.weights is None else topology.weights
         in_place = isinstance(x, ArrayFeatures)
         ends = np.cumsum(topology.degrees(order) * (8 if in_place else 8 + width) + 8 * width + 16)
         for nodes in np.split(order, np.unique(np.searchsorted(ends, np.arange(_CHUNK_BYTES, ends[-1], _CHUNK_BYTES)))):
-            indptr, indices, values = csr.scaled_rows(
-                topology.indptr, topology.indices, weights, nodes, self.left, self.right, self.diagonal
-            )
+            indptr, indices, values = csr.scaled_rows(matrix, nodes, self.left, self.right, self.diagonal)
             rows = x
             if not isinstance(rows, ArrayFeatures):
                 sources, indices = relabel(indices[:0], indices, topology.num_nodes)

@@ -1,6 +1,6 @@
 """Four ways to multiply by a layer's matrix. Its coefficients are worked out edge by edge first, so all agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,39 +18,22 @@ from scalegnn.sparse.tensors import to_tensor
 Shape = tuple[int, int, int, int]
 
 
-def _entries(matrix: Matrix, values: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    rows, columns = rows_of(matrix.indptr, len(matrix.indices)), cast(matrix.indices, np.int64)
-    return to_tensor(rows), to_tensor(columns), to_tensor(matrix.values) if values is None else values
-
-
-def _by_messages(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor:
-    rows, columns, values = _entries(matrix, values)
+def _by_messages(shape: tuple[int, int], rows: Tensor, columns: Tensor, values: Tensor, x: Tensor) -> Tensor:
     messages = x.index_select(0, columns) * values[:, None]
-    return x.new_zeros(matrix.num_rows, x.shape[1]).scatter_add_(0, rows[:, None].expand_as(messages), messages)
+    return x.new_zeros(shape[0], x.shape[1]).scatter_add_(0, rows[:, None].expand_as(messages), messages)
 
 
-def _by_matmul(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor:
-    rows, columns, values = _entries(matrix, values)
-    return x.new_zeros(matrix.shape).index_put_((rows, columns), values, accumulate=True) @ x
+def _by_matmul(shape: tuple[int, int], rows: Tensor, columns: Tensor, values: Tensor, x: Tensor) -> Tensor:
+    return x.new_zeros(shape).index_put_((rows, columns), values, accumulate=True) @ x
 
 
-def _by_torch_sparse(matrix: Matrix, x: Tensor, values: Tensor | None) -> Tensor:
-    rows, columns, values = _entries(matrix, values)
+def _by_torch_sparse(shape: tuple[int, int], rows: Tensor, columns: Tensor, values: Tensor, x: Tensor) -> Tensor:
     if not len(rows):  # its kernel divides by the mean length of a row
-        return _by_messages(matrix, x, values)
-    return sparse_tensor_class()(row=rows, col=columns, value=values, sparse_sizes=matrix.shape).matmul(x)
+        return _by_messages(shape, rows, columns, values, x)
+    return sparse_tensor_class()(row=rows, col=columns, value=values, sparse_sizes=shape).matmul(x)
 
 
-def _free_beside(x: Tensor) -> int | None:
-    return None if x.is_cpu else free_device_bytes(x.device)
-
-
-_PRODUCTS: dict[str, Callable[[Matrix, Any, Tensor | None], Tensor]] = {
-    "csr": multiply,
-    "coo": _by_messages,
-    "dense": _by_matmul,
-    "sparse-tensor": _by_torch_sparse,
-}
+_PRODUCTS = {"coo": _by_messages, "dense": _by_matmul, "sparse-tensor": _by_torch_sparse}
 
 
 @dataclass(frozen=True)
@@ -74,10 +57,13 @@ class Representation:
         )
 
     def multiply(self, matrix: Matrix, x: Any, values: Tensor | None = None) -> Tensor:
-        if not self.fused:
-            self.check([(*matrix.shape, len(matrix.indices), x.shape[1])], _free_beside(x))
-            x, values = x.float(), None if values is None else values.float()
-        return _PRODUCTS[self.name](matrix, x, values)
+        if self.fused:
+            return multiply(matrix, x, values)
+        free = None if x.is_cpu else free_device_bytes(x.device)
+        self.check([(*matrix.shape, len(matrix.indices), x.shape[1])], free)
+        rows, columns = rows_of(matrix.indptr, len(matrix.indices)), cast(matrix.indices, np.int64)
+        values = to_tensor(matrix.values) if values is None else values.float()
+        return _PRODUCTS[self.name](matrix.shape, to_tensor(rows), to_tensor(columns), values, x.float())
 
     def step_bytes(self, shapes: Sequence[Shape]) -> int:
         """The matrices of a step's products, which all wait for the backward pass, and the largest one's messages."""
@@ -86,7 +72,8 @@ class Representation:
 
     def chunk_bytes(self, columns: int, width: int) -> tuple[int, int]:
         """What a product takes beyond CSR's, for each of its rows and for each entry."""
-        return 4 * columns * (self.name == "dense"), 0 if self.fused else 24 + message_bytes(self.name, 1, width)
+        each_row = 4 * columns if self.name == "dense" else 0
+        return each_row, 0 if self.fused else 24 + message_bytes(self.name, 1, width)
 
     def check(self, shapes: Sequence[Shape], free: int | None = None) -> None:
         check_fits(self.name, self.step_bytes(shapes), Representation().step_bytes(shapes), free)

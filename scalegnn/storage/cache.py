@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from scalegnn.errors import OptionError, StorageError
-from scalegnn.files import cache_folder, locked, remove, writing
+from scalegnn.files import PathLike, cache_folder, locked, remove, writing
 from scalegnn.progress import format_bytes
 from scalegnn.urls import is_url
 
@@ -47,7 +47,7 @@ def _claims(folder: Path) -> list[int]:
 class Cache:
     """Without a `size`, it may take half of the room on its disk."""
 
-    def __init__(self, root: str | Path | None, size: int | None) -> None:
+    def __init__(self, root: PathLike | None, size: int | None) -> None:
         if is_url(root):
             raise OptionError("`cache_dir` is a folder on this machine, and not a URL.")
         self.root = Path(root).expanduser().resolve() if root else cache_folder() / "remote"

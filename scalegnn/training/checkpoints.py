@@ -39,6 +39,7 @@ class Checkpoints:
     """`saved` is the state to go on from, if there is one."""
 
     def __init__(self, options: TrainerOptions, world: World) -> None:
+        assert options.checkpoint is not None
         self.folder, self._options, self._world = run_store_at(options.checkpoint), options, world
         self._kept: str | None = None
         self._written = time.monotonic()

@@ -1,0 +1,53 @@
+"""The flags that `train`, `plan`, `compare` and `cost` share, and what they build."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from scalegnn.errors import OptionError
+from scalegnn.options import (
+    MESSAGE_PASSING,
+    ModelOptions,
+    SamplerOptions,
+    SmoothingOptions,
+    SourceOptions,
+    TrainerOptions,
+    changed,
+    flag,
+)
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from scalegnn.graph.data import GraphData
+
+
+@dataclass(frozen=True)
+class TrainingFlags:
+    loading: SourceOptions
+    network: ModelOptions
+    sampling: SamplerOptions
+    training: TrainerOptions
+    smoothing: SmoothingOptions
+
+    @property
+    def trainer_options(self) -> TrainerOptions:
+        return replace(self.training, correct_and_smooth=self.training.correct_and_smooth and vars(self.smoothing))
+
+    def check(self) -> None:
+        """Refuse flags that would do nothing, before the graph is loaded."""
+        from scalegnn.algorithms.models import check_flags
+        from scalegnn.sampling.named import build_sampler
+
+        check_flags(self.network)
+        build_sampler(self.sampling, self.network.layers)
+        if changed(self.smoothing) and not self.training.correct_and_smooth:
+            raise OptionError(f"{flag(next(iter(changed(self.smoothing))))} goes with --correct-and-smooth.")
+        if self.network.model not in MESSAGE_PASSING and self.sampling.fanout:
+            raise OptionError(f"The {self.network.model} model samples no neighbours. Leave out --fanout.")
+
+    def model_for(self, graph: "GraphData") -> "nn.Module":
+        from scalegnn.algorithms.models import build_model
+        from scalegnn.engine.run import check_trainable
+
+        check_trainable(graph, needs_features=self.network.model != "label-propagation")
+        return build_model(self.network, graph.num_features, graph.num_classes, self.training.seed)
