@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields, is_dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -33,19 +33,23 @@ def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> C
     A `recipe` gives their defaults.
     """
     declared = inspect.signature(command).parameters
-    groups = {name: parameter.annotation for name, parameter in declared.items() if is_dataclass(parameter.annotation)}
+    groups = {
+        name: p.annotation
+        for name, p in declared.items()
+        if isinstance(p.annotation, type) and is_dataclass(p.annotation)
+    }
 
-    def flags(group: Any) -> list[Field[object]]:
+    def flags(group: type[Checked]) -> list[Field[object]]:
         return [field for field in fields(group) if field.metadata.get("flag", True) and field.name not in without]
 
-    def parameters_of(group: Any) -> list[inspect.Parameter]:
+    def parameters_of(group: type) -> list[inspect.Parameter]:
         if not issubclass(group, Checked):
-            return [parameter for field in fields(group) for parameter in parameters_of(field.type)]
+            return [parameter for kind in group.__annotations__.values() for parameter in parameters_of(kind)]
         return [_parameter(field, group.__name__.removesuffix("Options")) for field in flags(group)]
 
-    def built(group: Any, values: dict[str, object]) -> object:
+    def built(group: type, values: dict[str, object]) -> object:
         if not issubclass(group, Checked):
-            return group(*(built(field.type, values) for field in fields(group)))
+            return group(*(built(kind, values) for kind in group.__annotations__.values()))
         given = {field.name: values.pop(field.name) for field in flags(group)}
         return group(**given | {field.name: not given[field.name] for field in flags(group) if field.default is True})
 

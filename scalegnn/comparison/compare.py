@@ -103,7 +103,7 @@ def _run(graph: GraphData, variant: Variant, baseline: Settings) -> tuple[Row, s
 
 
 def compare(
-    graph: Any,
+    graph: object,
     model: nn.Module | None = None,
     *,
     variants: Sequence[str] | Mapping[str, Mapping[str, object]] | None = None,

@@ -14,6 +14,7 @@ from scalegnn.cli.app import app
 from scalegnn.comparison.variants import chosen_variants
 from scalegnn.errors import OptionError
 from scalegnn.progress import format_bytes
+from scalegnn.public_graph import data_of
 from tests.graphs import learnable, npz_file, sage_trainer
 
 MARKUP = "<script>alert($1$)</script>"
@@ -75,7 +76,7 @@ def test_mistakes_are_refused_before_any_run():
 
 def usual(names, **baseline):
     baseline = {"model": GraphSAGE(8, 16, 2, 4)} | baseline
-    return [(one, one.settings(baseline)) for one in chosen_variants(names, sg.load(learnable()), baseline)]
+    return [(one, one.settings(baseline)) for one in chosen_variants(names, data_of(sg.load(learnable())), baseline)]
 
 
 def test_variants_keep_the_baselines_batches_and_seed():

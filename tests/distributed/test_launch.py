@@ -20,6 +20,7 @@ from tests.processes import python
 ROOT = Path(__file__).parents[2]
 CELL = """
 import scalegnn as sg
+from scalegnn.public_graph import data_of
 from torch_geometric.nn import GCN
 
 graph = sg.load("synthetic:products:0.001")
