@@ -140,14 +140,6 @@ def _seconds(work: Work, machine: Machine) -> float:
     return math.inf if fitted.problem else epoch_seconds(work, machine, fitted.setup, fitted.least_host_bytes)[0]
 
 
-def fastest_precision(work: Work, machine: Machine) -> Work:
-    """A GPU's best is assumed to be no slower. A CPU's bf16 must beat our own fp32 kernels."""
-    other = work.variant(precision=machine.precisions[-1])
-    if machine.kind == "cpu" and _seconds(other, machine) > WORTH_IT * _seconds(work, machine):
-        return work
-    return other
-
-
 def automatic(work: Work, machine: Machine) -> Work:
     """`auto=True`. Only samplers that take the same steps on the same seeds compete, so `epochs` keeps its meaning."""
     if not work.run.program.trains:
@@ -158,4 +150,10 @@ def automatic(work: Work, machine: Machine) -> Work:
             others.append(work.variant(Full()))
         best = min(others, key=lambda one: _seconds(one, machine))
         work = best if _seconds(best, machine) < WORTH_IT * _seconds(work, machine) else work
-    return work if work.run.options.precision else fastest_precision(work, machine)
+    if work.run.options.precision:
+        return work
+    # A GPU's best precision is assumed to be no slower. A CPU's bf16 must beat our own fp32 kernels.
+    lower = work.variant(precision=machine.precisions[-1])
+    if machine.kind == "cpu" and _seconds(lower, machine) > WORTH_IT * _seconds(work, machine):
+        return work
+    return lower

@@ -35,14 +35,14 @@ _HOST = {
 _LAUNCH_SECONDS, _LAUNCHES_A_LAYER, _SAMPLED_BYTES, _DISK_READS = 1e-5, 60, 400, 2e5
 
 
-def host_work(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
-    """The seconds that each kind of a step's work would take at the calibrated rates."""
+def _on_host(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
+    """The seconds that each part of a step takes."""
     shares, rates = setup.accumulate * machine.processes, machine.host_rates()
     batches, autocast = work.batches(shares), machine.kind == "cpu" and setup.precision == "bf16"
     ledger = work.ledger(batches.size, autocast=autocast)
     counts = Counter({kind: setup.accumulate * count for kind, count in ledger.counts.items()})
     large = setup.accumulate * sum(c.size for c in ledger.changes if c.size > REUSED_BYTES and not c.pooled)
-    return {
+    at_calibrated_rates = {
         "dense": 2 * counts["dense"] / rates.matmul,
         "library": 2 * counts["library"] / rates.library["bf16" if autocast else "fp32"],
         "near": 4 * (counts["sparse"] + counts["gathered"] - counts["far"]) / rates.gather,
@@ -57,11 +57,8 @@ def host_work(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
         "operations": counts["operations"] / rates.calls,
         "weights": work.parameter_bytes / rates.copy,
     }
-
-
-def _on_host(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
     seconds = dict.fromkeys((MATMUL, MEMORY, SAMPLING, OVERHEAD), 0.0)
-    for kind, amount in host_work(work, machine, setup).items():
+    for kind, amount in at_calibrated_rates.items():
         seconds[_HOST[kind][0]] += _HOST[kind][1] * amount
     return seconds
 

@@ -27,7 +27,7 @@ from scalegnn.kernels.sample import offsets_of, sample_rows, take
 from scalegnn.options import PARTITIONERS
 from scalegnn.partitioning.partition import cached_partition
 from scalegnn.sampling.cluster import members
-from scalegnn.sampling.frontier import grow
+from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.subgraphs import Subgraph
 from scalegnn.sparse.matrix import select_rows
 from scalegnn.threads import prefetched
@@ -193,11 +193,11 @@ class NeighborLoader(_ThreadedLoader):
         if len(self._input_ids) != len(self._seeds):
             raise OptionError(f"input_id has {len(self._input_ids)} entries, for {len(self._seeds)} input nodes.")
         self.weight_attr = weight_attr
-        self._choose: Callable[..., tuple[np.ndarray, ...]] = partial(
-            _with_replacement if replace else _without_replacement, self._topology.indptr
-        )
+        self._choose: Chooser = partial(_with_replacement if replace else _without_replacement, self._topology.indptr)
         if weight_attr is not None:
-            self._choose = partial(sample_by_weight, self._topology.indptr, self._weights(weight_attr))
+            self._choose = partial(
+                sample_by_weight, self._topology.indptr, self._weights(weight_attr), independent=True
+            )
         super().__init__(len(self._seeds), self._batch, kwargs)
         self.transform = transform
 
@@ -209,7 +209,7 @@ class NeighborLoader(_ThreadedLoader):
 
     def _batch(self, positions: np.ndarray, key: int) -> Data:
         def choose(targets: np.ndarray, fanout: int, hop: int) -> tuple[np.ndarray, ...]:
-            return self._choose(targets, fanout, derive_key(key, hop), independent=True)
+            return self._choose(targets, fanout, derive_key(key, hop))
 
         growth = grow(self._topology, self._seeds[positions], self.num_neighbors, choose, disjoint=self.disjoint)
         subgraph = (
@@ -227,15 +227,12 @@ class NeighborLoader(_ThreadedLoader):
         return batch
 
 
-def _without_replacement(
-    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool
-) -> tuple[np.ndarray, ...]:
+def _without_replacement(indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int) -> tuple[np.ndarray, ...]:
+    """Two rows of the same node draw independently."""
     return sample_rows(indptr, rows, fanout, key, np.arange(len(rows)))
 
 
-def _with_replacement(
-    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool
-) -> tuple[np.ndarray, ...]:
+def _with_replacement(indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int) -> tuple[np.ndarray, ...]:
     if fanout < 0:
         return sample_rows(indptr, rows, fanout, key)
     degrees = indptr[rows + 1] - indptr[rows]

@@ -36,11 +36,6 @@ def _uniformly(graph: GraphData, topology: Topology) -> Chooser:
     return lambda rows, fanout, key: sample_rows(topology.indptr, rows, fanout, key, take(ids, rows))
 
 
-def _by_weight(topology: Topology) -> Chooser:
-    assert topology.weights is not None
-    return partial(sample_by_weight, topology.indptr, topology.weights)
-
-
 @dataclass(frozen=True)
 class FromItems(Sampler):
     """A sampler that takes the task's items in batches, and samples outward from the nodes that those need."""
@@ -105,7 +100,8 @@ class Neighbor(FromItems):
         if topology.weights is None or topology.weights.min(initial=0) < 0:
             problem = "has none" if topology.weights is None else f"has the weight {topology.weights.min():g}"
             raise OptionError(f"Weighted sampling needs edge weights of 0 or more, and {request.graph.name} {problem}.")
-        return _Hops(self, request, _by_weight)
+        by_weight = partial(sample_by_weight, topology.indptr, topology.weights)
+        return _Hops(self, request, lambda _: by_weight)
 
 
 @dataclass(frozen=True)

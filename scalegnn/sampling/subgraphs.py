@@ -1,6 +1,6 @@
 """From a set of nodes, or of edges, to the blocks that a model trains on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from scalegnn.graph.blocks import Block, Sample, bare
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.index_ops import arange, cast, lengths, like, rows_of, where
 from scalegnn.kernels.induce import induce
-from scalegnn.kernels.sample import offsets_of, relabel, sample_rows, take
+from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.sampling.protocol import Request, UnitSchedule
 
 
@@ -56,50 +56,39 @@ class Subgraph:
         topology, nodes = topology or request.graph.topology, self.nodes
         if request.layers == 0:
             return Sample(blocks=(bare(nodes[rows]),), loss_weights=loss_weights)
-        edge_ids = self.positions if request.edge_ids else None
         if weights is None and topology.weights is not None:
             weights = take(topology.weights, self.positions)
+        square = Block(
+            indptr=self.indptr,
+            indices=self.indices,
+            targets=nodes,
+            sources=nodes,
+            num_sources=len(nodes),
+            target_rows=arange(len(nodes), nodes),
+            edge_ids=self.positions if request.edge_ids else None,
+            weights=weights,
+        )
         if request.layers is None:
-            block = Block(
-                indptr=self.indptr,
-                indices=self.indices,
-                targets=nodes,
-                sources=nodes,
-                num_sources=len(nodes),
-                target_rows=np.arange(len(nodes)),
-                edge_ids=edge_ids,
-                weights=weights,
-            )
-            return Sample(blocks=(block,), rows=rows, loss_weights=loss_weights, is_subgraph=True)
+            return Sample(blocks=(square,), rows=rows, loss_weights=loss_weights, is_subgraph=True)
 
         unbiased_mean, blocks = probabilities is not None, []
         if probabilities is None and self.is_induced:
             probabilities = self._probabilities_beside_loops(topology)
-        for layer in reversed(range(request.layers)):
-            indptr, places, counts = sample_rows(self.indptr, rows, -1, 0)
-            targets, senders = nodes[rows], take(self.indices, places)
-            if layer:
-                rows, indices = relabel(rows, senders, len(nodes))
-                sources, target_rows = nodes[rows], arange(len(targets), rows)
-            else:  # the input layer reads the features by global id
-                indices, sources, target_rows = cast(take(nodes, senders), topology.indices.dtype), None, targets
-            blocks.append(
-                Block(
-                    indptr=indptr,
-                    indices=indices,
-                    targets=targets,
-                    sources=sources,
-                    num_sources=topology.num_nodes if sources is None else len(sources),
-                    target_rows=target_rows,
-                    edge_ids=None if edge_ids is None else take(edge_ids, places),
-                    weights=None if weights is None else take(weights, places),
-                    scale=cast(topology.degrees(targets) / counts.clip(min=1), np.float32),
-                    probabilities=None if probabilities is None else take(probabilities, places),
-                    unbiased_mean=unbiased_mean,
-                    targets_repeat=self.nodes_repeat and sources is None,
-                )
-            )
-        return Sample(blocks=tuple(reversed(blocks)), loss_weights=loss_weights)
+        scale = cast(topology.degrees(nodes) / lengths(self.indptr).clip(min=1), np.float32)
+        square = replace(square, scale=scale, probabilities=probabilities, unbiased_mean=unbiased_mean)
+        for _ in range(request.layers - 1):
+            block, rows = square.narrowed(rows).local()
+            blocks.append(block)
+        first = square.narrowed(rows)
+        first = replace(  # the input layer reads the features by global id
+            first,
+            indices=cast(take(nodes, first.indices), topology.indices.dtype),
+            sources=None,
+            num_sources=topology.num_nodes,
+            target_rows=first.targets,
+            targets_repeat=self.nodes_repeat,
+        )
+        return Sample(blocks=(first, *reversed(blocks)), loss_weights=loss_weights)
 
 
 class InducedSchedule(UnitSchedule):

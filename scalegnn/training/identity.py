@@ -4,12 +4,12 @@ import inspect
 import re
 
 import torch
-import xxhash
 
 from scalegnn.algorithms.models import describe_model
 from scalegnn.engine.optimization import Optimization
 from scalegnn.engine.run import Run
 from scalegnn.errors import OptionError
+from scalegnn.files import short_hash
 from scalegnn.graph.arrays import checksums
 from scalegnn.planning.work import Work
 from scalegnn.sampling.named import name_of
@@ -23,10 +23,6 @@ _DECISIVE = (
 )
 _INCIDENTAL = ("optimizer", "last_epoch", "fused", "foreach", "capturable")
 _HASHED = ("edges or features", "labels", "training or validation nodes", "layers and their settings")
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
 
 def identity_of(run: Run) -> Identity:
@@ -46,7 +42,7 @@ def identity_of(run: Run) -> Identity:
         [checksums(split[part]) for part in ("train", "valid")],
         (shapes, None if built else re.sub(r"0x\w+", "", repr(jsonable(settings)))),
     )
-    digests = list(zip(_HASHED, map(_digest, hashed), strict=True))
+    digests = list(zip(_HASHED, map(short_hash, hashed), strict=True))
     return jsonable(
         {
             "graph": {"nodes": graph.num_nodes, "edges": graph.num_edges, "task": graph.task, **dict(digests[:3])},

@@ -63,9 +63,7 @@ class Result:
     peak_device_bytes: int = 0
     world_size: int = 1
     storage: dict[str, float] | None = None  # for a remote graph: all its traffic since it was loaded
-    coarsening: dict[str, object] | None = field(
-        default=None, repr=False
-    )  # the report of the coarse graph, if it had one
+    coarsening: dict[str, object] | None = field(default=None, repr=False)  # the report of a coarse graph
     config: dict[str, Any] = field(repr=False)
 
     def _repr_html_(self) -> str:
