@@ -13,6 +13,7 @@ from scalegnn.hardware import workspace
 from scalegnn.inference import plan as inference_plan
 from scalegnn.sparse import propagation
 from tests import servers
+from tests.quick import is_quick
 
 # Test processes share the cores, and OpenMP's idle threads would spin against the other's work.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -21,6 +22,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_itemcollected(item):
+    if is_quick(item.nodeid):
+        item.add_marker("quick")
 
 
 def pytest_collection_finish():
