@@ -72,16 +72,21 @@ def is_refused(model, sampler, source, representation, task):
 def test_each_pair_trains_or_is_refused_with_a_reason(case, tmp_path):
     name, sampler, source, representation, task = case
     graph = graph_from(source, task, tmp_path)
-    small = {"hidden": 8, "layers": 2} if name not in ("sgc", "label-propagation") else {}
+    small = {"hidden": 8, "layers": 2, "dropout": 0} if name not in ("sgc", "label-propagation") else {}
     model = build_model(ModelOptions(model=name, **small), graph.num_features, graph.num_classes)
     options = {"sampler": sampler, "representation": None if representation == "csr" else representation, "quiet": True}
     if is_refused(*case):
         with pytest.raises(sg.ScaleGNNError, match=r"(\S+ ){6}"):
             sg.Trainer(model, graph, **options)
         return
-    before, trainer = [one.clone() for one in model.parameters()], sg.Trainer(model, graph, **options)
-    assert trainer.fit(**{"max_steps": 2} if before else {}).valid is not None
-    assert not before or not all(map(torch.equal, before, model.parameters()))
+    if name == "label-propagation":
+        trainer = sg.Trainer(model, graph, **options)
+        assert trainer.fit().valid > 0.9
+    else:
+        trainer, error = sg.Trainer(model, graph, **options), "rmse" if task == "regression" else "loss"
+        before = trainer.evaluate("train")[error]
+        assert trainer.fit(max_steps=4, eval_every=4).valid is not None
+        assert trainer.evaluate("train")[error] < before
     assert trainer.predict().isfinite().all()
 
 

@@ -201,10 +201,27 @@ def test_an_unknown_norm_that_looks_across_nodes_is_not_run_in_chunks():
     assert_close(sg.Trainer(model, data).predict([4]), oracle(model, data)[[4]])
 
 
+def norms_of(model):
+    return [part for part in model.modules() if isinstance(part, torch.nn.BatchNorm1d)]
+
+
 def test_batch_norm_survives_a_last_batch_of_one():
+    """Only the norm of the last layer gets a single row, and it learns nothing from that."""
     model = GIN(20, 8, 2, 4, norm="batch_norm")
-    result = sg.Trainer(model, awkward(), sampler=sg.sampling.Neighbor([2, 2], batch_size=71), quiet=True).fit(1)
-    assert result.steps == 2
+    sampler = sg.sampling.Neighbor([2, 2], batch_size=71)
+    assert sg.Trainer(model, awkward(), sampler=sampler, quiet=True).fit(2, eval=False).steps == 4
+    assert sorted(int(norm.num_batches_tracked) for norm in norms_of(model)) == [2, 4, 4]
+
+
+def test_batch_norm_uses_its_running_statistics_for_a_single_row():
+    data, model = awkward(), build(GIN, {"norm": "batch_norm"})
+    oracle(model, data)  # gives batch norm some running statistics
+    twin, sampler = copy.deepcopy(model).eval(), sg.sampling.Neighbor([2, 2, 2], batch_size=2, shuffle=False)
+    trainer = sg.Trainer(model, sg.load(data, split={"train": [3, 4, 117]}), sampler=sampler)
+    _, isolated = trainer.batches()
+    assert_close(trainer.forward(isolated), oracle(twin, data)[[117]])
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert all(norm.training for norm in norms_of(model))
 
 
 def test_sum_layers_warn_and_report_sampled_validation():
@@ -255,9 +272,19 @@ def test_a_subclass_keeps_its_depth():
 
 
 def test_batch_norm_in_any_module_survives_a_lone_isolated_seed():
-    graph = sg.load(awkward(), split={"train": [3, 4, 117]})
-    sampler = sg.sampling.Neighbor([2, 2], batch_size=2, shuffle=False)
-    assert sg.Trainer(Wrapper(GCN(20, 8, 2, 4, norm="batch_norm")), graph, sampler=sampler).fit(1).steps == 2
+    """A model that runs on whole subgraphs gets the row twice."""
+
+    class AcrossNodes(Wrapper):
+        def forward(self, x, edge_index):
+            return self.inner(x / x.abs().max(), edge_index)
+
+    data, model = awkward(), AcrossNodes(build(GCN, {"norm": "batch_norm"}))
+    twin, sampler = copy.deepcopy(model), sg.sampling.Neighbor([2, 2, 2], batch_size=2, shuffle=False)
+    trainer = sg.Trainer(model, sg.load(data, split={"train": [3, 4, 117]}), sampler=sampler, quiet=True)
+    _, isolated = trainer.batches()
+    assert_close(trainer.forward(isolated), twin(data.x[[117, 117]], data.edge_index[:, :0])[:1])
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert trainer.fit(1).steps == 2
 
 
 def test_a_diverged_model_is_refused():

@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -36,6 +37,41 @@ def test_flops_of_one_gcn_layer_by_hand(graph):
     entries = graph.num_edges + graph.num_nodes  # with the self-loops
     assert cost.layers == ((30_000, 30_000, graph.num_edges),)
     assert cost.step_flops == pytest.approx(2 * 2 * (30_000 * 48 * 4 + entries * 4), rel=0.02)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_flops_of_a_sampled_step_by_hand(graph, accumulate):
+    sampler = sg.sampling.Neighbor([5, 5], batch_size=512)
+    cost = sg.Trainer(GraphSAGE(48, 64, 2), graph, sampler=sampler, accumulate=accumulate).cost()
+    (_, hidden_rows, outer_edges), (_, seeds, inner_edges) = cost.layers
+    assert (seeds, inner_edges) == (512 / accumulate, pytest.approx(5 * seeds, rel=0.05))
+    # Both layers aggregate first. The backward pass repeats a product for each of its factors that has a gradient.
+    first = (outer_edges + hidden_rows) * 48 + 2 * hidden_rows * (2 * 48) * 64
+    second = 2 * (inner_edges + seeds) * 64 + 3 * seeds * (2 * 64) * 64
+    assert cost.step_flops == pytest.approx(accumulate * 2 * (first + second), rel=0.1)  # a miniature rounds rows
+
+
+class AcrossNodes(GraphSAGE):
+    """It cannot be taken apart, so all of its work is torch's own."""
+
+    def forward(self, x, edge_index):
+        out = super().forward(x, edge_index)
+        return out / out.detach().abs().max()
+
+
+def test_the_cost_of_a_plain_pyg_step_is_what_torch_measures():
+    data, model = awkward(nodes=10_000, edges=100_000, features=48), AcrossNodes(48, 8, 2, 4)
+    cost = sg.Trainer(model, data, sampler="full").cost()
+    with FlopCounterMode(display=False) as counter:
+        model(data.x, data.edge_index).sum().backward()
+    # That counts no sum of messages. Each layer adds up its rows and its degrees, and the second one its gradients.
+    summed = data.num_edges * ((48 + 1) + (8 + 1) + 8)
+    assert cost.step_flops == pytest.approx(counter.get_total_flops() + 2 * summed, rel=0.03)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model(data.x.clone(), data.edge_index.clone()).sum().backward()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns()))
+    assert cost.activation_bytes == pytest.approx(max(held), rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ import shlex
 
 import pytest
 import torch
-from torch_geometric.nn import GCN, GraphSAGE, LabelPropagation
+from torch_geometric.nn import GCN, MLP, GraphSAGE, LabelPropagation
 
 import scalegnn as sg
 from scalegnn.engine.run import build_run
 from scalegnn.hardware import calibration
 from scalegnn.hardware.memory import release_idle, resident_bytes
 from scalegnn.options import SamplerOptions, TrainerOptions
-from scalegnn.planning import machines, rehearsal
+from scalegnn.planning import machines, memory, rehearsal
 from scalegnn.planning.work import Work
 from scalegnn.public_graph import data_of
 from scalegnn.sampling import Labor, Neighbor
@@ -43,13 +43,24 @@ def graph():
 
 
 @pytest.mark.parametrize("name", ["neighbor", "labor", "saint", "random-nodes", "full"])
-def test_batches_estimated_from_degrees_are_near_those_drawn(graph, name):
+@pytest.mark.parametrize("shares", [1, 4])
+def test_batches_estimated_from_degrees_are_near_those_drawn(graph, name, shares):
     sampler = SamplerOptions(sampler=name, **{"batch_size": 200} if name in ("neighbor", "labor") else {})
     work = Work(build_run(GraphSAGE(32, 8, 2, 4), data_of(graph), TrainerOptions(), sampler))
-    drawn, guessed = work.batches(1), work.run.sampler.estimate(work.counts, 2, 1)
+    drawn, guessed = work.batches(shares), work.run.sampler.estimate(work.counts, 2, shares)
     assert guessed.steps == pytest.approx(drawn.steps, abs=1)
     for ours, theirs in zip(guessed.size.blocks, drawn.size.blocks, strict=True):
         assert ours == pytest.approx(theirs, rel=0.3)
+
+
+def test_a_large_models_memory_covers_its_gradients_adams_state_and_the_best_weights():
+    trainer = sg.Trainer(MLP([8, 1024, 1024, 4]), learnable(40), device="cpu", quiet=True)
+    trainer.fit(1)
+    weights, moments = list(trainer.model.parameters()), trainer.optimizer.state.values()
+    held = [*weights, *(one.grad for one in weights), *(one for state in moments for one in state.values())]
+    needed = sum(one.nbytes for one in held)
+    planned = memory.training_bytes(Work(trainer._run), machines.this_machine(trainer.device), trainer._run.setup)[0]
+    assert needed < planned < 2 * needed
 
 
 def test_counts_give_a_reference_batch_and_a_place_on_a_small_card():

@@ -92,6 +92,16 @@ def test_batches_depend_on_the_epoch_and_not_on_threads(monkeypatch):
     assert first != second
 
 
+def test_a_node_draws_anew_at_each_hop_step_and_epoch():
+    hub, sampler = np.array([0]), schedule(awkward(), [0], [5, 5])
+    draws = [
+        tuple(edge for edge in edges_of(block) if edge[1] == 0)
+        for epoch, step in [(0, 0), (0, 1), (1, 0)]
+        for block in sampler.sample(hub, epoch, step).blocks
+    ]
+    assert [len(edges) for edges in set(draws)] == [5] * 6
+
+
 def test_each_seed_comes_once_an_epoch():
     steps = schedule(awkward(), range(9), [2], batch_size=4).steps(0)
     assert [len(step) for step in steps] == [4, 4, 1]

@@ -118,6 +118,16 @@ def test_class_weights(given):
     assert trainer.fit(1).loss == pytest.approx(expected.item(), rel=1e-5)
 
 
+def test_balanced_weights_of_several_labels_weigh_each_targets_positives():
+    data = learnable()
+    data.y = torch.stack([data.y == 0, data.y > 0], dim=1).float()
+    y = data.y[data.train_mask]
+    trainer = sage_trainer(data, sampler="full", class_weights="balanced")
+    out, positive_weights = trainer.predict(data.train_mask), (1 - y).sum(0) / y.sum(0)
+    expected = F.binary_cross_entropy_with_logits(out, y, pos_weight=positive_weights)
+    assert trainer.fit(1).loss == pytest.approx(expected.item(), rel=1e-5)
+
+
 def test_a_loss_and_a_metric_of_ones_own():
     data = learnable()
     errors = {"errors": lambda out, y: (out.argmax(1) != y).sum()}

@@ -63,6 +63,19 @@ def test_a_seed_fixes_the_run_and_the_callers_random_state_is_untouched():
     assert losses(1) == losses(1) != losses(2)
 
 
+def test_each_step_and_epoch_has_its_own_dropout():
+    """Nothing is learned, and each step takes all the seeds and all their neighbours, so only dropout can differ."""
+
+    def losses(dropout):
+        seen = []
+        sampler = sg.sampling.Saint("node", budget=20_000, steps=2, coverage=0)
+        record = OnStep(lambda trainer, step, loss: seen.append(loss))
+        sage_trainer(learnable(), sampler=sampler, dropout=dropout, lr=0, callbacks=[record]).fit(2)
+        return seen
+
+    assert (len(set(losses(0))), len(set(losses(0.5)))) == (1, 4)
+
+
 def test_early_stopping_leaves_the_best_weights():
     trainer = sage_trainer(awkward(), lr=0.05)
     result = trainer.fit(patience=4)
