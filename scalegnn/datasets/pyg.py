@@ -7,11 +7,15 @@ from torch_geometric.utils import to_edge_index
 
 from scalegnn.errors import DataError
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.edge_features import EdgeFeatures, check_edge_features
+from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.edges import Direction, build_topology
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, checked_sparse
 from scalegnn.graph.ids import as_array
+from scalegnn.graph.integer_features import integers_of
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import find_splits
+from scalegnn.kernels import csr
 from scalegnn.progress import warn
 
 
@@ -39,6 +43,19 @@ def _features(x: object, where: str) -> FeatureSource:
     return ArrayFeatures(checked_rows(as_array(x), where))
 
 
+def _edge_attr(data: Data, num_edges: int, name: str) -> np.ndarray | None:
+    """Many models never read `edge_attr`, so one that cannot be used does not keep the graph from loading."""
+    if data.edge_attr is None:
+        return None
+    try:
+        values = as_array(data.edge_attr)
+        check_edge_features(values, num_edges, f"{name}.edge_attr")
+    except DataError as error:
+        warn(f"The Data's edge_attr is left out. {error}")
+        return None
+    return values
+
+
 def from_pyg(
     source: Data | Dataset, *, task: str | None, keep_split: bool = True, direction: Direction = "keep"
 ) -> GraphData:
@@ -54,16 +71,22 @@ def from_pyg(
         raise DataError(f"Cannot load a {name}. Pass a name, a path, a URL, or a PyG Data or dataset.")
 
     edges, weights = _edges(data)
-    if data.edge_attr is not None:
-        warn("The Data's edge_attr is left out. To train with one number an edge, put it in edge_weight.")
     num_nodes = int(data.num_nodes or 0)
     x = _features(torch.empty(num_nodes, 0) if data.x is None else data.x, f"{name}.x")
     # OGB's datasets keep their split beside the Data.
     split = source.get_idx_split() if hasattr(source, "get_idx_split") else data.to_dict()
+    topology = build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index")
+    edge_attr, edge_features = _edge_attr(data, edges.shape[1], name), None
+    if edge_attr is not None and direction == "keep":
+        edge_features = EdgeFeatures(edge_attr[csr.group(edges[1].astype(np.int64, copy=False), num_nodes)[1]])
+    is_dense = isinstance(x, ArrayFeatures) and data.x is not None
     return GraphData.of(
-        build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index"),
+        topology,
         x,
         None if data.y is None else make_labels(as_array(data.y), num_nodes, f"{name}.y", task=task),
         find_splits(split, num_nodes, name) if keep_split else [],
         name=name,
+        edge_features=edge_features,
+        integer_features=integers_of(as_array(data.x)) if is_dense else None,
+        given_order=EdgeOrder.of(edges, num_nodes) if direction == "keep" else None,
     )

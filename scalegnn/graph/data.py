@@ -11,8 +11,11 @@ from scalegnn.errors import BudgetError, DataError
 from scalegnn.files import JsonObject, long_hash
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.coarse import Coarsening
+from scalegnn.graph.edge_features import RowSource
+from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.ids import as_array, select_nodes
+from scalegnn.graph.integer_features import IntegerMark, RoundedFeatures
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
@@ -48,10 +51,14 @@ class GraphData:
         splits: Sequence[Split] = (),
         *,
         name: str,
+        edge_features: RowSource | None = None,
+        integer_features: RowSource | IntegerMark | None = None,
+        given_order: EdgeOrder | None = None,
     ) -> "GraphData":
         if features.shape[0] != topology.num_nodes:
             raise DataError(f"{name}: there are {features.shape[0]} feature rows for {topology.num_nodes} nodes.")
-        return cls(name, {NODES: NodeSet(features, labels, list(splits))}, {EDGES: EdgeSet(NODES, NODES, topology)})
+        nodes = NodeSet(features, labels, list(splits), integers=integer_features)
+        return cls(name, {NODES: nodes}, {EDGES: EdgeSet(NODES, NODES, topology, edge_features, given_order)})
 
     @classmethod
     def from_stored(cls, stored: StoredGraph) -> "GraphData":
@@ -88,6 +95,24 @@ class GraphData:
     @property
     def features(self) -> FeatureSource:
         return self.nodes.features
+
+    @property
+    def integer_features(self) -> RowSource | None:
+        """The features as exact int64 rows, if the user's were integers. `features` holds them as floats too."""
+        integers = self.nodes.integers
+        if isinstance(integers, IntegerMark):
+            return RoundedFeatures(self.features, integers.is_flat)
+        return integers
+
+    @property
+    def edge_features(self) -> RowSource | None:
+        """A row for each edge, read by the edge's position in `topology`."""
+        return self.edge_sets[EDGES].features
+
+    def edge_order(self) -> np.ndarray | None:
+        """The position in `topology` of each edge of the PyG Data that this graph was loaded from, if it was."""
+        order = self.edge_sets[EDGES].given_order
+        return None if order is None else order.positions(self.topology)
 
     @property
     def labels(self) -> Labels | None:
@@ -137,6 +162,10 @@ class GraphData:
     @property
     def num_features(self) -> int:
         return self.features.shape[1]
+
+    @property
+    def num_edge_features(self) -> int:
+        return 0 if self.edge_features is None else self.edge_features.shape[1]
 
     @property
     def num_classes(self) -> int:

@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 
 from scalegnn.files import JsonObject
 from scalegnn.graph.coarse import Coarsening
+from scalegnn.graph.edge_features import RowSource
+from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.integer_features import IntegerMark
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.names import NodeNames
 from scalegnn.graph.splits import Split
@@ -27,6 +30,7 @@ class NodeSet:
     # For a coarse graph: its original's "fingerprint" and "origin", and as "taught" a hash of its training labels.
     coarsened_from: JsonObject = field(default_factory=dict)
     feature_checksums: list[str] | None = None  # of features that are not at hand, or are not the stored ones
+    integers: RowSource | IntegerMark | None = None  # if the user's features were integers
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,3 +40,5 @@ class EdgeSet:
     source: str
     target: str
     topology: Topology
+    features: RowSource | None = None  # a row for each position in the topology
+    given_order: EdgeOrder | None = None  # if the topology holds the edges of a PyG Data one for one
