@@ -28,6 +28,7 @@ def samples(page, language):
         "storage.md",
         "coarsening.md",
         "tables.md",
+        "text.md",
         "migrating.md",
     ],
 )

@@ -1,12 +1,18 @@
 """A newer graph's features, as the graph that a model trained on had them."""
 
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
 import numpy as np
 
+from scalegnn.datasets.tables.tfidf import Tfidf
 from scalegnn.errors import DataError
-from scalegnn.files import JsonObject
-from scalegnn.graph.arrays import checksums, scratch_array
+from scalegnn.files import JsonObject, spill_folder, writing
+from scalegnn.graph.arrays import checksums, map_array, scratch_array
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.features import ArrayFeatures
+from scalegnn.graph.features import ArrayFeatures, LocalFeatures, Rows
+from scalegnn.graph.stored_features import map_features, write_rows
 
 
 def encoded_like(graph: GraphData, wanted: JsonObject | None, where: object) -> GraphData:
@@ -17,7 +23,8 @@ def encoded_like(graph: GraphData, wanted: JsonObject | None, where: object) -> 
 
     theirs = encoders.read_encoders(wanted, where)
     graph.verify("Encoding features anew")
-    if theirs[0].kind == "structure" and graph.names is not None:
+    chunks: Iterator[Rows]
+    if isinstance(theirs[0], encoders.Encoder) and theirs[0].kind == "structure" and graph.names is not None:
         names = graph.names.texts().take(graph.to_ids(np.arange(graph.num_nodes)))
         raw = features.structure(graph.topology, names, with_positions=features.has_positions(theirs[0]))
         chunks = features.scaled_structure(raw, theirs[0])
@@ -28,9 +35,18 @@ def encoded_like(graph: GraphData, wanted: JsonObject | None, where: object) -> 
     else:
         ours = encoders.read_encoders(graph.encoding, graph.name)
         chunks = encoders.translated(graph.features, ours, theirs, graph.name)
-    width, done = sum(one.width for one in theirs), 0
-    rows = scratch_array(graph.num_nodes * width, np.float32).reshape(-1, width)
+    width = sum(one.width for one in theirs)
+    if any(isinstance(one, Tfidf) for one in theirs):
+        return graph.with_nodes(features=_mapped_sparse(chunks, graph.name), encoding=wanted, feature_checksums=None)
+    rows, done = scratch_array(graph.num_nodes * width, np.float32).reshape(-1, width), 0
     for chunk in chunks:
-        rows[done : done + len(chunk)] = chunk
-        done += len(chunk)
+        rows[done : done + chunk.shape[0]] = chunk
+        done += chunk.shape[0]
     return graph.with_nodes(features=ArrayFeatures(rows), encoding=wanted, feature_checksums=checksums(rows))
+
+
+def _mapped_sparse(chunks: Iterator[Rows], name: str) -> LocalFeatures:
+    """The mappings outlive their files, so the features take no private memory and leave nothing behind."""
+    with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch, writing(folder := Path(scratch)):
+        written = write_rows(folder, chunks, "sparse", lambda row: f"{name}: row {row}")
+        return map_features(written, lambda _, entry, *expected: map_array(folder, entry).array)

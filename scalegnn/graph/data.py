@@ -225,7 +225,7 @@ class GraphData:
         for name, array in (self.topology.arrays | self.features.arrays).items():
             if name == "features" and self.nodes.feature_checksums:
                 sums.append(self.nodes.feature_checksums)
-            elif self.stored:
+            elif self.stored and (name in self.topology.arrays or self.features is self.stored.nodes.features):
                 sums.append(self.stored.files[name].checksums)
             else:
                 sums.append(checksums(array))

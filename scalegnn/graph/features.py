@@ -120,6 +120,8 @@ class SparseFeatures:
 
 
 LocalFeatures = ArrayFeatures | SparseFeatures
+# A chunk of checked float32 rows on its way to be stored.
+Rows = np.ndarray | SparseFeatures
 
 
 class RemoteFeatures(ABC):

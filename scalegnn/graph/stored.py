@@ -17,7 +17,7 @@ from scalegnn.graph.arrays import Entry, check_entry, map_array, write_arrays
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.encoding import dense_chunks, stored_chunks
-from scalegnn.graph.features import FeatureSource, SparseFeatures, affine_of
+from scalegnn.graph.features import FeatureSource, Rows, SparseFeatures, affine_of
 from scalegnn.graph.hot import Hot, edges_among, rows_to_copy
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import Labels
@@ -93,7 +93,7 @@ class GraphWriter:
         arrays = self._write(**{name: getattr(coarsening, name) for name in coarse.ARRAYS})
         self._nodes["coarsening"] = {"report": coarsening.report, "original": coarsened_from, **arrays}
 
-    def features(self, chunks: Iterator[np.ndarray]) -> None:
+    def features(self, chunks: Iterator[Rows]) -> None:
         """Write checked rows from one or more chunks."""
         format = self.feature_format or "fp32"
         self._nodes["features"] = write_rows(self.folder, chunks, format, lambda row: f"{self._name}: row {row}")

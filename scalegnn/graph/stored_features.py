@@ -4,13 +4,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from scalegnn.files import JsonObject
 from scalegnn.graph.arrays import write_arrays
 from scalegnn.graph.encoding import dense_chunks, encode, fit_affine
-from scalegnn.graph.features import DTYPES, ArrayFeatures, LocalFeatures, SparseFeatures, row_arrays
+from scalegnn.graph.features import DTYPES, ArrayFeatures, LocalFeatures, Rows, SparseFeatures, row_arrays
 from scalegnn.kernels.narrow import NO_AFFINE
 
 
@@ -27,10 +28,18 @@ def write_features(
     return {**entries.pop("features"), **entries}
 
 
-def write_rows(folder: Path, chunks: Iterator[np.ndarray], format: str, name_of: Callable[[int], str]) -> JsonObject:
-    """Write one chunk or more of checked float32 rows, which can be read only once."""
-    first = next(chunks)
-    chunks, width = chain([first], chunks), first.shape[1]
+def _dense(chunks: Iterator[Rows]) -> Iterator[np.ndarray]:
+    for rows in chunks:
+        yield from dense_chunks(rows) if isinstance(rows, SparseFeatures) else [rows]
+
+
+def write_rows(folder: Path, given: Iterator[Rows], format: str, name_of: Callable[[int], str]) -> JsonObject:
+    """Write one chunk or more of checked float32 rows, all dense or all sparse, which can be read only once."""
+    first = next(given)
+    given, width = chain([first], given), first.shape[1]
+    if format == "sparse" and isinstance(first, SparseFeatures):
+        return write_features(folder, cast(Iterator[SparseFeatures], given), width)
+    chunks = _dense(given)
     if format != "int8":
         return write_features(folder, encode(chunks, format, NO_AFFINE, name_of), width)
     with tempfile.TemporaryFile(dir=folder) as file:  # each column's range must be known before any is coded

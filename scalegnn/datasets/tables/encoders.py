@@ -3,22 +3,27 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import scipy.sparse
 
 from scalegnn.datasets.tables import limits
 from scalegnn.datasets.tables.cells import MISSING, Cells, any_match, is_list, is_text
 from scalegnn.datasets.tables.dialect import folded
+from scalegnn.datasets.tables.text_models import Embedded
+from scalegnn.datasets.tables.tfidf import Tfidf
 from scalegnn.errors import DataError
-from scalegnn.graph.encoding import dense_chunks
-from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.features import FeatureSource, Rows, SparseFeatures, checked_rows, checked_sparse
 
 # A column with a smaller share of numbers is one of words. With a larger, the words are mistakes.
 _MOSTLY = 0.8
 # Unless it is asked for, a column of words is left out if it has more values than this, or nearly one a row.
 _USUAL_CATEGORIES, _FEW_ROWS = 1000, 20
+# Features are translated so many values at a time. A row of sparse ones counts as a long text.
+_VALUES_AT_ONCE, _WORDS_A_ROW = 1 << 23, 1024
 _NUMERIC = ("number", "vector", "structure")
 
 
@@ -47,6 +52,11 @@ class Encoder:
     def width(self) -> int:
         return len(self.shift) + len(self.values) + (1 if self.marks_gaps else 0)
 
+    def is_valid(self) -> bool:
+        numbers = np.array([self.shift, self.scale, self.fill], float)
+        are_words = all(isinstance(text, str) for text in self.values)
+        return are_words and bool(np.isfinite(numbers).all() and numbers[1].all())
+
     def scaled(self, raw: np.ndarray) -> np.ndarray:
         gaps = np.isnan(raw)
         out = (np.where(gaps, self.fill, raw) - self.shift) / self.scale
@@ -61,6 +71,11 @@ class Encoder:
         out = np.zeros((len(cells.values), self.width), np.float32)
         out[owners[places >= 0], places[places >= 0]] = 1
         return out
+
+
+ColumnEncoder: TypeAlias = Encoder | Tfidf | Embedded
+# One column's features, for some rows.
+Part: TypeAlias = "np.ndarray | scipy.sparse.csr_matrix"
 
 
 def _matrix(cells: Cells, decimal: str | None, width: int | None) -> np.ndarray:
@@ -168,45 +183,79 @@ def fit_words(cells: Cells, kind: str, *, is_asked: bool) -> Encoder:
     return Encoder(name=cells.name, kind=kind, values=sorted(distinct.to_pylist()))
 
 
-def read_encoders(stored: Mapping[str, Iterable[dict]], where: object) -> list[Encoder]:
+def read_encoders(stored: Mapping[str, Iterable[dict]], where: object) -> list[ColumnEncoder]:
+    classes: dict[str, type[ColumnEncoder]] = {Tfidf.kind: Tfidf, Embedded.kind: Embedded}
     try:
-        found = [Encoder(**one) for one in stored["columns"]]
+        found = [classes.get(one["kind"], Encoder)(**one) for one in stored["columns"]]
         for one in found:
-            numbers = np.array([one.shift, one.scale, one.fill], float)
-            has_names = all(isinstance(text, str) for text in (one.name, *one.values))
-            if not (has_names and np.isfinite(numbers).all() and numbers[1].all()):
+            if not (isinstance(one.name, str) and one.is_valid()):
                 raise ValueError(one.name)
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"{where} has a damaged encoding of features ({error!r}).") from error
     return found
 
 
+def joined(parts: Sequence[Part], where: str, first_node: int) -> Rows:
+    """The features of several columns side by side. They are sparse if those of any column are."""
+    if not any(map(scipy.sparse.issparse, parts)):
+        return checked_rows(np.hstack(parts), where, first_node)
+    checked = [checked_rows(one, where, first_node) if isinstance(one, np.ndarray) else one for one in parts]
+    matrix = scipy.sparse.hstack([scipy.sparse.csr_matrix(one) for one in checked], format="csr")
+    matrix.sort_indices()
+    return checked_sparse(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1], where)
+
+
+def _obstacle(wanted: ColumnEncoder, other: ColumnEncoder | None) -> str | None:
+    """Why what `other` encoded cannot be turned into what `wanted` would have, if it cannot."""
+    if other is None:
+        return "lacks it"
+    if isinstance(wanted, Tfidf) and isinstance(other, Tfidf):
+        return None if wanted.can_translate(other) else "has another vocabulary for it"
+    if isinstance(wanted, Embedded) and isinstance(other, Embedded):
+        return None if wanted.has_same_model(other) else f"has it from another model than {wanted.model}"
+    if isinstance(wanted, Encoder) and isinstance(other, Encoder):
+        has_same_numbers = len(other.shift) == len(wanted.shift)
+        if has_same_numbers and (wanted.kind, other.kind) != ("category", "tags"):
+            return None
+    return f"has it as {other.kind}"
+
+
+def _again(wanted: ColumnEncoder, other: ColumnEncoder, part: Part) -> Part:
+    if isinstance(wanted, Tfidf) and isinstance(other, Tfidf):
+        return wanted.translate(scipy.sparse.csr_matrix(part), other)
+    rows = part if isinstance(part, np.ndarray) else part.toarray()
+    if not (isinstance(wanted, Encoder) and isinstance(other, Encoder)):  # one model's embeddings
+        return rows
+    if wanted.kind not in _NUMERIC:
+        places = {word: k for k, word in enumerate(other.values)}
+        return np.pad(rows, ((0, 0), (0, 1)))[:, [places.get(word, -1) for word in wanted.values]]
+    raw = rows[:, : len(other.shift)].astype(np.float64) * other.scale + other.shift
+    return wanted.scaled(np.where(rows[:, -1:] > 0.5, np.nan, raw) if other.marks_gaps else raw)
+
+
 def translated(
-    features: FeatureSource, current: Sequence[Encoder], wanted: Sequence[Encoder], name: str
-) -> Iterator[np.ndarray]:
+    features: FeatureSource, current: Sequence[ColumnEncoder], wanted: Sequence[ColumnEncoder], name: str
+) -> Iterator[Rows]:
     """Features that `current` encoded, as `wanted` would have."""
     starts = np.cumsum([0, *(one.width for one in current)])
+    if starts[-1] != features.shape[1]:
+        raise DataError(f"The encoding of {name} does not fit its features. Import its tables with --like RUN.")
     by_name = {folded(one.name): (one, start) for one, start in zip(current, starts, strict=False)}
     for one in wanted:
-        other = by_name.get(folded(one.name), (None,))[0]
-        if (
-            other is None
-            or len(other.shift) != len(one.shift)
-            or starts[-1] != features.shape[1]
-            or (one.kind, other.kind) == ("category", "tags")
-        ):
-            found = "lacks it" if other is None else f"has it as {other.kind}"
+        if obstacle := _obstacle(one, by_name.get(folded(one.name), (None,))[0]):
             raise DataError(
-                f"The run reads {one.name!r} as {one.kind}, and {name} {found}. Import its tables with --like RUN."
+                f"The run reads {one.name!r} as {one.kind}, and {name} {obstacle}. Import its tables with --like RUN."
             )
-
-    def again(one: Encoder, rows: np.ndarray) -> np.ndarray:
-        other, start = by_name[folded(one.name)]
-        rows = rows[:, start : start + other.width]
-        if one.kind not in _NUMERIC:
-            places = {word: k for k, word in enumerate(other.values)}
-            return np.pad(rows, ((0, 0), (0, 1)))[:, [places.get(word, -1) for word in one.values]]
-        raw = rows[:, : len(other.shift)].astype(np.float64) * other.scale + other.shift
-        return one.scaled(np.where(rows[:, -1:] > 0.5, np.nan, raw) if other.marks_gaps else raw)
-
-    return (np.hstack([again(one, rows) for one in wanted]) for rows in dense_chunks(features))
+    dense_width = sum(one.width for one in (*current, *wanted) if not isinstance(one, Tfidf))
+    is_sparse = isinstance(features, SparseFeatures)
+    step = max(1, _VALUES_AT_ONCE // (dense_width + (_WORDS_A_ROW if is_sparse else features.shape[1])))
+    for first in range(0, features.shape[0], step):
+        ids, parts = np.arange(first, min(first + step, features.shape[0])), []
+        if isinstance(chunk := features.rows(ids), SparseFeatures):
+            rows = scipy.sparse.csr_matrix((chunk.values, chunk.indices, chunk.indptr), shape=chunk.shape)
+        else:
+            rows = chunk.read(np.arange(len(ids)))
+        for one in wanted:
+            other, start = by_name[folded(one.name)]
+            parts.append(_again(one, other, rows[:, start : start + other.width]))
+        yield joined(parts, name, first)

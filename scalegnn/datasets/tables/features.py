@@ -1,7 +1,7 @@
 """The features of an imported graph: from columns, from an array, or from its structure."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -10,14 +10,26 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables import limits, prose, text_models
 from scalegnn.datasets.tables.cells import Cells
-from scalegnn.datasets.tables.encoders import Encoder, Moments, Unusable, fit_numbers, fit_words, kind_of
+from scalegnn.datasets.tables.encoders import (
+    ColumnEncoder,
+    Encoder,
+    Moments,
+    Part,
+    Unusable,
+    fit_numbers,
+    fit_words,
+    joined,
+    kind_of,
+)
 from scalegnn.datasets.tables.ids import text_hashes
 from scalegnn.datasets.tables.nodes import NodeTable, is_index
+from scalegnn.datasets.tables.text_models import Embedded, TextModel
+from scalegnn.datasets.tables.tfidf import Tfidf, fit_tfidf
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.arrays import scratch_array
-from scalegnn.graph.features import checked_rows
+from scalegnn.graph.features import Rows, checked_rows
 from scalegnn.graph.ids import as_array
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import products
@@ -29,7 +41,7 @@ if TYPE_CHECKING:
     import scipy.sparse
     import torch
 
-_VALUES_AT_ONCE, _ROWS_TO_JUDGE = 1 << 23, 1 << 16
+_VALUES_AT_ONCE = 1 << 23
 _PROFILE, _POSITIONS, _HOPS = 6, 32, 3
 _Matrix: TypeAlias = "np.ndarray | torch.Tensor | scipy.sparse.csr_matrix"
 
@@ -65,10 +77,11 @@ class Columns:
     def __init__(self, nodes: NodeTable, decimal: str | None) -> None:
         if decimal is None:  # a column whose numbers could be read both ways follows the others
             others = [column for column in range(len(nodes.names)) if column != nodes.id_column]
-            marks = {mark for column in others for mark in nodes.cells(column, 0, _ROWS_TO_JUDGE).decimal_marks()}
+            marks = {mark for column in others for mark in nodes.first_cells(column).decimal_marks()}
             decimal = marks.pop() if len(marks) == 1 else None
         self.nodes, self.decimal = nodes, decimal
-        self.encoders: dict[int, Encoder] = {}
+        self.encoders: dict[int, ColumnEncoder] = {}
+        self.text_model: TextModel | None = None  # the one that the `Embedded` among them name
         self.left_out: dict[str, str] = {}
 
     def _chunks(self, column: int, width: int) -> Iterator[Cells]:
@@ -77,7 +90,7 @@ class Columns:
 
     def _kind(self, column: int) -> tuple[str, int | None]:
         """Long cells are judged by the first rows alone, so that a column of vectors is never held whole."""
-        some = self.nodes.cells(column, 0, _ROWS_TO_JUDGE)
+        some = self.nodes.first_cells(column)
         is_long = some.values.nbytes > 64 * len(some.values)
         return kind_of(some if is_long or len(some.values) == len(self.nodes) else self.nodes.cells(column))
 
@@ -102,30 +115,57 @@ class Columns:
             except Unusable as reason:
                 if are_asked:
                     raise OptionError(
-                        f"{self.nodes.table.name}: column {name!r} makes no feature, since {reason}."
+                        f"{self.nodes.table.name}: column {name!r} makes no feature, since {reason}"
+                        f"{prose.hint(self.nodes, column)}."
                     ) from None
                 self.left_out[name or f"column {column + 1}"] = str(reason)
-            if self.width > limits.FEATURES:
-                raise DataError(
-                    f"With column {name!r} there are over {limits.FEATURES:,} features, which is the limit."
-                )
+            self._check_width(name)
+
+    def fit_text(self, columns: Sequence[int], vocabulary: int, *, show: bool) -> None:
+        for column in columns:
+            name = self.nodes.names[column]
+            self.nodes.table.column(name)  # as in `fit`
+            if self.text_model is not None:
+                self.encoders[column] = self.text_model.encoder(name)
+            else:
+                self.encoders[column] = fit_tfidf(name, prose.read(self.nodes, column, show=show), vocabulary)
+            if not self.encoders[column].width:
+                raise DataError(f"{self.nodes.table.name}: column {name!r} holds no word. Leave it out of --text.")
+            self._check_width(name)
+
+    def _check_width(self, name: str) -> None:
+        if self.width > limits.FEATURES:
+            raise DataError(f"With column {name!r} there are over {limits.FEATURES:,} features, which is the limit.")
 
     @property
     def width(self) -> int:
         return sum(one.width for one in self.encoders.values())
 
-    def chunks(self, count: int, *, show: bool) -> Iterator[np.ndarray]:
+    def _encoded(self, encoder: ColumnEncoder, cells: Cells) -> Part:
+        if isinstance(encoder, Tfidf):
+            return encoder.encode(prose.texts_of(cells))
+        if isinstance(encoder, Embedded):
+            assert self.text_model is not None
+            return self.text_model.embed(prose.texts_of(cells))
+        return encoder.encode(cells, self.decimal)
+
+    def chunks(self, count: int, *, show: bool) -> Iterator[Rows]:
         """Nodes that the table lacks have a gap in every column."""
-        step, listed = max(1, _VALUES_AT_ONCE // self.width), len(self.nodes)
+        dense_width = sum(one.width for one in self.encoders.values() if not isinstance(one, Tfidf))
+        step, listed = max(1, _VALUES_AT_ONCE // max(1, dense_width)), len(self.nodes)
+        starts: Iterable[int] = range(0, listed, step)
+        if texts := [column for column, one in self.encoders.items() if not isinstance(one, Encoder)]:
+            step = min(step, prose.ROWS_AT_ONCE if self.text_model is None else text_models.ROWS_AT_ONCE)
+            starts = prose.chunk_starts(self.nodes, texts, step)
         with Progress("Encoding features", count, unit="node", show=show) as progress:
-            for start, stop in pairwise([*range(0, listed, step), *range(listed, count, step), count]):
+            for start, stop in pairwise([*starts, *range(listed, count, step), count]):
                 parts = []
                 for column, encoder in self.encoders.items():
                     cells = self.nodes.cells(column, start, stop)
                     if start >= listed:
                         cells = cells.with_values(pa.nulls(stop - start, pa.string()))
-                    parts.append(encoder.encode(cells, self.decimal))
-                yield checked_rows(np.hstack(parts), self.nodes.table.name, start)
+                    parts.append(self._encoded(encoder, cells))
+                yield joined(parts, self.nodes.table.name, start)
                 progress.advance(stop - start)
 
 

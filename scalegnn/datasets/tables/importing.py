@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from scalegnn.datasets.tables import features, splits
+from scalegnn.datasets.tables import features, prose, splits, text_options
 from scalegnn.datasets.tables.cells import MISSING
 from scalegnn.datasets.tables.dialect import Expected, folded
 from scalegnn.datasets.tables.edges import Edges, EdgeSource
-from scalegnn.datasets.tables.encoders import Encoder, read_encoders
+from scalegnn.datasets.tables.encoders import ColumnEncoder, Encoder, read_encoders
 from scalegnn.datasets.tables.ids import Ids, counted_names, text_hashes
 from scalegnn.datasets.tables.labels import read_labels
 from scalegnn.datasets.tables.networks import is_network, tables_of
@@ -22,6 +22,7 @@ from scalegnn.datasets.tables.nodes import NodeTable, is_index
 from scalegnn.datasets.tables.reading import Table
 from scalegnn.datasets.tables.summary import Summary
 from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.features import Rows, SparseFeatures
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.names import NodeNames
 from scalegnn.graph.splits import Split
@@ -62,7 +63,7 @@ def _id_column(table: Table) -> int:
     return 1 if first == ["0", "1", "2"][: len(first)] else 0
 
 
-def encoding_of(place: object) -> list[Encoder]:
+def encoding_of(place: object) -> list[ColumnEncoder]:
     """That of a Graph, a stored graph or a run."""
     stored = data_of(place).encoding if isinstance(place, Graph) else None
     if isinstance(place, str | os.PathLike):
@@ -96,11 +97,13 @@ class Import:
         self._array = features.feature_array(options.features)
         self._like = encoding_of(options.like) if options.like else []
         self.summary = Summary()
-        naming = ["id", "label", "features"] if self._array is None else ["id", "label"]
+        naming = ["id", "label", "text", "features"] if self._array is None else ["id", "label"]
         if nodes is None and (asked := [name for name in naming if getattr(options, name) is not None]):
             raise OptionError(f"`{asked[0]}` names a column of the nodes. Give their table too, as --nodes.")
         if self._like and options.features is not None:
             raise OptionError("`like` decides the features. Leave out `features`.")
+        text_options.check(options, self._like, has_matrix=self._array is not None)
+        self._text_model = text_options.model_for(options, self._like)  # a wrong name is refused before any reading
 
     def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
         ids = Ids()
@@ -130,7 +133,9 @@ class Import:
             self._choose_columns(columns, is_training)
         encoders, chunks = self._features(columns, topology, texts, is_training, has_labels=labels is not None)
         first = next(chunks)
-        is_sparse = first.shape[1] > _WIDE and np.count_nonzero(first) < _BAG_OF_WORDS * first.size
+        is_sparse = isinstance(first, SparseFeatures) or (
+            first.shape[1] > _WIDE and np.count_nonzero(first) < _BAG_OF_WORDS * first.size
+        )
         if writer.feature_format is None and is_sparse:
             writer.feature_format = "sparse"
         writer.features(itertools.chain([first], chunks))
@@ -229,19 +234,28 @@ class Import:
     def _choose_columns(self, columns: features.Columns, is_training: np.ndarray) -> None:
         nodes, given = columns.nodes, self._options.features
         others = [k for k in range(len(nodes.names)) if k != nodes.id_column and k not in nodes.reserved]
+        texts, columns.text_model = _columns(nodes.table, self._options.text or None), self._text_model
+        text_options.check_columns(nodes, texts, self._like)
         if self._like:
             columns.encoders = {nodes.table.column(one.name): one for one in self._like if one.kind != "structure"}
         elif given is None:
-            columns.fit(others, is_training, are_asked=False)
+            columns.fit([k for k in others if k not in texts], is_training, are_asked=False)
         elif self._array is None:
             asked = _columns(nodes.table, given or None)
             if clash := [nodes.names[k] for k in asked if k in nodes.reserved and k != nodes.id_column]:
                 raise OptionError(f"Column {clash[0]!r} is the label or the split, so it cannot be a feature.")
-            columns.fit(asked, is_training, are_asked=True)
+            columns.fit([k for k in asked if k not in texts], is_training, are_asked=True)
+        if not self._like:
+            columns.fit_text(texts, self._options.vocabulary, show=not self._options.quiet)
+        if self._text_model is not None:
+            self.summary.notes.append(f"embeddings are kept for later imports in {self._text_model.folder}")
         for one in columns.encoders.values():
             self.summary.used[one.name] = f"{one.kind} ({one.width})" if one.width > 1 else one.kind
         unasked = [nodes.names[k] for k in others if k not in columns.encoders and nodes.names[k]]
         self.summary.left_out = dict.fromkeys(unasked, "it was not asked for") | columns.left_out
+        for k in others:
+            if k not in columns.encoders and nodes.names[k] and not self._like:
+                self.summary.left_out[nodes.names[k]] += prose.hint(nodes, k)
 
     def _features(
         self,
@@ -251,14 +265,14 @@ class Import:
         is_training: np.ndarray,
         *,
         has_labels: bool,
-    ) -> tuple[list[Encoder], Iterator[np.ndarray]]:
+    ) -> tuple[list[ColumnEncoder], Iterator[Rows]]:
         if columns is not None and columns.encoders:
             return list(columns.encoders.values()), columns.chunks(len(texts), show=not self._options.quiet)
         if self._array is not None:
             return [], features.array_chunks(self._array, len(texts))
         if self._like:
             encoder = self._like[0]
-            if encoder.kind != "structure":
+            if not isinstance(encoder, Encoder) or encoder.kind != "structure":
                 raise OptionError(f"`like` has features from the column {encoder.name!r}. Give the table of nodes too.")
             raw = features.structure(topology, texts, with_positions=features.has_positions(encoder))
         else:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from scalegnn.datasets.tables.cells import Cells, is_text
 from scalegnn.datasets.tables.dialect import folded
@@ -14,6 +15,7 @@ from scalegnn.datasets.tables.ids import Ids
 from scalegnn.datasets.tables.reading import Chunk, Table, place_of_row
 from scalegnn.errors import DataError
 
+_ROWS_TO_JUDGE, _BYTES_TO_JUDGE = 1 << 16, 64 << 20
 _INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
 
 
@@ -65,6 +67,21 @@ class NodeTable:
 
     def cells(self, column: int, start: int = 0, stop: int | None = None) -> Cells:
         return self.raw(column, start, stop).with_gaps(self.missing)
+
+    def cell_bytes(self, column: int) -> np.ndarray:
+        """The size of each row's cell: exact for text, and otherwise the mean of the rows that were read with it."""
+        sizes = []
+        for part in (batch.column(column) for batch in self._batches):
+            if pa.types.is_string(part.type) or pa.types.is_large_string(part.type):
+                sizes.append(pc.binary_length(part).fill_null(0).to_numpy())
+            else:
+                sizes.append(np.full(len(part), part.nbytes // max(1, len(part))))
+        return np.concatenate(sizes)
+
+    def first_cells(self, column: int) -> Cells:
+        """Enough to judge the column by, and few enough to hold where each is a long text."""
+        size = sum(batch.column(column).nbytes for batch in self._batches)
+        return self.cells(column, 0, min(_ROWS_TO_JUDGE, 1 + _BYTES_TO_JUDGE * len(self) // max(1, size)))
 
     def number(self, ids: Ids) -> None:
         """Row r becomes node r."""
