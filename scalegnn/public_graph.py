@@ -9,6 +9,7 @@ from scalegnn.display import html_table
 from scalegnn.files import PathLike
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.edge_features import as_given
 from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ class Graph:
     @property
     def num_features(self) -> int:
         return self._data.num_features
+
+    @property
+    def num_edge_features(self) -> int:
+        """The width of `edge_attr`, which a PyG layer takes as `edge_dim`. It is 0 if the edges have no features."""
+        return self._data.num_edge_features
 
     @property
     def num_classes(self) -> int:
@@ -103,11 +109,13 @@ class Graph:
         graph.verify("A PyG Data")
         rows = graph.to_rows(np.arange(self.num_nodes))
         data = Data(
-            x=torch.from_numpy(graph.features.read(rows)),
+            x=torch.from_numpy(graph.features_as_given(rows)),
             edge_index=torch.from_numpy(graph.to_ids(graph.topology.edge_index())),
         )
         if graph.topology.weights is not None:
             data.edge_weight = torch.tensor(graph.topology.weights)
+        if graph.edge_features is not None:
+            data.edge_attr = torch.from_numpy(as_given(graph.edge_features, np.arange(graph.num_edges)))
         if graph.labels is not None:
             data.y = torch.from_numpy(graph.labels.read(rows)).squeeze(-1)
         for key, ids in zip(("train_mask", "val_mask", "test_mask"), self.splits.values(), strict=False):

@@ -33,6 +33,21 @@ def awkward(nodes=120, edges=700, features=20, classes=4, weighted=False, seed=0
     return with_split(data)
 
 
+def numbered(data):
+    """Give each edge the features (source, target, its own number), so that a row names its edge."""
+    data.edge_attr = torch.cat([data.edge_index.T, torch.arange(data.num_edges)[:, None]], dim=1).float()
+    return data
+
+
+def assert_features_name_the_edges(graph, block, data):
+    """For a block of the GraphData `graph`, which was loaded from `numbered(data)`."""
+    rows = graph.edge_features.read(block.edge_ids)
+    sources = block.indices if block.sources is None else block.sources[block.indices]
+    targets = np.repeat(block.targets, np.diff(block.indptr))
+    assert np.array_equal(rows[:, :2].T, graph.to_ids(np.stack([sources, targets])))
+    assert np.array_equal(rows, data.edge_attr[rows[:, 2].astype(int)])
+
+
 def learnable(nodes=400, classes=4, seed=0):
     """Edges stay within a class, and features are a noisy view of it."""
     generator = torch.Generator().manual_seed(seed)

@@ -14,11 +14,13 @@ from scalegnn.urls import is_url, shown
 
 
 def _lines(summary: JsonObject) -> dict[str, object]:
+    edge_features = f", with {summary['edge_features']} features each" if "edge_features" in summary else ""
+    integers = "integers, as " if "integer_features" in summary else ""
     return {
         "name": summary["name"],
         "nodes": f"{summary['nodes']:,}",
-        "edges": f"{summary['edges']:,} directed" + (", weighted" if summary["weighted"] else ""),
-        "features": f"{summary['features']} ({summary['feature_format']})",
+        "edges": f"{summary['edges']:,} directed" + (", weighted" if summary["weighted"] else "") + edge_features,
+        "features": f"{summary['features']} ({integers}{summary['feature_format']})",
         "classes": f"{summary['classes']} ({summary['task']})" if summary["task"] else "no labels",
         "splits": ", ".join(f"{part} {count:,}" for part, count in summary["splits"].items()) or "none",
     }

@@ -60,7 +60,7 @@ def _coarsened(graph: GraphData, chosen: CoarseningOptions, *, quiet: bool) -> G
         labelled = np.sort(labels.labelled(graph.splits[0]["train"]))
     ids, count = graph.to_ids(np.arange(graph.num_nodes)), max(1, round(chosen.ratio * graph.num_nodes))
     identity = _REVISION, graph.name, graph.fingerprint(), checksums(ids), _labels_hash(graph), count, chosen
-    with locked(path := spill_folder() / "coarse" / long_hash(identity)):
+    with locked(path := spill_folder() / "coarse" / long_hash(identity + graph.extra_contents())):
         if (coarse := _cached(path)) is None:
             if not quiet:
                 say(f"Coarsening {graph.num_nodes:,} nodes to {count:,} by the {chosen.method} method, once.")
@@ -95,12 +95,19 @@ def _write(graph: GraphData, labelled: np.ndarray, count: int, chosen: Coarsenin
     with graph_writer(path, f"{graph.name}, coarsened", kept if kept in ("fp16", "bf16") else "fp32") as writer:
         writer.topology(groups.edges(graph.topology))
         writer.features(groups.means(graph.features))
+        if (features := graph.edge_features) is not None:
+            writer.edge_features(groups.edge_features(graph.topology, features, writer.written_topology()), features)
+        if graph.integer_features is not None:  # the mean of codes would be another code
+            writer.integers(graph.integer_features, groups.representatives(graph.topology))
         spread = groups.spread(graph.features, random)
         report = {
             **vars(chosen),
             "nodes": [graph.num_nodes, count],
             "edges": [graph.num_edges, writer.num_edges],
-            "bytes": [graph.nbytes, sum(file.stat().st_size for file in writer.folder.iterdir())],
+            "bytes": [
+                graph.nbytes + graph.edge_feature_bytes,
+                sum(file.stat().st_size for file in writer.folder.iterdir()),
+            ],
             "nodes_mapped": len(groups.members),
             "label_purity": purity,
             "seconds": time.perf_counter() - start,
@@ -113,9 +120,10 @@ def _write(graph: GraphData, labelled: np.ndarray, count: int, chosen: Coarsenin
             feature_spread=spread,
             report=report,
         )
-        writer.coarsening(
-            coarsening, {"origin": None, "fingerprint": graph.fingerprint(), "taught": _labels_hash(graph)}
-        )
+        original = {"origin": None, "fingerprint": graph.fingerprint(), "taught": _labels_hash(graph)}
+        if extra := graph.extra_fingerprint():
+            original["extra_fingerprint"] = extra
+        writer.coarsening(coarsening, original)
         writer.finish(labels, splits)
 
 
@@ -138,6 +146,8 @@ def coarse_graph_for(graph: GraphData, asked: object, seed: int, *, quiet: bool)
 
 def _is_original(graph: GraphData, coarse: GraphData) -> bool:
     known = coarse.nodes.coarsened_from
+    if "extra_fingerprint" in known and known["extra_fingerprint"] != graph.extra_fingerprint():
+        return False
     return (graph.fingerprint(), _labels_hash(graph)) == (known.get("fingerprint"), known.get("taught"))
 
 

@@ -6,13 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 
+from scalegnn.graph.edge_features import RowSource
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.graph.labels import Labels
+from scalegnn.graph.merged_edges import merged_rows, positions_in
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import products
-from scalegnn.kernels.csr import group, index_dtype
+from scalegnn.kernels.csr import group, index_dtype, row_of_entries
 from scalegnn.kernels.merging import contract
-from scalegnn.kernels.sample import offsets_of, take
+from scalegnn.kernels.sample import offsets_of, sample_rows, take
 
 _EDGES_AT_ONCE, _VALUES_AT_ONCE = 1 << 22, 1 << 23
 
@@ -44,6 +46,24 @@ class Groups:
                 topology.indptr, topology.indices, topology.weights, self.mapping, self.count, starts, members
             )
             yield Topology(offsets_of(degrees), sources, weights)
+
+    def edge_features(self, topology: Topology, features: RowSource, coarse: Topology) -> Iterator[np.ndarray]:
+        """Chunks of the features of the edges of `coarse`, each made of those of the edges that it stands for."""
+        first, costs = 0, topology.degrees(self.members) * (8 + features.shape[1])
+        for starts, members in self._chunks(costs, _VALUES_AT_ONCE):
+            merged = coarse.rows(np.arange(first, first := first + len(starts) - 1))
+            indptr, positions, _ = sample_rows(topology.indptr, members, -1, 0)
+            sources, weights = topology.at(positions)
+            sources, targets = take(self.mapping, sources), row_of_entries(indptr[starts])
+            places = positions_in(merged, sources, targets, self.count)
+            kept = (sources >= 0) & (places >= 0)  # some methods leave nodes or light edges out
+            weights = None if weights is None else weights[kept]
+            yield merged_rows(features.read(positions[kept]), places[kept], merged.num_edges, weights)
+
+    def representatives(self, topology: Topology) -> np.ndarray:
+        """The member of each group that has the most incoming edges. For a group without members, any node."""
+        order = np.lexsort((-topology.degrees(self.members), self.mapping[self.members]))
+        return self.members[order[self.starts[:-1].clip(max=len(order) - 1)]]
 
     def means(self, features: FeatureSource) -> Iterator[np.ndarray]:
         width = features.shape[1]

@@ -8,7 +8,8 @@ import scipy.sparse
 from scalegnn.datasets.npz_file import NpzFile, PickledArray
 from scalegnn.errors import DataError
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.edges import build_topology
+from scalegnn.graph.edge_features import usable_edge_attr
+from scalegnn.graph.edges import Direction, build_edge_features, build_topology
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, checked_sparse
 from scalegnn.graph.ids import check_ids
 from scalegnn.graph.labels import make_labels
@@ -66,6 +67,22 @@ def _features(file: NpzFile) -> FeatureSource | None:
     return None if x is None else ArrayFeatures(checked_rows(x, str(file.path)))
 
 
+def has_edge_attr(path: Path) -> bool:
+    """Only a list of edges gives its rows an order to follow."""
+    return "edge_attr" in (file := NpzFile(path)) and "adj_indptr" not in file
+
+
+def _edge_attr(file: NpzFile, num_edges: int) -> np.ndarray | None:
+    if not has_edge_attr(file.path):
+        return None
+    try:
+        values = file["edge_attr"]
+    except PickledArray:
+        say(f"{file.path}: leaving out edge_attr, which is pickled.")
+        return None
+    return values if usable_edge_attr(values, num_edges, f"{file.path}, edge_attr") else None
+
+
 def _count_nodes(edges: np.ndarray, where: str) -> int:
     count = int(check_ids(edges, 2**62, where).max(initial=-1)) + 1
     if count > max(_ALWAYS_PLAUSIBLE, _MOST_NODES_PER_ENDPOINT * edges.size):
@@ -88,10 +105,14 @@ def read_npz(path: Path, *, directed: bool, task: str | None, keep_split: bool) 
     except PickledArray:
         say(f"{path}: leaving out the class names, which are pickled.")
         names = None
+    direction: Direction = "keep" if directed else "symmetrise"
+    topology = build_topology(edges, weights, num_nodes, direction, where)
+    edge_attr = _edge_attr(file, edges.shape[1])
     return GraphData.of(
-        build_topology(edges, weights, num_nodes, "keep" if directed else "symmetrise", where),
+        topology,
         ArrayFeatures(np.empty((num_nodes, 0), np.float32)) if x is None else x,
         None if y is None else make_labels(y, num_nodes, where, task=task, class_names=names),
         find_splits(file, num_nodes, where) if keep_split else [],
         name=path.name,
+        edge_features=None if edge_attr is None else build_edge_features(edge_attr, edges, topology, direction),
     )

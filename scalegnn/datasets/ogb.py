@@ -4,7 +4,10 @@ import csv
 import io
 import re
 import shutil
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -15,6 +18,7 @@ from scalegnn.datasets.npz_file import NpzFile
 from scalegnn.datasets.numeric_csv import find_csv, read_all, read_chunks, read_text
 from scalegnn.datasets.split_files import read_splits
 from scalegnn.errors import DataError
+from scalegnn.graph.edge_features import check_edge_features
 from scalegnn.graph.edges import Direction
 from scalegnn.graph.features import checked_rows
 from scalegnn.graph.labels import Labels, make_labels
@@ -36,6 +40,15 @@ def find_folder(path: Path) -> Path | None:
         return path
     children = [raw.parent for raw in path.glob("*/raw") if raw.parent.name != "__MACOSX"]
     return children[0] if len(children) == 1 else None
+
+
+def has_edge_features(files: list[Path]) -> bool:
+    """Whether `files`, which are those of a folder or one zip, include a table of edge features."""
+    names = [file.name for file in files]
+    if len(files) == 1:
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(files[0]) as archive:  # the import reports these
+            names = [PurePosixPath(name).name for name in archive.namelist()]
+    return any(name.startswith("edge-feat.") for name in names)
 
 
 def _is_needed(name: PurePosixPath) -> bool:
@@ -135,18 +148,40 @@ def _write_folder(
 
     # Where OGB itself adds the reverse edges it merges none, and its published edge counts say so.
     direction: Direction = "keep" if directed else "mirror" if entry and entry.lists_edges_once else "symmetrise"
-    where, chunks = raw.edges()
-    with writer.edges(num_nodes, direction) as sorter:
+    _write_edges(writer, raw, num_nodes, num_edges, direction)
+    where, chunks = raw.features("node") or _features_from_edges(raw, num_nodes)
+    writer.features(_checked(chunks, num_nodes, where))
+    return labels, splits
+
+
+def _write_edges(writer: GraphWriter, raw: _Raw, num_nodes: int, num_edges: int, direction: Direction) -> None:
+    where, edges = raw.edges()
+    chunks: Iterator[tuple[np.ndarray, np.ndarray | None]] = ((pairs, None) for pairs in edges)
+    width = 0
+    if (table := raw.features("edge")) and (first := next(featured := _with_features(raw, table, edges), None)):
+        chunks, width = chain([first], featured), first[1].shape[1]
+    with writer.edges(num_nodes, direction, num_features=width) as sorter:
         count = 0
-        for pairs in chunks:
-            sorter.add(pairs[:, 0], pairs[:, 1], None, where)
+        for pairs, rows in chunks:
+            sorter.add(pairs[:, 0], pairs[:, 1], None, where, rows)
             count += len(pairs)
         if count != num_edges:
             raise DataError(f"{where} has {count} edges, and the folder's edge count says {num_edges}.")
 
-    where, chunks = raw.features("node") or _features_from_edges(raw, num_nodes)
-    writer.features(_checked(chunks, num_nodes, where))
-    return labels, splits
+
+def _with_features(raw: _Raw, table: _Table, edges: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Chunks of `edges`, each with its checked rows of `table`. The two files' own chunks differ in length."""
+    (where, chunks), pairs, count = table, np.empty((0, 2), np.int64), 0
+    for chunk in chunks:
+        while len(pairs) < len(chunk):
+            if (more := next(edges, None)) is None:
+                raise DataError(f"{where} has more rows than the graph's {raw.count('edge')} edges.")
+            pairs = np.concatenate([pairs, more])
+        check_edge_features(chunk, len(chunk), where, count)
+        yield pairs[: len(chunk)], np.ascontiguousarray(chunk.reshape(len(chunk), -1), np.float32)
+        pairs, count = pairs[len(chunk) :], count + len(chunk)
+    if len(pairs) or next(edges, None) is not None:
+        raise DataError(f"{where} has {count} rows for {raw.count('edge')} edges.")
 
 
 def _checked(chunks: Iterator[np.ndarray], num_nodes: int, where: str) -> Iterator[np.ndarray]:
@@ -162,23 +197,14 @@ def _features_from_edges(raw: _Raw, num_nodes: int) -> _Table:
     """ogbn-proteins has features on its edges only; its baselines give each node the mean of its edges'."""
     if (table := raw.features("edge")) is None:
         return str(raw.folder), iter([np.empty((num_nodes, 0), np.float32)])
-    where, chunks = table
     say(f"{raw.folder} has no node features: each node gets the mean of its edges' features.")
-    edges, pairs = raw.edges()[1], np.empty((0, 2), np.int64)
     sums, counts = np.zeros((num_nodes, 1)), np.zeros(num_nodes)
-    for chunk in chunks:
-        while len(pairs) < len(chunk):
-            if (more := next(edges, None)) is None:
-                raise DataError(f"{where} has more rows than the graph's {raw.count('edge')} edges.")
-            pairs = np.concatenate([pairs, more.astype(np.int64)])
-        indptr, order = group(pairs[: len(chunk)].ravel(), num_nodes)
-        rows = np.ascontiguousarray(chunk.reshape(len(chunk), -1), np.float32)
+    for pairs, rows in _with_features(raw, table, raw.edges()[1]):
+        indptr, order = group(pairs.astype(np.int64, copy=False).ravel(), num_nodes)
         part = np.empty((num_nodes, rows.shape[1]), np.float32)
         spmm(indptr, order // 2, np.ones(len(order), np.float32), rows, part)
-        sums, counts, pairs = sums + part, counts + np.diff(indptr), pairs[len(chunk) :]
-    if len(pairs) or next(edges, None) is not None:
-        raise DataError(f"{where} has {counts.sum() / 2:.0f} rows for {raw.count('edge')} edges.")
-    return where, iter([sums / np.maximum(counts, 1)[:, None]])
+        sums, counts = sums + part, counts + np.diff(indptr)
+    return table[0], iter([sums / np.maximum(counts, 1)[:, None]])
 
 
 def _class_names(mapping: Path) -> list[str] | None:

@@ -21,6 +21,7 @@ class Entry:
     classes: int
     lists_edges_once: bool
     heterogeneous: bool
+    has_edge_features: bool
 
 
 def catalogue() -> dict[str, Entry]:
@@ -42,6 +43,7 @@ def catalogue() -> dict[str, Entry]:
             classes=int(facts["num classes"]),
             lists_edges_once=facts["add_inverse_edge"] == "True",
             heterogeneous=facts["is hetero"] == "True",
+            has_edge_features=facts["has_edge_attr"] == "True",
         )
     return entries
 

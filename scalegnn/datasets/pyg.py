@@ -7,16 +7,14 @@ from torch_geometric.utils import to_edge_index
 
 from scalegnn.errors import DataError
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.edge_features import EdgeFeatures, check_edge_features
+from scalegnn.graph.edge_features import RowSource, usable_edge_attr
 from scalegnn.graph.edge_order import EdgeOrder
-from scalegnn.graph.edges import Direction, build_topology
+from scalegnn.graph.edges import Direction, build_edge_features, build_topology
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, checked_sparse
 from scalegnn.graph.ids import as_array
-from scalegnn.graph.integer_features import integers_of
+from scalegnn.graph.integer_features import IntegerMark, integers_of
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import find_splits
-from scalegnn.kernels import csr
-from scalegnn.progress import warn
 
 
 def _edges(data: Data) -> tuple[np.ndarray, np.ndarray | None]:
@@ -43,17 +41,10 @@ def _features(x: object, where: str) -> FeatureSource:
     return ArrayFeatures(checked_rows(as_array(x), where))
 
 
-def _edge_attr(data: Data, num_edges: int, name: str) -> np.ndarray | None:
-    """Many models never read `edge_attr`, so one that cannot be used does not keep the graph from loading."""
-    if data.edge_attr is None:
+def _integers(x: object) -> RowSource | IntegerMark | None:
+    if x is None or (isinstance(x, torch.Tensor) and x.is_floating_point()):
         return None
-    try:
-        values = as_array(data.edge_attr)
-        check_edge_features(values, num_edges, f"{name}.edge_attr")
-    except DataError as error:
-        warn(f"The Data's edge_attr is left out. {error}")
-        return None
-    return values
+    return integers_of(as_array(x))
 
 
 def from_pyg(
@@ -76,10 +67,9 @@ def from_pyg(
     # OGB's datasets keep their split beside the Data.
     split = source.get_idx_split() if hasattr(source, "get_idx_split") else data.to_dict()
     topology = build_topology(edges, weights, num_nodes, direction, f"{name}.edge_index")
-    edge_attr, edge_features = _edge_attr(data, edges.shape[1], name), None
-    if edge_attr is not None and direction == "keep":
-        edge_features = EdgeFeatures(edge_attr[csr.group(edges[1].astype(np.int64, copy=False), num_nodes)[1]])
-    is_dense = isinstance(x, ArrayFeatures) and data.x is not None
+    edge_attr, edge_features = None if data.edge_attr is None else as_array(data.edge_attr), None
+    if edge_attr is not None and usable_edge_attr(edge_attr, edges.shape[1], f"{name}.edge_attr"):
+        edge_features = build_edge_features(edge_attr, edges, topology, direction)
     return GraphData.of(
         topology,
         x,
@@ -87,6 +77,6 @@ def from_pyg(
         find_splits(split, num_nodes, name) if keep_split else [],
         name=name,
         edge_features=edge_features,
-        integer_features=integers_of(as_array(data.x)) if is_dense else None,
+        integer_features=_integers(data.x) if isinstance(x, ArrayFeatures) else None,
         given_order=EdgeOrder.of(edges, num_nodes) if direction == "keep" else None,
     )

@@ -20,7 +20,8 @@ from scalegnn.errors import DataError, OptionError
 from scalegnn.files import JsonObject, cache_folder, locked, short_hash
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import converted
-from scalegnn.graph.stored import MANIFEST, VERSION, GraphWriter, graph_writer
+from scalegnn.graph.integer_features import integers_beside
+from scalegnn.graph.stored import MANIFEST, GraphWriter, graph_writer
 from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph, data_of
@@ -30,6 +31,8 @@ from scalegnn.urls import is_url, named, shown
 
 # PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
 _BAG_OF_WORDS = 0.1
+# Part of the key of every cached import: raise it when their results change.
+_CACHE_REVISION = 1
 _TABLE = re.compile(r"\.(csv|tsv|txt|edges|edgelist|el|mtx|parquet|pq)(\.(gz|bz2|xz|zst|zip))?$")
 
 
@@ -112,7 +115,7 @@ def import_graph(source: str, destination: Path, options: SourceOptions) -> Grap
 
 def _cache_path(job: _Import) -> Path:
     label = "".join(letter if letter.isalnum() or letter == "." else "-" for letter in job.name[:60])
-    return cache_folder() / "graphs" / f"{label}-{short_hash((VERSION, job.identity, job.feature_format))}"
+    return cache_folder() / "graphs" / f"{label}-{short_hash((_CACHE_REVISION, job.identity, job.feature_format))}"
 
 
 def _cached(job: _Import) -> GraphData:
@@ -134,7 +137,8 @@ def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
         return found
     found.verify("Another `feature_format`")
     if found.stored is None:
-        return found.with_nodes(features=converted(found.features, format, found.name))
+        features = converted(found.features, format, found.name)
+        return found.with_nodes(features=features, integers=integers_beside(features, found.integer_features))
     return _Import(found.name, found.contents(), found.write, format)
 
 
@@ -237,7 +241,8 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
             return read()
         # Stored first, so that the ranks of a host map one copy.
         settings = {"directed": directed, "task": task, "own_split": keep_split}  # as in existing caches' keys
-        return _Import(path.name, (_stamps([path]), settings), lambda writer: read().write(writer))
+        key = _identity_with((_stamps([path]), settings), npz.has_edge_attr(path))
+        return _Import(path.name, key, lambda writer: read().write(writer))
     if path.is_file() and path.suffix.lower() == ".zip":
         files = [path]
     elif path.is_dir() and (folder := ogb.find_folder(path)):
@@ -256,7 +261,13 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
             "zip, a .npz file or a table of edges. For a table with another ending, use `import --edges`."
         )
     write = partial(ogb.write_ogb, path=path, directed=options.directed, task=options.task)
-    return _Import(path.resolve().name, (_stamps(files), options.directed, options.task), write)
+    identity = _stamps(files), options.directed, options.task
+    return _Import(path.resolve().name, _identity_with(identity, ogb.has_edge_features(files)), write)
+
+
+def _identity_with(identity: object, has_edge_features: bool) -> object:
+    """Earlier versions left the edge features out of what they cached, so such a data set is imported again."""
+    return (identity, "with edge features") if has_edge_features else identity
 
 
 def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
@@ -281,7 +292,9 @@ def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> GraphD
             download(entry.url, archive)
         return write_ogb(writer, archive, directed=options.directed, task=None)
 
-    return _Import(entry.name, (options.root and root, options.directed), write)
+    return _Import(
+        entry.name, _identity_with((options.root and root, options.directed), entry.has_edge_features), write
+    )
 
 
 def _from_pyg_name(name: str, options: SourceOptions) -> _Import:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from scalegnn.graph.edge_features import RowSource
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.index_ops import Array, arange, cast, full, lengths, rows_of, where
@@ -139,6 +140,9 @@ class Window:
     rows: np.ndarray
     first: int  # the nodes before this one are there only as neighbours
     whole_indptr: np.ndarray
+    integer_features: RowSource | None = None  # of its nodes, if the graph has them
+    edge_ids: np.ndarray | None = None  # each edge's position in the graph's topology, if the request was for that
+    held_edges: object = None  # while this lives, the graph reads the features of those edges from memory
 
     def _whole_degrees(self, rows: np.ndarray) -> np.ndarray:
         return self.whole_indptr[rows + 1] - self.whole_indptr[rows]
@@ -148,15 +152,18 @@ class Window:
         return int(indptr[-1] - indptr[self.first]) / whole if whole else 1.0
 
     def in_graph(self, block: Block) -> Block:
-        """A block that was sampled here, with the graph's rows for its nodes. Its input rows stay as they are."""
+        """A block that was sampled here, with the graph's own numbers for its nodes and edges. Input rows stay."""
         targets, probabilities = self.rows[block.targets], block.probabilities
+        edge_ids = None
+        if block.edge_ids is not None and self.edge_ids is not None:
+            edge_ids = self.edge_ids[block.edge_ids].astype(np.int64)
         here = self.topology.degrees(block.targets)
         scale = (self._whole_degrees(targets).clip(min=1) / here.clip(min=1)).astype(np.float32)
         return replace(
             block,
             targets=targets,
             sources=self.rows if block.sources is None else self.rows[block.sources],
-            edge_ids=None,  # a window does not know where its edges lie in the graph
+            edge_ids=edge_ids,
             scale=scale if block.scale is None else scale * block.scale,
             probabilities=None if probabilities is None else probabilities / np.repeat(scale, lengths(block.indptr)),
         )

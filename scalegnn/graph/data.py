@@ -11,7 +11,7 @@ from scalegnn.errors import BudgetError, DataError
 from scalegnn.files import JsonObject, long_hash
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.coarse import Coarsening
-from scalegnn.graph.edge_features import RowSource
+from scalegnn.graph.edge_features import RowSource, as_given, held_bytes, row_chunks
 from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.ids import as_array, select_nodes
@@ -62,7 +62,7 @@ class GraphData:
 
     @classmethod
     def from_stored(cls, stored: StoredGraph) -> "GraphData":
-        edges = EdgeSet(NODES, NODES, stored.topology)
+        edges = EdgeSet(NODES, NODES, stored.topology, stored.edge_features)
         return cls(stored.name, {NODES: stored.nodes}, {EDGES: edges}, stored=stored, traffic=stored.traffic)
 
     @classmethod
@@ -76,13 +76,19 @@ class GraphData:
         """A copy in which some fields of the node set are replaced. It shares all other arrays."""
         return replace(self, node_sets={NODES: replace(self.nodes, **changes)})  # type: ignore[arg-type]
 
+    def with_edge_features(self, features: RowSource | None) -> "GraphData":
+        return replace(self, edge_sets={EDGES: replace(self.edge_sets[EDGES], features=features)})
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """A stored graph goes to another process as its path and what differs from it, and is mapped there."""
         if self.stored is None:
             return super().__reduce_ex__(protocol)
         as_stored = vars(self.stored.nodes)
         changes = {name: value for name, value in vars(self.nodes).items() if value is not as_stored[name]}
-        return _reopened, (self.stored.opener(), changes), {"origin": self.origin, "original": self.original}
+        state: dict[str, object] = {"origin": self.origin, "original": self.original}
+        if self.edge_features is self.stored.edge_features:
+            return _reopened, (self.stored.opener(), changes), state
+        return _reopened_with_edge_features, (self.stored.opener(), changes, self.edge_features), state
 
     @property
     def nodes(self) -> NodeSet:
@@ -103,6 +109,11 @@ class GraphData:
         if isinstance(integers, IntegerMark):
             return RoundedFeatures(self.features, integers.is_flat)
         return integers
+
+    def features_as_given(self, rows: np.ndarray) -> np.ndarray:
+        """The features of `rows`: int64 in the user's shape if the user's were integers, and otherwise float32."""
+        integers = self.integer_features
+        return self.features.read(rows) if integers is None else as_given(integers, rows)
 
     @property
     def edge_features(self) -> RowSource | None:
@@ -148,8 +159,12 @@ class GraphData:
 
     @property
     def nbytes(self) -> int:
-        """The size of the edges and features."""
+        """The size of the edges and node features, which every run reads."""
         return sum(array.nbytes for array in (self.topology.arrays | self.features.arrays).values())
+
+    @property
+    def edge_feature_bytes(self) -> int:
+        return held_bytes(self.edge_features)
 
     @property
     def num_nodes(self) -> int:
@@ -220,7 +235,7 @@ class GraphData:
         return select_nodes(nodes, self.num_nodes, where)
 
     def fingerprint(self) -> str:
-        """A hash of the edges and features, the same in memory and stored."""
+        """A hash of the edges and the table of node features, the same in memory and stored."""
         sums = []
         for name, array in (self.topology.arrays | self.features.arrays).items():
             if name == "features" and self.nodes.feature_checksums:
@@ -230,6 +245,15 @@ class GraphData:
             else:
                 sums.append(checksums(array))
         return long_hash((self.features.shape, sums))
+
+    def extra_fingerprint(self) -> str | None:
+        """A hash of what `fingerprint` leaves out: edge features, and integers that floats do not hold. Or None.
+
+        It is kept apart so that a run which was saved without it still knows its graph.
+        """
+        edges, integers = self.edge_features, self.integer_features
+        sums = [[] if source is None else source.checksums() for source in (edges, integers)]
+        return long_hash((self.num_edge_features, sums)) if any(sums) else None
 
     def contents(self) -> object:
         """Equal for graphs that would be stored alike."""
@@ -242,7 +266,12 @@ class GraphData:
         if self.names:
             arrays += [self.names.offsets, self.names.text]
         described = labels and (labels.task, labels.width, labels.class_names), self.nodes.coarsened_from or None
-        return self.fingerprint(), described, self.encoding, list(map(checksums, arrays))
+        return self.fingerprint(), described, self.encoding, list(map(checksums, arrays)), *self.extra_contents()
+
+    def extra_contents(self) -> tuple[object, ...]:
+        """Equal for graphs whose edge features and integer features would be stored alike. Empty without those."""
+        are_flat = [None if rows is None else rows.is_flat for rows in (self.edge_features, self.integer_features)]
+        return () if are_flat == [None, None] else (self.extra_fingerprint(), are_flat)
 
     def is_as_stored(self) -> bool:
         """False if it is in memory, or if another task, split or encoding has replaced the stored one."""
@@ -260,6 +289,10 @@ class GraphData:
             "weighted": self.topology.weights is not None,
             "splits": {part: len(split[part]) for split in self.splits[:1] for part in PARTS},
         }
+        if self.edge_features is not None:
+            summary["edge_features"] = self.num_edge_features
+        if self.integer_features is not None:
+            summary["integer_features"] = True
         if self.coarsening:
             summary["coarsening"] = self.coarsening.report
         return summary
@@ -272,12 +305,21 @@ class GraphData:
     def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
         """Write all but the labels and splits, and return those for `writer.finish`."""
         writer.topology([self.topology])
+        if self.edge_features is not None:
+            writer.edge_features(row_chunks(self.edge_features), self.edge_features)
         if self.layout is not None:
             writer.layout(self.layout)
         writer.copy_features(self.features)
+        writer.integers(self.integer_features)
         writer.extras(self.nodes)
         return self.labels, self.splits
 
 
 def _reopened(open_again: Callable[[], StoredGraph], changes: dict[str, object]) -> GraphData:
     return GraphData.from_stored(open_again()).with_nodes(**changes)
+
+
+def _reopened_with_edge_features(
+    open_again: Callable[[], StoredGraph], changes: dict[str, object], edge_features: RowSource | None
+) -> GraphData:
+    return _reopened(open_again, changes).with_edge_features(edge_features)

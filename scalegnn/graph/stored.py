@@ -15,11 +15,13 @@ from scalegnn.files import JsonObject, atomic_folder, read_document
 from scalegnn.graph import coarse
 from scalegnn.graph.arrays import Entry, check_entry, map_array, write_arrays
 from scalegnn.graph.coarse import Coarsening
+from scalegnn.graph.edge_features import INTEGER_DTYPES, EdgeFeatures, RowSource, held_dtype, row_chunks
 from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.encoding import dense_chunks, stored_chunks
 from scalegnn.graph.features import FeatureSource, Rows, SparseFeatures, affine_of
 from scalegnn.graph.hot import Hot, edges_among, rows_to_copy
 from scalegnn.graph.ids import check_ids
+from scalegnn.graph.integer_features import IntegerMark, dtype_beside
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
@@ -31,7 +33,8 @@ from scalegnn.graph.traffic import Traffic
 from scalegnn.options import TASKS
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "scalegnn-graph", 1
+# Version 2 adds edge features and exact integer features. A graph that has neither is written as version 1.
+FORMAT, VERSION = "scalegnn-graph", 2
 _IDS = ("int32", "int64")
 
 
@@ -57,6 +60,7 @@ class GraphWriter:
         self._name = name
         self._nodes: JsonObject = {"labels": None, "splits": []}
         self._edges: JsonObject = {"source": NODES, "target": NODES, "weights": None}
+        self._version = 1
 
     def _write(self, prefix: str = "", /, **arrays: np.ndarray) -> dict[str, Entry]:
         return write_arrays(self.folder, [arrays], prefix)
@@ -66,11 +70,35 @@ class GraphWriter:
         self._edges |= write_arrays(self.folder, (chunk.arrays for chunk in chunks))
 
     @contextmanager
-    def edges(self, num_nodes: int, direction: Direction, *, weighted: bool = False) -> Iterator[EdgeSorter]:
+    def edges(
+        self, num_nodes: int, direction: Direction, *, weighted: bool = False, num_features: int = 0
+    ) -> Iterator[EdgeSorter]:
         """Yield a sorter to add edges to; they are written when the block ends."""
-        with closing(EdgeSorter(num_nodes, direction, weighted=weighted, spill=self.folder)) as sorter:
+        sorter = EdgeSorter(num_nodes, direction, weighted=weighted, num_features=num_features, spill=self.folder)
+        with closing(sorter):
             yield sorter
-            self.topology(sorter.rows())
+            self._edges |= write_arrays(self.folder, sorter.rows())
+        if num_features:
+            self._note_edge_features(self._edges.pop("edge_features"), is_flat=False)
+
+    def edge_features(self, chunks: Iterable[np.ndarray], like: RowSource) -> None:
+        """Write a row for each edge, in the topology's order, from one or more chunks. They are held as `like` is."""
+        dtype = held_dtype(like)
+        written = write_arrays(self.folder, ({"edge_features": rows.astype(dtype, copy=False)} for rows in chunks))
+        self._note_edge_features(written["edge_features"], is_flat=like.is_flat)
+
+    def _note_edge_features(self, values: Entry, *, is_flat: bool) -> None:
+        self._edges["features"], self._version = {"is_flat": is_flat, "values": values}, 2
+
+    def integers(self, integers: RowSource | None, order: np.ndarray | None = None) -> None:
+        """Call once the features are written. The integers are written too only if those do not hold them."""
+        if integers is None:
+            return
+        written = map_features(self._nodes["features"], lambda _, entry, *expected: map_array(self.folder, entry).array)
+        self._nodes["integers"] = {"is_flat": integers.is_flat, "values": None}
+        if (dtype := dtype_beside(written, integers, order)) is not None:
+            chunks = ({"integers": rows.astype(dtype)} for rows in row_chunks(integers, order))
+            self._nodes["integers"]["values"], self._version = write_arrays(self.folder, chunks)["integers"], 2
 
     def layout(self, layout: Layout) -> None:
         self._nodes["layout"] = self._write(ids=layout.ids, starts=layout.starts)
@@ -128,7 +156,7 @@ class GraphWriter:
             self._nodes["splits"].append(self._write(f"split-{k}-", **{part: split[part] for part in PARTS}))
         manifest = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": self._version,
             "name": self._name,
             "node_sets": {NODES: self._nodes},
             "edge_sets": {EDGES: self._edges},
@@ -170,6 +198,7 @@ class StoredGraph:
     layout: Layout | None
     hot: Hot | None
     files: dict[str, ArrayFile]
+    edge_features: EdgeFeatures | None = None
     verified: bool = False
     layout_is_checked: bool = False
     traffic: Traffic | None = None  # of one that lies elsewhere
@@ -247,6 +276,12 @@ def _assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGra
             return Topology(indptr, indices)
         return Topology(indptr, indices, array(f"{prefix}weights", entry["weights"], ("float32",), rows=len(indices)))
 
+    def exact_rows(name: str, entry: JsonObject, dtypes: tuple[str, ...], count: int) -> EdgeFeatures:
+        values = array(name, entry["values"], dtypes, (2,), count)
+        if entry["is_flat"] and values.shape[1] != 1:
+            raise ValueError(f"{name} is flat, and has {values.shape[1]} columns")
+        return EdgeFeatures(values, is_flat=bool(entry["is_flat"]), known_checksums=files[name].checksums)
+
     features = map_features(nodes["features"], array)
     count = features.shape[0]
     topology, labels = edge_arrays("", edges, count), None
@@ -285,5 +320,16 @@ def _assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGra
         coarsened_from = dict(entry["original"])
         if labels and coarsening.label_distribution.shape[1] != labels.width:
             raise ValueError("the label distribution has another width than the labels")
-    node_set = NodeSet(features, labels, splits, node_names, nodes.get("encoding"), coarsening, coarsened_from)
-    return StoredGraph(path, str(manifest["name"]), node_set, topology, layout, hot, files)
+    integers: EdgeFeatures | IntegerMark | None = None
+    if (entry := nodes.get("integers")) and entry["values"]:
+        integers = exact_rows("integers", entry, INTEGER_DTYPES, count)
+        if integers.shape[1] != features.shape[1]:
+            raise ValueError("the integers have another width than the features")
+    elif entry:
+        integers = IntegerMark(bool(entry["is_flat"]))
+    edge_features = None
+    if entry := edges.get("features"):
+        edge_features = exact_rows("edge_features", entry, ("float32", *INTEGER_DTYPES), topology.num_edges)
+    encoding = nodes.get("encoding")
+    node_set = NodeSet(features, labels, splits, node_names, encoding, coarsening, coarsened_from, integers=integers)
+    return StoredGraph(path, str(manifest["name"]), node_set, topology, layout, hot, files, edge_features)

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.edge_features import row_chunks
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.stored import graph_writer
 from scalegnn.kernels.csr import group
-from scalegnn.kernels.sample import take
+from scalegnn.kernels.sample import sample_rows, take
 from scalegnn.partitioning.partition import cached_partition
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -28,7 +29,11 @@ def write_by_parts(graph: GraphData, path: Path, parts: int, partitioner: str) -
     edges = (replace(chunk, indices=take(new_row, chunk.indices)) for chunk in map(topology.rows, chunks))
     with graph_writer(path, graph.name) as writer:
         writer.topology(edges)
+        if (features := graph.edge_features) is not None:
+            positions = (sample_rows(topology.indptr, chunk, -1, 0)[1] for chunk in chunks)
+            writer.edge_features((rows for some in positions for rows in row_chunks(features, some)), features)
         writer.copy_features(graph.features, order)
+        writer.integers(graph.integer_features, order)
         writer.extras(graph.nodes)
         writer.layout(Layout(graph.to_ids(order), starts))
         splits = [{part: new_row[rows].astype(np.int64) for part, rows in split.items()} for split in graph.splits]

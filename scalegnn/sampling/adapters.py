@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 
 from scalegnn.errors import OptionError
 from scalegnn.graph.blocks import Sample
+from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.ids import as_array, check_ids
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
@@ -95,14 +96,26 @@ def _same_edges(data: Data, topology: Topology) -> bool:
     return bool(np.isclose(as_array(data.edge_weight).sum(dtype=float), topology.weights.sum(dtype=float), rtol=1e-6))
 
 
+def _positions_of_edges(data: Data, topology: Topology) -> np.ndarray:
+    """The position in `topology` of each edge of `data`, which has the same degrees."""
+    if "e_id" in data and not np.array_equal(as_array(data.e_id), np.arange(topology.num_edges)):
+        raise OptionError("The Data's own `e_id` hides the loader's edge ids. Give it another name.")
+    sources, targets = as_array(data.edge_index).astype(np.int64, copy=False)
+    positions = EdgeOrder(np.ascontiguousarray(targets)).positions(topology)
+    if not np.array_equal(topology.indices[positions], sources):
+        raise OptionError(
+            "The loader lists its edges in another order than the Trainer's graph, so their features cannot be "
+            "matched. Give both the same Data."
+        )
+    return positions
+
+
 class _NeighborBatches(Schedule):
     """Batches come from the loader's own iterator and workers, so `prefetch` does not apply."""
 
     threadsafe = False
 
     def __init__(self, loader: pyg.NeighborLoader, request: Request) -> None:
-        if request.edge_ids:
-            raise OptionError("A NeighborLoader does not know the graph's ids of its edges. Use sampling.Neighbor.")
         self.loader, self.request = loader, request
         data, size = self.loader.data, self.request.graph.num_nodes
         if "n_id" in data and not np.array_equal(as_array(data.n_id), np.arange(size)):
@@ -115,6 +128,7 @@ class _NeighborBatches(Schedule):
                 "sampling.Neighbor(weighted=True) corrects for that."
             )
         self._is_seed = self.request.seed_mask()
+        self._positions = _positions_of_edges(data, request.graph.topology) if request.edge_ids else None
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -144,5 +158,7 @@ class _NeighborBatches(Schedule):
         weighted = self.request.graph.topology.weights is not None
         weights = as_array(batch.edge_weight).astype(np.float32).ravel()[order] if weighted else None
         rows = np.flatnonzero(self._is_seed[nodes[: batch.batch_size]])
-        # With the weights given, the edges' positions are not read.
-        return Subgraph(nodes, indptr, sources[order], order).sample(self.request, rows, weights=weights)
+        positions = order  # with the weights given, they are read only if the request is for edge ids
+        if self._positions is not None:
+            positions = self._positions[as_array(batch.e_id)[order]]
+        return Subgraph(nodes, indptr, sources[order], positions).sample(self.request, rows, weights=weights)

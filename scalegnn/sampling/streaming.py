@@ -31,8 +31,6 @@ def schedule_for(sampler: Sampler, request: Request) -> Schedule:
     if not isinstance(request.items, NodeItems) and (buffer is not None or not isinstance(sampler, FromItems)):
         what = sampler if buffer is None else "Streaming a graph"
         raise OptionError(f"{what} works only for node labels. Use neighbour sampling on a graph that is not streamed.")
-    if request.edge_ids and buffer is not None:
-        raise OptionError(f"{request.graph.why_streamed}, so batches do not know the ids of their edges.")
     return sampler.schedule(request) if buffer is None else Rotation(sampler, request, buffer)
 
 
@@ -49,7 +47,7 @@ class Rotation(Schedule):
     def __init__(self, sampler: Sampler, request: Request, buffer: Buffer) -> None:
         graph, layout = request.graph, request.graph.layout
         self._sampler, self._request, self._buffer = sampler, request, buffer
-        self._division = buffer.divide(request.memory)
+        self._division = buffer.divide(request.memory, with_edge_ids=request.edge_ids)
         cuts = self._division.cuts
         if isinstance(sampler, Cluster) and layout and sampler.parts in (None, layout.num_parts):
             self._pieces = np.union1d(layout.starts, cuts)
@@ -68,7 +66,7 @@ class Rotation(Schedule):
         size = self._division.run_bytes[self._useful].sum()
         self._windows = min(len(self._useful), -(-size // self._division.window_bytes))
         self._steps = int(max(self._windows, -(-len(units) // each)))
-        window = buffer.window(self._plan(0)[0][0], self._division.hot_bytes)
+        window = buffer.window(self._plan(0)[0][0], self._division)
         self.facts = {
             "windows": int(self._windows),
             "buffer_bytes": self._division.total_bytes,
@@ -113,14 +111,14 @@ class Rotation(Schedule):
     def epoch(
         self, number: int, *, start: int = 0, share: Share = WHOLE, micro_batches: int = 1
     ) -> Generator[list[Sample], None, None]:
-        plan, hot, step = self._plan(number), self._division.hot_bytes, 0
+        plan, step = self._plan(number), 0
         for k, (runs, steps) in enumerate(plan):
             if step + steps > start:
-                window = self._buffer.window(runs, hot)
+                window = self._buffer.window(runs, self._division)
                 inner, units = self._inner(window, runs, number, k)
                 for done, batch in enumerate(np.array_split(units, steps)):
                     if done >= min(_STEPS_BEFORE_LOADING, steps // 2) and k + 1 < len(plan):
-                        self._buffer.start(plan[k + 1][0], hot)
+                        self._buffer.start(plan[k + 1][0], self._division)
                     if step + done >= start:
                         samples = inner.samples(batch, number, step + done, share, micro_batches) if len(batch) else []
                         samples = [replace(one, window=window, items=None) for one in samples]

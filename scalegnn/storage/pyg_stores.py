@@ -1,6 +1,9 @@
 """PyG's remote back end interface, both ways."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeGuard
 
 import numpy as np
@@ -10,14 +13,17 @@ from torch_geometric.data import EdgeAttr, FeatureStore, GraphStore, TensorAttr
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.edges import build_topology
+from scalegnn.graph.edge_features import as_given, usable_edge_attr
+from scalegnn.graph.edges import build_edge_features, build_topology
 from scalegnn.graph.features import ArrayFeatures, checked_rows
 from scalegnn.graph.ids import as_array, check_offsets, select_nodes
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import KEYS, find_splits
+from scalegnn.graph.topology import Topology
 from scalegnn.graph.traffic import Traffic
 from scalegnn.hardware.memory import available_bytes
 from scalegnn.kernels.csr import row_of_entries
+from scalegnn.kernels.sample import sample_rows
 from scalegnn.storage.hot_rows import HotRows
 from scalegnn.urls import without_secrets
 
@@ -47,6 +53,24 @@ def _edges(store: GraphStore) -> tuple[np.ndarray, int]:
     if sources.shape != targets.shape:
         raise DataError(f"The GraphStore has {len(sources)} sources for {len(targets)} targets.")
     return np.stack([sources, targets]), max(first.size or [0])
+
+
+@dataclass(frozen=True, eq=False)
+class _StoredIntegers:
+    """The RowSource of a FeatureStore's integer `x`. How large its values are is not known, so no cache rounds them."""
+
+    fetch: Callable[[np.ndarray], np.ndarray]
+    shape: tuple[int, ...]
+    is_flat: bool
+
+    dtype = np.dtype(np.int64)
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        return self.fetch(positions).reshape(len(positions), self.shape[1]).astype(np.int64)
+
+    def checksums(self) -> list[str]:
+        """There are none, because that would take all rows."""
+        return []
 
 
 def from_stores(
@@ -95,7 +119,15 @@ def from_stores(
     features = HotRows(described, fetch, topology, cache_size or available_bytes() // 4, traffic)
     labels = make_labels(get("y"), nodes, f"{name}'s y", task=task) if "y" in attributes else None
     splits = find_splits({key: get(key) for key in attributes if key in KEYS}, nodes, name) if keep_split else []
-    graph = GraphData.of(topology, features, labels, splits, name=name).with_nodes(feature_checksums=checksums(some))
+    edge_attr = get("edge_attr") if "edge_attr" in attributes else getattr(pair[1], "edge_attr", None)
+    edge_features = integers = None
+    if edge_attr is not None and usable_edge_attr(as_array(edge_attr), topology.num_edges, f"{name}'s edge_attr"):
+        edge_features = build_edge_features(as_array(edge_attr), edges, topology, "keep")
+    if nodes and (first := get("x", np.arange(1))).dtype.kind in "iu":
+        integers = _StoredIntegers(partial(get, "x"), features.shape, is_flat=first.ndim == 1)
+    graph = GraphData.of(
+        topology, features, labels, splits, name=name, edge_features=edge_features, integer_features=integers
+    ).with_nodes(feature_checksums=checksums(some))
     graph.traffic = traffic
     return graph
 
@@ -131,7 +163,7 @@ class GraphFeatureStore(_ReadOnly, FeatureStore):
             assert graph.labels is not None
             out = graph.labels.read(rows).reshape(len(rows), *graph.labels.values.shape[1:])
         else:
-            out = graph.features.read(rows) if attr.attr_name == "x" else self._masks[attr.attr_name][rows]
+            out = graph.features_as_given(rows) if attr.attr_name == "x" else self._masks[attr.attr_name][rows]
         return torch.from_numpy(out)[0 if isinstance(index, int) else slice(None)]
 
     def _get_tensor_size(self, attr: TensorAttr) -> tuple[int, ...]:
@@ -140,14 +172,17 @@ class GraphFeatureStore(_ReadOnly, FeatureStore):
 
 
 class GraphEdgeStore(_ReadOnly, GraphStore):
-    """The edges, of the type None. `edge_weight` has their weights, in the order of the csc layout."""
+    """The edges, of the type None. `edge_weight` and `edge_attr` are in the order of the csc layout."""
 
     def __init__(self, graph: GraphData) -> None:
         super().__init__()
-        edges = graph.topology.rows(graph.to_rows(np.arange(graph.num_nodes)))
+        indptr, positions, _ = sample_rows(graph.topology.indptr, graph.to_rows(np.arange(graph.num_nodes)), -1, 0)
+        edges = Topology(indptr, *graph.topology.at(positions))
         self._csc = torch.from_numpy(graph.to_ids(edges.indices).astype(np.int64)), torch.from_numpy(edges.indptr)
         self._size = graph.num_nodes, graph.num_nodes
         self.edge_weight = None if edges.weights is None else torch.from_numpy(edges.weights)
+        features = graph.edge_features
+        self.edge_attr = None if features is None else torch.from_numpy(as_given(features, positions))
 
     def get_all_edge_attrs(self) -> list[EdgeAttr]:
         return [EdgeAttr(None, "csc", size=self._size)]

@@ -33,10 +33,11 @@ from scalegnn.storage.redis_store import RedisStore
 from scalegnn.storage.schemes import open_store
 from scalegnn.storage.stores import FolderStore, Store, chunk_bytes, row_bytes, total_bytes
 from scalegnn.storage.streamed import StreamedFeatures, StreamedTopology
+from scalegnn.storage.streamed_edges import StreamedEdgeFeatures
 from scalegnn.urls import is_url
 
 # The arrays that grow with the edges or with the features' width.
-_BULK = ("indices", "weights", "features", "feature_indices", "feature_values")
+_BULK = ("indices", "weights", "features", "feature_indices", "feature_values", "edge_features")
 # Of a larger cache, the rest keeps chunks on the disk.
 _MOST_BUFFER_BYTES = 2 << 30
 
@@ -142,6 +143,8 @@ def open_remote(address: str, options: SourceOptions) -> RemoteGraph:
             features.check_offsets(store.url)
         graph.topology = StreamedTopology(**vars(graph.topology))
         graph.nodes = replace(graph.nodes, features=StreamedFeatures(features))
+        if graph.edge_features is not None:
+            graph.edge_features = StreamedEdgeFeatures(graph.edge_features)
         graph.buffer = Buffer(graph, min(spare, _MOST_BUFFER_BYTES), folder, store)
         graph.disk_bytes = 0 if options.cache_size else None
         graph.why_streamed = (

@@ -51,6 +51,15 @@ class StreamedTopology(Topology):
             self._reached[key] = np.packbits(marks)
         return np.flatnonzero(np.unpackbits(self._reached[key]))
 
+    def positions_from(self, senders: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The positions of the edges that the sorted `rows` receive from any of `senders`."""
+        is_sender, found = np.zeros(self.num_nodes, bool), []
+        is_sender[senders] = True
+        for chunk in self._chunks(rows):
+            _, positions, _ = sample_rows(self.indptr, chunk, -1, 0)
+            found.append(positions[is_sender[self.checked(self.indices[positions])]])
+        return np.concatenate(found)
+
     def row_sums(self, fill: float | None) -> tuple[np.ndarray, np.ndarray]:
         if fill is None and self.weights is None:
             return np.diff(self.indptr).astype(np.float32), np.zeros(self.num_nodes, np.float32)

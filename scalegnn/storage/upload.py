@@ -69,7 +69,7 @@ def upload(
     store = open_store(url, retry_seconds)
     replaced = check_destination(store, overwrite=overwrite)
     graph.verify()
-    is_large = graph.nbytes > _LEAST_BYTES_TO_ORDER
+    is_large = graph.nbytes + graph.edge_feature_bytes > _LEAST_BYTES_TO_ORDER
     if parts is None and graph.layout is None and is_large and not isinstance(store, RedisStore):
         parts = parts_for_streaming(graph)
     if parts == 1:

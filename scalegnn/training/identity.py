@@ -23,6 +23,7 @@ _DECISIVE = (
 )
 _INCIDENTAL = ("optimizer", "last_epoch", "fused", "foreach", "capturable")
 _HASHED = ("edges or features", "labels", "training or validation nodes", "layers and their settings")
+_EXTRA = "edge features or integer features"
 
 
 def identity_of(run: Run) -> Identity:
@@ -43,9 +44,10 @@ def identity_of(run: Run) -> Identity:
         (shapes, None if built else re.sub(r"0x\w+", "", repr(jsonable(settings)))),
     )
     digests = list(zip(_HASHED, map(short_hash, hashed), strict=True))
+    of_graph = dict(digests[:3]) | ({_EXTRA: extra} if (extra := graph.extra_fingerprint()) else {})
     return jsonable(
         {
-            "graph": {"nodes": graph.num_nodes, "edges": graph.num_edges, "task": graph.task, **dict(digests[:3])},
+            "graph": {"nodes": graph.num_nodes, "edges": graph.num_edges, "task": graph.task, **of_graph},
             "model": {"class": type(model).__name__, **(vars(built) if built else {}), **dict(digests[3:])},
             "sampler": {"kind": name_of(sampler), **vars(sampler), "buffer of parts, in bytes": Work(run).buffer_bytes},
             "training": {name: getattr(run.options, name) for name in _DECISIVE},
@@ -71,7 +73,11 @@ def check_same(ours: Identity, theirs: Identity, whose: str, advice: str) -> Non
     for part, values in ours.items():
         for name, value in values.items():
             if (other := theirs[part].get(name, value)) != value:
-                detail = f"its {name} differ" if name in _HASHED else f"its {name} is {other!r}, and here {value!r}"
+                detail = (
+                    f"its {name} differ"
+                    if name in (*_HASHED, _EXTRA)
+                    else f"its {name} is {other!r}, and here {value!r}"
+                )
                 what = "training set-up" if part == "training" else part
                 raise OptionError(f"{whose} has another {what}: {detail}. {advice}")
 

@@ -65,7 +65,7 @@ def test_binary_form_with_unlabelled_nodes(tmp_path, fortran):
     assert edge_list(sg.load(folder, directed=True).to_pyg()) == edge_list(data)
 
 
-def test_edge_features_become_node_features(tmp_path):
+def test_edge_features_are_kept_and_also_become_node_features(tmp_path):
     data = awkward()
     data.y = torch.randint(2, (120, 112))
     folder, values = ogb_folder(tmp_path / "proteins", data, split="species"), torch.rand(data.num_edges, 3)
@@ -77,6 +77,11 @@ def test_edge_features_become_node_features(tmp_path):
     )
     assert (graph.task, graph.num_classes) == ("multilabel", 112)
     torch.testing.assert_close(graph.to_pyg().x, expected)
+    both_ways = torch.cat([data.edge_index, data.edge_index.flip(0)], dim=1)  # as ogb adds them, with none merged
+    ours = graph.to_pyg()
+    assert sorted(zip(ours.edge_index.T.tolist(), ours.edge_attr.tolist(), strict=True)) == sorted(
+        zip(both_ways.T.tolist(), values.repeat(2, 1).tolist(), strict=True)
+    )
 
 
 def test_by_name_from_a_server_and_then_from_the_cache(folder, monkeypatch):

@@ -37,3 +37,15 @@ def test_uploaded_by_partition_in_pieces(cache_size):
         torch.from_numpy(data_of(graph).features.read(data_of(graph).to_rows(slice(None)))),
         torch.arange(600.0).view(50, 12),
     )
+
+
+def test_with_edge_features_and_integers():
+    data = sg.load(FIXTURES / "graph-v2").to_pyg()
+    assert data.x.tolist() == [16_777_216, 16_777_217, -3]
+    assert data.edge_index.tolist() == [[2, 0, 2], [0, 1, 1]]
+    assert data.edge_attr.tolist() == [[2.5, 0], [0.5, 1], [2.5, 1]]
+
+
+def test_with_small_integers():
+    x = sg.load(FIXTURES / "graph-v1-integers").to_pyg().x
+    assert (x.dtype, x.tolist()) == (torch.int64, [[1, 0], [0, 7]])

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from torch_geometric.loader import NeighborLoader
+from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
 import scalegnn as sg
 from scalegnn.graph.items import NodeItems
@@ -13,8 +15,9 @@ from scalegnn.sampling.adapters import Loader
 from scalegnn.sampling.named import build_sampler
 from scalegnn.sampling.protocol import Request
 from scalegnn.sampling.streaming import schedule_for
-from tests.graphs import awkward, learnable
+from tests.graphs import assert_features_name_the_edges, awkward, numbered
 
+NEEDS_PYG_LIB = pytest.mark.skipif(not (WITH_PYG_LIB or WITH_TORCH_SPARSE), reason="PyG's loader needs a back end")
 FLAGS = [{"sampler": name, "parts": 4 if name == "cluster" else None} for name in SAMPLERS] + [{"weighted": True}]
 
 
@@ -43,11 +46,13 @@ def test_each_id_names_the_edge_with_the_same_ends_and_weight(flags, layers, sha
     assert all(block.edge_ids is None for block in unasked.blocks)
 
 
-def test_a_loader_and_a_streamed_graph_say_that_they_cannot(tmp_path):
-    data = learnable(200)
-    data.x = data.x.repeat(1, 8)
-    with pytest.raises(sg.ScaleGNNError, match="ids of its edges"):
-        schedule_for(Loader(sg.sampling.NeighborLoader(data, [2, 2])), asking(sg.load(data)))
-    sg.sampling.reorder(sg.load(data), tmp_path / "graph", parts=8)
-    with pytest.raises(sg.ScaleGNNError, match="ids of their edges"):
-        schedule_for(sg.sampling.Neighbor([2, 2]), asking(sg.load(tmp_path / "graph", cache_size=55_000)))
+@pytest.mark.parametrize("loader", [sg.sampling.NeighborLoader, pytest.param(NeighborLoader, marks=NEEDS_PYG_LIB)])
+def test_a_loaders_edges_have_their_own_features(loader):
+    data = numbered(awkward())
+    request = asking(sg.load(data))
+    (sample,) = next(schedule_for(Loader(loader(data, [3, 3], data.train_mask, batch_size=20)), request).epoch(0))
+    for block in sample.blocks:
+        assert_features_name_the_edges(request.graph, block, data)
+    data.edge_index = data.edge_index.flip(1)
+    with pytest.raises(sg.ScaleGNNError, match="another order"):
+        schedule_for(Loader(loader(data, [3, 3])), request)
