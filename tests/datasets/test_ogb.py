@@ -94,6 +94,38 @@ def test_by_name_from_a_server_and_then_from_the_cache(folder, monkeypatch):
     assert first.num_classes == 47
 
 
+def test_proteins_by_name_has_the_edge_features_that_ogb_reads(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "outdated", None)
+    from ogb.io.read_graph_raw import read_csv_graph_raw
+
+    data = awkward()
+    data.y = torch.randint(2, (120, 112))
+    folder = ogb_folder(tmp_path / "proteins", data, split="species")
+    (folder / "raw/node-feat.csv.gz").unlink()
+    write_csv(folder / "raw/edge-feat.csv.gz", torch.rand(data.num_edges, 8).numpy())
+    (expected,) = read_csv_graph_raw(str(folder / "raw"), add_inverse_edge=True)
+    with open(zipped(folder), "rb") as file, http_server({"/proteins.zip": file.read()}) as server:
+        monkeypatch.setenv("SCALEGNN_OGB_URL", server.url)
+        ours = sg.load("ogbn-proteins").to_pyg()
+    assert sorted(zip(ours.edge_index.T.tolist(), ours.edge_attr.tolist(), strict=True)) == sorted(
+        zip(expected["edge_index"].T.tolist(), expected["edge_feat"].tolist(), strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "value", "cause"),
+    [(-1, 1.0, "has 699 rows for 700 edges"), (1, 1.0, "more rows than"), (0, np.inf, "edge 650, column 1")],
+)
+def test_edge_features_that_do_not_fit_are_refused(tmp_path, rows, value, cause):
+    data = awkward()
+    data.edge_index, values = data.edge_index[:, :700], np.ones((700 + rows, 2))
+    folder = ogb_folder(tmp_path / "graph", data)
+    values[650, 1] = value
+    write_csv(folder / "raw/edge-feat.csv.gz", values)
+    with pytest.raises(sg.ScaleGNNError, match=f"edge-feat.*{cause}"):
+        sg.load(folder)
+
+
 def test_by_name_from_the_folder_that_ogb_left(folder):
     folder.rename(folder.with_name("ogbn_products"))
     assert sg.load("ogbn-products", root=folder.parent).num_nodes == 120

@@ -8,8 +8,10 @@ import pytest
 import torch
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, sort_edge_index, to_undirected
+from typer.testing import CliRunner
 
 import scalegnn as sg
+from scalegnn.cli.app import app
 from scalegnn.datasets.sources import load_data
 from scalegnn.graph import edges
 from scalegnn.graph.data import GraphData
@@ -158,11 +160,18 @@ def test_the_fingerprint_ignores_them_and_a_checkpoint_does_not(tmp_path):
     assert load_data(plain).fingerprint() == load_data(data).fingerprint()
     assert load_data(plain).extra_fingerprint() is None
     # A version that left edge_attr out wrote the checkpoint that the plain graph writes now.
-    sage_trainer(plain, checkpoints=tmp_path / "run").fit(1)
-    assert len(sage_trainer(data, checkpoints=tmp_path / "run").fit(2, resume=True).epochs) == 2
+    sage_trainer(plain, checkpoint=tmp_path / "run").fit(1)
+    assert len(sage_trainer(data, checkpoint=tmp_path / "run", resume=True).fit(2).epochs) == 2
     data.edge_attr = data.edge_attr + 1
     with pytest.raises(sg.ScaleGNNError, match="edge features or integer features differ"):
-        sage_trainer(data, checkpoints=tmp_path / "run").fit(3, resume=True)
+        sage_trainer(data, checkpoint=tmp_path / "run", resume=True).fit(3)
+
+
+def test_info_names_them(tmp_path):
+    sg.load(Data(x=torch.arange(3), edge_index=LOOPS, edge_attr=torch.ones(3, 2))).save(tmp_path / "graph")
+    printed = CliRunner().invoke(app, ["info", str(tmp_path / "graph")]).output
+    assert "3 directed, with 2 features each" in printed
+    assert "1 (integers, as fp32)" in printed
 
 
 def test_a_damaged_file_of_edge_features_is_named(tmp_path):

@@ -36,7 +36,7 @@ def stored_by_parts(data, tmp_path):
 def test_a_window_knows_its_edges_and_holds_their_features(sampler, ranks, tmp_path, monkeypatch):
     monkeypatch.setattr("scalegnn.storage.buffer.local_size", lambda: ranks)
     data = numbered(communities(2000, 20))
-    ordered = stored_by_parts(data, tmp_path)
+    stored_by_parts(data, tmp_path)
     graph = data_of(sg.load(tmp_path / "graph", cache_size=CACHE))
     windows = []
     for sample in samples_of(graph, sampler):
@@ -49,7 +49,10 @@ def test_a_window_knows_its_edges_and_holds_their_features(sampler, ranks, tmp_p
             assert np.array_equal(graph.edge_features.read(window.edge_ids)[:, :2].T, ends)
     assert len(windows) > 3
     assert windows[0].topology.indptr[windows[0].first] > 0
-    assert graph.traffic.snapshot()["fetched_bytes"] < 3 * (data_of(ordered).nbytes + graph.edge_feature_bytes)
+    before = graph.traffic.counts()
+    for window in windows:
+        graph.edge_features.read(window.edge_ids)
+    assert graph.traffic.counts() == before
 
 
 @pytest.mark.parametrize("offset", [0, 2**40])
