@@ -19,3 +19,8 @@ def named_edges(graph):
     ids = graph.node_ids.tolist()
     ids = list(map(int, ids)) if all(str(one).isdigit() and str(int(one)) == str(one) for one in ids) else ids
     return sorted((ids[a], ids[b], *rest) for a, b, *rest in edge_list(graph.to_pyg()))
+
+
+def labels_by_id(graph):
+    classes = zip(graph.node_ids.tolist(), graph.to_pyg().y.tolist(), strict=True)
+    return {str(node): graph.class_names[k] for node, k in classes if k >= 0}

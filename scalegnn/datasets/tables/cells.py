@@ -11,7 +11,7 @@ from scalegnn.errors import DataError
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 # Among numbers these are gaps too. Among words they could be words.
-_NO_NUMBER = ("-", "?", ".", "None", "none", "na", "NAN", "Null")
+NO_NUMBER = ("-", "?", ".", "None", "none", "na", "NAN", "Null")
 _BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _END = r"([eE][-+]?\d+)?$"
 # For each decimal mark: the numbers that it allows, with the other mark, a space or an apostrophe between thousands.
@@ -21,6 +21,9 @@ _FORMS = {
     ",": r"^[-+]?(\d+,?\d*|,\d+|[1-9]\d{0,2}([.' \x{a0}\x{202f}\x{2019}]\d{3})+(,\d*)?|(?i:inf(inity)?))" + _END,
 }
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
+_NUMBERS_WITH_COMMAS = r"^[-+]?[\d.]+([eE][-+]?\d+)?(\s*,\s*([-+]?[\d.]+([eE][-+]?\d+)?|nan|NaN|NA))*,?$"
+# Whole numbers as pandas writes floats, and as NumPy's savetxt does unless it is given a format.
+_POINT_ZERO, _SAVETXT = r"^-?\d+\.0+$", r"^-?\d\.\d{18}e\+\d\d$"
 _ITEM = r"""^['"](.*)['"]$"""
 
 
@@ -94,9 +97,13 @@ class Cells:
         return _without_point_zero(self.texts())
 
     def were_floats(self) -> bool:
-        """Whether all cells are like 2.0."""
+        """Whether all cells are whole numbers that are written like 2.0, or like 2.000000000000000000e+00."""
+        if not is_text(self.values.type):
+            return False
         parts = (self.values[:16], self.values)  # the first few settle it quickly for most columns
-        return is_text(self.values.type) and all(all_match(one.cast(pa.large_string()), r"^-?\d+\.0$") for one in parts)
+        if all(all_match(one.cast(pa.large_string()), _POINT_ZERO) for one in parts):
+            return True
+        return all(_whole_numbers(one.cast(pa.large_string())) is not None for one in parts)
 
     def ids(self, were_floats: bool | None = None) -> pa.Array:
         if pa.types.is_floating(self.values.type):
@@ -106,7 +113,9 @@ class Cells:
                 ~(np.abs(numbers) < exact), "is missing, or too large to be exact as a float. Use text or integers."
             )
         texts = self.texts() if not pa.types.is_string(self.values.type) else self.values
-        texts = _without_point_zero(texts) if (self.were_floats() if were_floats is None else were_floats) else texts
+        if self.were_floats() if were_floats is None else were_floats:
+            whole = _whole_numbers(texts)
+            texts = _without_point_zero(texts) if whole is None else whole
         sizes = pc.binary_length(texts)
         if texts.null_count or pc.min(sizes).as_py() == 0:
             raise self.error(int(np.argmin(sizes.fill_null(0))), "the id is missing. Fill it in, or remove the row.")
@@ -114,7 +123,7 @@ class Cells:
 
     def _numerals(self) -> pa.Array:
         values = pc.replace_substring(self.values, "\u2212", "-")
-        return pc.if_else(pc.is_in(values, pa.array(_NO_NUMBER, values.type)), None, values)
+        return pc.if_else(pc.is_in(values, pa.array(NO_NUMBER, values.type)), None, values)
 
     def share_of_numbers(self) -> float:
         """Of the cells that are not gaps."""
@@ -196,7 +205,7 @@ class Cells:
         return np.array([*_BOOLEANS.values(), np.nan])[places.fill_null(-1).to_numpy()]
 
     def lists(self, separators: str = "|;", *, always: bool = False) -> "tuple[np.ndarray, Cells] | None":
-        """Each row's number of items (-1 for a gap), and the items. Text is `[a, b]`, `a|b` or `a;b`."""
+        """Each row's number of items (-1 for a gap), and the items. Text is `[a, b]`, `a|b`, `a;b` or `1,2,3`."""
         values = self.values
         if is_text(values.type):
             if has_brackets := all_match(values, r"(?s)^[\[{].*[\]}]$"):
@@ -205,6 +214,8 @@ class Cells:
             numerals = all_match(values, r"^[-+\d.eE\s]*$")
             if not used and has_brackets and any_match(values, r"'\s+'"):  # as NumPy prints
                 values, used = pc.replace_substring_regex(values, r"'\s+'", "';'"), [";"]
+            if not used and all_match(values, _NUMBERS_WITH_COMMAS) and any_match(values, ","):
+                used = [","]
             if used:
                 values = pc.split_pattern(values, used[0])
             elif numerals and (has_brackets or any_match(values, r"\d\s+[-+.\d]")):
@@ -228,6 +239,16 @@ class Cells:
 
 def _without_point_zero(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$|^(0)E-\d+$", r"\1\2")
+
+
+def _whole_numbers(texts: pa.Array) -> pa.Array | None:
+    """The digits of whole numbers that savetxt wrote; None if the texts are anything else."""
+    if not all_match(texts, _SAVETXT):
+        return None
+    numbers = texts.cast(pa.float64())
+    if not pc.all(pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))).as_py():
+        return None
+    return numbers.cast(pa.int64()).cast(texts.type)
 
 
 def _cast(values: pa.Array) -> pa.Array | None:

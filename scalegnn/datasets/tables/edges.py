@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from scalegnn.datasets.tables import limits
+from scalegnn.datasets.tables import edge_layouts, endpoints, limits
 from scalegnn.datasets.tables.cells import MISSING, Cells
-from scalegnn.datasets.tables.dialect import SOURCES, TARGETS, Dialect, Expected, role
+from scalegnn.datasets.tables.dialect import Dialect, Expected
 from scalegnn.datasets.tables.ids import Ids, counted_names
-from scalegnn.datasets.tables.nodes import is_index
 from scalegnn.datasets.tables.reading import Table, files_of
+from scalegnn.datasets.tables.sample import Column, Sample
 from scalegnn.datasets.tables.text import Text
+from scalegnn.datasets.tables.times import doubts_about_edge_times
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.stored import GraphWriter
 from scalegnn.kernels.fields import BLANKS
@@ -26,28 +27,9 @@ from scalegnn.threads import prefetched
 if TYPE_CHECKING:
     import scipy.sparse
 
+_EDGES_SHOWN = 3
 _MATRIX_MARKET = re.compile(rb"%+MatrixMarket\s+matrix\s+(\w+)\s+(\w+)\s+([\w-]+)", re.IGNORECASE)
 _SIZES = re.compile(rb"^[ \t]*(\d{1,18})[ \t]+(\d{1,18})[ \t]+(\d{1,18})[ \t]*\r?$", re.MULTILINE)
-
-
-def _endpoints(table: Table, options: TableOptions, directed: bool) -> list[int]:
-    given = [None if name is None else table.column(name) for name in (options.src, options.dst)]
-    first = 1 if table.has_header and is_index(table.names[0]) else 0
-    free = (k for k in range(first, len(table.names)) if k not in given)
-    ends = [next(free, -1) if k is None else k for k in given]
-    if -1 in ends or ends[0] == ends[1]:
-        raise DataError(f"{table.name} needs two columns of ids. Name them with --src and --dst.")
-    named = [[k for k, name in enumerate(table.names) if role(name) in words] for words in (SOURCES, TARGETS)]
-    orders = [ends] if directed else [ends, ends[::-1]]
-    agrees = any(source in named[0] and target in named[1] for source, target in orders)
-    usual = {"source", "src", "from"} & set(map(role, table.names))
-    if given == [None, None] and all(named) and not agrees and usual:
-        raise DataError(
-            f"{table.name}, line 1, column {named[0][0] + 1}: the endpoints are the first two columns by default, but "
-            f"{table.names[named[0][0]]!r} and {table.names[named[1][0]]!r} look like them. Name them with --src "
-            "and --dst."
-        )
-    return ends
 
 
 class EdgeSource:
@@ -57,14 +39,31 @@ class EdgeSource:
         self.declared: pa.Array | None = None
         self.refusal: str | None = None  # what to say of a new id, if none is allowed
         self._entries: int | None = None
+        self._sample: Sample | None = None
+        self.warnings: list[str] = []
         self.directed, self._options = directed, options
         if hasattr(source, "tocoo"):
             self._from_matrix(source.tocoo())
         elif not self._from_matrix_market(files_of(source) or []):
-            self.table = Table(source, "the edges", expected)
-            self.columns = _endpoints(self.table, options, directed)
-            if options.weight is not None:
-                self.columns.append(self.table.column(options.weight))
+            self._from_table(Table(source, "the edges", expected), expected)
+
+    def _from_table(self, table: Table, expected: Expected) -> None:
+        options = self._options
+        given = [None if name is None else table.column(name) for name in (options.src, options.dst)]
+        weight = [] if options.weight is None else [table.column(options.weight)]
+        sample = Sample(table, tuple(k for k in given if k is not None))
+        ends, self.warnings = endpoints.choose_endpoints(
+            sample, given, weight, directed=self.directed, is_node=expected.is_id
+        )
+        self.table, self.columns, self._sample = table, ends + weight, sample
+        self.warnings += endpoints.doubts_about_one_node_set(sample, *ends)
+        self.warnings += doubts_about_edge_times(sample, self.columns)
+        if options.header is None and expected.is_id is None:
+            self.warnings += edge_layouts.doubts_about_first_row(sample)
+
+    def first_endpoints(self) -> list[Column]:
+        """The sources and the targets in the first rows of a table. A matrix gives none."""
+        return [] if self._sample is None else [self._sample.columns[k] for k in self.columns[:2]]
 
     def _check_matrix(self, name: object, rows: int, columns: int, entries: int) -> None:
         if given := [flag for flag in ("src", "dst", "weight") if getattr(self._options, flag) is not None]:
@@ -141,6 +140,8 @@ class EdgeSource:
                 weights = given.numbers(decimal)
                 cells[2].refuse(np.isnan(weights), "is no weight. Fill it in, or remove the row.")
             edges.add(ends[0], ends[1], weights)
+        if self._sample is not None and options.header is None:
+            edge_layouts.check_first_row_is_an_edge(self._sample, table.rows)
         if known and matched < table.rows / 5:
             raise DataError(
                 f"Only {matched:,} of the {2 * table.rows:,} endpoints in {table.name} are among the nodes; "
@@ -158,6 +159,7 @@ class Edges:
         self._file, self._counts = tempfile.TemporaryFile(dir=folder), [0]  # noqa: SIM115
         self.weighted, self.dropped, self.loops = weighted, 0, 0
         self.example: str | None = None  # of an endpoint that is not among the nodes
+        self.first: list[tuple[int, int, float | None]] = []  # the source, target and weight of the first few
 
     def __len__(self) -> int:
         return sum(self._counts)
@@ -169,6 +171,9 @@ class Edges:
         self.dropped += len(sources) - len(columns[0])
         self.loops += int(np.count_nonzero(columns[0] == columns[1]))
         self._counts.append(len(columns[0]))
+        for row in range(min(len(columns[0]), _EDGES_SHOWN - len(self.first))):
+            weight = None if weights is None else float(str(columns[2][row]))  # 0.1, and not 0.10000000149
+            self.first.append((int(columns[0][row]), int(columns[1][row]), weight))
         for column in columns:
             self._file.write(column.data)
 

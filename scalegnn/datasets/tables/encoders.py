@@ -12,7 +12,7 @@ import scipy.sparse
 
 from scalegnn.datasets.tables import limits
 from scalegnn.datasets.tables.cells import MISSING, Cells, any_match, is_list, is_text
-from scalegnn.datasets.tables.dialect import folded
+from scalegnn.datasets.tables.column_names import folded
 from scalegnn.datasets.tables.text_models import Embedded
 from scalegnn.datasets.tables.tfidf import Tfidf
 from scalegnn.errors import DataError

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from scalegnn.datasets.tables import limits, prose, text_models
 from scalegnn.datasets.tables.cells import Cells
+from scalegnn.datasets.tables.column_names import is_index
 from scalegnn.datasets.tables.encoders import (
     ColumnEncoder,
     Encoder,
@@ -24,7 +25,7 @@ from scalegnn.datasets.tables.encoders import (
     kind_of,
 )
 from scalegnn.datasets.tables.ids import text_hashes
-from scalegnn.datasets.tables.nodes import NodeTable, is_index
+from scalegnn.datasets.tables.nodes import NodeTable
 from scalegnn.datasets.tables.text_models import Embedded, TextModel
 from scalegnn.datasets.tables.tfidf import Tfidf, fit_tfidf
 from scalegnn.errors import DataError, OptionError

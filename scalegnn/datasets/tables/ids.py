@@ -7,8 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scalegnn.datasets.tables.cells import Cells, all_match
+from scalegnn.datasets.tables.column_names import names_row_numbers
 from scalegnn.datasets.tables.dialect import Expected
+from scalegnn.datasets.tables.id_column import listed_id_column
 from scalegnn.datasets.tables.reading import Table, place_of_row
+from scalegnn.datasets.tables.sample import Sample
 from scalegnn.errors import DataError
 from scalegnn.graph.names import NodeNames
 from scalegnn.kernels.interning import MOST_TEXTS, Interner, hashes_of
@@ -86,11 +89,11 @@ def id_table(source: object, names: NodeNames, title: str, columns: int = 1) -> 
         is_list = False
     if not is_list:
         table = Table(source, title, Expected(is_id=is_id))
-    first = next((k for k, name in enumerate(table.names) if name.casefold() == "id"), 0)
+    first = listed_id_column(Sample(table), is_id)
     if not is_list:
         notes = [f"the ids are in column {table.names[first]!r}", *table.describe()["notes"]]
         say(f"{table.name}: {'; '.join(notes)}.")
-    wanted = [first, *(k for k in range(len(table.names)) if k != first)][:columns]
+    wanted = [first, *(k for k, name in enumerate(table.names) if k != first and not names_row_numbers(name))][:columns]
     if not (chunks := list(table.chunks(wanted))):
         raise DataError(f"{table.name} lists no node.")
     where = partial(place_of_row, chunks)

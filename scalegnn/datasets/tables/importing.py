@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,19 @@ import pyarrow as pa
 
 from scalegnn.datasets.tables import features, prose, splits, text_options
 from scalegnn.datasets.tables.cells import MISSING
-from scalegnn.datasets.tables.dialect import Expected, folded
+from scalegnn.datasets.tables.column_names import folded
+from scalegnn.datasets.tables.dialect import Expected
 from scalegnn.datasets.tables.edges import Edges, EdgeSource
 from scalegnn.datasets.tables.encoders import ColumnEncoder, Encoder, read_encoders
+from scalegnn.datasets.tables.id_column import default_id_column, settled_id_column
 from scalegnn.datasets.tables.ids import Ids, counted_names, text_hashes
 from scalegnn.datasets.tables.labels import read_labels
 from scalegnn.datasets.tables.networks import is_network, tables_of
-from scalegnn.datasets.tables.nodes import NodeTable, is_index
+from scalegnn.datasets.tables.nodes import NodeTable
 from scalegnn.datasets.tables.reading import Table
+from scalegnn.datasets.tables.sample import Sample
 from scalegnn.datasets.tables.summary import Summary
+from scalegnn.datasets.tables.times import doubts_about_node_times
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.features import Rows, SparseFeatures
 from scalegnn.graph.labels import Labels
@@ -32,6 +37,7 @@ from scalegnn.kernels import structure
 from scalegnn.kernels.csr import count_ids
 from scalegnn.kernels.priority import repeated_entries
 from scalegnn.options import SourceOptions, TableOptions
+from scalegnn.progress import warn
 from scalegnn.public_graph import Graph, data_of
 
 # Features that are wider than this, and mostly zero, are stored sparse.
@@ -50,17 +56,6 @@ def _columns(table: Table, given: str | int | Sequence[str | int] | None) -> lis
     if isinstance(given, str) and folded(given) in map(folded, table.names):
         return [table.column(given)]
     return [table.column(name) for name in _several(given)]
-
-
-def _id_column(table: Table) -> int:
-    """The one called id, or else the first. An unnamed index that only counts the rows is passed over."""
-    if "id" in (names := [folded(name) for name in table.names]):
-        return names.index("id")
-    if len(names) == 1 or not is_index(names[0]):
-        return 0
-    chunk = next(table.chunks([0]), None)
-    first = [] if chunk is None else chunk.columns[0][:3].to_pylist()
-    return 1 if first == ["0", "1", "2"][: len(first)] else 0
 
 
 def encoding_of(place: object) -> list[ColumnEncoder]:
@@ -106,10 +101,11 @@ class Import:
         self._text_model = text_options.model_for(options, self._like)  # a wrong name is refused before any reading
 
     def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
-        ids = Ids()
-        nodes = None if self._nodes is None else self._read_nodes(ids, writer.folder)
-        source, edges = self._read_edges(ids, writer.folder)
+        ids, nodes, source = self._open(writer.folder)
+        edges = self._read_edges(source, ids, writer.folder)
         texts, renamed = ids.texts(), None
+        for a, b, weight in edges.first:
+            self.summary.first_edges.append({"source": texts[a].as_py(), "target": texts[b].as_py(), "weight": weight})
         if nodes is None and source.declared is None and (order := ids.numeric_order()) is not None:
             texts, renamed = texts.take(order), np.argsort(order).astype(np.int32)
         names = NodeNames.of(texts, are_integers=ids.are_integers)
@@ -151,25 +147,46 @@ class Import:
             encoding=options.encoding,
         )
 
-    def _read_nodes(self, ids: Ids, folder: Path) -> NodeTable:
-        options = self._options
-        labels = [options.label] if len(_several(options.label)) == 1 else []
-        table = Table(self._nodes, "the nodes", self._expected("nodes", [options.id, *labels]))
-        column = _id_column(table) if options.id is None else table.column(options.id)
+    def _warn(self, messages: list[str]) -> None:
+        self.summary.warnings += messages
+        for message in messages:
+            warn(message)
+
+    def _open(self, folder: Path) -> tuple[Ids, NodeTable | None, EdgeSource]:
+        """Read the nodes and the first edges. Each table helps to tell which columns of the other hold ids."""
+        options, ids = self._options, Ids()
+        if self._nodes is None:
+            return ids, None, self._open_edges(ids)
+        label = [options.label] if len(_several(options.label)) == 1 else []
+        table = Table(self._nodes, "the nodes", self._expected("nodes", [options.id, *label]))
+        sample, labels = Sample(table), _columns(table, options.label)
+        column = default_id_column(sample, labels) if options.id is None else table.column(options.id)
         missing = MISSING if options.missing is None else _several(options.missing)
         nodes = NodeTable(table, column, missing, folder, show=not options.quiet)
         nodes.number(ids)
+        source = self._open_edges(ids)
+        if options.id is None and (ends := source.first_endpoints()):
+            share = partial(nodes.share_in, ids={*ends[0].cells, *ends[1].cells})
+            nodes.id_column, warnings = settled_id_column(sample, column, labels, ends, share)
+            self._warn(warnings)
+            if nodes.id_column != column:
+                nodes.number(ids := Ids())
+        self._warn(list(doubts_about_node_times(sample, [nodes.id_column, *labels])))
         self.summary.tables.append(table.describe())
-        self.summary.used[table.names[column]] = "id"
+        self.summary.used[table.names[nodes.id_column]] = "id"
         if folded(last := ids.texts()[-1].as_py()).rstrip(":") in ("total", "totals", "grand total", "sum"):
             self.summary.notes.append(f"the last row is read as a node called {last!r}; if it is a sum, remove it")
-        return nodes
+        return ids, nodes, source
 
-    def _read_edges(self, ids: Ids, folder: Path) -> tuple[EdgeSource, Edges]:
+    def _open_edges(self, ids: Ids) -> EdgeSource:
         options = self._options
         expected = self._expected("edges", [options.src, options.dst, options.weight])
         expected = replace(expected, columns=2, is_id=ids.has if len(ids) else None)
         source = EdgeSource(self._edges, options, expected, directed=self._loading.directed)
+        self._warn(source.warnings)
+        return source
+
+    def _read_edges(self, source: EdgeSource, ids: Ids, folder: Path) -> Edges:
         if not len(ids) and source.declared is not None:
             ids.add(source.declared)
         elif not len(ids) and self._array is not None:  # row i is then the node called i
@@ -187,7 +204,7 @@ class Import:
             hint = "" if edges.weighted else "; --weight names a weight"
             about["notes"].append(f"left out: {', '.join(others[:10])}{hint}")
         self.summary.tables.append(about)
-        return source, edges
+        return edges
 
     def _count(self, topology: Topology, edges: Edges, *, directed: bool) -> None:
         summary, indptr, indices = self.summary, topology.indptr, topology.indices

@@ -1,6 +1,5 @@
 """The table of nodes, read once into a mapped file, so that its columns can be taken one at a time."""
 
-import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,18 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scalegnn.datasets.tables.cells import Cells, is_text
-from scalegnn.datasets.tables.dialect import folded
 from scalegnn.datasets.tables.ids import Ids
 from scalegnn.datasets.tables.reading import Chunk, Table, place_of_row
 from scalegnn.errors import DataError
 
 _ROWS_TO_JUDGE, _BYTES_TO_JUDGE = 1 << 16, 64 << 20
-_INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
-
-
-def is_index(name: str) -> bool:
-    """Whether pandas wrote this column unasked."""
-    return _INDEX.fullmatch(folded(name)) is not None
 
 
 def _common_type(parts: list[pa.Array]) -> pa.DataType:
@@ -82,6 +74,15 @@ class NodeTable:
         """Enough to judge the column by, and few enough to hold where each is a long text."""
         size = sum(batch.column(column).nbytes for batch in self._batches)
         return self.cells(column, 0, min(_ROWS_TO_JUDGE, 1 + _BYTES_TO_JUDGE * len(self) // max(1, size)))
+
+    def share_in(self, column: int, ids: set[str]) -> float:
+        """The share of `ids` that a column holds. One that cannot be read as ids holds none."""
+        try:
+            texts = self.raw(column).ids()
+        except DataError:
+            return 0.0
+        found = texts.filter(pc.is_in(texts, pa.array(list(ids), texts.type)))
+        return len(pc.unique(found)) / max(1, len(ids))
 
     def number(self, ids: Ids) -> None:
         """Row r becomes node r."""

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,9 @@ import pyarrow.parquet as pq
 
 from scalegnn.checks import unknown
 from scalegnn.datasets.tables import limits
-from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, folded
+from scalegnn.datasets.tables.column_names import folded
+from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, is_number
+from scalegnn.datasets.tables.formats import ROW_COUNT, refuse_binary_formats
 from scalegnn.datasets.tables.summary import TableSummary
 from scalegnn.datasets.tables.text import Text
 from scalegnn.errors import DataError, OptionError, StorageError
@@ -68,13 +70,15 @@ class _TextPart:
             yield f"{self._comments:,} comment lines"
 
     def chunks(self, wanted: Sequence[int], advance: _Advance) -> Iterator[Chunk]:
-        held, line, skip = b"", 1, self.dialect.first_line - 1
+        held, line, skip, self._comments = b"", 1, self.dialect.first_line - 1, 0
         for block in self._text.blocks(advance):
             if skip:
                 *passed, block = re.split(rb"\r\n|\r|\n", block, maxsplit=skip)
                 self._comments += sum(one.lstrip()[:1] in (b"#", b"%") for one in passed)
                 line, skip = line + len(passed), skip - len(passed)
-            fields = split_fields(data := held + block, self.dialect.separator)
+            # A line such as "(2 rows)" is held back. If nothing follows it, it is no part of the table.
+            footer = ROW_COUNT.search(data := held + block, max(0, len(data) - 100))
+            fields = split_fields(data[: footer.start()] if footer else data, self.dialect.separator)
             if len(fields.lines):
                 yield self._chunk(fields, wanted, line)
             held, line, self._comments = data[fields.used :], line + fields.lines_used, self._comments + fields.comments
@@ -85,9 +89,25 @@ class _TextPart:
                 )
             if len(held) > limits.LINE_BYTES:
                 break
-        if held:
+        if held and not ROW_COUNT.match(held):
             within = f" within {format_bytes(limits.LINE_BYTES)}" if len(held) > limits.LINE_BYTES else ""
             raise DataError(f"{self.name}, line {line}: a quote opens, and is not closed{within}.")
+
+    def _uneven(self, line: int, cells: int, counts: np.ndarray) -> DataError:
+        """For a row with another number of `cells` than the table has. `counts` are those of the rows around it."""
+        advice = "Fix it, or quote a cell that holds the separator."
+        if self.header and (counts == self.width + 1).all():
+            advice = "If each row starts with its name, as R writes it, save the table with row.names=FALSE. " + advice
+        elif not self.header and line == self.dialect.first_line and cells == self.width - 1:
+            advice += " If it is a title, remove it. If R wrote the table, save it with row.names=FALSE."
+        elif not self.header and line == self.dialect.first_line:
+            advice += " If it is a title or a line of sizes, remove it."
+        if not self.header:
+            advice += " An adjacency list must be rewritten with one edge a line."
+        return DataError(
+            f"{self.name}, line {line}, column {min(cells, self.width) + 1}: the row has {cells} cells, and the table "
+            f"{self.width}. {advice}"
+        )
 
     def _chunk(self, fields: Fields, wanted: Sequence[int], line: int) -> Chunk:
         offsets, firsts, lines, counts = fields.offsets, fields.firsts[:-1], fields.lines, np.diff(fields.firsts)
@@ -98,11 +118,7 @@ class _TextPart:
             while self.header and needed > 1 and not self.header[needed - 1]:  # a header may end with separators
                 needed -= 1
             if len(bad := np.flatnonzero(((counts < needed) | reaches) & ~is_comment)):
-                raise DataError(
-                    f"{self.name}, line {line + lines[bad[0]]}, column {min(counts[bad[0]], self.width) + 1}: the "
-                    f"row has {counts[bad[0]]} cells, and the table {self.width}. Fix it, or quote a cell that holds "
-                    "the separator."
-                )
+                raise self._uneven(line + lines[bad[0]], counts[bad[0]], counts)
             self._comments += int(is_comment.sum())
             firsts, lines, counts = firsts[~is_comment], lines[~is_comment], counts[~is_comment]
         cells = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(fields.text))
@@ -219,8 +235,11 @@ def _part(path: Path, expected: Expected, first: _TextPart | None) -> _TextPart 
     """A later part has a header only if it repeats the `first` one's."""
     try:
         with open(path, "rb") as file:
-            if file.read(4) == b"PAR1" and path.suffix not in (".csv", ".tsv"):
-                return _parquet(path, expected.columns > 1)
+            start = file.read(32)
+        # PAR1 is also a gene, with which a text file may start. Parquet goes on with bytes that are no text.
+        if start.startswith(b"PAR1") and (path.suffix not in (".csv", ".tsv") or start[4:5] == b"\x15"):
+            return _parquet(path, expected.columns > 1)
+        refuse_binary_formats(start, str(path))
         if first is not None and first.header:
             expected = replace(expected, names=[name for name in first.header if name], header=None, is_later_part=True)
         elif first is not None:
@@ -228,6 +247,17 @@ def _part(path: Path, expected: Expected, first: _TextPart | None) -> _TextPart 
         return _TextPart(path, expected)
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _without_rows(chunk: Chunk, cells: dict[int, str]) -> Chunk:
+    """Drop the rows that have all these cells, by their columns' places."""
+    matches = pa.scalar(True)
+    for place, cell in cells.items():
+        matches = pc.and_(matches, pc.equal(chunk.columns[place], cell))
+        if not pc.any(matches).as_py():
+            return chunk
+    kept = pc.invert(matches.fill_null(False))
+    return Chunk([one.filter(kept) for one in chunk.columns], chunk.place, chunk.numbers[kept.to_numpy(False)])
 
 
 class Table:
@@ -245,13 +275,13 @@ class Table:
         if not self._parts:
             raise DataError(f"{self.name} is empty.")
         first = self._parts[0]
-        self.has_header = first.header is not None
+        self.has_header, self.is_text = first.header is not None, isinstance(first, _TextPart)
+        self.has_row_names = isinstance(first, _TextPart) and first.dialect.has_row_names
+        self.is_bipartite = isinstance(first, _TextPart) and first.dialect.is_bipartite
         self.names = [one.strip() for one in first.header or [str(k + 1) for k in range(first.width)]]
         if first.width > limits.COLUMNS:
-            raise DataError(
-                f"{first.name} has {first.width:,} columns, and the limit is {limits.COLUMNS:,}. Use a list column "
-                "or .npy."
-            )
+            advice = "Transpose an edge_index." if expected.columns > 1 else "Use a list column or .npy."
+            raise DataError(f"{first.name} has {first.width:,} columns, and the limit is {limits.COLUMNS:,}. {advice}")
         if first.width < expected.columns:
             raise DataError(
                 f"{first.name}, line 1, column {first.width + 1}: it needs {expected.columns} columns. Is "
@@ -280,22 +310,27 @@ class Table:
             )
         return [header.index(names[k]) for k in wanted]
 
-    def chunks(self, wanted: Sequence[int], *, show: bool = False) -> Iterator[Chunk]:
+    def chunks(self, wanted: Sequence[int], *, show: bool = False) -> Generator[Chunk, None, None]:
         self.rows = 0
+        telling = self._telling_columns(wanted)
+        read = [*wanted, *(k for k in telling if k not in wanted)]
         with Progress(f"Reading {self.name}", sum(part.size for part in self._parts), unit="B", show=show) as progress:
-            for part, places in [(part, self._places(part, wanted)) for part in self._parts]:
+            for part, places in [(part, self._places(part, read)) for part in self._parts]:
                 for chunk in part.chunks(places, progress.advance):
-                    if self.has_header and isinstance(part, _TextPart) and len(wanted) > 1:
-                        chunk = self._without_headers(chunk, wanted)
+                    if telling and isinstance(part, _TextPart):
+                        chunk = _without_rows(chunk, {read.index(k): self.names[k] for k in telling})
                     self.rows += len(chunk.numbers)
-                    yield chunk
+                    yield replace(chunk, columns=chunk.columns[: len(wanted)])
 
-    def _without_headers(self, chunk: Chunk, wanted: Sequence[int]) -> Chunk:
-        """Files that were joined end to end repeat theirs."""
-        if not pc.any(is_header := pc.equal(chunk.columns[0], self.names[wanted[0]])).as_py():
-            return chunk
-        kept = pc.invert(pc.and_(is_header, pc.equal(chunk.columns[1], self.names[wanted[1]])).fill_null(False))
-        return Chunk([one.filter(kept) for one in chunk.columns], chunk.place, chunk.numbers[kept.to_numpy(False)])
+    def _telling_columns(self, wanted: Sequence[int]) -> list[int]:
+        """Files that were joined end to end repeat their header. These columns tell such a row from the others."""
+        if not (self.has_header and self.is_text and len(wanted) > 1):
+            return []
+        if not all(is_number(self.names[k]) for k in wanted[:2]):
+            return list(wanted[:2])
+        # Under pandas' header 0,1 the row 0,1 is an edge.
+        word = next((k for k, name in enumerate(self.names) if not is_number(name)), None)
+        return [] if word is None else [*wanted[:2], word]
 
     def describe(self) -> TableSummary:
         texts = [part for part in self._parts if isinstance(part, _TextPart)]

@@ -14,6 +14,22 @@ class TableSummary(TypedDict):
     notes: list[str]
 
 
+class EdgeSummary(TypedDict):
+    source: str
+    target: str
+    weight: float | None
+
+
+def edges_in_words(edges: list[EdgeSummary], *, directed: bool) -> str:
+    """Ids are quoted, so that a stray bracket or blank in one shows."""
+    arrow = "->" if directed else "--"
+    shown = []
+    for edge in edges:
+        weight = "" if edge["weight"] is None else f" (weight {edge['weight']:g})"
+        shown.append(f"{edge['source']!r:.80} {arrow} {edge['target']!r:.80}{weight}")
+    return "; ".join(shown) or "none"
+
+
 @dataclass(kw_only=True)
 class Summary:
     """Its fields are the keys under `import` in the JSON that `scalegnn import` prints."""
@@ -22,6 +38,8 @@ class Summary:
     used: dict[str, str] = field(default_factory=dict)  # each column's role
     left_out: dict[str, str] = field(default_factory=dict)  # each other column's reason
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # they are also raised as warnings, and so are not in `lines`
+    first_edges: list[EdgeSummary] = field(default_factory=list)
     directed: bool = False
     duplicates: int = 0
     self_loops: int = 0
@@ -35,6 +53,7 @@ class Summary:
         for table in self.tables:
             files = f" in {table['files']:,} files" if table["files"] > 1 else ""
             yield "read", "; ".join([f"{table['name']}: {table['rows']:,} rows{files}", *table["notes"]])
+        yield "first edges", edges_in_words(self.first_edges, directed=self.directed)
         for title, columns in (("columns used", self.used), ("left out", self.left_out)):
             shown = [f"{name!r}: {what}" for name, what in columns.items()]
             if len(shown) > _COLUMNS_SHOWN:
