@@ -10,10 +10,13 @@ from torch_geometric.nn import GAT, GCN, GIN, MLP, GraphSAGE, SGConv
 
 import scalegnn as sg
 from scalegnn.algorithms import SIGN, ResidualGNN
+from scalegnn.graph.items import NodeItems
+from scalegnn.graph.topology import Topology
 from scalegnn.hardware import features, link, placement
 from scalegnn.kernels.index_ops import is_tensor, to_host
 from scalegnn.public_graph import data_of
 from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes, Saint, Shadow
+from scalegnn.sampling.protocol import Request
 from scalegnn.training import settling
 from tests.graphs import awkward, learnable, sage_trainer
 from tests.oracles import assert_close
@@ -216,3 +219,18 @@ def test_lower_precision_is_near_fp32(name, precision, where, monkeypatch):
     )
     assert low.loss == pytest.approx(exact.loss, rel=0.03)
     assert low.loss != exact.loss or precision == "tf32"
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=str)
+def test_blocks_that_are_sampled_on_the_device_have_the_hosts_edge_ids(sampler, on_device):
+    graph = data_of(sg.load(awkward(weighted=True)))
+    items = NodeItems(graph, np.sort(graph.splits[0]["train"]))
+    request = Request(graph=graph, items=items, layers=2, hops=2, seed=0, edge_ids=True)
+    host, device = sampler.schedule(request), sampler.schedule(request)
+    arrays = {name: torch.tensor(array).to(on_device["device"]) for name, array in graph.topology.arrays.items()}
+    device.move_to(Topology(**arrays))
+    (theirs,), (ours,) = (next(one.epoch(0)) for one in (host, device))
+    for one, other in zip(ours.blocks, theirs.blocks, strict=True):
+        assert is_tensor(one.edge_ids) == is_tensor(one.indices)
+        assert np.array_equal(to_host(one.edge_ids), other.edge_ids)
+        assert np.array_equal(graph.topology.weights[other.edge_ids], other.weights)
