@@ -160,6 +160,7 @@ class TableOptions(Checked):
     src: _Column | None = option(None, str, "The edges' column of sources, by name or from 1 (default: the first).")
     dst: _Column | None = option(None, str, "Their column of targets (default: the second).")
     weight: _Column | None = option(None, str, "Their column of weights.")
+    edge_features: _Column | Sequence[_Column] | None = option(None, str, "Their columns to make features of, as A,B.")
     id: _Column | None = option(None, str, "The nodes' column of ids (default: the one called id, or the first).")
     label: _Column | Sequence[_Column] | None = option(None, str, "The column to predict, or several.")
     features: Any = option(None, str, "The columns to make features of, as A,B, or a .npy file (default: all usable).")

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,12 +13,14 @@ import pyarrow as pa
 from scalegnn.datasets.tables import edge_layouts, endpoints, limits
 from scalegnn.datasets.tables.cells import MISSING, Cells
 from scalegnn.datasets.tables.dialect import Dialect, Expected
+from scalegnn.datasets.tables.edge_columns import EdgeColumns
 from scalegnn.datasets.tables.ids import Ids, counted_names
 from scalegnn.datasets.tables.reading import Table, files_of
 from scalegnn.datasets.tables.sample import Column, Sample
 from scalegnn.datasets.tables.text import Text
 from scalegnn.datasets.tables.times import doubts_about_edge_times
 from scalegnn.errors import DataError, OptionError
+from scalegnn.graph.edges import Direction
 from scalegnn.graph.stored import GraphWriter
 from scalegnn.kernels.fields import BLANKS
 from scalegnn.kernels.sample import take
@@ -33,9 +36,19 @@ _SIZES = re.compile(rb"^[ \t]*(\d{1,18})[ \t]+(\d{1,18})[ \t]+(\d{1,18})[ \t]*\r
 
 
 class EdgeSource:
-    """`declared` has the ids of all nodes, if the source lists them."""
+    """`declared` has the ids of all nodes, if the source lists them. `features_of` picks a table's edge features."""
 
-    def __init__(self, source: object, options: TableOptions, expected: Expected, *, directed: bool) -> None:
+    def __init__(
+        self,
+        source: object,
+        options: TableOptions,
+        expected: Expected,
+        features_of: Callable[[Table], list[int]] | None = None,
+        *,
+        directed: bool,
+    ) -> None:
+        self.feature_columns: list[int] = []
+        self._features_of = features_of
         self.declared: pa.Array | None = None
         self.refusal: str | None = None  # what to say of a new id, if none is allowed
         self._entries: int | None = None
@@ -51,13 +64,16 @@ class EdgeSource:
         options = self._options
         given = [None if name is None else table.column(name) for name in (options.src, options.dst)]
         weight = [] if options.weight is None else [table.column(options.weight)]
+        self.feature_columns = features = [] if self._features_of is None else self._features_of(table)
         sample = Sample(table, tuple(k for k in given if k is not None))
         ends, self.warnings = endpoints.choose_endpoints(
-            sample, given, weight, directed=self.directed, is_node=expected.is_id
+            sample, given, weight + features, directed=self.directed, is_node=expected.is_id
         )
+        if clash := [table.names[k] for k in features if k in ends]:
+            raise OptionError(f"Column {clash[0]!r} holds the edges' endpoints, so it cannot be an edge feature.")
         self.table, self.columns, self._sample = table, ends + weight, sample
         self.warnings += endpoints.doubts_about_one_node_set(sample, *ends)
-        self.warnings += doubts_about_edge_times(sample, self.columns)
+        self.warnings += doubts_about_edge_times(sample, self.columns + features)
         if options.header is None and expected.is_id is None:
             self.warnings += edge_layouts.doubts_about_first_row(sample)
 
@@ -68,6 +84,8 @@ class EdgeSource:
     def _check_matrix(self, name: object, rows: int, columns: int, entries: int) -> None:
         if given := [flag for flag in ("src", "dst", "weight") if getattr(self._options, flag) is not None]:
             raise OptionError(f"{name} is a matrix, which has no named columns. Leave out `{given[0]}`.")
+        if self._features_of is not None:
+            raise OptionError(f"{name} is a matrix, which has no columns to make edge features of. Give a table.")
         if rows != columns:
             raise DataError(f"{name} has {rows:,} rows and {columns:,} columns. A graph's matrix is square.")
         if rows > max(limits.DECLARED_NODES, limits.DECLARED_NODES_AN_ENTRY * entries):
@@ -158,6 +176,7 @@ class Edges:
     def __init__(self, folder: Path, *, weighted: bool) -> None:
         self._file, self._counts = tempfile.TemporaryFile(dir=folder), [0]  # noqa: SIM115
         self.weighted, self.dropped, self.loops = weighted, 0, 0
+        self._kept: list[tuple[int, np.ndarray | None]] = [(0, None)]  # each chunk's first row, and bits for those kept
         self.example: str | None = None  # of an endpoint that is not among the nodes
         self.first: list[tuple[int, int, float | None]] = []  # the source, target and weight of the first few
 
@@ -166,8 +185,11 @@ class Edges:
 
     def add(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> None:
         columns = [sources, targets, *([] if weights is None else [weights.astype(np.float32)])]
+        bits = None
         if min(sources.min(initial=0), targets.min(initial=0)) < 0:
-            columns = [column[(sources >= 0) & (targets >= 0)] for column in columns]
+            is_kept = (sources >= 0) & (targets >= 0)
+            columns, bits = [column[is_kept] for column in columns], np.packbits(is_kept)
+        self._kept.append((len(self) + self.dropped, bits))
         self.dropped += len(sources) - len(columns[0])
         self.loops += int(np.count_nonzero(columns[0] == columns[1]))
         self._counts.append(len(columns[0]))
@@ -177,12 +199,29 @@ class Edges:
         for column in columns:
             self._file.write(column.data)
 
-    def write(self, writer: GraphWriter, nodes: int, renamed: np.ndarray | None, *, directed: bool) -> None:
-        with self._file, writer.edges(nodes, "keep" if directed else "symmetrise", weighted=self.weighted) as sorter:
+    def write(
+        self,
+        writer: GraphWriter,
+        nodes: int,
+        renamed: np.ndarray | None,
+        features: EdgeColumns | None = None,
+        *,
+        directed: bool,
+    ) -> None:
+        direction: Direction = "keep" if directed else "symmetrise"
+        width = 0 if features is None else features.width
+        with self._file, writer.edges(nodes, direction, weighted=self.weighted, num_features=width) as sorter:
             self._file.seek(0)
-            for count in self._counts:
+            for count, (first, bits) in zip(self._counts, self._kept, strict=True):
                 sources, targets = (np.frombuffer(self._file.read(4 * count), np.int32) for _ in range(2))
                 weights = np.frombuffer(self._file.read(4 * count), np.float32) if self.weighted else None
                 if renamed is not None:
                     sources, targets = take(renamed, sources), take(renamed, targets)
-                sorter.add(sources, targets, weights, "The edges")
+                if features is None:
+                    sorter.add(sources, targets, weights, "The edges")
+                    continue
+                rows = first + (np.arange(count) if bits is None else np.flatnonzero(np.unpackbits(bits)))
+                for start in range(0, count, features.rows_at_once):
+                    some = slice(start, start + features.rows_at_once)
+                    their_weights = None if weights is None else weights[some]
+                    sorter.add(sources[some], targets[some], their_weights, "The edges", features.read(rows[some]))

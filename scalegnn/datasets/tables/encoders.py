@@ -183,14 +183,20 @@ def fit_words(cells: Cells, kind: str, *, is_asked: bool) -> Encoder:
     return Encoder(name=cells.name, kind=kind, values=sorted(distinct.to_pylist()))
 
 
-def read_encoders(stored: Mapping[str, Iterable[dict]], where: object) -> list[ColumnEncoder]:
+def read_encoders(
+    stored: Mapping[str, Iterable[dict]], where: object, *, of_edges: bool = False
+) -> list[ColumnEncoder]:
+    """Those of the nodes' columns in a stored encoding, or those of the edges', which may be none."""
     classes: dict[str, type[ColumnEncoder]] = {Tfidf.kind: Tfidf, Embedded.kind: Embedded}
     try:
-        found = [classes.get(one["kind"], Encoder)(**one) for one in stored["columns"]]
+        if of_edges:
+            found: list[ColumnEncoder] = [Encoder(**one) for one in stored.get("edge_columns", ())]
+        else:
+            found = [classes.get(one["kind"], Encoder)(**one) for one in stored["columns"]]
         for one in found:
             if not (isinstance(one.name, str) and one.is_valid()):
                 raise ValueError(one.name)
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{where} has a damaged encoding of features ({error!r}).") from error
     return found
 
@@ -230,7 +236,14 @@ def _again(wanted: ColumnEncoder, other: ColumnEncoder, part: Part) -> Part:
         places = {word: k for k, word in enumerate(other.values)}
         return np.pad(rows, ((0, 0), (0, 1)))[:, [places.get(word, -1) for word in wanted.values]]
     raw = rows[:, : len(other.shift)].astype(np.float64) * other.scale + other.shift
-    return wanted.scaled(np.where(rows[:, -1:] > 0.5, np.nan, raw) if other.marks_gaps else raw)
+    if not other.marks_gaps:
+        return wanted.scaled(raw)
+    # An edge that was merged from several rows has the share of them with a gap as its mark, and that share of `fill`.
+    share = rows[:, -1:]
+    out = wanted.scaled(np.where(share > 0.999, np.nan, raw + share * np.subtract(wanted.fill, other.fill)))
+    if wanted.marks_gaps:
+        out[:, -1:] = share
+    return out
 
 
 def translated(

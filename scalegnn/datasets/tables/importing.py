@@ -15,6 +15,7 @@ from scalegnn.datasets.tables import features, prose, splits, text_options
 from scalegnn.datasets.tables.cells import MISSING
 from scalegnn.datasets.tables.column_names import folded
 from scalegnn.datasets.tables.dialect import Expected
+from scalegnn.datasets.tables.edge_columns import EdgeColumns
 from scalegnn.datasets.tables.edges import Edges, EdgeSource
 from scalegnn.datasets.tables.encoders import ColumnEncoder, Encoder, read_encoders
 from scalegnn.datasets.tables.id_column import default_id_column, settled_id_column
@@ -58,8 +59,8 @@ def _columns(table: Table, given: str | int | Sequence[str | int] | None) -> lis
     return [table.column(name) for name in _several(given)]
 
 
-def encoding_of(place: object) -> list[ColumnEncoder]:
-    """That of a Graph, a stored graph or a run."""
+def encoding_of(place: object) -> tuple[list[ColumnEncoder], list[ColumnEncoder]]:
+    """The encoders of the nodes' columns and of the edges', in a Graph, a stored graph or a run."""
     stored = data_of(place).encoding if isinstance(place, Graph) else None
     if isinstance(place, str | os.PathLike):
         for name, keys in (("config.json", ("graph",)), ("manifest.json", ("node_sets", "nodes"))):
@@ -75,7 +76,7 @@ def encoding_of(place: object) -> list[ColumnEncoder]:
             "`like` is a graph whose features were made from tables, or the folder of a run on one, and "
             f"{place} is not."
         )
-    return read_encoders(stored, place)
+    return read_encoders(stored, place), read_encoders(stored, place, of_edges=True)
 
 
 class Import:
@@ -90,13 +91,16 @@ class Import:
             edges, nodes = links, attributes if nodes is None else nodes
         self._edges, self._nodes, self._options, self._loading = edges, nodes, options, loading
         self._array = features.feature_array(options.features)
-        self._like = encoding_of(options.like) if options.like else []
+        self._like, self._edges_like = encoding_of(options.like) if options.like else ([], [])
+        self._missing = MISSING if options.missing is None else _several(options.missing)
         self.summary = Summary()
         naming = ["id", "label", "text", "features"] if self._array is None else ["id", "label"]
         if nodes is None and (asked := [name for name in naming if getattr(options, name) is not None]):
             raise OptionError(f"`{asked[0]}` names a column of the nodes. Give their table too, as --nodes.")
         if self._like and options.features is not None:
             raise OptionError("`like` decides the features. Leave out `features`.")
+        if self._edges_like and options.edge_features is not None:
+            raise OptionError("`like` decides the edge features. Leave out `edge_features`.")
         text_options.check(options, self._like, has_matrix=self._array is not None)
         self._text_model = text_options.model_for(options, self._like)  # a wrong name is refused before any reading
 
@@ -112,7 +116,8 @@ class Import:
         if gaps := [word for word, has in zip(MISSING, ids.has(list(MISSING)), strict=True) if has]:
             self.summary.notes.append(f"{gaps[0]!r} is read as a node's id, and not as a gap")
         del ids  # frees its hash table before the edges are sorted
-        edges.write(writer, len(texts), renamed, directed=source.directed)
+        edge_columns = self._edge_columns(source, writer.folder)
+        edges.write(writer, len(texts), renamed, edge_columns, directed=source.directed)
         topology = writer.written_topology()
         self._count(topology, edges, directed=source.directed)
 
@@ -135,7 +140,10 @@ class Import:
         if writer.feature_format is None and is_sparse:
             writer.feature_format = "sparse"
         writer.features(itertools.chain([first], chunks))
-        writer.names(names, {"columns": [vars(one) for one in encoders]} if encoders else None)
+        encoding = {"columns": [vars(one) for one in encoders]}
+        if edge_columns is not None:
+            encoding["edge_columns"] = [vars(one) for one in edge_columns.encoders]
+        writer.names(names, encoding if encoders or edge_columns else None)
         return labels, [] if split is None else [split]
 
     def _expected(self, which: str, names: Sequence[object]) -> Expected:
@@ -161,8 +169,7 @@ class Import:
         table = Table(self._nodes, "the nodes", self._expected("nodes", [options.id, *label]))
         sample, labels = Sample(table), _columns(table, options.label)
         column = default_id_column(sample, labels) if options.id is None else table.column(options.id)
-        missing = MISSING if options.missing is None else _several(options.missing)
-        nodes = NodeTable(table, column, missing, folder, show=not options.quiet)
+        nodes = NodeTable(table, column, self._missing, folder, show=not options.quiet)
         nodes.number(ids)
         source = self._open_edges(ids)
         if options.id is None and (ends := source.first_endpoints()):
@@ -180,11 +187,23 @@ class Import:
 
     def _open_edges(self, ids: Ids) -> EdgeSource:
         options = self._options
-        expected = self._expected("edges", [options.src, options.dst, options.weight])
+        named = [one.name for one in self._edges_like] or options.edge_features
+        expected = self._expected("edges", [options.src, options.dst, options.weight, *_several(named)])
         expected = replace(expected, columns=2, is_id=ids.has if len(ids) else None)
-        source = EdgeSource(self._edges, options, expected, directed=self._loading.directed)
+        features_of = (lambda table: list(dict.fromkeys(_columns(table, named)))) if _several(named) else None
+        source = EdgeSource(self._edges, options, expected, features_of, directed=self._loading.directed)
         self._warn(source.warnings)
         return source
+
+    def _edge_columns(self, source: EdgeSource, folder: Path) -> EdgeColumns | None:
+        if not source.feature_columns:
+            return None
+        wanted = [*source.columns[:2], *source.feature_columns]  # with the endpoints, the same rows are passed over
+        table = NodeTable(source.table, 0, self._missing, folder, show=not self._options.quiet, columns=wanted)
+        columns = EdgeColumns(table, self._options.decimal, self._edges_like)
+        for one in columns.encoders:
+            self.summary.edge_features[one.name] = f"{one.kind} ({one.width})" if one.width > 1 else one.kind
+        return columns
 
     def _read_edges(self, source: EdgeSource, ids: Ids, folder: Path) -> Edges:
         if not len(ids) and source.declared is not None:
@@ -200,8 +219,9 @@ class Import:
         about = table.describe()
         roles = dict(zip(source.columns, ("source", "target", "weight"), strict=False))
         about["notes"] += [f"{role}: column {table.names[k]!r}" for k, role in roles.items()]
-        if others := [repr(name) for k, name in enumerate(table.names) if k not in roles]:
+        if others := [repr(name) for k, name in enumerate(table.names) if k not in [*roles, *source.feature_columns]]:
             hint = "" if edges.weighted else "; --weight names a weight"
+            hint += "" if source.feature_columns else "; --edge-features names features"
             about["notes"].append(f"left out: {', '.join(others[:10])}{hint}")
         self.summary.tables.append(about)
         return edges

@@ -26,13 +26,26 @@ def _common_type(parts: list[pa.Array]) -> pa.DataType:
 
 
 class NodeTable:
-    def __init__(self, table: Table, id_column: int, missing: Sequence[str], folder: Path, *, show: bool) -> None:
-        self.table, self.names, self.id_column, self.missing = table, table.names, id_column, missing
+    """If only some `columns` are read, their positions here count among those alone."""
+
+    def __init__(
+        self,
+        table: Table,
+        id_column: int,
+        missing: Sequence[str],
+        folder: Path,
+        *,
+        show: bool,
+        columns: Sequence[int] | None = None,
+    ) -> None:
+        columns = range(len(table.names)) if columns is None else columns
+        self.table, self.names, self.id_column = table, [table.names[k] for k in columns], id_column
+        self.missing = missing
         self.reserved: set[int] = set()  # the columns of the label and the split, which are no features
         self._places: list[Chunk] = []  # without their columns
         spans = []
         with tempfile.TemporaryFile(dir=folder) as file:
-            for chunk in table.chunks(range(len(table.names)), show=show):
+            for chunk in table.chunks(columns, show=show):
                 batch, start = pa.record_batch(chunk.columns, [str(k) for k in range(len(chunk.columns))]), file.tell()
                 with pa.ipc.new_stream(file, batch.schema) as writer:
                     writer.write(batch)

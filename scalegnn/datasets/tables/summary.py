@@ -37,6 +37,7 @@ class Summary:
     tables: list[TableSummary] = field(default_factory=list)
     used: dict[str, str] = field(default_factory=dict)  # each column's role
     left_out: dict[str, str] = field(default_factory=dict)  # each other column's reason
+    edge_features: dict[str, str] = field(default_factory=dict)  # the kind of each column that makes some
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # they are also raised as warnings, and so are not in `lines`
     first_edges: list[EdgeSummary] = field(default_factory=list)
@@ -54,13 +55,16 @@ class Summary:
             files = f" in {table['files']:,} files" if table["files"] > 1 else ""
             yield "read", "; ".join([f"{table['name']}: {table['rows']:,} rows{files}", *table["notes"]])
         yield "first edges", edges_in_words(self.first_edges, directed=self.directed)
-        for title, columns in (("columns used", self.used), ("left out", self.left_out)):
+        listed = {"columns used": self.used, "left out": self.left_out, "edge features": self.edge_features}
+        for title, columns in listed.items():
             shown = [f"{name!r}: {what}" for name, what in columns.items()]
             if len(shown) > _COLUMNS_SHOWN:
                 shown[_COLUMNS_SHOWN:] = [f"and {len(shown) - _COLUMNS_SHOWN:,} more"]
             if shown:
                 yield title, "; ".join(shown)
         fate = "kept" if self.directed else "merged with the same edge either way round, keeping the largest weight"
+        if self.edge_features and not self.directed:
+            fate += " and the mean of the features"
         yield "duplicates", f"{self.duplicates:,}, {fate}" if self.duplicates else "0"
         yield "self-loops", f"{self.self_loops:,}"
         yield "isolated nodes", f"{self.isolated:,}"
