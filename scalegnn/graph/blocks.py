@@ -151,19 +151,25 @@ class Window:
         indptr, whole = self.topology.indptr, int(self._whole_degrees(self.rows[self.first :]).sum())
         return int(indptr[-1] - indptr[self.first]) / whole if whole else 1.0
 
+    def with_graph_edge_ids(self, sample: "Sample") -> "Sample":
+        """A sample that was drawn here, with the graph's ids for its edges. Its nodes stay the window's."""
+        blocks = sample.blocks
+        if (ids := self.edge_ids) is not None:
+            blocks = tuple(
+                one if one.edge_ids is None else replace(one, edge_ids=ids[one.edge_ids].astype(np.int64))
+                for one in blocks
+            )
+        return replace(sample, blocks=blocks)
+
     def in_graph(self, block: Block) -> Block:
-        """A block that was sampled here, with the graph's own numbers for its nodes and edges. Input rows stay."""
+        """A block that was sampled here, with the graph's rows for its nodes. Its input rows stay as they are."""
         targets, probabilities = self.rows[block.targets], block.probabilities
-        edge_ids = None
-        if block.edge_ids is not None and self.edge_ids is not None:
-            edge_ids = self.edge_ids[block.edge_ids].astype(np.int64)
         here = self.topology.degrees(block.targets)
         scale = (self._whole_degrees(targets).clip(min=1) / here.clip(min=1)).astype(np.float32)
         return replace(
             block,
             targets=targets,
             sources=self.rows if block.sources is None else self.rows[block.sources],
-            edge_ids=edge_ids,
             scale=scale if block.scale is None else scale * block.scale,
             probabilities=None if probabilities is None else probabilities / np.repeat(scale, lengths(block.indptr)),
         )

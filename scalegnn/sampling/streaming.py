@@ -121,7 +121,9 @@ class Rotation(Schedule):
                         self._buffer.start(plan[k + 1][0], self._division)
                     if step + done >= start:
                         samples = inner.samples(batch, number, step + done, share, micro_batches) if len(batch) else []
-                        samples = [replace(one, window=window, items=None) for one in samples]
+                        samples = [
+                            replace(window.with_graph_edge_ids(one), window=window, items=None) for one in samples
+                        ]
                         yield samples or [Sample(blocks=(bare(batch),))]
                 del window, inner
             step += steps

@@ -43,6 +43,7 @@ def test_a_window_knows_its_edges_and_holds_their_features(sampler, ranks, tmp_p
         window = sample.window
         for block in sample.blocks:
             assert_features_name_the_edges(graph, window.in_graph(block), data)
+            assert np.array_equal(block.edge_ids, window.in_graph(block).edge_ids)  # features are read before that
         if not windows or windows[-1] is not window:
             windows.append(window)
             ends = graph.to_ids(window.rows[window.topology.edge_index()])  # those among the hottest nodes too
