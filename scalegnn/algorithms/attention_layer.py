@@ -1,4 +1,4 @@
-"""GATConv and GATv2Conv on fused kernels. They hold a few numbers for each edge and head, never a message."""
+"""Attention layers on fused kernels. They hold a few numbers for each edge and head, never a message."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,8 +13,18 @@ from scalegnn.graph.blocks import Block, Size
 from scalegnn.sparse import operators
 from scalegnn.sparse.attention import attend, entries_for_heads, for_heads, pair_scores
 from scalegnn.sparse.dense import by_heads, dense
-from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, select_rows
+from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, dot_products, select_rows
 from scalegnn.sparse.tensors import to_tensor
+
+
+def _dropped(alpha: Tensor, conv: pyg.MessagePassing) -> Tensor:
+    if conv.training and 0 < conv.dropout < 1:
+        return dense(alpha.view(-1, conv.heads), None, dropout=conv.dropout).view(-1)
+    return F.dropout(alpha, conv.dropout, conv.training)
+
+
+def _softmax(matrix: Matrix, scores: Tensor) -> Tensor:
+    return attend(matrix, scores.new_zeros(matrix.num_columns), scores.new_zeros(matrix.num_rows), scores, 1.0)
 
 
 class _Attention:
@@ -40,12 +50,6 @@ class _Attention:
         edges = block.derived(key, lambda: self._edges(block))
         return edges, block.derived((key, conv.heads), lambda: for_heads(edges, conv.heads))
 
-    def _dropped(self, alpha: Tensor) -> Tensor:
-        conv = self._conv
-        if conv.training and 0 < conv.dropout < 1:
-            return dense(alpha.view(-1, conv.heads), None, dropout=conv.dropout).view(-1)
-        return F.dropout(alpha, conv.dropout, conv.training)
-
     def _stage(
         self, project: Callable[[Rows], tuple[Tensor, ...]], heads_of: Callable[[Sequence[Tensor], Block], Tensor]
     ) -> Stage:
@@ -66,13 +70,6 @@ class _Attention:
 
 
 class Gat(_Attention):
-    @classmethod
-    def of(cls, conv: pyg.GATConv, context: LayerContext) -> "Gat | None":
-        if type(conv.aggr_module) is not pyg.SumAggregation or conv.lin is None:
-            return None
-        fills_loops = isinstance(conv.fill_value, int | float) or conv.fill_value == "mean"
-        return cls(conv, context) if conv.edge_dim != 1 or fills_loops else None
-
     def _coefficients(self, source: Tensor, target: Tensor, block: Block) -> tuple[Matrix, Tensor]:
         conv, heads, (edges, matrix) = self._conv, self._conv.heads, self._matrices(block)
         entry = None
@@ -82,7 +79,7 @@ class Gat(_Attention):
         alpha = attend(
             matrix, source.view(-1), select_rows(target, block.target_rows).view(-1), entry, conv.negative_slope
         )
-        return matrix, self._dropped(alpha)
+        return matrix, _dropped(alpha, conv)
 
     def stage(self, size: Size) -> Stage:
         conv, (sources, targets, edges) = self._conv, size
@@ -112,10 +109,6 @@ class Gat(_Attention):
 class GatV2(_Attention):
     """Its scores are not linear in x, so every source is projected."""
 
-    @classmethod
-    def of(cls, conv: pyg.GATv2Conv, context: LayerContext) -> "GatV2 | None":
-        return cls(conv, context) if type(conv.aggr_module) is pyg.SumAggregation and conv.edge_dim is None else None
-
     def _project(self, x: Rows) -> tuple[Tensor, ...]:
         conv = self._conv
         sides = [conv.lin_l] if conv.share_weights else [conv.lin_l, conv.lin_r]
@@ -128,8 +121,30 @@ class GatV2(_Attention):
             select_rows(z[0 if conv.share_weights else 1], block.target_rows).view(-1, width),
         )
         scores = pair_scores(matrix, left, right, conv.att[0], conv.negative_slope)
-        alpha = attend(matrix, scores.new_zeros(len(left)), scores.new_zeros(len(right)), scores, 1.0)
-        return self._representation.multiply(matrix, left, self._dropped(alpha)).view(-1, conv.heads, width)
+        alpha = _dropped(_softmax(matrix, scores), conv)
+        return self._representation.multiply(matrix, left, alpha).view(-1, conv.heads, width)
 
     def stage(self, size: Size) -> Stage:
         return self._stage(self._project, self._heads)
+
+
+class DotProductAttention:
+    """TransformerConv's. It takes keys and values for its sources, and queries for its targets."""
+
+    fused, complexity = True, _Attention.complexity
+
+    def __init__(self, conv: pyg.TransformerConv, context: LayerContext) -> None:
+        self._conv, self._representation = conv, context.representation
+
+    def projects(self, size: Size) -> bool:
+        return False
+
+    def _propagate(self, z: tuple[Rows, ...], block: Block) -> Tensor:
+        conv, heads, width = self._conv, self._conv.heads, self._conv.out_channels
+        keys, values, queries = (as_tensor(x).reshape(-1, width) for x in z)
+        matrix = block.derived((DotProductAttention, heads), lambda: for_heads(operators.weighted(block), heads))
+        alpha = _dropped(_softmax(matrix, dot_products(matrix, queries, keys) / width**0.5), conv)
+        return self._representation.multiply(matrix, values, alpha).view(-1, heads * width)
+
+    def stage(self, size: Size) -> Stage:
+        return Stage(propagate=self._propagate, edge_width=4 + 4 * self._conv.heads)

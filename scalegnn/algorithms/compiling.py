@@ -1,109 +1,304 @@
-"""From a model to its Input and Program."""
+"""From a model to its Program: record the forward pass, make operations of it, and verify them."""
 
-import warnings
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import cast
 
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
 
-from scalegnn.algorithms.inputs import Input, StoredFeatures
-from scalegnn.algorithms.probes import agree, checked_probe, probe, probe_matrix
+from scalegnn.algorithms.explaining import complexity_of, path_of
+from scalegnn.algorithms.fitting import (
+    STOCK_CLASSES,
+    Fit,
+    check_model,
+    fit_of,
+    fit_with_matrix,
+    layers_by_class,
+    per_item_tensor,
+)
+from scalegnn.algorithms.inputs import StoredFeatures
+from scalegnn.algorithms.lowering import Analysis, Lowering, OnGraph, rows_needed
 from scalegnn.algorithms.program import Program
-from scalegnn.algorithms.reach import graph_wide_norms
-from scalegnn.algorithms.stock import STOCK_CLASSES, stock_program
-from scalegnn.algorithms.whole_model import WholeModel, weight_arguments
-from scalegnn.errors import OptionError
+from scalegnn.algorithms.recording.calling import Convention, Outputs, unwrapped
+from scalegnn.algorithms.recording.calls import ObstacleError, Value
+from scalegnn.algorithms.recording.follower import RealSizes, departure
+from scalegnn.algorithms.recording.probes import in_mode, probe_graph, probe_sizes, steady, untouched
+from scalegnn.algorithms.recording.recorder import record
+from scalegnn.algorithms.recording.watching import is_from
+from scalegnn.algorithms.verifying import verify
+from scalegnn.algorithms.whole_model import WholeModel
+from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.features import FeatureSource
+from scalegnn.hardware.devices import is_out_of_memory
 from scalegnn.options import DEFAULT_FANOUT, TrainerOptions
-from scalegnn.progress import warn
 from scalegnn.sparse.representations import Representation
 
+# A size of the probe can be mistaken for a width, so a failure is confirmed on probes of other sizes.
+_ATTEMPTS = 2
 
-def compile_model(model: nn.Module, graph: GraphData, options: TrainerOptions) -> tuple[Input, Program]:
-    """Of the options, `representation` and `preaggregate` decide. Lazy parameters are made here."""
-    _check_model(model, graph)
-    features, program = _of_stock_model(model, graph, options) or _of_any_module(model, graph, options)
-    if max(features.hops):
-        graph.verify("Propagating features once")
-    if program.hops is None and program.blocks == 0 and options.representation not in (None, "csr"):
-        raise OptionError(f"{type(model).__name__} has no edges in its steps, so `representation` does not apply.")
-    if options.preaggregate and not program.is_preaggregated:
-        raise OptionError(
-            f"`preaggregate` needs a GraphSAGE or GCN whose input layer runs on fused kernels and has no skip "
-            f"connection, and this {type(model).__name__} is not one. Leave it out."
+
+@dataclass(frozen=True)
+class _Compiled:
+    program: Program
+    analysis: Analysis | None = None  # None for a whole model, which is always what it is
+
+
+class Compiler:
+    """Gives the program for a model as it is now: in its present mode, and after any change that a callback made.
+
+    Of the options, `representation` and `preaggregate` decide. With `all_outputs`, a program's result holds all that
+    the model returns. With an `obstacle`, the model runs whole for that reason.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: GraphData,
+        options: TrainerOptions,
+        *,
+        all_outputs: bool = False,
+        obstacle: str | None = None,
+        original: "Compiler | None" = None,
+    ) -> None:
+        check_model(model, graph)
+        self.model, self._graph, self._options, self._all_outputs = model, graph, options, all_outputs
+        self._obstacle, self._original, self._by_mode = obstacle, original, dict[bool, _Compiled]()
+        self._on = OnGraph(graph, Representation(options.representation or "csr"), quiet=options.quiet)
+        self._real: RealSizes = (
+            original._real if original else RealSizes(graph.num_nodes, graph.num_edges, cache(self._ends_with_edges))
         )
-    return features, program
+        self._fit = cache(partial(fit_of, model, graph))
 
+    def again(self, model: nn.Module, graph: GraphData, options: TrainerOptions, training: bool) -> Program:
+        """For this model or a copy of it, on this graph or a miniature of it. Nothing is verified a second time."""
+        whole = self.in_mode(training=training).whole_model
+        obstacle = whole.obstacle if whole else None
+        other = Compiler(model, graph, options, all_outputs=self._all_outputs, obstacle=obstacle, original=self)
+        return other.in_mode(training=training)
 
-def compile_again(
-    program: Program, model: nn.Module, graph: GraphData, options: TrainerOptions
-) -> tuple[Input, Program]:
-    """For the model of `program`, or a copy of it, which has had its checks and warnings."""
-    if program.whole_model and not options.preaggregate:
-        whole = WholeModel(model, program.representation)
-        return StoredFeatures((graph.features,)), replace(program, model=model, operations=(whole,))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return compile_model(model, graph, options)
+    def _ends_with_edges(self) -> bool:
+        topology, last = self._graph.topology, self._graph.num_nodes - 1
+        if self._graph.why_streamed or self._graph.layout or not topology.num_edges:
+            return False
+        return bool(topology.indptr[last] < topology.num_edges and topology.indices.max() == last)
 
+    def in_mode(self, *, training: bool) -> Program:
+        with in_mode(self.model, training=training):
+            return self.current()
 
-def _check_model(model: nn.Module, graph: GraphData) -> None:
-    if not isinstance(model, nn.Module):
-        raise OptionError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    for name, parameter in model.named_parameters():
-        if parameter.dtype != torch.float32:
-            raise OptionError(f"The model's {name} is {parameter.dtype}. Call model.float(), and set `precision`.")
-    inputs = getattr(model, "in_channels", None)
-    if isinstance(model, STOCK_CLASSES) and isinstance(inputs, int) and inputs not in (-1, graph.num_features):
-        raise OptionError(f"The model takes {inputs} features, and the graph has {graph.num_features}.")
+    def current(self) -> Program:
+        training = self.model.training
+        known = self._by_mode.get(training)
+        if known is None and not training and (other := self._by_mode.get(True)) and other.analysis:
+            known = other  # many models make the same calls in both modes
+        if known is not None and self._departure(known) is None:
+            compiled = known
+        else:
+            compiled = self._compiled()
+            # If the old recording holds again, and nobody has touched the model, it decides at random.
+            if known is self._by_mode.get(training) and known is not None and self._departure(known) is None:
+                compiled = _Compiled(self._whole("it does not make the same calls in every pass"))
+        self._by_mode[training] = compiled
+        return compiled.program
 
+    def _departure(self, compiled: _Compiled) -> ObstacleError | None:
+        if compiled.analysis is None:
+            return None
+        recording, returns = compiled.analysis.recording, compiled.program.returns
+        return departure(self.model, recording, self._fit().convention, returns, self._real)
 
-def _of_stock_model(model: nn.Module, graph: GraphData, options: TrainerOptions) -> tuple[Input, Program] | None:
-    if type(model) is pyg.LabelPropagation:
-        return StoredFeatures((graph.features,)), Program(
+    def _compiled(self) -> _Compiled:
+        if type(self.model) is pyg.LabelPropagation:
+            return _Compiled(self._label_propagation())
+        try:
+            fit = self._fit()
+        except OptionError:
+            if self._options.representation in (None, "coo") or isinstance(self.model, STOCK_CLASSES):
+                raise
+            return _Compiled(self._whole("it takes a matrix, and no edge_index"))
+        if self._obstacle or fit.graph is self._graph:
+            return _Compiled(self._whole(self._obstacle or ""))
+        obstacles = []
+        for attempt in range(_ATTEMPTS):
+            closed: frozenset[nn.Module] | None = frozenset()
+            while closed is not None:
+                try:
+                    return self._recorded(fit, attempt, closed)
+                except ObstacleError as obstacle:
+                    obstacles.append(str(obstacle))
+                    closed = _with_one_more_closed(closed, obstacle)
+                except Exception as error:
+                    if isinstance(error, ScaleGNNError) or is_out_of_memory(error):
+                        raise
+                    obstacles.append(f"its recording failed ({type(error).__name__}: {error})")
+                    closed = None
+        return _Compiled(self._whole(obstacles[0]))
+
+    def _recorded(self, fit: Fit, attempt: int, closed: frozenset[nn.Module]) -> _Compiled:
+        sizes = probe_sizes(self.model, self._graph)[2 * attempt :]
+        returns = fit.outputs(self.model, keeps_all=self._all_outputs)
+        probe = probe_graph(self._graph, sizes[0], tame=fit.tame)
+        recording = record(self.model, probe, fit.convention, returns, closed)
+        if obstacle := departure(self.model, recording, fit.convention, returns, self._real):
+            raise obstacle
+        with untouched(self.model), steady(), torch.no_grad():
+            analysis = Analysis.of(recording)
+        if self._original is None:
+            second = probe_graph(self._graph, sizes[1], tame=fit.tame)
+            on_probe = OnGraph(second, Representation(), quiet=True)
+            program = self._program(analysis, recording.result, returns, on_probe)
+            # Noise and the statistics of PyG's norms are the model's own only if all nodes are there.
+            has_noise = any(call.is_noisy for call in recording.calls)
+            has_norms = any(is_from(part, "torch_geometric.nn.norm") for part in self.model.modules())
+            across = any(getattr(one, "across_nodes", False) for one in program.operations)
+            verify(program, fit.convention, second, on_all_nodes=has_noise or has_norms or across)
+        program = self._program(analysis, recording.result, returns, self._on)
+        self._check_options(program)
+        return _Compiled(program, analysis)
+
+    def _program(self, analysis: Analysis, result: Value, returns: Outputs, on: OnGraph) -> Program:
+        model, graph, is_real = unwrapped(self.model), on.graph, on is self._on
+        table = _node_table(graph, self._fit().convention)
+        # Propagating once needs all edges at hand. A stock class says so, and another model is sampled instead.
+        may_propagate = is_real and (isinstance(model, STOCK_CLASSES) or not graph.why_streamed)
+        lowered = Lowering(model, analysis, result, on, table).lowered(
+            propagates_once=may_propagate, preaggregates=is_real and self._options.preaggregate
+        )
+        blocks = lowered.operations[-1].level
+        depth = blocks + 1 if lowered.is_preaggregated else blocks
+        widths = [one.width for one in lowered.operations[1:-1]]
+        return Program(
+            model=self.model,
+            input=lowered.input,
+            edges=lowered.edges,
+            returns=returns,
+            operations=lowered.operations,
+            width=result.width,
+            depth=max(1, depth),
+            hops=blocks if layers_by_class(model) == depth and type(model) in STOCK_CLASSES else None,
+            is_preaggregated=lowered.is_preaggregated,
+            takes_weights=self._fit().convention.uses_weights or not blocks,
+            hidden_width=getattr(model, "hidden_channels", 0)
+            if isinstance(model, STOCK_CLASSES[:5])
+            else max(widths, default=1),
+            representation=on.representation,
+            path=path_of(lowered, on.representation),
+            complexity=complexity_of(lowered, on.representation),
+            current=self.current,
+            again=self.again,
+            embedder=cache(partial(self._embedder, analysis)),
+        )
+
+    def _embedder(self, analysis: Analysis) -> Program:
+        needed = rows_needed(analysis.recording.prediction, analysis.tallies)
+        head = next((one.call.head for one in needed[::-1] if one.call and one.call.head), None)
+        if head is None or (head.is_graph_layer and head.takes.call is None):
+            raise OptionError("A model of one layer has no hidden rows, and so no embeddings.")
+        program = self._program(analysis, head.takes, Outputs.plain(head.takes.width), self._on)
+        return replace(program, hops=None, current=lambda: self.current().embedder())
+
+    def _check_options(self, program: Program) -> None:
+        name, representation = type(self.model).__name__, self._options.representation
+        if program.propagated_hops:
+            self._graph.verify("Propagating features once")
+        if representation not in (None, "csr", "coo") and not all(layer.kernel.fused for layer in program.layers):
+            if not isinstance(self.model, STOCK_CLASSES):
+                raise ObstacleError(f"has a layer without a kernel, which only takes the {representation} matrix whole")
+            raise OptionError(
+                f"The {representation} representation multiplies by summed weights, and one of this model's "
+                "layers needs each edge's own message. Use coo, or leave `representation` out."
+            )
+        if program.needs_no_edges and representation not in (None, "csr") and isinstance(self.model, STOCK_CLASSES):
+            raise OptionError(f"{name} has no edges in its steps, so `representation` does not apply.")
+        if self._options.preaggregate and not program.is_preaggregated:
+            raise OptionError(
+                f"`preaggregate` needs a model whose input layer is a SAGEConv or GCNConv on fused kernels, which "
+                f"takes the features as they are. This {name} is not one. Leave it out."
+            )
+
+    def _whole(self, obstacle: str) -> Program:
+        model, graph, name = self.model, self._graph, self._options.representation or "coo"
+        if name == "coo":
+            fit = self._fit()
+        else:  # a miniature may have repeated edges where the real graph has none
+            fit = fit_of(model, graph, name) if self._original else fit_with_matrix(model, graph, name)
+        per_item = None if fit.convention.integers and fit.graph is not graph else per_item_tensor(model, graph)
+        if per_item and (graph.layout or graph.coarsening):
+            raise OptionError(f"The model's {per_item} has an entry for each node or edge, which are renumbered here.")
+        whole = WholeModel(
             model=model,
-            operations=(),
-            outputs=graph.num_classes,
+            convention=fit.convention,
+            returns=fit.outputs(model, keeps_all=self._all_outputs),
+            representation=Representation(name),
+            obstacle=f"its {per_item} has an entry for each node or edge" if per_item else obstacle,
+            needs_whole_graph=bool(per_item),
+            edge_order=graph.edge_order() if per_item and name == "coo" else None,
+        )
+        hops = layers_by_class(unwrapped(model)) if type(unwrapped(model)) in STOCK_CLASSES else None
+        program = Program(
+            model=model,
+            input=(_node_table(graph, fit.convention),),
+            edges=self._on.edges(incoming=True, outgoing=False, with_features=fit.convention.uses_edge_features),
+            returns=whole.returns,
+            whole_model=whole,
+            width=sum(whole.returns.widths),
+            depth=layers_by_class(unwrapped(model)) or min(whole.guessed_hops, len(DEFAULT_FANOUT)),
+            hops=hops,
+            takes_weights=fit.convention.uses_weights or name != "coo",
+            representation=whole.representation,
+            path="the model's own forward pass on subgraphs",
+            complexity=("L (m H + n H^2), if its layers are like PyG's", "L (m + n) H"),
+            current=self.current,
+            again=self.again,
+            embedder=lambda: embedder(),
+        )
+        embedder: Callable[[], Program] = cache(partial(_whole_embedder, program, fit))
+        self._check_options(program)
+        return program
+
+    def _label_propagation(self) -> Program:
+        def no_embeddings() -> Program:
+            raise OptionError("There are no embeddings of a model that runs on label propagation.")
+
+        program = Program(
+            model=self.model,
+            input=(StoredFeatures(self._graph.features),),
+            edges=self._on.edges(incoming=True, outgoing=False, with_features=False),
+            returns=Outputs.plain(self._graph.num_classes),
+            width=self._graph.num_classes,
             depth=1,
-            hops=None,
             path="label propagation",
             complexity=("K E C, once", "2 N C"),
+            current=self.current,
+            again=self.again,
+            embedder=no_embeddings,
         )
-    if not isinstance(model, STOCK_CLASSES):
-        return None
-    if not (out := checked_probe(model, graph)).isfinite().all():
-        raise OptionError("The model's output is not finite, as after a run that diverged. Reset its parameters.")
-    compiled = stock_program(model, graph, options, out.shape[1])
-    return compiled if compiled and _stays_in_its_rows(compiled[1], graph.num_features) else None
+        self._check_options(program)
+        return program
 
 
-def _of_any_module(model: nn.Module, graph: GraphData, options: TrainerOptions) -> tuple[Input, Program]:
-    whole = WholeModel(model, Representation(options.representation or "coo"))
-    if whole.representation.name != "coo":
-        out = probe_matrix(model, graph, whole.representation.name)
-    else:
-        out = checked_probe(model, graph)
-        if graph.topology.weights is not None and not weight_arguments(model):
-            warn("The graph's edge weights are not used: the model's `forward` has no parameter named `edge_weight`.")
-    return StoredFeatures((graph.features,)), Program(
-        model=model,
-        operations=(whole,),
-        outputs=out.shape[1],
-        depth=whole.known_hops or min(whole.guessed_hops, len(DEFAULT_FANOUT)),
-        hops=whole.known_hops,
-        representation=whole.representation,
-        path="the model's own forward pass on subgraphs",
-        complexity=("L (m H + n H^2), if its layers are like PyG's", "L (m + n) H"),
-    )
+def _node_table(graph: GraphData, convention: Convention) -> StoredFeatures:
+    """Integers are read through the same methods as features."""
+    return StoredFeatures(cast(FeatureSource, graph.integer_features) if convention.integers else graph.features)
 
 
-def _stays_in_its_rows(program: Program, num_features: int) -> bool:
-    """Whether only the norms that inference knows about look across nodes. A custom one may do so too."""
-    known = {norm for norms in graph_wide_norms(program) for norm in norms}
-    bypasses = [norm.register_forward_hook(lambda _norm, inputs, _out: inputs[0]) for norm in known]
-    try:
-        return agree(*(probe(program.model, num_features, weighted=False, extra_nodes=n) for n in (0, 5)))
-    finally:
-        for bypass in bypasses:
-            bypass.remove()
+def _whole_embedder(program: Program, fit: Fit) -> Program:
+    assert program.whole_model is not None
+    whole = replace(program.whole_model, embeds=True)
+    with in_mode(program.model, training=False), untouched(program.model), torch.no_grad():
+        width = whole(fit.arguments(program.model)).shape[1]
+    embedder = replace(program, whole_model=whole, width=width, returns=Outputs.plain(width), current=lambda: embedder)
+    return embedder
+
+
+def _with_one_more_closed(closed: frozenset[nn.Module], obstacle: ObstacleError) -> frozenset[nn.Module] | None:
+    """A layer of PyG's can be called whole, if its code is the obstacle. A user's might hide a branch that way."""
+    for module in obstacle.place.modules[::-1]:
+        is_library = all(is_from(part, "torch", "torch_geometric") for part in module.modules())
+        if is_library and module not in closed and not isinstance(module, pyg.Sequential | pyg.Aggregation):
+            return closed | {module}
+    return None

@@ -1,6 +1,6 @@
-"""The Input: what gives a program's first operation its rows."""
+"""The Input: the tables that give a program its rows. Each has a row for every node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Protocol
@@ -18,53 +18,75 @@ from scalegnn.sparse.propagation import Propagation
 _REVISION = 1
 
 
-class Input(Protocol):
-    """One or more tables, each with a row for every node."""
+class Table(Protocol):
+    @property
+    def hops(self) -> int:
+        """How often the graph's features are propagated to make it. Asking costs nothing."""
 
     @property
-    def hops(self) -> Sequence[int]:
-        """How often each table's features are propagated. Asking costs nothing."""
+    def width(self) -> int: ...
 
     @property
-    def tables(self) -> tuple[FeatureSource, ...]:
-        """The first call may have to compute them."""
+    def source(self) -> FeatureSource:
+        """The first call may have to compute it."""
+
+    def __hash__(self) -> int: ...
 
 
-@dataclass(frozen=True, eq=False)
+Input = tuple[Table, ...]
+
+
+@dataclass(frozen=True)
 class StoredFeatures:
-    """Tables that exist already: usually one, the graph's features."""
+    """A table that exists already: usually the graph's features."""
 
-    tables: tuple[FeatureSource, ...]
+    source: FeatureSource
+    hops = 0
 
     @property
-    def hops(self) -> Sequence[int]:
-        return (0,) * len(self.tables)
+    def width(self) -> int:
+        return self.source.shape[1]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PropagatedFeatures:
-    """P^k X for each k of `hops`, computed once and cached. A layer that reads them needs no edges."""
+    """P times another table, computed once and cached. A layer that reads it needs no edges."""
 
     graph: GraphData
-    hops: Sequence[int]
-    kind: object  # tells this P from all others on the same graph
+    before: Table
+    kind: Hashable  # tells this P from all others on the same graph
     propagation: Callable[[], Propagation]
+    fingerprint: Callable[[], str]
     quiet: bool
 
+    @classmethod
+    def after(
+        cls, before: Table, graph: GraphData, kind: Hashable, propagation: Callable[[], Propagation], *, quiet: bool
+    ) -> "PropagatedFeatures":
+        """`before` is the graph's features, or those after earlier hops of the same kind."""
+        shared = cache(propagation), cache(graph.fingerprint)
+        if isinstance(before, PropagatedFeatures):
+            shared = before.propagation, before.fingerprint  # type: ignore[assignment]
+        return cls(graph=graph, before=before, kind=kind, propagation=shared[0], fingerprint=shared[1], quiet=quiet)
+
+    @property
+    def hops(self) -> int:
+        return self.before.hops + 1
+
+    @property
+    def width(self) -> int:
+        return self.graph.num_features
+
+    def _fill(self, before: FeatureSource, out: np.ndarray) -> None:
+        with Progress(f"Propagating, hop {self.hops}", len(out), unit="node", show=not self.quiet) as progress:
+            for nodes, rows in self.propagation().times(before):
+                products.scatter(rows, nodes, out)
+                progress.advance(len(nodes))
+
     @cached_property
-    def tables(self) -> tuple[FeatureSource, ...]:
-        graph, found = self.graph, [self.graph.features]
-        fingerprint, propagation = cache(graph.fingerprint), cache(self.propagation)
+    def source(self) -> FeatureSource:
+        def identity() -> object:
+            return _REVISION, self.fingerprint(), self.kind, self.hops
 
-        def fill(out: np.ndarray) -> None:
-            with Progress(f"Propagating, hop {len(found)}", len(out), unit="node", show=not self.quiet) as progress:
-                for nodes, rows in propagation().times(found[-1]):
-                    products.scatter(rows, nodes, out)
-                    progress.advance(len(nodes))
-
-        for hop in range(1, max(self.hops) + 1):
-            identity = partial(lambda hop: (_REVISION, fingerprint(), self.kind, hop), hop)
-            shape = graph.num_nodes, graph.num_features
-            matrix = derived_matrix(f"Propagating hop {hop}", identity, shape, fill, quiet=self.quiet)
-            found.append(ArrayFeatures(matrix))
-        return tuple(found[hop] for hop in self.hops)
+        fill, shape = partial(self._fill, self.before.source), (self.graph.num_nodes, self.width)
+        return ArrayFeatures(derived_matrix(f"Propagating hop {self.hops}", identity, shape, fill, quiet=self.quiet))

@@ -1,37 +1,38 @@
-"""SAGEConv, GCNConv and GINConv: a sparse matrix times the rows times the weights, in the cheaper order."""
+"""Layers that add up their neighbours: a sparse matrix times the rows times the weights, in the cheaper order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from torch import Tensor
+from torch import Tensor, nn
 
-from scalegnn.algorithms.inputs import PropagatedFeatures
-from scalegnn.algorithms.row_steps import Dense, RowStep, is_plain_linear, unrolled
+from scalegnn.algorithms.row_steps import Dense, RowStep
 from scalegnn.algorithms.stage import LayerContext, Stage, projects_first
 from scalegnn.graph.blocks import Block, Size
-from scalegnn.graph.data import GraphData
 from scalegnn.sparse import operators
 from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, select_rows
 from scalegnn.sparse.propagation import Propagation
 
 _Aggregate = Callable[[Rows, Block], Tensor]
+_COMPLEXITY = "L (m H + n H^2)", "L (m + n H)"
 
 
-class _Linear:
-    fused, complexity = True, ("L (m H + n H^2)", "L (m + n H)")
+@dataclass(frozen=True)
+class WholeGraph:
+    """How a layer's sums over the whole graph can be made once, before training."""
 
-    def __init__(self, conv: pyg.MessagePassing, context: LayerContext) -> None:
-        self._conv, self._representation = conv, context.representation
+    kind: Hashable  # tells this matrix from all others on the same graph
+    propagation: Callable[[], Propagation]
+    hops: tuple[int, ...] = (1,)  # of the tables that the layer takes, side by side
 
-    def _product(self, operator: Callable[..., Matrix], **settings: object) -> _Aggregate:
-        key = operator, *settings.items()
-        return lambda x, block: self._representation.multiply(
-            block.derived(key, lambda: operator(block, **settings)), x
-        )
+
+def _product(context: LayerContext, operator: Callable[..., Matrix], **settings: object) -> _Aggregate:
+    key = operator, *settings.items()
+    return lambda x, block: context.representation.multiply(block.derived(key, lambda: operator(block, **settings)), x)
 
 
 def _linear_stage(
@@ -44,24 +45,63 @@ def _linear_stage(
     )
 
 
-class Sage(_Linear):
+@dataclass(frozen=True)
+class Hop:
+    """A weighted sum over each node's neighbours. A linear map that follows it may be applied before it."""
+
+    aggregate: _Aggregate
+    whole_graph: WholeGraph | None = None
+    linear: nn.Linear | None = None
+
+    fused, complexity = True, _COMPLEXITY
+
     @classmethod
-    def of(cls, conv: pyg.SAGEConv, context: LayerContext) -> "Sage | None":
-        is_linear = type(conv.aggr_module) in (pyg.MeanAggregation, pyg.SumAggregation) and not conv.project
-        return cls(conv, context) if is_linear else None
+    def normalised(cls, layer: nn.Module, context: LayerContext, *, normalize: bool, fill: float | None) -> "Hop":
+        """GCN's, with added self-loops of the weight `fill`."""
+        normalisation = context.normalisation(fill) if normalize else None
+        propagation = partial(Propagation.gcn, context.graph, normalisation)
+        whole_graph = WholeGraph(("gcn", fill) if normalize else "adjacency", propagation)
+        return cls(_product(context, operators.gcn, normalisation=normalisation), whole_graph)
 
-    @property
-    def _mean(self) -> bool:
-        return type(self._conv.aggr_module) is pyg.MeanAggregation
+    @classmethod
+    def of_neighbours(cls, context: LayerContext, *, mean: bool, weighted: bool) -> "Hop":
+        if weighted:
+            return cls(_product(context, operators.weighted_neighbours, mean=mean))
+        return cls(_product(context, operators.neighbours, mean=mean))
 
-    def aggregated(self, graph: GraphData, *, quiet: bool) -> PropagatedFeatures:
-        return PropagatedFeatures(
-            graph=graph,
-            hops=[1, 0] if self._conv.root_weight else [1],
-            kind=("neighbours", self._mean),
-            propagation=partial(Propagation.neighbours, graph, mean=self._mean),
-            quiet=quiet,
-        )
+    @classmethod
+    def with_own_row(cls, conv: pyg.GINConv, context: LayerContext) -> "Hop":
+        """GIN's. Sums are not rescaled for sampling: that was seen to wreck training."""
+        product = _product(context, operators.neighbours_plus_self)
+
+        def aggregate(x: Rows, block: Block) -> Tensor:
+            out, eps = product(x, block), conv.eps
+            if eps.is_cpu and not eps.requires_grad and eps.item() == 0:  # on a device, asking would mean a wait
+                return out
+            return out.addcmul(select_rows(x, block.target_rows), eps)
+
+        return cls(aggregate)
+
+    def followed_by(self, linear: nn.Linear) -> "Hop":
+        return replace(self, linear=linear)
+
+    def projects(self, size: Size) -> bool:
+        return self.linear is not None and projects_first(size, *reversed(self.linear.weight.shape))
+
+    def stage(self, size: Size) -> Stage:
+        if self.linear is None:
+            return Stage(propagate=lambda z, block: self.aggregate(z[0], block))
+        return _linear_stage(self.aggregate, self.linear.weight, self.linear.bias, [], projects=self.projects(size))
+
+
+class Sage:
+    fused, complexity = True, _COMPLEXITY
+
+    def __init__(self, conv: pyg.SAGEConv, context: LayerContext) -> None:
+        self._conv, self._product = conv, partial(_product, context)
+        self._mean = type(conv.aggr_module) is pyg.MeanAggregation
+        propagation = partial(Propagation.neighbours, context.graph, mean=self._mean)
+        self.whole_graph = WholeGraph(("neighbours", self._mean), propagation, (1, 0) if conv.root_weight else (1,))
 
     def projects(self, size: Size) -> bool:
         outputs, inputs = self._conv.lin_l.weight.shape
@@ -90,50 +130,17 @@ class Sage(_Linear):
         )
 
 
-class Gcn(_Linear):
-    def __init__(self, conv: pyg.GCNConv, context: LayerContext) -> None:
-        super().__init__(conv, context)
-        # On an edge_index, PyG applies `improved` only if there are edge weights.
-        fill = 2.0 if conv.improved and context.graph.topology.weights is not None else 1.0
-        self._normalisation = context.normalisation(fill if conv.add_self_loops else None) if conv.normalize else None
+class Gcn:
+    fused, complexity = True, _COMPLEXITY
 
-    @classmethod
-    def of(cls, conv: pyg.GCNConv, context: LayerContext) -> "Gcn | None":
-        return cls(conv, context) if type(conv.aggr_module) is pyg.SumAggregation else None
-
-    def aggregated(self, graph: GraphData, *, quiet: bool) -> PropagatedFeatures:
-        kind = "adjacency" if self._normalisation is None else ("gcn", self._normalisation.fill)
-        propagation = partial(Propagation.gcn, graph, self._normalisation)
-        return PropagatedFeatures(graph=graph, hops=[1], kind=kind, propagation=propagation, quiet=quiet)
+    def __init__(self, conv: pyg.GCNConv, context: LayerContext, *, normalize: bool, fill: float | None) -> None:
+        self._conv, self._hop = conv, Hop.normalised(conv, context, normalize=normalize, fill=fill)
+        self.whole_graph = self._hop.whole_graph
 
     def projects(self, size: Size) -> bool:
         outputs, inputs = self._conv.lin.weight.shape
         return projects_first(size, inputs, outputs)
 
     def stage(self, size: Size) -> Stage:
-        aggregate = self._product(operators.gcn, normalisation=self._normalisation)
-        return _linear_stage(aggregate, self._conv.lin.weight, self._conv.bias, [], projects=self.projects(size))
-
-
-class Gin(_Linear):
-    """Sums are not rescaled for sampling: that was seen to wreck training."""
-
-    @classmethod
-    def of(cls, conv: pyg.GINConv, context: LayerContext) -> "Gin | None":
-        return cls(conv, context) if type(conv.aggr_module) is pyg.SumAggregation else None
-
-    def _aggregate(self, x: Rows, block: Block) -> Tensor:
-        out, eps = self._product(operators.neighbours_plus_self)(x, block), self._conv.eps
-        if eps.is_cpu and not eps.requires_grad and eps.item() == 0:  # on a device, asking would mean a wait
-            return out
-        return out.addcmul(select_rows(x, block.target_rows), eps)
-
-    def projects(self, size: Size) -> bool:
-        first = unrolled(self._conv.nn)[0]
-        return is_plain_linear(first) and projects_first(size, first.weight.shape[1], first.weight.shape[0])
-
-    def stage(self, size: Size) -> Stage:
-        first, *rest = unrolled(self._conv.nn)
-        if is_plain_linear(first):
-            return _linear_stage(self._aggregate, first.weight, first.bias, rest, projects=self.projects(size))
-        return Stage(propagate=lambda z, block: self._aggregate(z[0], block), steps=[first, *rest])
+        conv = self._conv
+        return _linear_stage(self._hop.aggregate, conv.lin.weight, conv.bias, [], projects=self.projects(size))

@@ -3,14 +3,20 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
+from scalegnn.algorithms.fitting import Fit
 from scalegnn.algorithms.modules import SIGN, ResidualGNN
-from scalegnn.algorithms.probes import probe
+from scalegnn.algorithms.recording.calling import conventions
+from scalegnn.algorithms.recording.probes import probe_graph
 from scalegnn.errors import OptionError
+from scalegnn.graph.data import GraphData
+from scalegnn.graph.features import ArrayFeatures
+from scalegnn.graph.topology import Topology
 from scalegnn.options import ModelOptions, changed, flag
 
 _CLASSES = {
@@ -33,6 +39,7 @@ _TAKES = {
     "sign": (*_LAYERED, "hops", "input_dropout"),
     "label-propagation": ("hops", "alpha"),
 }
+_PROBE_NODES = 23
 _HOPS = {"sgc": 2, "sign": 3, "label-propagation": 50}
 # PyG's layer norm spans the whole graph unless it is told otherwise.
 _NORMS: dict[str | None, dict[str, object]] = {
@@ -124,5 +131,7 @@ def describe_model(model: BasicGNN, inputs: int) -> ModelOptions | None:
         return None
     if not all(parameter.is_cpu for parameter in model.parameters()):  # a device rounds in its own way
         model = copy.deepcopy(model).cpu()
-    ours, theirs = (probe(one, inputs, weighted=True) for one in (twin, model))
+    no_edges = Topology(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
+    probe = probe_graph(GraphData.of(no_edges, ArrayFeatures(np.zeros((1, inputs), np.float32)), name=""), _PROBE_NODES)
+    ours, theirs = (Fit(next(conventions(one, probe)), probe).prediction(one) for one in (twin, model))
     return options if torch.allclose(ours, theirs, atol=1e-6, equal_nan=True) else None

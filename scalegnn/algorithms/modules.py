@@ -41,7 +41,7 @@ class ResidualGNN(nn.Module):
         heads: attention heads, which share the hidden width.
     """
 
-    act_first, jk_mode = False, "last"  # as in PyG's BasicGNN, which the executor takes it for
+    act_first, jk_mode = False, "last"  # as in PyG's BasicGNN
 
     def __init__(
         self,

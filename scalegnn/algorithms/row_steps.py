@@ -68,20 +68,6 @@ def fuse(steps: Sequence[RowStep | None]) -> list[RowStep]:
     return fused
 
 
-def unrolled(mlp: pyg.MLP) -> list[RowStep]:
-    """PyG's MLP as its parts, so that they can fuse and its norms can be seen."""
-    if type(mlp) is not pyg.MLP or has_hooks(mlp, recurse=False):
-        return [mlp]
-    steps = []
-    for number, linear in enumerate(mlp.lins):
-        steps.append(linear)
-        if number < len(mlp.norms):
-            steps += [mlp.act, mlp.norms[number]] if mlp.act_first else [mlp.norms[number], mlp.act]
-        if mlp.training and mlp.dropout[number]:
-            steps.append(nn.Dropout(mlp.dropout[number]))
-    return [step for step in steps if step is not None]
-
-
 def apply_steps(steps: Sequence[RowStep], x: Rows) -> Tensor:
     """Sparse rows stay sparse if the first step can multiply them."""
     for step in steps:

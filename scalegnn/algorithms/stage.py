@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from scalegnn.algorithms.row_steps import RowStep
 from scalegnn.graph.blocks import Block, Size
@@ -23,6 +24,7 @@ class Stage:
     """layer(x, block) = steps(propagate(project(x), block)). Only `propagate` looks beyond its row.
 
     In the input layer, `project` may get sparse rows; and without it `propagate` may get features where they lie.
+    A layer with several inputs has no `project`. It gets them all, and last those that it needs only for its targets.
     """
 
     project: Callable[[Rows], tuple[Tensor, ...]] | None = None  # None passes (x,) on
@@ -51,9 +53,9 @@ class LayerKernel(Protocol):
 
 @dataclass(frozen=True)
 class LayerContext:
-    """What the kernels of one program share."""
+    """What a kernel is told of the run."""
 
-    graph: GraphData
+    graph: GraphData  # without its weights, if the layer is not given them
     representation: Representation
     normalisation: Callable[[float | None], Normalisation]  # GCN's, by the weight of an added self-loop
 
@@ -66,6 +68,15 @@ def projects_first(size: Size, inputs: int, outputs: int, matmuls: int = 1) -> b
     return before < after
 
 
-def widest(module: nn.Module) -> int:
-    """The largest dimension of any parameter: a bound on the width of the module's rows."""
-    return max((max(parameter.shape, default=1) for parameter in module.parameters()), default=1)
+def widest(module: nn.Module, *, per_item: bool = False) -> int:
+    """The largest dimension of any parameter: a bound on the width of the module's rows.
+
+    An embedding's rows are no width, and nor are those of any parameter that is `per_item`.
+    """
+    lengths = [1]
+    for part in module.modules():
+        first = 1 if per_item or isinstance(part, nn.Embedding | nn.EmbeddingBag) else 0
+        lengths += [
+            length for one in part.parameters(recurse=False) if not is_lazy(one) for length in one.shape[first:]
+        ]
+    return max(lengths)

@@ -9,11 +9,13 @@ from itertools import count
 import numpy as np
 
 from scalegnn.algorithms.fetching import fetch
+from scalegnn.algorithms.inputs import Table
 from scalegnn.algorithms.program import Inputs, Program
 from scalegnn.coarsening.jitter import Jitter
 from scalegnn.engine.run import Run
-from scalegnn.graph.blocks import Sample, bare
-from scalegnn.graph.features import RemoteFeatures
+from scalegnn.graph.blocks import Sample, Window, bare
+from scalegnn.graph.edge_features import EdgeFeatures
+from scalegnn.graph.features import ArrayFeatures, FeatureSource, RemoteFeatures
 from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.features import RowSource
 from scalegnn.hardware.link import Mark
@@ -35,16 +37,24 @@ class MicroBatch:
     targets: Targets
     key: int  # of its step's random numbers
     inputs: Inputs | None  # if they were fetched ahead
+    feed: "Feed"  # that made it
 
 
 def placed_inputs(program: Program, sample: Sample, tables: Sequence[RowSource], placement: Placement) -> Inputs:
     """A sample with its rows of `tables`, all where the model is."""
     if (window := sample.window) is not None:
-        inputs = fetch(program, sample, [placement.passing(window.features)])
+        inputs = fetch(program, sample, [placement.passing(_in_window(program, one, window)) for one in program.input])
         return placement.move(replace(inputs, blocks=tuple(map(window.in_graph, inputs.blocks))))
     if placement.name == "device" and program.blocks:  # otherwise, features are looked up by ids on the host
         sample = replace(sample, blocks=placement.move(sample.blocks))
     return placement.move(fetch(program, sample, tables))
+
+
+def _in_window(program: Program, table: Table, window: Window) -> FeatureSource:
+    if table.source is program.edges.graph.features:
+        return window.features
+    rows = table.source.read(window.rows)
+    return ArrayFeatures(rows) if rows.dtype == np.float32 else EdgeFeatures(rows)  # type: ignore[return-value]
 
 
 class Feed:
@@ -52,12 +62,13 @@ class Feed:
         self._run, self._placement, self._is_ready, self._jitter = run, placement, False, None
         coarsening = run.graph.coarsening
         # Propagated features have lost their noise on the original graph too.
-        wants_noise = run.options.jitter and not run.program.starts_with_rows and not run.graph.why_streamed
+        passes_messages = run.program.blocks != 0 and not run.program.is_preaggregated
+        wants_noise = run.options.jitter and passes_messages and not run.graph.why_streamed
         if wants_noise and coarsening is not None and coarsening.feature_spread.any():
             self._jitter = Jitter(run.graph, run.options.seed, placement.device)
 
     def _tables(self) -> list[RowSource]:
-        return [self._placement.source(table) for table in self._run.input.tables]
+        return [self._placement.source(table.source) for table in self._run.program.input]
 
     def prepare(self) -> None:
         """Propagate and upload, once. Both streams may use the result."""
@@ -74,7 +85,7 @@ class Feed:
                 if not is_out_of_memory(error):
                     raise
                 reason = str(error)
-            run.schedule.move_to(run.graph.topology)
+            run.schedule.move_to(run.program.edges.graph.topology)
             shrunk = run.options.placement != "device" and placement.shrink()
             release_all(placement.device)
             if not shrunk:
@@ -84,12 +95,15 @@ class Feed:
             warn("The device has less room than was planned for, so fewer features are cached on it.", any_rank=True)
 
     def inputs(self, batch: MicroBatch) -> Inputs:
-        return batch.inputs or self._fetch(batch.sample, batch.key)
+        return batch.inputs if batch.inputs and batch.feed is self else self._fetch(batch.sample, batch.key)
 
     def _fetch(self, sample: Sample, key: int) -> Inputs:
         tables = self._tables()
         if self._jitter is not None:
-            tables = [self._jitter.on(table, key) for table in tables]
+            are_features = [table.source is self._run.graph.features for table in self._run.program.input]
+            tables = [
+                self._jitter.on(one, key) if noisy else one for one, noisy in zip(tables, are_features, strict=True)
+            ]
         if self._run.graph.coarsening is not None:
             blocks = (block.derived("counted", partial(replace, block, counted=True)) for block in sample.blocks)
             sample = replace(sample, blocks=tuple(blocks))
@@ -102,6 +116,7 @@ class Feed:
             items=items,
             targets=self._run.task.targets(items, sample.loss_weights, self._placement.tensor),
             key=key,
+            feed=self,
             inputs=self._fetch(sample, key) if fetched and len(items) else None,
         )
 

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from scalegnn.algorithms.explaining import cost_of_running_whole
 from scalegnn.distributed.replica import Replica
 from scalegnn.distributed.world import World
-from scalegnn.engine.feed import Feed, MicroBatch
+from scalegnn.engine.feed import Feed, MicroBatch, placed_inputs
 from scalegnn.engine.optimization import Optimization
 from scalegnn.engine.run import Run
 from scalegnn.engine.setup import MOST_MICRO_BATCHES
-from scalegnn.errors import TrainingError
+from scalegnn.errors import OptionError, TrainingError
+from scalegnn.graph.blocks import bare
 from scalegnn.hardware.devices import generator_of, is_out_of_memory, out_of_memory, release_all
-from scalegnn.hardware.placement import Placement
+from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.random import derive_key
 from scalegnn.progress import warn
@@ -42,7 +44,7 @@ class Loop:
     """Takes a run's optimiser steps. One that runs out of memory is taken again in more `micro_batches`."""
 
     def __init__(self, run: Run, placement: Placement, world: World, optimization: Optimization) -> None:
-        self.run, self.world, self.optimization = run, world, optimization
+        self.run, self.world, self.optimization, self._placement = run, world, optimization, placement
         self.feed, self.micro_batches = Feed(run, placement), run.setup.accumulate
         self.replica = Replica(run.model, world) if world.size > 1 else None
         # Dividing by a step's usual weight keeps the gradient at the size of a mean's, as fp16 needs.
@@ -53,6 +55,7 @@ class Loop:
         index = start
         while True:
             try:
+                self.follow()
                 feed = self.feed.steps(epoch, self.world.share, start=index, micro_batches=self.micro_batches)
                 with closing(feed):
                     while index < len(self.run.schedule):
@@ -62,18 +65,50 @@ class Loop:
                         step = self._gradients(batches, watch)
                         index += 1
                         yield self._apply(step, done + index - start)
-                return
+                        if index < len(self.run.schedule) and self.follow():
+                            break  # the batches that were made ahead are for another program
+                if index >= len(self.run.schedule):
+                    return
+                continue
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 reason = str(error)
             self._split(reason)  # out here, where the failed step's tensors are no longer held by its traceback
 
+    def follow(self) -> bool:
+        """From now on, run the model as it is now. Returns whether that is another program."""
+        if (program := self.run.program.current()) is self.run.program:
+            return False
+        if program.whole_model and not self.run.program.whole_model:
+            warn(f"The model has changed. {cost_of_running_whole(program.whole_model)}")
+        self.run = self.run.following(program)
+        if not self._placement.holds(topology := program.edges.graph.topology):
+            self._placement = passing_placement(topology, self.run.device)
+        self.feed = Feed(self.run, self._placement)
+        return True
+
     def forward(self, batch: MicroBatch, watch: Stopwatch) -> Tensor:
         with watch.section("fetch"):
             inputs = self.feed.inputs(batch)
         with self.run.precision.forward():
             return self.run.program.forward(inputs, watch).float()
+
+    def forward_as_it_is(self, batch: MicroBatch) -> Tensor:
+        """The prediction, for a loop of the user's own: it may have changed the model, or its mode, since the batch."""
+        program, made_for = self.run.program.current(), self.run.program
+        if program is made_for:
+            return program.returns.prediction(self.forward(batch, Stopwatch()))
+        sample, (ours, theirs) = batch.sample, (program.blocks, made_for.blocks)
+        if ours is not None and theirs is None:  # a subgraph serves any mode of a model that was run whole
+            return made_for.returns.prediction(self.forward(batch, Stopwatch()))
+        if ours is None or theirs is None or ours > theirs or program.edges is not made_for.edges:
+            raise OptionError("The model has changed, and needs other batches than this one. Call `batches()` again.")
+        blocks = sample.blocks[-ours:] if ours else (bare(sample.blocks[-1].targets),)
+        tables = [self._placement.source(table.source) for table in program.input]
+        inputs = placed_inputs(program, replace(sample, blocks=blocks), tables, self._placement)
+        with self.run.precision.forward():
+            return program.returns.prediction(program.forward(inputs, Stopwatch()).float())
 
     def _seed_dropout(self, epoch: int, step: int) -> None:
         rank = [self.world.rank] if self.world.rank else []  # rank 0 draws what a single process does
@@ -89,7 +124,8 @@ class Loop:
         loss_sum, total_weight, items = torch.zeros((), device=self.run.device), 0.0, 0
         with self.run.precision.step():
             for batch in batches:
-                loss, weight = self.run.task.loss(self.forward(batch, watch), batch.targets), batch.targets.total_weight
+                loss = self.run.task.loss(self.forward(batch, watch), batch.targets, self.run.program.returns)
+                weight = batch.targets.total_weight
                 self.optimization.backward(loss if self._is_whole else loss * (weight / self._usual_weight))
                 loss_sum = loss_sum.add(loss.detach().reshape(()), alpha=weight)
                 total_weight, items = total_weight + weight, items + len(batch.items)

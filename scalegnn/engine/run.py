@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch_geometric.nn import LabelPropagation
 
-from scalegnn.algorithms.compiling import compile_again, compile_model
-from scalegnn.algorithms.inputs import Input
+from scalegnn.algorithms.compiling import Compiler
 from scalegnn.algorithms.program import Program
 from scalegnn.coarsening.build import coarse_graph_for, original_of
 from scalegnn.engine.setup import Setup
@@ -20,6 +19,7 @@ from scalegnn.graph.items import Items
 from scalegnn.hardware.precision import Precision
 from scalegnn.options import SamplerOptions, TrainerOptions
 from scalegnn.sampling.adapters import Loader, is_loader
+from scalegnn.sampling.full import Full
 from scalegnn.sampling.named import build_sampler
 from scalegnn.sampling.protocol import Request, Sampler, Schedule
 from scalegnn.sampling.streaming import schedule_for
@@ -31,8 +31,7 @@ from scalegnn.tasks.protocol import Loss, Metric, Task
 class Run:
     graph: GraphData  # the one that is trained on
     given: GraphData  # the user's. With `coarsen`, that is its original
-    input: Input
-    program: Program
+    program: Program  # with its Input, for the model in training
     sampler: Sampler
     task: Task
     options: TrainerOptions
@@ -41,6 +40,7 @@ class Run:
     sampler_is_free: bool  # the user chose none, so `auto` may
     # Making a schedule can take minutes, so it waits for its first use, and copies of this run share it.
     make_schedule: Callable[[], Schedule]
+    default_sampler: Callable[[Program], Sampler]  # the user's, with the defaults that depend on a program
     build_on: Callable[[GraphData, TrainerOptions], "Run"]  # the same model, sampler and task on another graph
 
     @property
@@ -74,31 +74,37 @@ class Run:
         """The same with another sampler or other options."""
         run = replace(self, sampler=sampler or self.sampler, options=options or self.options)
         if run.options.preaggregate != self.options.preaggregate:
-            features, program = compile_again(self.program, self.model, self.graph, run.options)
-            run = replace(run, input=features, program=program)
+            run = replace(run, program=self.program.again(self.model, self.graph, run.options, True))
         elif sampler is None:
             return run
-        return replace(run, make_schedule=_scheduler(run.sampler, run.program, run.graph, run.task, run.options))
+        return replace(run, make_schedule=_scheduler(run.sampler, run.program, run.task, run.options))
+
+    def following(self, program: Program) -> "Run":
+        """The same for a model that has changed. Its samples stay as they are if they can."""
+        old, sampler = self.program, self.sampler
+        if (program.blocks, program.edges) == (old.blocks, old.edges):
+            return replace(self, program=program)
+        if sampler == self.default_sampler(old):
+            sampler = self.default_sampler(program)
+        make_schedule = _scheduler(sampler, program, self.task, self.options)
+        return replace(self, program=program, sampler=sampler, make_schedule=make_schedule)
 
 
-def request_for(program: Program, graph: GraphData, items: Items, seed: int, memory: int | None = None) -> Request:
+def request_for(program: Program, items: Items, seed: int, memory: int | None = None) -> Request:
     return Request(
-        graph=graph,
+        graph=program.edges.graph,
         items=items,
         layers=program.blocks,
         hops=program.hops,
         seed=seed,
         memory=memory,
         preaggregated=program.is_preaggregated,
+        edge_ids=program.edges.needs_ids,
     )
 
 
-def _scheduler(
-    sampler: Sampler, program: Program, graph: GraphData, task: Task, options: TrainerOptions
-) -> Callable[[], Schedule]:
-    return cache(
-        lambda: schedule_for(sampler, request_for(program, graph, task.items("train"), options.seed, options.memory))
-    )
+def _scheduler(sampler: Sampler, program: Program, task: Task, options: TrainerOptions) -> Callable[[], Schedule]:
+    return cache(lambda: schedule_for(sampler, request_for(program, task.items("train"), options.seed, options.memory)))
 
 
 def check_trainable(graph: GraphData, *, needs_features: bool) -> None:
@@ -117,8 +123,12 @@ def build_run(
     sampler: object = None,
     loss: Loss | None = None,
     metrics: Mapping[str, Metric] | None = None,
+    obstacle: str | None = None,
 ) -> Run:
-    """`sampler` is anything that the Trainer takes, or the command line's `SamplerOptions`."""
+    """`sampler` is anything that the Trainer takes, or the command line's `SamplerOptions`.
+
+    With an `obstacle`, the model runs whole for that reason.
+    """
     graph, spreads_labels = given, isinstance(model, LabelPropagation)
     check_trainable(graph, needs_features=not spreads_labels)
     if options.coarsen is not None:
@@ -127,25 +137,27 @@ def build_run(
             raise OptionError(f"`coarsen` makes another graph to train on, which does not go with {clash}.")
         graph = coarse_graph_for(graph, options.coarsen, options.seed, quiet=options.quiet)
     graph.verify(None)
-    features, program = compile_model(model, graph, options)
+    program = Compiler(model, graph, options, all_outputs=loss is not None, obstacle=obstacle).in_mode(training=True)
     task = NodeTask(graph, program.outputs, class_weights=options.class_weights, loss=loss, extra_metrics=metrics)
     chosen, is_free = _resolved(sampler, program, graph)
     return Run(
         graph=graph,
         given=given,
-        input=features,
         program=program,
         sampler=chosen,
         task=task,
         options=options,
         sampler_is_free=is_free,
-        make_schedule=_scheduler(chosen, program, graph, task, options),
-        build_on=partial(build_run, model, sampler=sampler, loss=loss, metrics=metrics),
+        make_schedule=_scheduler(chosen, program, task, options),
+        default_sampler=lambda other: _resolved(sampler, other, graph)[0],
+        build_on=partial(build_run, model, sampler=sampler, loss=loss, metrics=metrics, obstacle=obstacle),
     )
 
 
 def _resolved(sampler: object, program: Program, graph: GraphData) -> tuple[Sampler, bool]:
     """The sampler, and whether another could take its place."""
+    if program.needs_whole_graph:
+        return Full(), False
     if sampler is None or isinstance(sampler, str):
         sampler = SamplerOptions(sampler=sampler)
     if isinstance(sampler, SamplerOptions):

@@ -13,6 +13,7 @@ from scalegnn.kernels.index_ops import Array, arange, cast, full, lengths, rows_
 from scalegnn.kernels.sample import relabel, sample_rows, take
 
 _Derived = TypeVar("_Derived")
+_OF_EDGES = ("indices", "edge_ids", "weights", "edge_features", "is_outgoing", "probabilities")
 
 
 class Size(NamedTuple):
@@ -42,6 +43,8 @@ class Block:
     target_rows: Array  # each target's own input row
     edge_ids: Array | None = None  # each edge's position in the graph's topology, if the sampler was asked for that
     weights: Array | None = None  # the graph's weight of each edge
+    edge_features: Array | None = None  # [edges, width], once a model that takes them has fetched the block
+    is_outgoing: Array | None = None  # for a model that reads both directions: the edges that are turned around here
     scale: Array | None = None  # each target's edges in the graph over its edges here; None: 1
     # If its edges were not equally likely, the probability of each. GCN divides by it, in place of using `scale`.
     probabilities: Array | None = None
@@ -74,14 +77,21 @@ class Block:
     def narrowed(self, rows: Array) -> "Block":
         """The same input, and only these output rows."""
         indptr, places, _ = sample_rows(self.indptr, rows, -1, 0)
-        of_edges = {name: getattr(self, name) for name in ("indices", "edge_ids", "weights", "probabilities")}
         of_rows = {name: getattr(self, name) for name in ("targets", "target_rows", "scale")}
         return replace(
-            self,
-            indptr=indptr,
-            **{name: take(array, places) for name, array in of_edges.items() if array is not None},
+            self.with_edges(indptr, places),
             **{name: take(array, rows) for name, array in of_rows.items() if array is not None},
         )
+
+    def with_edges(self, indptr: Array, places: Array) -> "Block":
+        """The same nodes, and only the edges at `places`."""
+        of_edges = {name: getattr(self, name) for name in _OF_EDGES}
+        kept = {
+            name: take(one, places) if one.ndim == 1 else one[places]
+            for name, one in of_edges.items()
+            if one is not None
+        }
+        return replace(self, indptr=indptr, **kept)
 
 
 def chosen_block(
@@ -111,9 +121,13 @@ def chosen_block(
     )
 
 
-def incoming(topology: Topology, targets: Array, fanout: int = -1, key: int = 0) -> Block:
+def incoming(
+    topology: Topology, targets: Array, fanout: int = -1, key: int = 0, *, with_edge_ids: bool = False
+) -> Block:
     """The global block of up to `fanout` incoming edges (-1: all) of each of `targets`."""
-    return chosen_block(topology, targets, *sample_rows(topology.indptr, targets, fanout, key))
+    return chosen_block(
+        topology, targets, *sample_rows(topology.indptr, targets, fanout, key), with_edge_ids=with_edge_ids
+    )
 
 
 def bare(nodes: Array) -> Block:

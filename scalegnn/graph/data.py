@@ -79,6 +79,10 @@ class GraphData:
     def with_edge_features(self, features: RowSource | None) -> "GraphData":
         return replace(self, edge_sets={EDGES: replace(self.edge_sets[EDGES], features=features)})
 
+    def with_topology(self, topology: Topology) -> "GraphData":
+        """The same nodes with other edges, which have no features."""
+        return replace(self, edge_sets={EDGES: EdgeSet(NODES, NODES, topology)})
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """A stored graph goes to another process as its path and what differs from it, and is mapped there."""
         if self.stored is None:

@@ -60,7 +60,7 @@ class GraphWriter:
         self._name = name
         self._nodes: JsonObject = {"labels": None, "splits": []}
         self._edges: JsonObject = {"source": NODES, "target": NODES, "weights": None}
-        self._version = 1
+        self._format_version = 1
 
     def _write(self, prefix: str = "", /, **arrays: np.ndarray) -> dict[str, Entry]:
         return write_arrays(self.folder, [arrays], prefix)
@@ -88,7 +88,7 @@ class GraphWriter:
         self._note_edge_features(written["edge_features"], is_flat=like.is_flat)
 
     def _note_edge_features(self, values: Entry, *, is_flat: bool) -> None:
-        self._edges["features"], self._version = {"is_flat": is_flat, "values": values}, 2
+        self._edges["features"], self._format_version = {"is_flat": is_flat, "values": values}, 2
 
     def integers(self, integers: RowSource | None, order: np.ndarray | None = None) -> None:
         """Call once the features are written. The integers are written too only if those do not hold them."""
@@ -98,7 +98,7 @@ class GraphWriter:
         self._nodes["integers"] = {"is_flat": integers.is_flat, "values": None}
         if (dtype := dtype_beside(written, integers, order)) is not None:
             chunks = ({"integers": rows.astype(dtype)} for rows in row_chunks(integers, order))
-            self._nodes["integers"]["values"], self._version = write_arrays(self.folder, chunks)["integers"], 2
+            self._nodes["integers"]["values"], self._format_version = write_arrays(self.folder, chunks)["integers"], 2
 
     def layout(self, layout: Layout) -> None:
         self._nodes["layout"] = self._write(ids=layout.ids, starts=layout.starts)
@@ -156,7 +156,7 @@ class GraphWriter:
             self._nodes["splits"].append(self._write(f"split-{k}-", **{part: split[part] for part in PARTS}))
         manifest = {
             "format": FORMAT,
-            "version": self._version,
+            "version": self._format_version,
             "name": self._name,
             "node_sets": {NODES: self._nodes},
             "edge_sets": {EDGES: self._edges},

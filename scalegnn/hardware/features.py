@@ -89,3 +89,13 @@ class CachedFeatures:
         rows = self._cache.array.index_select(0, link.upload(slots.clip(min=0)))
         rows[link.upload(missed)] = _fetch(self.source, ids[missed], link)  # MPS has no index_copy_ in torch 2.7
         return self._cache.widen(rows)
+
+
+class SentRows:
+    """Integers, which stay on the host and are sent as they are when they are read."""
+
+    def __init__(self, source: RowSource, link: Link) -> None:
+        self._source, self._link, self.shape = source, link, source.shape
+
+    def read(self, ids: Array) -> Tensor:
+        return self._link.upload(self._source.read(to_host(ids)))

@@ -11,7 +11,7 @@ from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.graph.hot import hottest
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.devices import free_device_bytes
-from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource
+from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource, SentRows
 from scalegnn.hardware.link import Link
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
@@ -39,6 +39,9 @@ class Placement:
     def topology(self) -> Topology:
         """The edges to sample from."""
         return self._topology
+
+    def holds(self, topology: Topology) -> bool:
+        return topology is self._topology
 
     def shrink(self) -> bool:
         """Drop what is on the device, and hold less there from now on. False if there is no less."""
@@ -105,7 +108,9 @@ class DevicePlacement(Placement):
             vars(self).pop(made, None)
         return before > 0
 
-    def source(self, features: FeatureSource) -> DeviceFeatures | CachedFeatures:
+    def source(self, features: FeatureSource) -> RowSource:
+        if _is_integer(features):
+            return SentRows(features, self.link)
         if features not in self._sources:
             if self.cached_rows >= features.shape[0]:
                 self._sources[features] = DeviceFeatures(features, np.arange(features.shape[0]), self.link)
@@ -113,7 +118,9 @@ class DevicePlacement(Placement):
                 self._sources[features] = CachedFeatures(features, self._hottest, self.link)
         return self._sources[features]
 
-    def passing(self, features: FeatureSource) -> CachedFeatures:
+    def passing(self, features: FeatureSource) -> RowSource:
+        if _is_integer(features):
+            return SentRows(features, self.link)
         return CachedFeatures(features, np.empty(0, np.int64), self.link)
 
     def move(self, thing: _Thing) -> _Thing:
@@ -147,6 +154,10 @@ class DevicePlacement(Placement):
             products.scatter(x.cpu().numpy(), rows, matrix.source.arrays["features"])
         else:
             matrix[self.move(rows)] = x
+
+
+def _is_integer(features: FeatureSource) -> bool:
+    return getattr(features, "dtype", None) == np.int64
 
 
 def passing_placement(topology: Topology, device: torch.device) -> Placement:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from scalegnn.algorithms.reach import plan_bytes
+from scalegnn.algorithms.sweeps import plan_bytes
 from scalegnn.checks import unknown
 from scalegnn.distributed.world import World
 from scalegnn.engine.run import Run
@@ -36,7 +36,7 @@ class Evaluation:
         fallback = None
         if isinstance(run.sampler, Neighbor | Labor):
             fallback = Neighbor(run.sampler.fanout, batch_size=run.sampler.batch_size)
-        return Predictor(run.graph, run.input, run.program, run.options, placement, self._world, fallback)
+        return Predictor(run.graph, run.program, run.options, placement, self._world, fallback)
 
     @property
     def original(self) -> Run:
@@ -48,7 +48,7 @@ class Evaluation:
     def on_original(self) -> Predictor:
         if (run := self.original) is self._run:
             return self.on_training_graph
-        return self._predictor(run, passing_placement(run.graph.topology, run.device))
+        return self._predictor(run, passing_placement(run.program.edges.graph.topology, run.device))
 
     def has(self, split: str) -> bool:
         return self._run.original is not None and self._run.original.task.has(split)
@@ -68,4 +68,7 @@ class Evaluation:
         if split == "valid":
             self._expect_validation()
         with torch.no_grad():
-            return task.score(predict(nodes, fanout, show=show), split, self._run.device)
+            out = predict(nodes, fanout, show=show)
+            return task.score(
+                out, split, self._run.device, predictor.returns if smoothed else predictor.program.returns
+            )

@@ -1,7 +1,7 @@
-"""Exact inference, one layer at a time and a chunk of nodes at a time.
+"""Exact inference, one level of the program at a time and a chunk of nodes at a time.
 
-Each layer computes only the nodes that the next one reads. What is kept between two layers is the next
-one's projection of the rows, when that is narrower: for the usual last layer, classes and not the hidden width.
+Each level computes only the nodes that the next one reads. What is kept for a graph layer is that layer's projection
+of the rows, when that is narrower: for the usual last layer, classes and not the hidden width.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from scalegnn.algorithms.fetching import in_place, input_size
-from scalegnn.algorithms.inputs import Input
-from scalegnn.algorithms.norms import Moments, needs_moments, with_moments
-from scalegnn.algorithms.program import RowOperation
-from scalegnn.algorithms.row_steps import RowStep, apply_steps
-from scalegnn.algorithms.stage import Stage, widest
+from scalegnn.algorithms.norms import Moments, with_moments
+from scalegnn.algorithms.operations import GraphLayer, Operation, RowOperation
+from scalegnn.algorithms.recording.calls import as_floats
+from scalegnn.algorithms.row_steps import apply_steps
+from scalegnn.algorithms.stage import widest
+from scalegnn.algorithms.sweeps import Kept, Sweep, sweeps_of
 from scalegnn.distributed.world import ALONE, World
 from scalegnn.graph.blocks import Block, incoming
 from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource
@@ -29,10 +30,6 @@ from scalegnn.kernels.sample import take
 from scalegnn.sparse.inputs import read_rows, rows_to_project
 from scalegnn.sparse.matrix import Rows, as_tensor, select_rows
 
-# Some rows of a result, and where they belong.
-_Chunks = Iterator[tuple[slice, Rows]]
-# The same for several matrices at once, in any order.
-_Pieces = Iterator[tuple[slice | np.ndarray, Sequence[Tensor]]]
 # A chunk's input, aggregate and output exist at once.
 _ROW_COPIES = 4
 # Fewer rows are computed sooner than they are sent.
@@ -42,49 +39,71 @@ _LEAST_ROWS_A_RANK = 16
 class ExactInference:
     """One pass through a plan. Make and run it in evaluation mode."""
 
-    def __init__(
-        self, plan: InferencePlan, features: Input, placement: Placement, world: World, space: Workspace
-    ) -> None:
+    def __init__(self, plan: InferencePlan, placement: Placement, world: World, space: Workspace) -> None:
         self._plan, self._placement, self._world, self._space = plan, placement, world, space
-        self._program, self._graph = plan.program, plan.graph
-        self._tables = [placement.source(table) for table in features.tables]
-        self._width = max(widest(plan.program.model), plan.graph.num_features * len(self._tables))
-        self._row_bytes, self._chunk_bytes = 4 * _ROW_COPIES * self._width, placement.chunk_bytes(space)
+        program = self._program = plan.program
+        sources = [placement.source(table.source) for table in program.input]
+        self._tables: dict[int, RowSource] = {lookup.makes: sources[lookup.table] for lookup in program.lookups}
+        self._width = max(widest(program.model), sum(table.width for table in program.input))
+        self._chunk_bytes = placement.chunk_bytes(space)
         if plan.is_kept:  # what is free changes a little between validations, and the chunks should not
             self._chunk_bytes = 1 << (self._chunk_bytes.bit_length() - 1)
         plan.begin((self._chunk_bytes, placement.name, world.size))
         self._nodes = plan.nodes(placement)
 
+        self._stages, self._steps, self._in_place = {}, {}, set[int]()
+        for operation in program.operations:
+            size, tables = plan.sizes[operation.level], list[RowSource]()
+            if isinstance(operation, GraphLayer) and program.takes_table(operation):
+                tables = [self._tables[number] for number in operation.sources]
+                size = input_size(size, tables[0])
+            stage, self._steps[operation.makes] = operation.prepare(size)
+            if stage is not None:
+                self._stages[operation.makes] = stage
+                if tables and not stage.project and all(map(self._is_at_hand, tables)):
+                    self._in_place.add(operation.makes)
+        projecting = {number for number, stage in self._stages.items() if stage.project}
+        self._sweeps = sweeps_of(program, projecting, self._in_place)
+        self._kept: dict[Kept, list[Activations]] = {}
+        self._positions: dict[tuple[int, bool], Array] = {}
+
+    def _is_at_hand(self, table: RowSource) -> bool:
+        return isinstance(table, CachedFeatures) or in_place(self._program, table) is not None
+
     @property
     def rows(self) -> int:
-        """The rows that this rank computes, over all operations."""
-        return sum(self._own(size.targets).stop - self._own(size.targets).start for size in self._plan.sizes)
+        """The rows that this rank computes, over all sweeps."""
+        runs = [self._own(len(self._nodes[sweep.level])) for sweep in self._sweeps.sweeps]
+        return sum(run.stop - run.start for run in runs)
 
     def run(self, advance: Callable[[int], None]) -> np.ndarray:
-        program, (first, *later) = self._program, self._plan.sizes
-        prepared = [program.prepare(k, size) for k, size in enumerate([input_size(first, self._tables[0]), *later])]
-        # For each operation, and last for the program's output: the matrices that wait for it.
-        waiting: list[list[Activations]] = [[] for _ in self._nodes]
-        for number, (stage, steps) in enumerate(prepared):
-            count = len(self._nodes[number + 1])
-            if stage is None:
-                chunks = self._joined(number, waiting[number])
-            elif number == 0:
-                chunks = self._propagated(0, stage, *self._input(stage))
-            else:
-                chunks = self._propagated(number, stage, waiting[number], self._nodes[number])
-            waiting[number] = []  # so that the rows go as soon as `chunks` is used up
-            chunks = self._stepped(_counted(chunks, advance), steps, count)
-            readers, stored = program.readers(number), []
-            if len(readers) > 1:
-                stored = self._collect(_projected(chunks, None), count)
-            for reader in readers:
-                chunks = self._chunks_of(stored[0]) if stored else chunks
-                if reader < len(prepared) and (next_stage := prepared[reader][0]):
-                    waiting[reader] = self._collect(_projected(chunks, next_stage), count)
-                else:
-                    waiting[reader] += self._select(chunks, number, reader)
-        return _tensor_of(waiting[-1][0]).numpy()
+        wanted, out = self._plan.wanted, list[Activations]()
+        for sweep in self._sweeps.sweeps:
+            count, is_last = len(self._nodes[sweep.level]), sweep is self._sweeps.sweeps[-1]
+            world, is_picked = self._sharing(count), self._nodes[sweep.level] is not wanted
+            self._take_moments(sweep)
+            for rows in self._chunks(sweep):
+                results = self._results(sweep, rows)
+                for kept in sweep.keeps:
+                    self._keep(kept, self._rows_to_keep(kept, results, rows), rows, count)
+                if is_last:
+                    x = results[self._program.operations[-1].makes]
+                    if not out:  # it stays on the host
+                        out = Placement(self._plan.graph.topology).matrices(self._space, len(wanted), x.shape[1])
+                        if is_picked and world.size > 1:  # a rank's rows lie anywhere, and zeros stand for the others'
+                            _tensor_of(out[0]).zero_()
+                    self._deliver(x, rows, out[0])
+                del results
+                advance(rows.stop - rows.start)
+            for kept in sweep.drops:
+                del self._kept[kept]
+            self._positions.clear()
+            if world.size > 1:
+                for matrix in (matrix for kept in sweep.keeps for matrix in self._kept[kept]):
+                    world.gather_runs(_tensor_of(matrix), self._placement.device)
+                if is_last:
+                    (world.add_up if is_picked else world.gather_runs)(_tensor_of(out[0]), self._placement.device)
+        return _tensor_of(out[0]).numpy()
 
     def _sharing(self, count: int) -> World:
         """Those who divide so many rows among them."""
@@ -93,126 +112,35 @@ class ExactInference:
     def _own(self, count: int) -> slice:
         return self._sharing(count).run_of(count)
 
-    def _slices(self, count: int, *, own: bool = True) -> Iterator[slice]:
-        step, run = max(1, self._chunk_bytes // self._row_bytes), self._own(count) if own else slice(0, count)
+    def _row_bytes(self, sweep: Sweep) -> int:
+        return 4 * max(_ROW_COPIES * self._width, 2 * sum(operation.width for operation in sweep.operations))
+
+    def _slices(self, run: slice, row_bytes: int) -> Iterator[slice]:
+        step = max(1, self._chunk_bytes // row_bytes)
         return (slice(start, min(start + step, run.stop)) for start in range(run.start, run.stop, step))
 
-    def _chunks_of(self, x: Activations, *, own: bool = True) -> Iterator[tuple[slice, Tensor]]:
-        return ((rows, _run_of(x, rows)) for rows in self._slices(len(x), own=own))
+    def _chunks(self, sweep: Sweep) -> Sequence[slice]:
+        """This rank's nodes of the sweep, in runs that each fit in a chunk."""
+        layers = [one for one in sweep.operations if isinstance(one, GraphLayer)]
+        if not layers:
+            return list(self._slices(self._own(len(self._nodes[sweep.level])), self._row_bytes(sweep)))
+        per_row, per_edge = map(max, zip(*map(self._bytes_of, layers), strict=True))
+        if (features := self._program.edges.features) is not None:
+            per_edge += 16 + 8 * features.shape[1]
+        sizes = sweep.level, per_row + self._row_bytes(sweep), per_edge
+        return self._plan.part(("cuts", *sizes), partial(self._cuts, *sizes))
 
-    def _placed(self, entry: int) -> Array:
-        """An entry of the plan's nodes, where the model is."""
-        return self._plan.part(("nodes", entry), partial(self._placement.move, self._nodes[entry]))
+    def _bytes_of(self, layer: GraphLayer) -> tuple[int, int]:
+        """What a layer takes for each target and for each edge, with what is sent to the device for it."""
+        z, edge_width = self._sources_of(layer), self._stages[layer.makes].edge_width
+        sources = max(map(len, z), default=0)
+        per_row, per_edge = self._program.representation.chunk_bytes(sources * edge_width, self._width)
+        per_edge += 4 * edge_width + 16 + 4 * sum(x.shape[1] for x in z if isinstance(x, CachedFeatures))
+        return per_row + 4 * edge_width, per_edge + (64 if is_tensor(self._placement.topology.indptr) else 0)
 
-    def _ids_for(self, features: RowSource, entry: int) -> Array:
-        return self._placed(entry) if isinstance(features, DeviceFeatures) else self._nodes[entry]
-
-    def _collect(
-        self, pieces: _Pieces, count: int, *, among: int | None = None, last: bool = False
-    ) -> list[Activations]:
-        """Matrices of `count` rows, filled from every rank's `pieces`. The `last` stays on the host.
-
-        If the rows were picked from `among` more, a rank's lie anywhere, and zeros stand in for the others'.
-        """
-        world = self._sharing(among or count)
-        placement = Placement(self._graph.topology) if last else self._placement
-        whole: list[Activations] = []
-        for rows, parts in pieces:
-            if not whole:
-                whole = placement.matrices(self._space, count, *(x.shape[1] for x in parts))
-                for matrix in whole if among and world.size > 1 else ():
-                    _tensor_of(matrix).zero_()
-            for matrix, x in zip(whole, parts, strict=True):
-                placement.store(x, rows, matrix)
-        for matrix in whole if world.size > 1 else ():
-            (world.add_up if among else world.gather_runs)(_tensor_of(matrix), self._placement.device)
-        return whole
-
-    def _select(self, chunks: _Chunks, number: int, reader: int) -> list[Activations]:
-        """Of an operation's rows, those that a row operation reads, or those of the program's output."""
-        last = reader == len(self._program.operations)
-        targets, wanted = self._nodes[number + 1], self._plan.wanted if last else self._nodes[reader + 1]
-        if targets is wanted:
-            return self._collect(_projected(chunks, None), len(wanted), last=last)
-
-        def find(nodes: np.ndarray) -> tuple[slice | np.ndarray, Array | None]:
-            if len(wanted) == self._graph.num_nodes:  # every node is at the place of its id
-                return _as_slice(nodes), None
-            places = np.searchsorted(wanted, nodes).clip(max=len(wanted) - 1)
-            found = np.flatnonzero(wanted[places] == nodes)
-            return _as_slice(places[found]), None if len(found) == len(nodes) else self._placement.move(found)
-
-        def pieces() -> _Pieces:
-            for rows, x in chunks:
-                key = "selected", number, reader, rows.start, rows.stop
-                places, found = self._plan.part(key, partial(find, targets[rows]))
-                yield places, [as_tensor(x) if found is None else select_rows(x, found)]
-
-        return self._collect(pieces(), len(wanted), among=len(targets), last=last)
-
-    def _input(self, stage: Stage) -> tuple[Sequence[Rows | CachedFeatures], np.ndarray | None]:
-        """What the input layer propagates, and the nodes of its rows: None for all, in order."""
-        features, nodes = self._tables[0], self._nodes[0]
-        at_hand = features if isinstance(features, CachedFeatures) else in_place(self._program, features)
-        if stage.project is None and at_hand is not None:
-            return [at_hand], None
-        read, ids = rows_to_project if stage.project else read_rows, self._ids_for(features, 0)
-        chunks = ((rows, read(features, ids[rows])) for rows in self._slices(len(nodes)))
-        return self._collect(_projected(chunks, stage), len(nodes)), nodes
-
-    def _joined(self, number: int, earlier: Sequence[Activations]) -> _Chunks:
-        operation, ids = self._program.operations[number], self._ids_for(self._tables[0], number + 1)
-        assert isinstance(operation, RowOperation)
-        for rows in self._slices(len(ids)):
-            if operation.reads:
-                yield rows, operation.join([_run_of(x, rows) for x in earlier])
-            else:
-                yield rows, operation.join([rows_to_project(table, ids[rows]) for table in self._tables])
-
-    def _propagated(
-        self, number: int, stage: Stage, z: Sequence[Rows | CachedFeatures], sources: np.ndarray | None
-    ) -> _Chunks:
-        """`z` holds the rows of `sources`, or of all nodes. If it has no room on the device, a chunk sends its own."""
-        plan, placement, topology, num_sources = self._plan, self._placement, self._placement.topology, len(z[0])
-        on_device, to_send = is_tensor(topology.indptr), [x for x in z if isinstance(x, CachedFeatures)]
-        per_row, per_edge = self._program.representation.chunk_bytes(num_sources * stage.edge_width, self._width)
-        per_edge += 4 * stage.edge_width + 16
-        block_bytes = per_edge * sum(size.edges for size in plan.sizes)
-        may_keep = plan.is_kept and not on_device and not self._graph.why_streamed
-        keeps_blocks = may_keep and plan.part(("keeps", number), partial(placement.may_keep, self._space, block_bytes))
-        per_edge += (64 if on_device else 0) + 4 * sum(x.shape[1] for x in to_send)
-        targets = self._placed(number + 1) if on_device else self._nodes[number + 1]
-        if sources is not None:
-            position = plan.part(("position", number), partial(self._positions, sources, on_device=on_device))
-            source_ids = self._placed(number)
-
-        def block_of(rows: slice) -> tuple[Block, Array | None]:
-            """And the rows of `z` to send with it."""
-            block = incoming(topology, targets[rows])
-            if to_send:
-                block, read = block.local()
-                return block, read if sources is None else take(position, read)
-            if sources is not None:
-                indices, own = take(position, block.indices), take(position, block.target_rows)
-                block = replace(block, indices=indices, target_rows=own, sources=source_ids, num_sources=num_sources)
-            return block, None
-
-        for rows in plan.part(("cuts", number, per_row, per_edge), partial(self._cuts, number, per_row, per_edge)):
-            key = "block", number, rows.start, rows.stop, bool(to_send)
-            block, read = plan.part(key, partial(block_of, rows)) if keeps_blocks else block_of(rows)
-            arrived = tuple(x.read(read) if isinstance(x, CachedFeatures) else x for x in z)
-            yield rows, stage.propagate(arrived, placement.move(block))
-
-    def _positions(self, sources: np.ndarray, *, on_device: bool) -> Array:
-        """For each node of `sources`, its row."""
-        position = np.empty(self._graph.num_nodes, self._graph.topology.indices.dtype)
-        position[sources] = np.arange(len(sources))
-        return self._placement.move(position) if on_device else position
-
-    def _cuts(self, number: int, per_row: int, per_edge: int) -> list[slice]:
-        """This rank's targets, in runs that each fit in a chunk."""
-        targets = self._nodes[number + 1]
-        ends = np.cumsum(self._graph.topology.degrees(targets) * per_edge + self._row_bytes + per_row)
+    def _cuts(self, level: int, per_row: int, per_edge: int) -> list[slice]:
+        targets = self._nodes[level]
+        ends = np.cumsum(self._plan.graph.topology.degrees(targets) * per_edge + per_row)
         (start, stop), cuts = self._own(len(targets)).indices(len(targets))[:2], []
         while start < stop:
             limit = (ends[start - 1] if start else 0) + self._chunk_bytes
@@ -220,25 +148,149 @@ class ExactInference:
             start = cuts[-1].stop
         return cuts
 
-    def _stepped(self, chunks: _Chunks, steps: list[RowStep], count: int) -> _Chunks:
-        """Apply `steps`. A norm that looks across nodes takes two passes, with all rows kept in between."""
-        cut = next((place for place, step in enumerate(steps) if needs_moments(step)), None)
-        if cut is None:
-            return ((rows, apply_steps(steps, x)) for rows, x in chunks)
-        (kept,) = self._collect(((rows, [apply_steps(steps[:cut], x)]) for rows, x in chunks), count)
-        first, *others = (Moments.of(x) for _, x in self._chunks_of(kept, own=False))
-        rest = [with_moments(steps[cut], sum(others, first)), *steps[cut + 1 :]]
-        return self._stepped(self._chunks_of(kept), rest, count)
+    def _take_moments(self, sweep: Sweep) -> None:
+        """A norm across nodes works on a chunk once it has the moments of all rows."""
+        for operation in sweep.operations:
+            if isinstance(operation, RowOperation) and operation.across_nodes:
+                (kept,), steps = self._sweeps.found_in[operation.makes], self._steps[operation.makes]
+                assert kept is not None
+                x = self._kept[kept][0]
+                first, *others = (
+                    Moments.of(_run_of(x, rows)) for rows in self._slices(slice(0, len(x)), self._row_bytes(sweep))
+                )
+                steps[0] = with_moments(steps[0], sum(others, first))
 
+    def _results(self, sweep: Sweep, rows: slice) -> dict[int, Tensor]:
+        """Each operation's, for a chunk."""
+        results: dict[int, Tensor] = {}
+        blocks: dict[object, tuple[Block, Array | None]] = {}
+        for operation in sweep.operations:
+            own = self._own_rows(operation, results, rows)
+            x: Rows
+            if isinstance(operation, GraphLayer):
+                z = self._sources_of(operation)
+                form = operation.makes in self._in_place or not z, any(isinstance(one, CachedFeatures) for one in z)
+                if form not in blocks:
+                    blocks[form] = self._block(sweep.level, rows, *form)
+                block, read = blocks[form]
+                arrived = [one if read is None else _picked(one, self._placement, read) for one in z]
+                x = self._stages[operation.makes].propagate((*arrived, *own), operation.view_of(block))  # type: ignore[arg-type]
+            else:
+                assert isinstance(operation, RowOperation)
+                x = operation.join(own, rows.stop - rows.start)
+            results[operation.makes] = apply_steps(self._steps[operation.makes], x)
+        return results
 
-def _counted(chunks: _Chunks, advance: Callable[[int], None]) -> _Chunks:
-    for rows, x in chunks:
-        yield rows, x
-        advance(rows.stop - rows.start)
+    def _own_rows(self, operation: Operation, results: dict[int, Tensor], rows: slice) -> list[Rows]:
+        """What it reads for the chunk's own nodes."""
+        found: list[Rows] = []
+        level, places = operation.level, self._sweeps.found_in[operation.makes]
+        for number, kept in zip(operation.reads, places[len(places) - len(operation.reads) :], strict=True):
+            if kept is None:
+                table = self._tables.get(number)
+                found.append(
+                    results[number] if table is None else rows_to_project(table, self._ids(table, level)[rows])
+                )
+            elif self._nodes[kept.level] is self._nodes[level]:
+                found.append(_run_of(self._kept[kept][0], rows))
+            else:
+                key, x = ("rows", kept.level, level, rows.start, rows.stop), self._kept[kept][0]
+                there = self._plan.part(key, partial(self._rows_among, kept.level, self._nodes[level][rows]))
+                found.append(_picked(x, self._placement, there))
+        return found
 
+    def _rows_among(self, level: int, nodes: np.ndarray) -> Array:
+        return self._placement.move(take(self._position(level, on_device=False), nodes))
 
-def _projected(chunks: _Chunks, stage: Stage | None) -> _Pieces:
-    return ((rows, stage.project(x) if stage and stage.project else [as_tensor(x)]) for rows, x in chunks)
+    def _sources_of(self, layer: GraphLayer) -> list[Rows | CachedFeatures]:
+        """The rows of all nodes if it reads tables in place, and otherwise those of the level before it."""
+        if layer.makes in self._in_place:
+            return [self._tables[number] for number in layer.sources]  # type: ignore[misc]
+        places = self._sweeps.found_in[layer.makes][: len(layer.sources)]
+        return [x for kept in filter(None, places) for x in self._kept[kept]]
+
+    def _rows_to_keep(self, kept: Kept, results: dict[int, Tensor], rows: slice) -> Sequence[Tensor]:
+        project = None if kept.for_layer is None else self._stages[kept.for_layer].project
+        x: Rows
+        if kept.result in results:
+            x = results[kept.result]
+        elif kept.result in self._tables:
+            table = self._tables[kept.result]
+            x = (rows_to_project if project else read_rows)(table, self._ids(table, kept.level)[rows])
+        else:
+            assert kept.taken_from is not None
+            there = self._rows_among(kept.taken_from, self._nodes[kept.level][rows])
+            x = _picked(self._kept[Kept(kept.result, kept.taken_from)][0], self._placement, there)
+        return project(x) if project else [as_floats(as_tensor(x))]
+
+    def _keep(self, kept: Kept, parts: Sequence[Tensor], rows: slice, count: int) -> None:
+        if kept not in self._kept:
+            self._kept[kept] = self._placement.matrices(self._space, count, *(x.shape[1] for x in parts))
+        for matrix, x in zip(self._kept[kept], parts, strict=True):
+            self._placement.store(x.float(), rows, matrix)
+
+    def _deliver(self, x: Tensor, rows: slice, out: Activations) -> None:
+        """Put the wanted rows of a chunk of the result in their places."""
+        targets, wanted = self._nodes[-1], self._plan.wanted
+
+        def find() -> tuple[slice | np.ndarray, Array | None]:
+            nodes = targets[rows]
+            if targets is wanted or len(wanted) == self._plan.graph.num_nodes:  # then a node's place is its id
+                return rows if targets is wanted else _as_slice(nodes), None
+            places = np.searchsorted(wanted, nodes).clip(max=len(wanted) - 1)
+            found = np.flatnonzero(wanted[places] == nodes)
+            return _as_slice(places[found]), None if len(found) == len(nodes) else self._placement.move(found)
+
+        places, found = self._plan.part(("delivered", rows.start, rows.stop), find)
+        Placement(self._plan.graph.topology).store((x if found is None else select_rows(x, found)).float(), places, out)
+
+    def _placed(self, level: int) -> Array:
+        """A level's nodes, where the model is."""
+        return self._plan.part(("nodes", level), partial(self._placement.move, self._nodes[level]))
+
+    def _ids(self, table: RowSource, level: int) -> Array:
+        return self._placed(level) if isinstance(table, DeviceFeatures) else self._nodes[level]
+
+    def _position(self, level: int, *, on_device: bool) -> Array:
+        """For each node of a level, its row."""
+
+        def make() -> Array:
+            position = np.empty(self._plan.graph.num_nodes, self._plan.graph.topology.indices.dtype)
+            position[self._nodes[level]] = np.arange(len(self._nodes[level]))
+            return self._placement.move(position) if on_device else position
+
+        if (key := (level, on_device)) not in self._positions:
+            self._positions[key] = self._plan.part(("position", *key), make)
+        return self._positions[key]
+
+    def _block(self, level: int, rows: slice, is_global: bool, is_sent: bool) -> tuple[Block, Array | None]:
+        """A chunk's block. If its sources' rows have no room on the device, also the ones to send with it."""
+        plan, placement, edges = self._plan, self._placement, self._program.edges
+        on_device = is_tensor(placement.topology.indptr)
+
+        def make() -> tuple[Block, Array | None]:
+            targets = self._placed(level) if on_device else self._nodes[level]
+            block = edges.attached(incoming(placement.topology, targets[rows], with_edge_ids=edges.needs_ids))
+            position = None if is_global else self._position(level - 1, on_device=on_device)
+            if is_sent:
+                block, read = block.local()
+                return block, read if position is None else take(position, read)
+            if position is None:
+                return block, None
+            indices, own, sources = (
+                take(position, block.indices),
+                take(position, block.target_rows),
+                self._placed(level - 1),
+            )
+            return replace(block, indices=indices, target_rows=own, sources=sources, num_sources=len(sources)), None
+
+        per_edge = 16 + 4 * max(stage.edge_width for stage in self._stages.values())
+        may_keep = partial(placement.may_keep, self._space, per_edge * sum(size.edges for size in plan.sizes))
+        if plan.is_kept and not on_device and not plan.graph.why_streamed and plan.part("keeps blocks", may_keep):
+            block, read = plan.part(("block", level, rows.start, rows.stop, is_global, is_sent), make)
+        else:
+            block, read = make()
+        return placement.move(block), read
 
 
 def _as_slice(places: np.ndarray) -> slice | np.ndarray:
@@ -254,3 +306,7 @@ def _tensor_of(matrix: Activations) -> Tensor:
 
 def _run_of(x: Activations, rows: slice) -> Tensor:
     return x[rows] if isinstance(x, Tensor) else x.read(np.arange(rows.start, rows.stop))
+
+
+def _picked(x: Rows | CachedFeatures, placement: Placement, rows: Array) -> Tensor:
+    return x.read(rows) if isinstance(x, CachedFeatures) else select_rows(x, placement.move(rows))

@@ -103,6 +103,8 @@ def write_predictions(
     hidden = predictor.embed_ids(nodes, show=show) if embeddings else None
     logits = predictor.predict_ids(nodes, None, show=show)
     graph = predictor.graph
+    if task != "regression" and predictor.returns.ending:
+        logits = predictor.returns.logits(torch.from_numpy(logits), independent=task == "multilabel").numpy()
     ids = pa.array(np.arange(graph.num_nodes)) if graph.names is None else graph.names.typed()
     tables = _tables(
         ids if nodes is None else ids.take(nodes),

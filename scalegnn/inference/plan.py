@@ -5,9 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from scalegnn.algorithms.program import Program, RowOperation
-from scalegnn.algorithms.reach import operation_nodes, operation_sizes
-from scalegnn.graph.data import GraphData
+from scalegnn.algorithms.program import Program
+from scalegnn.algorithms.sweeps import level_nodes, level_sizes
 from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.locality import neighbourly_order
 
@@ -19,27 +18,22 @@ _LEAST_NODES_TO_ORDER = 100_000
 class InferencePlan:
     """For computing `wanted`, which are sorted and distinct. Only one that is `kept` remembers its parts."""
 
-    def __init__(self, program: Program, graph: GraphData, wanted: np.ndarray, *, kept: bool = False) -> None:
-        self.program, self.graph, self.wanted, self.is_kept = program, graph, wanted, kept
-        self._nodes, self._is_ordered = operation_nodes(program, graph, wanted), False
-        self.sizes = operation_sizes(program, graph, self._nodes)
+    def __init__(self, program: Program, wanted: np.ndarray, *, kept: bool = False) -> None:
+        self.program, self.graph, self.wanted, self.is_kept = program, program.edges.graph, wanted, kept
+        self._nodes, self._is_ordered = level_nodes(program, self.graph, wanted), False
+        self.sizes = level_sizes(self.graph, self._nodes)
         self._conditions: Hashable = None
         self._parts: dict[Hashable, object] = {}
 
     def nodes(self, placement: Placement) -> list[np.ndarray]:
-        """Operation k reads the rows of entry k, and makes those of entry k + 1.
-
-        Neighbours are put together where that pays, which halves the time of aggregation on the host. The nodes of
-        an operation that joins earlier results stay sorted, so that its rows can be looked up.
-        """
+        """Each level's. Neighbours are put together where that pays, which halves the time of aggregation."""
         topology = self.graph.topology
         small = topology.num_nodes < _LEAST_NODES_TO_ORDER or self.graph.why_streamed  # or read in its own order
         few_edges = sum(size.edges for size in self.sizes) < topology.num_edges
         if not (self._is_ordered or small or few_edges or placement.name == "device"):
             order, self._is_ordered = neighbourly_order(topology.indptr, topology.indices), True
-            for k, (nodes, maker) in enumerate(zip(self._nodes, (None, *self.program.operations), strict=True)):
-                if not (isinstance(maker, RowOperation) and maker.reads):
-                    self._nodes[k] = order if len(nodes) == len(order) else order[np.isin(order, nodes, kind="table")]
+            for level, nodes in enumerate(self._nodes):
+                self._nodes[level] = order if len(nodes) == len(order) else order[np.isin(order, nodes, kind="table")]
         return self._nodes
 
     def begin(self, conditions: Hashable) -> None:

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 import xxhash
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch_geometric.nn import LabelPropagation
 
 from scalegnn import ranks
-from scalegnn.algorithms.compiling import compile_model
-from scalegnn.algorithms.inputs import Input
+from scalegnn.algorithms.compiling import Compiler
 from scalegnn.algorithms.label_spreading import LabelSpreading
-from scalegnn.algorithms.probes import evaluating
-from scalegnn.algorithms.program import GraphLayer, Program
-from scalegnn.algorithms.reach import held_matrices
+from scalegnn.algorithms.program import Program
+from scalegnn.algorithms.recording.calling import Outputs
+from scalegnn.algorithms.recording.probes import evaluating, in_mode
+from scalegnn.algorithms.sweeps import held_matrices
 from scalegnn.distributed.world import ALONE, World
 from scalegnn.engine.feed import placed_inputs
 from scalegnn.engine.run import request_for
@@ -51,14 +52,13 @@ class Predictor:
     def __init__(
         self,
         graph: GraphData,
-        features: Input,
         program: Program,
         options: TrainerOptions,
         placement: Placement,
         world: World = ALONE,
         fallback: Neighbor | None = None,
     ) -> None:
-        self.graph, self._input, self._program, self._options = graph, features, program, options
+        self.graph, self.program, self._options = graph, program, options
         self._placement, self._world = placement, world
         self.fallback = fallback or Neighbor(default_fanout(program.depth))
         self.has_sampled, self.spilled_bytes = False, 0
@@ -71,10 +71,15 @@ class Predictor:
     @classmethod
     def for_model(cls, model: nn.Module, graph: GraphData, options: TrainerOptions) -> "Predictor":
         """For one that is not being trained."""
-        features, program = compile_model(model, graph, options)
+        program = Compiler(model, graph, options).in_mode(training=False)
         device = choose_device(options.device if program.trains else "cpu", model)
         model.to(device)
-        return cls(graph, features, program, options, passing_placement(graph.topology, device))
+        return cls(graph, program, options, passing_placement(program.edges.graph.topology, device))
+
+    @property
+    def returns(self) -> Outputs:
+        """What the columns of `predict` are. Spread labels come as logarithms, however the model ends."""
+        return Outputs.plain(self.program.outputs) if self.spreading else self.program.returns
 
     def expect_again(self, nodes: np.ndarray) -> None:
         """These sorted, distinct nodes are predicted after every epoch, so keep what depends only on the graph."""
@@ -88,13 +93,24 @@ class Predictor:
     def predict_ids(self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """`predict` for the user's own checked ids, or for all of them."""
         rows = self.graph.to_rows(np.arange(self.graph.num_nodes) if ids is None else ids)
-        return self.predict(rows, fanout, show=show)
+        out = self.predict(rows, fanout, show=show)
+        return out if out.shape[1] == self.program.outputs else np.ascontiguousarray(out[:, : self.program.outputs])
+
+    def follow(self) -> Program:
+        """From now on, run the model as it is now in evaluation mode."""
+        with in_mode(self.program.model, training=False):
+            program = self.program.current()
+        if program is not self.program:
+            self.program, self._plan, self._samples, self._spread = program, None, {}, None
+        if not self._placement.holds(program.edges.graph.topology):
+            self._placement = passing_placement(program.edges.graph.topology, self._placement.device)
+        return program
 
     def embed_ids(self, ids: np.ndarray | None, *, show: bool) -> np.ndarray:
         """The rows that the model's last linear map or layer takes."""
-        program, options = self._program.embedder(), replace(self._options, correct_and_smooth=False)
+        program, options = self.follow().embedder(), replace(self._options, correct_and_smooth=False)
         fallback = replace(self.fallback, fanout=self.fallback.fanout[: program.depth])
-        other = Predictor(self.graph, self._input, program, options, self._placement, self._world, fallback)
+        other = Predictor(self.graph, program, options, self._placement, self._world, fallback)
         other.has_sampled = self.has_sampled
         return other.predict_ids(ids, None, show=show)
 
@@ -102,7 +118,8 @@ class Predictor:
         """[nodes, outputs] for rows in any order. Dropout is off, and repeats agree."""
         if self.spreading is None:
             return self.unsmoothed(nodes, fanout, show=show)
-        key = fanout, _state_of(self._program.model)
+        self.follow()
+        key = fanout, _state_of(self.program.model)
         if any(self._world.sum([self._spread is None or self._spread[0] != key])) or self._spread is None:
             self._spread = None
             self._spread = key, self._spread_labels(self.spreading, fanout, show)
@@ -110,9 +127,11 @@ class Predictor:
 
     def _spread_labels(self, spreading: LabelSpreading, fanout: Sequence[int] | None, show: bool) -> np.ndarray:
         """A few nodes' scores depend on all others', so all are computed, and kept until the weights change."""
-        space, model = self.workspace(), self._program.model
-        if self._program.trains:
+        space, model = self.workspace(), self.program.model
+        if self.program.trains:
             scores = self.unsmoothed(np.arange(self.graph.num_nodes), fanout, show=show)
+            if not self.program.returns.is_plain:
+                scores = self.program.returns.logits(torch.from_numpy(scores)).contiguous().numpy()
         else:
             scores = spreading.propagate(model, space, show=show)
         if smoothing := self._options.correct_and_smooth:
@@ -124,9 +143,11 @@ class Predictor:
         """The model's own outputs."""
         if not len(nodes):  # only the width is wanted
             return self.unsmoothed(np.zeros(1, np.int64), fanout, show=False)[:0]
-        fanout, world = fanout if self._program.blocks != 0 else None, self._world  # else it has nothing to sample
+        program, world = self.follow(), self._world
+        if program.blocks == 0 or program.needs_whole_graph:  # it has nothing to sample
+            fanout = None
         # Ranks divide the work only if they ask the same of the same weights. Then none can start again alone.
-        if world.size > 1 and not world.agree((checksums(nodes.copy()), fanout, _state_of(self._program.model))):
+        if world.size > 1 and not world.agree((checksums(nodes.copy()), fanout, _state_of(self.program.model))):
             world = ALONE
         for frugal in (False, True) if world.size == 1 else (False,):
             try:
@@ -146,12 +167,12 @@ class Predictor:
         order = None
         if nodes is not self._repeated and (nodes[1:] <= nodes[:-1]).any():
             nodes, order = np.unique(nodes, return_inverse=True)
-        with evaluating(self._program.model):
-            plan = self._plan_for(nodes) if fanout is None and not self._program.whole_model else None
+        with evaluating(self.program.model):
+            plan = self._plan_for(nodes) if fanout is None and not self.program.whole_model else None
             if fanout is None and any(world.sum([not self._can_be_exact(plan, space)])):
                 plan, fanout = None, self.fallback.fanout
             if plan is not None:
-                inference = ExactInference(plan, self._input, self._placement, world, space)
+                inference = ExactInference(plan, self._placement, world, space)
                 with Progress("Inference", inference.rows, unit="row", show=show) as progress:
                     out = inference.run(progress.advance)
             else:
@@ -162,23 +183,24 @@ class Predictor:
 
     def _plan_for(self, nodes: np.ndarray) -> InferencePlan:
         if nodes is not self._repeated:
-            return InferencePlan(self._program, self.graph, nodes)
+            return InferencePlan(self.program, nodes)
         if self._plan is None:
-            self._plan = InferencePlan(self._program, self.graph, nodes, kept=True)
+            self._plan = InferencePlan(self.program, nodes, kept=True)
         return self._plan
 
     def work(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> float:
         """The cost of predicting the sorted `nodes`, in the unit of `Program.work`."""
-        if fanout is None and not self._program.whole_model:
-            return self._program.work(self._plan_for(nodes).sizes)
+        program = self.follow()
+        if fanout is None and not program.whole_model:
+            return self.program.work(self._plan_for(nodes).sizes)
         if fanout is None and self.graph.why_streamed:
             fanout = self.fallback.fanout
-        return epoch_work(self._program, self.schedule(nodes, fanout))
+        return epoch_work(self.program, self.schedule(nodes, fanout))
 
     def schedule(self, nodes: np.ndarray, fanout: Sequence[int] | None) -> Schedule:
         sampler = Full() if fanout is None else Neighbor(fanout, batch_size=self.fallback.batch_size, shuffle=False)
         items, seed = NodeItems(self.graph, nodes), derive_key(self._options.seed, "evaluation")
-        return schedule_for(sampler, request_for(self._program, self.graph, items, seed, self._options.memory))
+        return schedule_for(sampler, request_for(self.program, items, seed, self._options.memory))
 
     def _can_be_exact(self, plan: InferencePlan | None, space: Workspace) -> bool:
         """Without a plan, the model would take the whole graph at once. The user is told of a first no."""
@@ -190,20 +212,18 @@ class Predictor:
 
     def _activations_obstacle(self, plan: InferencePlan, space: Workspace) -> str | None:
         """A streamed graph is one that the disk has no room for, so its activations may have none either."""
-        if (stored := self.graph.stored) is None or not self.graph.why_streamed or not self._program.blocks:
+        if (stored := self.graph.stored) is None or not self.graph.why_streamed or not self.program.blocks:
             return None
-        widths = [one.in_width if isinstance(one, GraphLayer) else 0 for one in self._program.operations]
-        widths[0] = self.graph.num_features
-        needed = max(map(sum, held_matrices(self._program, plan.sizes, widths, 0)))
+        needed = max(map(sum, held_matrices(self.program, plan.sizes, {}, set(), 0)))
         room = shutil.disk_usage(spill_folder()).free // 2 if stored.disk_bytes is None else stored.disk_bytes
         if space.fits(needed) or needed <= room:
             return None
         return f"Exact inference would hold {format_bytes(needed)}, more than memory and cache allow"
 
     def _whole_graph_obstacle(self, space: Workspace) -> str | None:
-        assert self._program.whole_model is not None
-        needed = self._program.whole_model.peak_bytes(self.graph.num_nodes, self.graph.num_edges)
-        if self.graph.why_streamed or self._placement.has_room(space, needed):
+        assert self.program.whole_model is not None
+        needed = self.program.whole_model.peak_bytes(self.graph.num_nodes, self.graph.num_edges)
+        if self.graph.why_streamed or self.program.needs_whole_graph or self._placement.has_room(space, needed):
             return self.graph.why_streamed
         return f"This model would need about {format_bytes(needed)} for the whole graph"
 
@@ -233,8 +253,8 @@ class Predictor:
     def _by_batches(
         self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
     ) -> np.ndarray:
-        program, tables = self._program, [self._placement.source(table) for table in self._input.tables]
-        (out,) = space.matrices(len(nodes), program.operations[-1].width if program.blocks else program.outputs)
+        program, tables = self.program, [self._placement.source(table.source) for table in self.program.input]
+        (out,) = space.matrices(len(nodes), program.width)
         out[:] = 0
         samples, count = self._samples_of(nodes, fanout, space, world)
         with Progress("Inference", count, unit="step", show=show) as progress:
@@ -256,7 +276,8 @@ def _gathered(matrix: np.ndarray, rows: np.ndarray, space: Workspace) -> np.ndar
 def _state_of(model: nn.Module) -> object:
     if isinstance(model, LabelPropagation):
         return model.num_layers, model.alpha
-    tensors = (tensor.detach().cpu().contiguous().reshape(-1) for tensor in model.state_dict().values())
+    saved = (one for one in model.state_dict(keep_vars=True).values() if torch.is_tensor(one) and not is_lazy(one))
+    tensors = (tensor.detach().cpu().contiguous().reshape(-1) for tensor in saved)
     return [xxhash.xxh3_64_digest(tensor.view(torch.uint8).numpy().data) for tensor in tensors]
 
 

@@ -84,3 +84,50 @@ def pair_scores_backward(
         grad_left.index_add_(0, indices[part], slopes)
         grad_right.index_add_(0, rows[part], slopes)
     return grad_left, grad_right, by_row.view(-1, *att.shape).sum(0)
+
+
+def largest(rows: Tensor, indices: Tensor, x: Tensor, count: int) -> Tensor:
+    """As `nonlinear.largest`, for a result of `count` rows."""
+    out = x.new_zeros(count, x.shape[1]).index_fill_(0, rows.long(), -torch.inf)
+    for part in _chunks(len(rows), x.shape[1]):
+        sent = x.index_select(0, indices[part])
+        out.scatter_reduce_(0, rows[part, None].long().expand_as(sent), sent, "amax")
+    return out
+
+
+def largest_backward(rows: Tensor, indices: Tensor, x: Tensor, result: Tensor, grad: Tensor) -> Tensor:
+    def winners(part: slice) -> Tensor:
+        return (x.index_select(0, indices[part]) == result.index_select(0, rows[part])).float()
+
+    counts, out = torch.zeros_like(result), torch.zeros_like(x)
+    for part in _chunks(len(rows), x.shape[1]):
+        counts.index_add_(0, rows[part], winners(part))
+    shares = grad / counts.clamp_(min=1)
+    for part in _chunks(len(rows), x.shape[1]):
+        out.index_add_(0, indices[part], winners(part) * shares.index_select(0, rows[part]))
+    return out
+
+
+def _messages(indices: Tensor, x: Tensor, term: tuple[Tensor, Tensor, Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    features, weight, bias = term
+    for part in _chunks(len(indices), x.shape[1]):
+        yield part, x.index_select(0, indices[part]).add_(bias).addmm_(features[part], weight)
+
+
+def rectified_sum(rows: Tensor, indices: Tensor, x: Tensor, term: tuple[Tensor, Tensor, Tensor], count: int) -> Tensor:
+    """As `nonlinear.rectified_sum`, for a result of `count` rows."""
+    out = x.new_zeros(count, x.shape[1])
+    for part, messages in _messages(indices, x, term):
+        out.index_add_(0, rows[part], messages.relu_())
+    return out
+
+
+def rectified_sum_backward(
+    rows: Tensor, indices: Tensor, x: Tensor, term: tuple[Tensor, Tensor, Tensor], grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = torch.zeros_like(x), torch.zeros_like(term[1])
+    for part, messages in _messages(indices, x, term):
+        slopes = grad.index_select(0, rows[part]).float() * (messages > 0)
+        grad_x.index_add_(0, indices[part], slopes)
+        grad_weight.addmm_(term[0][part].t(), slopes)
+    return grad_x, grad_weight

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.errors import OptionError
 from scalegnn.options import default_fanout
 from scalegnn.planning import memory
@@ -126,7 +127,7 @@ def narrower_features(option: Option, machine: Machine, found: Candidate) -> Ite
         cramped
         and not work.buffer_bytes
         and work.counts.feature_bytes == 4 * work.counts.nodes * work.run.graph.num_features
-        and 0 in work.run.input.hops
+        and any(isinstance(table, StoredFeatures) for table in work.run.program.input)
     ):
         work = work.variant()
         work.counts = replace(

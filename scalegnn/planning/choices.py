@@ -94,7 +94,7 @@ def fit_to(work: Work, machine: Machine, held: int | None = None) -> Fitted:
             break
         if work.batches(shares).size.seeds < 2:
             break
-        if len(tried) > 1 and sum(tried[-1][:2]) > 0.99 * sum(tried[-2][:2]):
+        if len(tried) > 1 and sum(tried[-1][:2]) - held > 0.99 * (sum(tried[-2][:2]) - held):
             break
         setup = replace(setup, accumulate=2 * setup.accumulate)
     host, device, placed = min(tried, key=lambda one: one[0] + one[1])

@@ -71,7 +71,7 @@ def count_cost(run: Run) -> Cost:
         return Cost(
             time=time, space=space, batch="no batches", once_flops=once + spreading, score_bytes=max(held, scores)
         )
-    micro_batches, hops = options.accumulate or 1, max(run.input.hops)
+    micro_batches, hops = options.accumulate or 1, program.propagated_hops
     size = drawn_size(schedule, graph, micro_batches)
     ledger = trace_step(program, graph, options, size)
     return Cost(

@@ -6,9 +6,9 @@ from itertools import accumulate
 import torch
 
 from scalegnn.algorithms.fetching import in_place, input_size
-from scalegnn.algorithms.probes import evaluating
-from scalegnn.algorithms.reach import held_matrices, plan_bytes
+from scalegnn.algorithms.recording.probes import device_of, evaluating
 from scalegnn.algorithms.stage import widest
+from scalegnn.algorithms.sweeps import held_matrices, plan_bytes
 from scalegnn.engine.setup import Setup
 from scalegnn.graph.blocks import Size
 from scalegnn.hardware.memory import resident_bytes
@@ -77,7 +77,7 @@ def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int
     if setup.placement == "cached":
         # The input rows of the steps that are on their way, as stored.
         fetched = size.blocks[0].sources * work.node_bytes * (prefetch + 2 if shares == 1 else 1)
-        widened = 4 * work.run.graph.num_features * len(work.run.input.hops) / max(1, work.node_bytes)
+        widened = 4 * sum(table.width for table in work.run.program.input) / max(1, work.node_bytes)
         host += 2 * fetched + 4 * work.counts.nodes  # pinned buffers come in powers of two
         device += _CUDA_SLACK * fetched * (1 + widened)
         if size.is_whole:
@@ -85,32 +85,32 @@ def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int
     return round(host if machine.kind == "cuda" else host + device), round(device)
 
 
-def _layer_inputs(work: Work, split: str) -> list[int]:
-    """The floats that inference keeps of each source of each graph layer."""
-    program, features, kept = work.run.program, work.run.graph.features, []
+def _layer_inputs(work: Work, split: str) -> tuple[dict[int, int], set[int]]:
+    """The floats that inference keeps for each layer that projects its sources; and those that need nothing kept."""
+    program, features, sizes = work.evaluated, work.run.graph.features, work.inference(split)
+    projected, unkept = {}, set()
     with evaluating(program.model):
-        for number, size in enumerate(work.inference(split)):
-            width = program.operations[number - 1].width if number else features.shape[1]
-            stage = program.prepare(number, size if number else input_size(size, features))[0]
-            if stage is None or (number == 0 and stage.project is None and in_place(program, features) is not None):
-                width = 0
-            elif stage.project is not None:
-                device = next(program.model.parameters()).device
-                width = sum(x.shape[1] for x in stage.project(torch.zeros(1, width, device=device)))
-            kept.append(width)
-    return kept
+        for layer in program.layers:
+            takes_table = program.takes_table(layer)
+            stage = layer.prepare(input_size(sizes[layer.level], features) if takes_table else sizes[layer.level])[0]
+            if stage.project is not None:
+                row = torch.zeros(1, layer.in_width, device=device_of(program.model))
+                projected[layer.makes] = sum(x.shape[1] for x in stage.project(row))
+            elif takes_table and in_place(program, features) is not None:
+                unkept.add(layer.makes)
+    return projected, unkept
 
 
 def _matrices(work: Work, split: str) -> list[list[int]]:
     """The bytes of the matrices that exist together, at each stage of inference, the oldest first."""
-    program, counts = work.run.program, work.counts
+    program, counts = work.evaluated, work.counts
     scores = 4 * counts.nodes * program.outputs
     if not program.trains:
         return [[scores] * 2]
     out = 4 * counts.splits.get(split, counts.nodes) * program.outputs
     stages = [[out]]
     if not program.whole_model:
-        stages = held_matrices(program, work.inference(split), _layer_inputs(work, split), out)
+        stages = held_matrices(program, work.inference(split), *_layer_inputs(work, split), out)
     return [*stages, [scores] * 3] if split == "all" else stages
 
 
@@ -119,7 +119,7 @@ def evaluation_bytes(work: Work, machine: Machine, split: str, held: int, idle: 
 
     Chunks mostly reuse the `idle` bytes of that. Activations stay on a GPU that has the room.
     """
-    counts, program = work.counts, work.run.program
+    counts, program = work.counts, work.evaluated
     if not counts.splits.get(split, 1):
         return held
     split = "all" if work.run.options.correct_and_smooth else split

@@ -215,7 +215,7 @@ def _command(option: Option, machine: Machine, flags: dict[str, object]) -> str 
         return None
     if smoothing := settings.pop("correct_and_smooth", None):
         settings |= {"correct_and_smooth": True, **smoothing}
-    if work.run.program.hops is None and work.run.program.blocks == 0:
+    if work.run.program.needs_no_edges:
         sampler.pop("fanout", None)
     launch = {"nprocs": machine.processes} if machine.processes > 1 else {}
     words = as_flags(changed(model) | sampler | settings | flags | launch | origin | option.changes | {"source": None})

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import torch
 
-from scalegnn.algorithms.compiling import compile_again
 from scalegnn.algorithms.inputs import StoredFeatures
+from scalegnn.algorithms.recording.calling import Outputs
 from scalegnn.distributed.world import ALONE
 from scalegnn.engine.loop import Loop
 from scalegnn.engine.optimization import Optimization
@@ -30,13 +30,14 @@ _WARM_UP_STEPS, _LEAST_STEPS = 2, 2
 
 def _steps(run: Run, setup: Setup) -> Generator[tuple[float, bool], None, None]:
     """Take steps without end. Yield each one's items, and whether it ends an epoch."""
-    program = compile_again(run.program, copy.deepcopy(run.model).cpu().train(), run.graph, run.options)[1]
+    program = run.program.again(copy.deepcopy(run.model).cpu().train(), run.graph, run.options, True)
     # The features stand in for tables that are not made yet, and this loss suits outputs of any width.
-    tables = StoredFeatures((run.graph.features,) * len(run.input.hops))
+    tables = tuple(StoredFeatures(run.graph.features) if table.hops else table for table in program.input)
+    program = replace(program, input=tables, returns=Outputs.plain(program.width), current=lambda: program)
     task = NodeTask(run.graph, program.outputs, loss=lambda out, y: out.log_softmax(1)[:, 0].mean())
-    run = replace(run, input=tables, program=program, task=task, setup=setup, device=torch.device("cpu"))
+    run = replace(run, program=program, task=task, setup=setup, device=torch.device("cpu"))
     optimization = Optimization(run.model, TrainerOptions(lr=0), run.precision)
-    loop = Loop(run, Placement(run.graph.topology), ALONE, optimization)
+    loop = Loop(run, Placement(program.edges.graph.topology), ALONE, optimization)
     for epoch in itertools.count():
         with closing(loop.steps(epoch, 0, 0, Stopwatch())) as steps:
             for number, step in enumerate(steps, 1):
@@ -49,7 +50,7 @@ def rehearsed_epoch(run: Run, found: Candidate, setup: Setup) -> float | None:
         return None
     if found.epoch_seconds > _LONGEST_STEP * found.steps:
         return None
-    if any(run.input.hops) and not isinstance(run.graph.features, ArrayFeatures):
+    if run.program.propagated_hops and not isinstance(run.graph.features, ArrayFeatures):
         return None
     whole = found.epoch_seconds < _SECONDS / 2 or found.steps <= _WARM_UP_STEPS + _LEAST_STEPS  # time whole epochs
     steps = _steps(run, setup)

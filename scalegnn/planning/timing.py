@@ -4,6 +4,7 @@ from collections import Counter
 
 from torch_geometric.nn import LabelPropagation
 
+from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.engine.setup import Setup
 from scalegnn.planning.machines import Machine
 from scalegnn.planning.memory import REUSED_BYTES
@@ -90,8 +91,8 @@ def _on_device(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
 def mapped_bytes(work: Work) -> int:
     """The files that training reads."""
     tables = sum(
-        4 * work.counts.nodes * work.run.graph.num_features if hop else work.counts.feature_bytes
-        for hop in work.run.input.hops
+        work.counts.feature_bytes if isinstance(table, StoredFeatures) else 4 * work.counts.nodes * table.width
+        for table in work.run.program.input
     )
     return tables if work.run.program.blocks == 0 else tables + work.counts.edge_bytes
 

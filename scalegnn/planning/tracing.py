@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from scalegnn.algorithms.compiling import compile_again
 from scalegnn.algorithms.fetching import fetch
+from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.program import Program
+from scalegnn.algorithms.recording.probes import tensors_of
 from scalegnn.graph.blocks import Block, Sample, Size, bare, whole
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.edge_features import EdgeFeatures, RowSource
 from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.stopwatch import Stopwatch
@@ -84,12 +87,19 @@ def _features_like(features: FeatureSource, rows: int) -> FeatureSource:
     return ArrayFeatures(np.ones((rows, width), DTYPES[features.format]))
 
 
+def _rows_like(source: RowSource | None, rows: int) -> EdgeFeatures | None:
+    """Copies of the first row, since integers may have to be valid codes."""
+    if source is None or not source.shape[0]:
+        return None
+    return EdgeFeatures(source.read(np.zeros(rows, np.int64)), is_flat=source.is_flat)
+
+
 def trace_step(
     program: Program, graph: GraphData, options: TrainerOptions, size: StepSize, *, train: bool = True
 ) -> Ledger:
     """The work of one step, forward and backward. Of `graph`, only the kinds of features and edges are used."""
     model = program.model
-    widths = {graph.num_features, *(length for parameter in model.parameters() for length in parameter.shape)}
+    widths = {graph.num_features, *(length for _, _, tensor in tensors_of(model) for length in tensor.shape)}
     unit = next((prime for prime in _PRIMES if all(width % prime for width in widths)), _PRIMES[-1])
     rows, edges = max(block.sources for block in size.blocks), max(block.edges for block in size.blocks)
     scale = max(min(size.blocks[-1].targets / unit, rows / _LEAST_ROWS), rows / _MOST_ROWS, edges / _MOST_EDGES)
@@ -102,21 +112,38 @@ def trace_step(
     nodes = max(sizes[0].sources, shrunk(min(size.graph_nodes, size.blocks[0].targets + size.blocks[0].edges)))
     square = _block(nodes, nodes, sizes[0].edges, weighted=weighted, global_rows=nodes)
     topology = Topology(square.indptr, square.indices, square.weights)
-    small = GraphData.of(topology, _features_like(graph.features, nodes), name=graph.name)
+    small = GraphData.of(
+        topology,
+        _features_like(graph.features, nodes),
+        name=graph.name,
+        edge_features=_rows_like(graph.edge_features, topology.num_edges),
+        integer_features=_rows_like(graph.integer_features, nodes),
+    )
+    if program.needs_whole_graph:  # it has no miniature
+        small, topology, ledger = graph, graph.topology, Ledger()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        features, program = compile_again(program, copy.deepcopy(model).cpu(), small, options)
+        program = program.again(copy.deepcopy(model).cpu(), small, options, train)
         program.model.train(train)
-        propagated = ArrayFeatures(np.ones(small.features.shape, np.float32))
-        tables = [propagated if hop else small.features for hop in features.hops]
+        tables = [
+            table.source
+            if isinstance(table, StoredFeatures)
+            else ArrayFeatures(np.ones((nodes, table.width), np.float32))
+            for table in program.input
+        ]
         seeds = np.arange(min(max(1, shrunk(size.seeds)), sizes[-1].targets))
         if program.blocks == 0:
             sample = Sample(blocks=(bare(seeds),))
-        elif size.is_whole:
-            sample = Sample(blocks=(whole(topology),) * len(sizes), rows=seeds)
+        elif size.is_whole or program.needs_whole_graph:
+            sample = Sample(blocks=(whole(topology, with_edge_ids=program.edges.needs_ids),) * len(sizes), rows=seeds)
         else:
             rest = [_block(*block, weighted=weighted, global_rows=None) for block in sizes[1:]]
             first = _block(*sizes[0], weighted=weighted, global_rows=nodes if program.blocks else None)
-            sample = Sample(blocks=(first, *rest), rows=None if program.blocks else seeds)
+            blocks = [first, *rest]
+            if program.edges.needs_ids:
+                blocks = [
+                    replace(one, edge_ids=np.arange(len(one.indices)) % max(1, topology.num_edges)) for one in blocks
+                ]
+            sample = Sample(blocks=tuple(blocks), rows=None if program.blocks else seeds)
         with counting(ledger), _Counting(), torch.set_grad_enabled(train):
             loss = program.forward(fetch(program, sample, tables), Stopwatch()).log_softmax(1).sum()
             if loss.requires_grad:

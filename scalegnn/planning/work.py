@@ -7,8 +7,12 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from scalegnn.algorithms.reach import operation_nodes, operation_sizes
+from scalegnn.algorithms.inputs import StoredFeatures
+from scalegnn.algorithms.program import Program
+from scalegnn.algorithms.recording.probes import in_mode
+from scalegnn.algorithms.sweeps import level_nodes, level_sizes
 from scalegnn.engine.run import Run
 from scalegnn.graph.blocks import Size
 from scalegnn.kernels.ledger import Ledger, counting
@@ -39,6 +43,7 @@ class Work:
         vars(other).pop("_on_original", None)
         if other.run.program is not self.run.program:
             other._inference = {}
+            vars(other).pop("evaluated", None)
         if other.run.make_schedule is not self.run.make_schedule:
             other._draws, other._batches, other._ledgers = self._draws and draws, {}, {}
         return other
@@ -58,7 +63,8 @@ class Work:
 
     @cached_property
     def parameter_bytes(self) -> int:
-        return sum(one.nbytes for one in self.run.model.state_dict().values() if isinstance(one, torch.Tensor))
+        saved = self.run.model.state_dict(keep_vars=True).values()
+        return sum(one.nbytes for one in saved if isinstance(one, torch.Tensor) and not is_lazy(one))
 
     @cached_property
     def buffer_bytes(self) -> int:
@@ -68,7 +74,14 @@ class Work:
     @property
     def node_bytes(self) -> int:
         """One node's rows of all the Input's tables, on a device."""
-        return sum(4 * self.run.graph.num_features if hop else self.counts.row_bytes for hop in self.run.input.hops)
+        tables = self.run.program.input
+        return sum(self.counts.row_bytes if isinstance(one, StoredFeatures) else 4 * one.width for one in tables)
+
+    @cached_property
+    def evaluated(self) -> Program:
+        """The program of the model in evaluation mode."""
+        with in_mode(self.run.model, training=False):
+            return self.run.program.current()
 
     def batches(self, shares: int) -> Batches:
         """Steps that are cut into so many shares: ranks times micro-batches."""
@@ -89,13 +102,14 @@ class Work:
         return self._ledgers[key]
 
     def inference(self, split: str) -> list[Size]:
-        """Each operation's size in the exact inference of a split, or of "all" nodes."""
-        program, graph, task, counts = self.run.program, self.run.graph, self.run.task, self.counts
+        """Each level's size in the exact inference of a split, or of "all" nodes."""
+        program, task, counts = self.evaluated, self.run.task, self.counts
+        graph = program.edges.graph
         if split not in self._inference and self.is_real:
             nodes = np.arange(counts.nodes if split == "all" else 0)
             if split != "all" and task.has(split):
                 nodes = task.items(split).nodes
-            self._inference[split] = operation_sizes(program, graph, operation_nodes(program, graph, nodes))
+            self._inference[split] = level_sizes(graph, level_nodes(program, graph, nodes))
         if split not in self._inference:
             seeds = max(1, counts.splits.get(split, counts.nodes))
             blocks = hop_sizes(counts, seeds, [-1] * (program.blocks or 0))[0]

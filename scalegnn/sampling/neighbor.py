@@ -60,6 +60,8 @@ class FromItems(Sampler):
     def _estimate_by_hops(self, counts: Counts, layers: int | None, shares: int, *, labor: bool) -> Batches:
         seeds, steps = self._seeds_and_steps(counts, shares)
         sizes, scanned = hop_sizes(counts, seeds, self.fanout[:layers], labor=labor)
+        if layers is not None and len(sizes) < layers:  # the outer layers compute the whole subgraph
+            sizes = [sizes[0]._replace(targets=sizes[0].sources)] * (layers - len(sizes)) + sizes
         sampled = 2 * sum(size.edges for size in sizes)
         if layers is None:
             sizes = [sizes[0]._replace(targets=sizes[0].sources)]
@@ -190,14 +192,21 @@ class _Hops(_ItemBatches):
                 f"There are {len(sampler.fanout)} fan-outs, and the model has {layers} layers. "
                 "Give one fan-out for each layer."
             )
+        # Fan-outs beyond the model's hops would change nothing. With too few, its layers share one subgraph, as in PyG.
+        self._fanout = self._fanout[: request.layers]
+        self._as_subgraph = request.layers is None or len(self._fanout) < request.layers
         super().__init__(sampler, request, method, same_key=same_key)
-        self.exact = request.layers == 0 or max(self._fanout) < 0
+        self.exact = request.layers == 0 or (max(self._fanout) < 0 and len(self._fanout) >= (request.layers or 0))
+
+    def move_to(self, topology: Topology) -> None:
+        if not self._as_subgraph:
+            super().move_to(topology)
 
     def _around(self, seeds: Array, choose: Chooser) -> Sample:
         request, fanout, topology = self._request, self._fanout, self._topology
         if request.layers == 0:
             return Sample(blocks=(bare(seeds),))
-        if request.layers is None:
+        if self._as_subgraph:
             return grow(topology, seeds, fanout, choose).subgraph.sample(request, np.arange(len(seeds)))
         # Every target is sampled anew at each hop, as in DGL. The outermost hop keeps global ids.
         blocks, targets = list[Block](), seeds

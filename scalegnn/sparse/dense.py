@@ -1,5 +1,8 @@
 """A linear map, bias, ReLU and dropout as one operation on reused buffers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,17 @@ from scalegnn.kernels.activation import Mask, dropout_mask
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, multiply
 from scalegnn.sparse.tensors import empty, to_array
 
+_drops: ContextVar[bool] = ContextVar("drops", default=True)
+
+
+@contextmanager
+def without_dropout() -> Iterator[None]:
+    token = _drops.set(False)
+    try:
+        yield
+    finally:
+        _drops.reset(token)
+
 
 def dense(
     x: Rows, weight: Tensor | None, bias: Tensor | None = None, *, relu: bool = False, dropout: float = 0.0
@@ -21,6 +35,7 @@ def dense(
 
     x is [rows, inputs] and weight [outputs, inputs]. The mask is seeded from torch's generator.
     """
+    dropout = dropout if _drops.get() else 0.0
     if isinstance(x, Matrix):
         assert weight is not None
         x, weight = multiply(x, weight.t()), None

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from scalegnn.graph.features import ArrayFeatures
 from scalegnn.hardware.features import DeviceFeatures
-from scalegnn.kernels import csr, narrow, products
+from scalegnn.kernels import csr, narrow, products, tensor_products
 from scalegnn.kernels.index_ops import Array, is_tensor, like
 from scalegnn.kernels.ledger import hold, record
 from scalegnn.kernels.sample import take
@@ -98,6 +98,34 @@ class _Multiply(torch.autograd.Function):
             grad_values = empty(len(matrix.indices))
             products.sddmm(matrix.indptr, matrix.indices, to_array(grad), to_array(x), grad_values.numpy())
         return None, grad_x, grad_values
+
+
+def dot_products(matrix: Matrix, of_rows: Tensor, of_columns: Tensor) -> Tensor:
+    """of_rows[row] . of_columns[column] for each entry, as float32 [entries]."""
+    return _DotProducts.apply(matrix, of_rows, of_columns)
+
+
+class _DotProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Matrix, of_rows: Tensor, of_columns: Tensor) -> Tensor:
+        ctx.matrix = matrix
+        ctx.save_for_backward(of_rows, of_columns)
+        if is_tensor(matrix.indptr):
+            return tensor_products.sddmm(matrix.indptr, matrix.indices, of_rows, of_columns)
+        out = empty(len(matrix.indices))
+        products.sddmm(matrix.indptr, matrix.indices, to_array(of_rows), to_array(of_columns), out.numpy())
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+        matrix, (of_rows, of_columns) = ctx.matrix, ctx.saved_tensors
+        if is_tensor(matrix.indptr):
+            pattern = matrix.indptr, matrix.indices, grad
+            spread = tensor_products.spread(*pattern, of_rows, matrix.num_columns)
+            return None, tensor_products.spmm(*pattern, of_columns), spread
+        (transposed, order), entries = matrix.transposed, to_array(grad)
+        return None, _product(matrix, entries, of_columns), _product(transposed, take(entries, order), of_rows)
 
 
 def select_rows(x: Rows, rows: Array) -> Tensor:

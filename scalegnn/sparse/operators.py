@@ -70,6 +70,14 @@ def weighted(block: Block) -> Matrix:
     return Matrix(block.indptr, block.indices, values, block.num_sources)
 
 
+def weighted_neighbours(block: Block, *, mean: bool) -> Matrix:
+    """The mean or sum of the neighbours' rows, each times its edge's weight."""
+    values = weighted(block).values
+    if mean:
+        values = values / _for_edges(cast(lengths(block.indptr).clip(min=1), np.float32), block)
+    return Matrix(block.indptr, block.indices, values, block.num_sources)
+
+
 def _is_loop(block: Block) -> Array:
     return block.indices == _for_edges(cast(block.target_rows, block.indices.dtype), block)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scalegnn.algorithms.recording.calling import Outputs
 from scalegnn.checks import unknown
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.data import GraphData
@@ -145,14 +146,20 @@ class NodeTask:
             return int(np.count_nonzero(~np.isnan(y)))
         return len(y) if self.class_weights is None else float(self.class_weights[torch.from_numpy(y)].sum())
 
-    def loss(self, out: Tensor, targets: Targets) -> Tensor:
+    def _scores(self, out: Tensor, returns: Outputs) -> Tensor:
+        """Logits, even of a model that ends with a softmax or a sigmoid; or in regression, the values."""
+        if self.name == "regression":
+            return returns.prediction(out)
+        return returns.logits(out, independent=self.name == "multilabel")
+
+    def loss(self, out: Tensor, targets: Targets, returns: Outputs) -> Tensor:
         y = targets.y if targets.distributions is None else targets.distributions
         if self._custom_loss is not None:
-            loss = self._custom_loss(out, y)
+            loss = self._custom_loss(returns.unpacked(out), y)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise OptionError("`loss` must return the batch's mean, as a tensor with one element.")
             return loss
-        class_weights, weights = self._weights_on(out.device), targets.weights
+        out, class_weights, weights = self._scores(out, returns), self._weights_on(out.device), targets.weights
         if self._labels.has_classes:
             logits = out if out.shape[1] > 1 else F.pad(out, (1, 0))
             y = F.pad(y, (0, logits.shape[1] - y.shape[1])) if y.dim() == 2 else y
@@ -169,18 +176,20 @@ class NodeTask:
     def _validation_labels(self) -> np.ndarray:
         return self._labels.read(self.items("valid").nodes)
 
-    def score(self, out: np.ndarray, split: str, device: torch.device) -> dict[str, float]:
+    def score(self, out: np.ndarray, split: str, device: torch.device, returns: Outputs) -> dict[str, float]:
         y = self._validation_labels if split == "valid" else self._labels.read(self.items(split).nodes)
         where = device if self._custom_loss else "cpu"  # it may hold tensors of its own there
         loss_sum = total_weight = 0.0
         for rows in metrics.chunks(out):
             targets = Targets(y=torch.tensor(y[rows], device=where), total_weight=self._total_weight(y[rows]))
-            loss_sum += targets.total_weight * float(self.loss(torch.from_numpy(out[rows]).to(where), targets))
+            loss_sum += targets.total_weight * float(self.loss(torch.from_numpy(out[rows]).to(where), targets, returns))
             total_weight += targets.total_weight
-        scores = _METRICS[self.name][0](out, y) if self._standard else {}
+        scores = (
+            _METRICS[self.name][0](self._scores(torch.from_numpy(out), returns).numpy(), y) if self._standard else {}
+        )
         scores |= {"loss": loss_sum / (total_weight or 1)}
         for name, metric in self._extra_metrics.items():
-            value = metric(torch.from_numpy(out), torch.tensor(y))
+            value = metric(returns.prediction(torch.from_numpy(out)), torch.tensor(y))
             try:
                 scores[name] = float(value)
             except (TypeError, ValueError, RuntimeError) as error:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn.algorithms.recording.calling import Outputs
 from scalegnn.graph.items import Items
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[..., Tensor]  # of all that the model returns, and the labels
 Metric = Callable[[Tensor, Tensor], float | Tensor]
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
@@ -44,8 +45,8 @@ class Task(Protocol):
     def targets(self, items: np.ndarray, weights: np.ndarray | None, place: Callable[[np.ndarray], Tensor]) -> Targets:
         """`weights` are a sampler's for each item, and `place` copies an array to where the model is."""
 
-    def loss(self, out: Tensor, targets: Targets) -> Tensor:
-        """The mean over some items, from the outputs of their `nodes_of`."""
+    def loss(self, out: Tensor, targets: Targets, returns: Outputs) -> Tensor:
+        """The mean over some items, from the outputs of their `nodes_of`. `returns` says what the columns are."""
 
-    def score(self, out: np.ndarray, split: str, device: torch.device) -> dict[str, float]:
+    def score(self, out: np.ndarray, split: str, device: torch.device, returns: Outputs) -> dict[str, float]:
         """Each of `metric_names`, from the outputs of all `nodes` of a split's items."""

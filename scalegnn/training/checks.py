@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch_geometric.nn as pyg
 
-from scalegnn.algorithms.whole_model import takes_no_edges
+from scalegnn.algorithms.explaining import cost_of_running_whole
+from scalegnn.algorithms.fitting import STOCK_CLASSES
 from scalegnn.engine.optimization import Optimization
 from scalegnn.engine.run import Run, request_for
 from scalegnn.errors import OptionError
@@ -15,7 +16,7 @@ from scalegnn.inference.evaluation import monitored_metric
 from scalegnn.options import FitOptions, changed
 from scalegnn.planning.cost import drawn_size
 from scalegnn.progress import warn
-from scalegnn.sampling import Neighbor
+from scalegnn.sampling import Labor, Neighbor
 from scalegnn.sampling.streaming import schedule_for
 from scalegnn.training.limits import check_ending
 from scalegnn.training.result import Result
@@ -48,7 +49,11 @@ def check_run(run: Run) -> None:
         if unused or run.sampler != Neighbor().for_depth(1):
             name = unused[0] if unused else "sampler"
             raise OptionError(f"Label propagation has nothing to train, so `{name}` does not apply.")
-    if options.eval_fanout and run.program.blocks == 0:
+    if (
+        options.eval_fanout
+        and run.program.blocks == 0
+        and (isinstance(run.model, STOCK_CLASSES) or not run.program.trains)
+    ):
         raise OptionError("This model samples no neighbours, so `eval_fanout` does not apply.")
     run.task.check()
     monitored_metric(run)
@@ -88,7 +93,7 @@ def check_planned(run: Run, fitting: FitOptions) -> None:
         optimization = Optimization(run.model, options, run.precision)
         optimization.begin(None if fitting.open_ended else 1, 1, minimize=False, validates=validates)
     if options.eval_fanout and program.hops is not None:
-        schedule_for(Neighbor(options.eval_fanout), request_for(program, run.graph, run.task.items("train"), 0))
+        schedule_for(Neighbor(options.eval_fanout), request_for(program, run.task.items("train"), 0))
 
 
 def check_representation(run: Run) -> None:
@@ -105,6 +110,28 @@ def sums_sampled_neighbours(run: Run) -> bool:
     return sums and not run.schedule.exact and not run.options.eval_fanout
 
 
+def _warn_of_the_model(run: Run) -> None:
+    program, name, fanout = run.program, type(run.model).__name__, getattr(run.sampler, "fanout", None)
+    layers = [part for part in run.model.modules() if isinstance(part, pyg.MessagePassing | pyg.DirGNNConv)]
+    hops = program.whole_model.guessed_hops if program.whole_model else program.blocks or 0
+    if isinstance(run.sampler, Neighbor | Labor) and fanout and len(fanout) < hops:
+        warn(
+            f"{name} looks {hops} hops far, and the sampler has {len(fanout)} fan-outs. So training sees no node more "
+            f"than {len(fanout)} hops from its seeds, while predictions do. Give {hops} fan-outs, or use the cluster "
+            "or full sampler."
+        )
+    if program.whole_model:
+        if program.representation.name == "coo":  # a matrix was asked for
+            warn(f"{name} cannot run block by block. {cost_of_running_whole(program.whole_model)}")
+        if not run.schedule.exact and any(getattr(part, "flow", None) != "source_to_target" for part in layers):
+            warn(
+                f"{name} reads outgoing edges, and subgraphs follow incoming ones. On a directed graph, use the "
+                "full sampler."
+            )
+    if run.graph.topology.weights is not None and run.graph.coarsening is None and not program.takes_weights:
+        warn("The graph's edge weights are not used: the model's `forward` has no parameter named `edge_weight`.")
+
+
 def warn_of_pitfalls(run: Run) -> None:
     graph, facts, seeds = run.graph, run.schedule.facts, run.task.items("train").nodes
     if sums_sampled_neighbours(run):
@@ -112,8 +139,10 @@ def warn_of_pitfalls(run: Run) -> None:
             "This model sums its neighbours, so exact evaluation sees larger sums than sampled training did. "
             "Sampled validation is reported too; if it is much better, set `eval_fanout`."
         )
-    alone = np.count_nonzero(graph.topology.degrees(seeds) == 0)
-    if 2 * alone > len(seeds) and graph.coarsening is None and not takes_no_edges(run.model):
+    _warn_of_the_model(run)
+    alone = np.count_nonzero(run.program.edges.graph.topology.degrees(seeds) == 0)
+    reads_edges = run.program.blocks != 0 or run.program.propagated_hops or not run.program.trains
+    if 2 * alone > len(seeds) and graph.coarsening is None and reads_edges:
         warn(
             f"{alone} of the {len(seeds)} training nodes have no incoming edge. Messages flow from source to "
             "target: if the graph is undirected, give it each edge in both directions."

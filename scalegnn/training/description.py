@@ -48,6 +48,7 @@ def configuration(run: Run, options: object, fit: FitOptions | None) -> State:
                 "class": type(run.model).__name__,
                 "outputs": run.program.outputs,
                 "options": rebuilt and vars(rebuilt),
+                "path": run.program.path,
             },
             "sampler": {"class": type(sampler).__name__, **vars(sampler), "facts": dict(run.schedule.facts)},
             "trainer": vars(options),

@@ -23,6 +23,7 @@ _DECISIVE = (
 )
 _INCIDENTAL = ("optimizer", "last_epoch", "fused", "foreach", "capturable")
 _HASHED = ("edges or features", "labels", "training or validation nodes", "layers and their settings")
+RUNS_WHOLE = "running whole"
 _EXTRA = "edge features or integer features"
 
 
@@ -45,10 +46,11 @@ def identity_of(run: Run) -> Identity:
     )
     digests = list(zip(_HASHED, map(short_hash, hashed), strict=True))
     of_graph = dict(digests[:3]) | ({_EXTRA: extra} if (extra := graph.extra_fingerprint()) else {})
+    how = {RUNS_WHOLE: run.program.whole_model is not None}
     return jsonable(
         {
             "graph": {"nodes": graph.num_nodes, "edges": graph.num_edges, "task": graph.task, **of_graph},
-            "model": {"class": type(model).__name__, **(vars(built) if built else {}), **dict(digests[3:])},
+            "model": {"class": type(model).__name__, **(vars(built) if built else {}), **dict(digests[3:]), **how},
             "sampler": {"kind": name_of(sampler), **vars(sampler), "buffer of parts, in bytes": Work(run).buffer_bytes},
             "training": {name: getattr(run.options, name) for name in _DECISIVE},
         }

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from scalegnn import ranks
+from scalegnn.algorithms.fitting import STOCK_CLASSES
 from scalegnn.distributed.world import World
 from scalegnn.engine.run import Run
 from scalegnn.options import SamplerOptions
@@ -11,7 +12,7 @@ from scalegnn.planning.machines import Machine, this_machine
 from scalegnn.planning.work import Work
 from scalegnn.sampling import Neighbor
 from scalegnn.sampling.named import build_sampler, name_of
-from scalegnn.training.identity import choices_of
+from scalegnn.training.identity import RUNS_WHOLE, choices_of
 from scalegnn.training.serialization import State
 
 
@@ -34,6 +35,16 @@ def _with_choices(run: Run, chosen: State, world: World) -> Run:
             options = replace(options, placement=chosen["placement"])
         run = replace(run, setup=replace(run.setup, accumulate=chosen["accumulate"]))
     return run.variant(sampler, options)
+
+
+def must_resume_whole(run: Run, saved: State | None) -> bool:
+    """Samples and degrees differ when a model runs whole, so a run that began so goes on so.
+
+    A checkpoint that does not say was written when only the stock classes ran block by block.
+    """
+    if saved is None or run.program.whole_model or not run.program.trains:
+        return False
+    return saved["identity"]["model"].get(RUNS_WHOLE, type(run.model) not in STOCK_CLASSES)
 
 
 def with_sampler_and_precision(run: Run, world: World, saved: State | None) -> Run:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from scalegnn import ranks
+from scalegnn.algorithms.explaining import explanation
+from scalegnn.algorithms.recording.probes import in_mode
 from scalegnn.checks import parse_fanout
 from scalegnn.datasets.sources import load
 from scalegnn.distributed.world import current_world
@@ -26,7 +28,6 @@ from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.memory import PeakMemory, release_idle
 from scalegnn.hardware.placement import DevicePlacement, Placement
 from scalegnn.hardware.precision import Precision
-from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.inference.evaluation import Evaluation, monitored_metric
 from scalegnn.inference.predictor import Predictor
 from scalegnn.options import FitOptions, SourceOptions, TrainerOptions, changed, documented, from_keywords
@@ -43,7 +44,7 @@ from scalegnn.training.identity import check_same, identity_of, identity_of_obje
 from scalegnn.training.result import Result, combined, traffic_of_all
 from scalegnn.training.saved_runs import save_run
 from scalegnn.training.serialization import State
-from scalegnn.training.settling import fitted_to_machine, with_sampler_and_precision
+from scalegnn.training.settling import fitted_to_machine, must_resume_whole, with_sampler_and_precision
 from scalegnn.training.state import History, Position, best_weights, earlier_fit
 
 _FINISHED = "This Trainer has moved on to the original graph already. To train more there, give `epochs`."
@@ -75,13 +76,14 @@ class Trainer:
     """Trains a PyG model, in place, on a graph of any size. The model moves to `trainer.device`.
 
     Args:
-        model: PyG's GraphSAGE, GCN, GAT or GIN, or our ResidualGNN, which run on fused kernels; PyG's MLP or
-            SGConv, or our SIGN, whose steps need no edges; PyG's LabelPropagation; or any module with
-            `forward(x, edge_index)` that returns a row for each node.
+        model: any module that returns a row for each node, or several outputs of which the first does. Its
+            `forward` takes `(x, edge_index)`, with `edge_weight` or `edge_attr` if it likes; or `(data)`; or `(x)`.
+            PyG's LabelPropagation works too. `explain()` tells how the model runs.
         graph: a Graph, or anything that `scalegnn.load` takes.
         sampler: one from `scalegnn.sampling`, or its name; or a NeighborLoader or ClusterLoader, PyG's or
             ours. The default is neighbour sampling.
-        loss: replaces the task's. It maps (out, y) of a batch's seeds to their mean loss.
+        loss: replaces the task's. It maps (out, y) of a batch's seeds to their mean loss. `out` is all that the
+            model returns.
         metrics: more scores by name, each a function of (out, y) for a whole split. The first one
             picks the best epoch.
         callbacks: `scalegnn.Callback` objects.
@@ -118,6 +120,9 @@ class Trainer:
             self.device = choose_device(chosen.device if run.program.trains else "cpu", model, ranks.local_rank())
             with self._history.preprocessing.section("all"):
                 self._checkpoints = Checkpoints(chosen, self._world) if chosen.checkpoint else None
+                if must_resume_whole(run, self._saved):
+                    obstacle = "the checkpoint that it resumes was trained so"
+                    run = build_run(model, run.given, chosen, sampler, loss, metrics, obstacle)
                 run = with_sampler_and_precision(replace(run, device=self.device), self._world, self._saved)
                 self._identify(run)
                 checks.check_schedule(run, has_custom_loss=loss is not None)
@@ -162,10 +167,11 @@ class Trainer:
     def _drive(self, run: Run) -> None:
         """From now on, train and score this run."""
         run, spare_bytes = fitted_to_machine(run, self._world)
-        self._run, self._placement = run, Placement(run.graph.topology)
+        topology = run.program.edges.graph.topology
+        self._run, self._placement = run, Placement(topology)
         if run.setup.placement != "host":
             self._placement = DevicePlacement(
-                run.graph.topology, self.device, run.setup.placement, run.setup.cached_rows, run.options.device_memory
+                topology, self.device, run.setup.placement, run.setup.cached_rows, run.options.device_memory
             )
         self._loop = Loop(run, self._placement, self._world, self._optimization) if self._optimization else None
         self._evaluation = Evaluation(run, self._placement, self._world, spare_bytes)
@@ -206,6 +212,12 @@ class Trainer:
     @result.setter
     def result(self, result: Result | None) -> None:
         self._history.latest = result
+
+    def explain(self) -> str:
+        """How the model runs: each graph layer's hops and kernel, and where it is slow, the line that is the cause."""
+        with in_mode(self.model, training=True):
+            in_training = self._run.program.current()
+        return explanation(in_training, self._evaluation.on_training_graph.follow())
 
     def cost(self) -> Cost:
         """Time and space as formulas, and as FLOPs and bytes for batches drawn from this graph. Nothing is trained."""
@@ -378,10 +390,13 @@ class Trainer:
 
         With several ranks each gets its share of every step, which may be empty: take the step all the same.
         """
+        with in_mode(self.model, training=True):
+            self._training.follow()
         prepare(self)
         return self._shares(self._training.feed.steps(self._history.next_epoch(), self._world.share))
 
     def _shares(self, steps: Iterator[Iterator[MicroBatch]]) -> Iterator[Batch]:
+        schedule = self._training.run.schedule
         for step in steps:
             work = next(step, None) or self._training.feed.empty_batch()
             with self._world.together("batches", steady=False):
@@ -389,21 +404,21 @@ class Trainer:
             if items:
                 seeds = torch.tensor(self._run.graph.to_ids(work.items), dtype=torch.int64)
                 share = self._world.size * work.targets.total_weight / (total_weight or 1)
-                yield Batch(seeds, work.targets.y, work.targets.weights, work, self._run.schedule, share)
+                yield Batch(seeds, work.targets.y, work.targets.weights, work, schedule, share)
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.
 
         With several ranks, the backward pass of their mean loss gives the gradient of the whole step.
         """
-        if not isinstance(batch, Batch) or batch._maker is not self._run.schedule:
+        if not isinstance(batch, Batch) or batch._maker is not self._training.run.schedule:
             raise OptionError("`forward` takes a batch from this trainer's `batches()`.")
 
         def compute() -> Tensor:
             if not len(batch.seeds):
                 return torch.zeros(0, self._run.program.outputs, device=self.device)
             with self._run.precision.step():
-                return self._training.forward(batch._work, Stopwatch())
+                return self._training.forward_as_it_is(batch._work)
 
         replica = self._training.replica
         return replica.forward(compute, batch._share) if replica and torch.is_grad_enabled() else compute()

@@ -32,14 +32,13 @@ PER_NODE = [
     ),
     (GAT, {"v2": True, "add_self_loops": False, "bias": False}),
     *((ResidualGNN, {"conv": conv, "dropout": 0}) for conv in ("sage", "gcn", "gat", "gatv2", "gin")),
-    *((GIN, o) for o in ({"eps": 0.4}, {"train_eps": True})),
+    *((GIN, o) for o in ({"eps": 0.4}, {"train_eps": True}, {"aggr": "mean"})),
+    *((GraphSAGE, o) for o in ({"aggr": "max"}, {"project": True})),
 ]
-BIPARTITE = [
-    (GraphSAGE, {"aggr": "max"}),
-    (GraphSAGE, {"project": True}),
+OWN_CODE = [
+    (GraphSAGE, {"aggr": "min"}),
     (GAT, {"v2": True, "heads": 2, "edge_dim": 1}),
     (GAT, {"edge_dim": 1, "fill_value": "max"}),
-    (GIN, {"aggr": "mean"}),
 ]
 ACROSS_NODES = [
     *((kind, {"norm": norm}) for kind in MODELS for norm in ("batch_norm", "layer_norm")),
@@ -69,13 +68,14 @@ def build(kind, options, inputs=20, hidden=32):
 
 @pytest.mark.usefixtures("_tiny_chunks_on_disk")
 @pytest.mark.parametrize("weighted", [False, True])
-@cases(PER_NODE, BIPARTITE, ACROSS_NODES)
+@cases(PER_NODE, OWN_CODE, ACROSS_NODES)
 def test_predict(kind, options, weighted):
     data, model = awkward(edges=300, weighted=weighted), build(kind, options)
     oracle(model, data)  # gives batch norm some running statistics
     trainer = sg.Trainer(model, data)
     expected = oracle(model.eval(), data)
-    assert trainer._run.program.path.startswith("PyG's bipartite" if (kind, options) in BIPARTITE else "fused")
+    has_own_code = (kind, options) in OWN_CODE and (weighted or kind is not GAT)
+    assert trainer._run.program.path.startswith("its layers' own code" if has_own_code else "fused")
     assert_close(trainer.predict(), expected)
     for nodes in ([50], [119, 7, 1, 7, 117]):
         assert_close(trainer.predict(nodes), expected[nodes])
@@ -83,13 +83,13 @@ def test_predict(kind, options, weighted):
 
 
 @pytest.mark.parametrize(("inputs", "weighted"), [(20, False), (100, True)])
-@cases(PER_NODE, BIPARTITE)
+@cases(PER_NODE, OWN_CODE)
 def test_gradients_at_fanout_all(kind, options, inputs, weighted):
     data = awkward(nodes=300, edges=1200, features=inputs, weighted=weighted)
     assert_same_gradients(build(kind, options, inputs), data, sg.sampling.Neighbor([-1] * 3, batch_size=10))
 
 
-@cases(PER_NODE, BIPARTITE, ACROSS_NODES)
+@cases(PER_NODE, OWN_CODE, ACROSS_NODES)
 def test_gradients_on_the_full_graph(kind, options):
     assert_same_gradients(build(kind, options), awkward(weighted=True), sg.sampling.Full())
 
@@ -163,21 +163,19 @@ class Custom(torch.nn.Module):
         return self.second(self.first(x, edge_index, edge_weight).relu(), edge_index, edge_weight)
 
 
-def test_any_module_trains_on_subgraphs_and_predicts_on_the_whole_graph():
+def test_a_module_of_cached_layers_learns_on_fused_kernels():
     data, model = learnable(), Custom()
     data.edge_weight = torch.rand(data.num_edges)
     trainer = sg.Trainer(model, data, sampler=sg.sampling.Neighbor([5, 5], batch_size=32), lr=0.02, quiet=True)
     result = trainer.fit(5)
-    assert "own forward pass" in result.path
+    assert result.path == "fused kernels"
     assert result.valid > 0.9
     assert_close(trainer.predict([9, 2]), model(data.x, data.edge_index, data.edge_weight)[[9, 2]])
 
 
 def test_a_module_too_large_for_the_whole_graph_samples_and_says_so(monkeypatch):
-    class Mine(GraphSAGE):
-        pass
-
-    data, model = learnable(), Mine(8, 16, 2, 4).eval()
+    data, model = learnable(), GraphSAGE(8, 16, 2, 4).eval()
+    model.register_forward_hook(lambda module, inputs, out: out + 1)  # so it runs whole
     monkeypatch.setattr(workspace.Workspace, "fits", lambda self, size: False)
     with pytest.warns(sg.ScaleGNNWarning, match="predictions are sampled"):
         out = sg.Trainer(model, data, sampler=sg.sampling.Neighbor([-1, -1], batch_size=50)).predict()
@@ -236,7 +234,7 @@ def test_sum_layers_warn_and_report_sampled_validation():
         (lambda: GCN(7, 8, 2, 4), "takes 7 features, and the graph has 20"),
         (lambda: GCN(20, 8, 2, 3), "has 3 outputs, and this multiclass task needs 4"),
         (lambda: GCN(20, 8, 2, 4).double(), "float64"),
-        (lambda: torch.nn.Linear(20, 4), r"fails as model\(x, edge_index\)"),
+        (lambda: Wrapper(GCN(7, 8, 2, 4)), r"fails as model\(x, edge_index\)"),
         (lambda: "sage", "must be a torch.nn.Module"),
     ],
 )
@@ -267,7 +265,7 @@ def test_a_subclass_keeps_its_depth():
         pass
 
     assert sg.Trainer(Mine(20, 8, 5, 4), awkward())._run.sampler.fanout == (15, 10, 5, 5, 5)
-    with pytest.raises(sg.ScaleGNNError, match="1 fan-outs, and the model has 3 layers"):
+    with pytest.warns(sg.ScaleGNNWarning, match="3 hops far, and the sampler has 1 fan-outs"):
         sg.Trainer(Mine(20, 8, 3, 4), awkward(), sampler=sg.sampling.Neighbor([5]))
 
 

@@ -62,13 +62,20 @@ def test_preaggregation_is_exact_and_removes_a_hop(kind, options, fanout, weight
     assert_same_gradients(model, data, sg.sampling.Full(), preaggregate=True)
 
 
+def test_a_preaggregated_model_with_skips():
+    model = ResidualGNN(20, 8, 2, 4, dropout=0)
+    assert_same_gradients(model, awkward(), sg.sampling.Neighbor([-1, -1], batch_size=10), preaggregate=True)
+
+
 def test_a_preaggregated_model_of_one_layer():
     assert_same_gradients(GraphSAGE(20, 8, 1, 4), awkward(), "neighbor", preaggregate=True)
 
 
-@pytest.mark.parametrize("model", [GAT(20, 8, 2, 4), MLP([20, 4]), ResidualGNN(20, 8, 2, 4)])
+@pytest.mark.parametrize("model", [GAT(20, 8, 2, 4), MLP([20, 4]), GraphSAGE(20, 8, 2, 4, aggr="max")])
 def test_preaggregation_is_refused_where_it_is_not_exact(model):
-    with pytest.raises(sg.ScaleGNNError, match="`preaggregate` needs a GraphSAGE or GCN"):
+    with pytest.raises(
+        sg.ScaleGNNError, match="`preaggregate` needs a model whose input layer is a SAGEConv or GCNConv"
+    ):
         sg.Trainer(model, awkward(), preaggregate=True)
 
 

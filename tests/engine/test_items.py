@@ -59,13 +59,13 @@ class PairTask:
         ends = np.searchsorted(PairItems().nodes_of(items), PAIRS[items])
         return Targets(y=place(np.column_stack([ends, SAME_CLASS[items].long()])), total_weight=len(items))
 
-    def loss(self, out, targets):
+    def loss(self, out, targets, returns):
         return pair_loss(out, targets.y[:, :2], targets.y[:, 2].float())
 
 
 def run_on_pairs(model, sampler, micro_batches=1):
     run = build_run(model, data_of(sg.load(DATA)), TrainerOptions(optimizer="sgd", lr=0.1), sampler)
-    request = request_for(run.program, run.graph, PairItems(), seed=0)
+    request = request_for(run.program, PairItems(), seed=0)
     schedule = cache(lambda: schedule_for(run.sampler, request))
     return replace(run, task=PairTask(), make_schedule=schedule, setup=Setup(accumulate=micro_batches))
 

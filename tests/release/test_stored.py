@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+import scalegnn as sg
 from tests.release import stored_cases as cases
+from tests.release.inputs import OwnModule
 from tests.release.records import RELEASE, assert_kept, recorded
 
 
@@ -35,6 +37,13 @@ def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(name):
     """The one that two ranks wrote is resumed by one process here."""
     expected = recorded("checkpoints")[name] | {"world_size": 1}
     assert_kept(expected, cases.resumed(name, RELEASE / "checkpoints" / name))
+
+
+def test_a_module_that_could_now_run_block_by_block_resumes_whole(monkeypatch):
+    monkeypatch.setattr(OwnModule, "register_forward_hook", lambda model, hook: None)
+    with pytest.warns(sg.ScaleGNNWarning, match="the checkpoint that it resumes was trained so"):
+        found = cases.resumed("own-module", RELEASE / "checkpoints" / "own-module")
+    assert_kept(recorded("checkpoints")["own-module"], found)
 
 
 @pytest.mark.parametrize("name", [name for name in recorded("checkpoints") if name != "two-ranks"])

@@ -78,7 +78,10 @@ def residual(conv, **settings):
 
 
 def own():
-    return seeded(OwnModule())
+    """The release ran every module of the user's own whole. A hook still makes it run so."""
+    model = seeded(OwnModule())
+    model.register_forward_hook(lambda module, inputs, out: out)
+    return model
 
 
 def wide():

@@ -139,9 +139,14 @@ class Own(torch.nn.Module):
         return self.conv(x, edges)
 
 
+class Whole(Own):
+    def forward(self, x, edges):
+        return self.conv(x - 0 * x.mean(0), edges)
+
+
 @pytest.mark.parametrize("name", ["csr", SPARSE_TENSOR])
-def test_a_module_of_your_own_gets_the_matrix(name):
-    data, model = simple(200, 900), Own(SAGEConv(20, 4))
+def test_a_model_that_runs_whole_gets_the_matrix(name):
+    data, model = simple(200, 900), Whole(SAGEConv(20, 4))
     trainer = sg.Trainer(model, data, representation=name)
     assert_close(trainer.predict(), model(data.x, data.edge_index))
     assert trainer.cost().step_flops > 0
@@ -158,7 +163,7 @@ def test_a_dense_module_gets_a_dense_matrix():
     ("model", "name", "message"),
     [
         (lambda: Own(DenseGraphConv(20, 4, aggr="max")), "dense", "would change this model's result.*repeated edges"),
-        (lambda: Own(SAGEConv(20, 4)), "csr", "would change this model's result.*repeated edges"),
+        (lambda: Whole(SAGEConv(20, 4)), "csr", "would change this model's result.*repeated edges"),
         (lambda: GraphSAGE(20, 8, 2, 4, aggr="max"), "dense", "needs each edge's own message"),
         (lambda: MLP([20, 4]), "dense", "has no edges in its steps"),
         (lambda: GCN(20, 8, 2, 4), "csc", "Did you mean 'csr'"),

@@ -263,11 +263,11 @@ def test_a_resumed_run_keeps_its_choices(tmp_path, monkeypatch):
     def build():
         return sg.Trainer(GraphSAGE(8, 8, 2, 4), learnable(), auto=True, checkpoint=tmp_path, resume=True, device="cpu")
 
-    monkeypatch.setattr(settling, "automatic", lambda work, machine: work.variant(Labor(work.sampler.fanout)))
+    monkeypatch.setattr(settling, "automatic", lambda work, machine: work.variant(Labor(work.run.sampler.fanout)))
     first = build()
     first._loop.micro_batches = 4  # as after running out of memory
     first.fit(1)
-    monkeypatch.setattr(settling, "automatic", lambda work, machine: work.variant(Neighbor(work.sampler.fanout)))
+    monkeypatch.setattr(settling, "automatic", lambda work, machine: work.variant(Neighbor(work.run.sampler.fanout)))
     assert (build()._run.sampler, build()._loop.micro_batches) == (Labor([15, 10]), 4)
 
 

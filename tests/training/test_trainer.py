@@ -115,8 +115,8 @@ def test_inference_computes_only_the_nodes_that_it_needs():
 
     data = awkward(edges=200)
     trainer = sage_trainer(data)
-    plan = InferencePlan(trainer._run.program, trainer._run.graph, torch.tensor([9]).numpy())
-    assert [size[0] for size in plan.sizes] == [len(k_hop_subgraph(9, k, data.edge_index)[0]) for k in (2, 1)]
+    plan = InferencePlan(trainer._run.program, torch.tensor([9]).numpy())
+    assert [size.sources for size in plan.sizes[1:]] == [len(k_hop_subgraph(9, k, data.edge_index)[0]) for k in (2, 1)]
 
 
 def test_sampled_evaluation_repeats_and_is_exact_with_all_neighbours():

@@ -1,0 +1,144 @@
+"""Finding out how a model wants to be called, by trying."""
+
+from dataclasses import dataclass
+
+import torch
+import torch_geometric.nn as pyg
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch_geometric.nn.models.basic_gnn import BasicGNN
+
+from scalegnn.algorithms.modules import SIGN, ResidualGNN
+from scalegnn.algorithms.recording.calling import Arguments, Convention, Outputs, conventions, outputs_of, prediction_of
+from scalegnn.algorithms.recording.probes import (
+    agree,
+    arguments_of,
+    device_of,
+    in_mode,
+    probe_graph,
+    probe_sizes,
+    steady,
+    untouched,
+)
+from scalegnn.errors import OptionError, ScaleGNNError
+from scalegnn.graph.data import GraphData
+from scalegnn.kernels.csr import NO_VALUES, row_sums
+from scalegnn.kernels.priority import repeated_entries
+
+STOCK_CLASSES = (pyg.GraphSAGE, pyg.GCN, pyg.GAT, pyg.GIN, ResidualGNN, pyg.MLP, pyg.SGConv, SIGN)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A way of calling the model, and a graph on which that works."""
+
+    convention: Convention
+    graph: GraphData  # a probe; or the real one, if the model has a parameter for each node or edge
+    tame: bool = False
+    representation: str = "coo"
+
+    def arguments(self, model: nn.Module) -> Arguments:
+        integers, name = self.convention.integers, self.representation
+        return arguments_of(self.graph, device_of(model), integers=integers, representation=name)
+
+    def returned(self, model: nn.Module) -> object:
+        with untouched(model), steady():
+            return self.convention(model, self.arguments(model))
+
+    def prediction(self, model: nn.Module) -> torch.Tensor:
+        with in_mode(model, training=False):
+            return prediction_of(self.returned(model), self.graph.num_nodes).detach().cpu()
+
+    def outputs(self, model: nn.Module, *, keeps_all: bool) -> Outputs:
+        """In the model's present mode."""
+        return outputs_of(self.returned(model), self.graph.num_nodes, self.graph.num_edges, keeps_all=keeps_all)
+
+
+def check_model(model: nn.Module, graph: GraphData) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    for name, parameter in model.named_parameters():
+        if parameter.dtype != torch.float32:
+            raise OptionError(f"The model's {name} is {parameter.dtype}. Call model.float(), and set `precision`.")
+    inputs = getattr(model, "in_channels", None)
+    if isinstance(model, STOCK_CLASSES) and isinstance(inputs, int) and inputs not in (-1, graph.num_features):
+        raise OptionError(f"The model takes {inputs} features, and the graph has {graph.num_features}.")
+
+
+def layers_by_class(model: nn.Module) -> int | None:
+    return model.num_layers if isinstance(model, BasicGNN | ResidualGNN) else None
+
+
+def per_item_tensor(model: nn.Module, graph: GraphData) -> str | None:
+    """The name of a tensor that has one entry for each node or edge, and is no layer's weight."""
+    for prefix, part in model.named_modules():
+        if isinstance(part, nn.Embedding) or not type(part).__module__.startswith(("torch.", "torch_geometric.")):
+            for name, tensor in (part._parameters | part._buffers | vars(part)).items():
+                shape = tensor.shape if isinstance(tensor, torch.Tensor) and not is_lazy(tensor) else ()
+                if {graph.num_nodes, graph.num_edges} & {*shape[:1], *shape[-1:]}:
+                    return f"{prefix}.{name}".lstrip(".")
+    return None
+
+
+def fit_of(model: nn.Module, graph: GraphData, representation: str = "coo", **quirks: bool) -> Fit:
+    """The first way that works, on the hardest probe on which it does. Lazy parameters are made here."""
+    nodes, errors, not_finite = probe_sizes(model, graph)[0], list[Exception](), None
+    probes = dict[bool, GraphData]()
+    for convention in conventions(model, graph):
+        for tame in (False, True):
+            if tame not in probes:
+                probes[tame] = probe_graph(graph, nodes, tame=tame, **quirks)
+            fit = Fit(convention, probes[tame], tame, representation)
+            try:
+                if fit.prediction(model).isfinite().all():
+                    return fit
+                not_finite = not_finite or fit
+            except Exception as error:
+                errors.append(error)
+        if not_finite and isinstance(model, STOCK_CLASSES):
+            raise OptionError("The model's output is not finite, as after a run that diverged. Reset its parameters.")
+        if not_finite:
+            return not_finite
+    if per_item_tensor(model, graph):
+        graph.verify("A model with a parameter for each node or edge")
+        for convention in conventions(model, graph):
+            try:
+                (fit := Fit(convention, graph, True, representation)).prediction(model)
+                return fit
+            except Exception as error:
+                errors.insert(0, error)
+    # A complaint about the shape of the output says more than one about integers.
+    cause = next((one for one in errors if isinstance(one, ScaleGNNError)), errors[-1 if graph.integer_features else 0])
+    if isinstance(cause, ScaleGNNError):
+        raise cause
+    form = next(conventions(model, graph)).form
+    second = "edge_index" if representation == "coo" else f"a {representation} matrix"
+    call = {"graph": f"model(x, {second})", "data": "model(data)", "rows": "model(x)"}[form]
+    raise OptionError(
+        f"The model fails as {call} on a small graph with {graph.num_features} features: "
+        f"{type(cause).__name__}: {cause}"
+    ) from cause
+
+
+def fit_with_matrix(model: nn.Module, graph: GraphData, representation: str) -> Fit:
+    """For a whole model that is given a matrix, which must not change its result on such a graph."""
+    graph.verify(f"The {representation} representation for a module of your own")
+    indptr, indices = graph.topology.indptr, graph.topology.indices
+    quirks = {
+        "repeats": bool(repeated_entries(indptr, indices).any()),
+        "loops": bool(row_sums(indptr, indices, NO_VALUES, 0.0)[1].any()),
+    }
+    fit = fit_of(model, graph, representation, **quirks)
+    try:
+        same = agree(Fit(fit.convention, fit.graph).prediction(model), fit.prediction(model))
+    except Exception:  # it takes only matrices, so there is nothing to compare with
+        same = not quirks["repeats"] or representation == "sparse-tensor"
+    if not same:
+        names = {"repeated edges": quirks["repeats"], "self-loops": quirks["loops"]}
+        found = [name for name, has in (names | {"edge weights": graph.topology.weights is not None}).items() if has]
+        raise OptionError(
+            f"The {representation} representation would change this model's result on {graph.name}"
+            f"{', which has ' + ' and '.join(found) if found else ''}. A matrix holds the sum of a repeated edge's "
+            "weights, and PyG's layers treat its diagonal and values unlike an edge_index's. Use coo."
+        )
+    return fit

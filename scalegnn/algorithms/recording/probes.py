@@ -1,0 +1,217 @@
+"""Tiny graphs to try a model on, and ways to try it that leave no trace."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from scalegnn.algorithms.recording.calling import Arguments
+from scalegnn.graph.data import GraphData
+from scalegnn.graph.edge_features import EdgeFeatures
+from scalegnn.graph.edges import build_topology
+from scalegnn.graph.features import ArrayFeatures
+from scalegnn.hardware.devices import forked_generators
+from scalegnn.sparse.conversion import from_topology
+from scalegnn.sparse.dense import without_dropout
+
+# A tensor's node axis is known by its length, so a probe's number of nodes must be no width of the model.
+_PRIMES = (53, 59, 61, 67, 71, 73, 79, 83, 89, 97, 101, 103, 107, 109, 113)
+_LOOPS, _REPEATS, _HUB_EDGES = 11, 9, 20
+DROPOUTS = frozenset(
+    (
+        *("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"),
+        *("alpha_dropout", "feature_alpha_dropout"),
+    )
+)
+
+
+def tensors_of(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Each parameter, buffer and plain tensor, with its module and its name there."""
+    for part in model.modules():
+        for name, value in chain(part._parameters.items(), part._buffers.items(), vars(part).items()):
+            if isinstance(value, Tensor) and not is_lazy(value):
+                yield part, name, value
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def probe_sizes(model: nn.Module, graph: GraphData) -> list[int]:
+    widths = {graph.num_features, *(length for _, _, tensor in tensors_of(model) for length in tensor.shape)}
+    return [prime for prime in _PRIMES if prime not in widths]
+
+
+def probe_graph(
+    like: GraphData, nodes: int, *, tame: bool = False, loops: bool = True, repeats: bool = True
+) -> GraphData:
+    """A directed graph with a hub, self-loops, repeated edges and isolated nodes, and the kinds of data of `like`.
+
+    A `tame` one is for models that fail on that: it has no isolated node, and the real graph's features.
+    """
+    generator = np.random.default_rng(nodes)
+    edges = generator.integers(nodes, size=(2, 3 * nodes))
+    edges[1, :_HUB_EDGES], edges[0, -2], edges[1, -1] = 0, nodes - 1, nodes - 1
+    edges[1, -2], edges[0, -1] = 1, 2
+    if tame:
+        edges = np.concatenate([edges, [np.arange(nodes), np.roll(np.arange(nodes), 1)]], axis=1)
+    else:
+        edges = edges[:, ~np.isin(edges, (nodes - 3, nodes - 2)).any(axis=0)]
+    edges = np.unique(edges[:, edges[0] != edges[1]], axis=1)
+    if repeats:
+        edges = np.concatenate([edges, edges[:, generator.integers(edges.shape[1], size=_REPEATS)]], axis=1)
+    if loops:
+        edges = np.concatenate([edges, np.tile(np.arange(_LOOPS), (2, 1))], axis=1)
+    count, rows = edges.shape[1], np.arange(nodes) % max(1, like.num_nodes)
+    weights = None if like.topology.weights is None else np.asarray(generator.uniform(0.1, 1, count), np.float32)
+    x = like.features.read(rows) if tame else generator.standard_normal((nodes, like.num_features), np.float32)
+    integers = None if like.integer_features is None else EdgeFeatures(like.integer_features.read(rows))
+    edge_features = None
+    if like.edge_features is not None:
+        values = np.zeros((count, like.edge_features.shape[1]), np.float32)
+        if like.num_edges:
+            values = like.edge_features.read(np.arange(count) % like.num_edges)
+        if values.dtype.kind == "f" and not tame:
+            values = np.asarray(generator.uniform(0.1, 1, values.shape), np.float32)
+        edge_features = EdgeFeatures(values)
+    topology = build_topology(edges, weights, nodes, "keep", "probe")
+    return GraphData.of(
+        topology, ArrayFeatures(x), name="probe", edge_features=edge_features, integer_features=integers
+    )
+
+
+def arguments_of(graph: GraphData, device: torch.device, *, integers: bool, representation: str = "coo") -> Arguments:
+    """A small graph as fresh tensors."""
+    table = graph.integer_features if integers and graph.integer_features is not None else graph.features
+    x, edges = torch.tensor(table.read(np.arange(graph.num_nodes))), from_topology(graph.topology, representation)
+    tensors = [x, *edges] if representation == "coo" else [x, edges, None]
+    if graph.edge_features is not None:
+        tensors.append(torch.tensor(graph.edge_features.read(np.arange(graph.num_edges))))
+    return Arguments(*(None if tensor is None else tensor.to(device) for tensor in tensors))  # type: ignore[arg-type]
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Each module gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.train(training)
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients."""
+    with torch.no_grad(), in_float32(), in_mode(model, training=False):
+        yield
+
+
+class Attributes:
+    """The attributes of a model's modules as they are now, and what the lists, sets and dicts among them hold."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._saved = [(part, dict(vars(part))) for part in model.modules()]
+        self._held = [
+            (part, name, value, copy.copy(value) if value else ())
+            for part, attributes in self._saved
+            for name, value in attributes.items()
+            if isinstance(value, list | set | dict)
+        ]
+
+    def first_changed(self) -> tuple[nn.Module, str] | None:
+        for part, attributes in self._saved:
+            for name, value in vars(part).items():
+                if (before := attributes.get(name)) is not value and not (
+                    isinstance(value, int | float | str) and type(before) is type(value) and before == value
+                ):
+                    return part, name
+        for part, name, now, held in self._held:
+            if len(now) != len(held):
+                return part, name
+            if isinstance(held, dict) and (key := next((k for k in held if now.get(k) is not held[k]), None)):  # type: ignore[union-attr]
+                return part, key if name == "_buffers" else name
+        return None
+
+    def restore(self) -> None:
+        for part, attributes in self._saved:
+            vars(part).clear()
+            vars(part).update(attributes)
+        for _, _, now, held in self._held:
+            now.clear()
+            now.extend(held) if isinstance(now, list) else now.update(held)
+
+
+def _parameter_count(model: nn.Module) -> int:
+    return sum(not is_lazy(parameter) for parameter in model.parameters())
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Afterwards the model's attributes and buffers, and all random generators, are as they were.
+
+    Only if lazy parameters were made is nothing taken back but the buffers.
+    """
+    attributes, parameters = Attributes(model), _parameter_count(model)
+    kept = [(one, one.clone()) for _, _, one in tensors_of(model) if not one.requires_grad and not one.is_sparse]
+    states = random.getstate(), np.random.get_state()
+    with ExitStack() as stack:
+        stack.enter_context(forked_generators(device_of(model)))
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), in_float32():
+                yield
+        finally:
+            for tensor, before in kept:
+                tensor.data.copy_(before)
+            if _parameter_count(model) > parameters:
+                stack.pop_all()
+            else:
+                attributes.restore()
+                random.setstate(states[0])
+                np.random.set_state(states[1])
+
+
+class _Steady(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = dict(kwargs or {})
+        if getattr(function, "__name__", "") in DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if function is nn.functional.batch_norm and args[1] is not None:
+            kwargs["training"] = False
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def steady() -> Iterator[None]:
+    """Dropout does nothing, and batch norms use their running statistics: so two passes can be compared."""
+    with _Steady(), without_dropout():
+        yield
+
+
+def agree(one: Tensor, other: Tensor, tolerance: float = 1e-4) -> bool:
+    if one.shape != other.shape:
+        return False
+    one, other = one.detach().cpu().double(), other.detach().cpu().double()
+    largest = float(one.nan_to_num(0, 0, 0).abs().max()) if one.numel() else 0.0
+    return torch.allclose(one, other, rtol=0, atol=tolerance * largest + 1e-7, equal_nan=True)

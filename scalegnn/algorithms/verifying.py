@@ -1,0 +1,71 @@
+"""A recording is never trusted: its program must give the model's own outputs and gradients on another probe."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from scalegnn.algorithms.fetching import fetch
+from scalegnn.algorithms.program import Inputs, Program
+from scalegnn.algorithms.recording.calling import Convention, packed, prediction_of
+from scalegnn.algorithms.recording.calls import ObstacleError
+from scalegnn.algorithms.recording.probes import agree, arguments_of, device_of, steady, untouched
+from scalegnn.graph.blocks import Block, Sample, bare, incoming
+from scalegnn.graph.data import GraphData
+from scalegnn.hardware.devices import generator_of
+from scalegnn.hardware.placement import passing_placement
+from scalegnn.hardware.stopwatch import Stopwatch
+
+# Sums in another order differ by far less, even in tf32, and a wrong program by far more.
+_TOLERANCE = {"cpu": 1e-3, "other": 2e-2}
+
+
+def _inputs(program: Program, seeds: np.ndarray, device: torch.device) -> Inputs:
+    topology, blocks, targets = program.edges.graph.topology, list[Block](), seeds
+    for _ in range(program.blocks or 0):
+        block, targets = incoming(topology, targets, with_edge_ids=program.edges.needs_ids).local()
+        blocks.insert(0, block)
+    placement = passing_placement(topology, device)
+    tables = [placement.source(table.source) for table in program.input]
+    return placement.move(fetch(program, Sample(blocks=tuple(blocks) or (bare(seeds),)), tables))
+
+
+def _gradients(out: Tensor, model: nn.Module) -> list[Tensor]:
+    parameters = [one for one in model.parameters() if one.requires_grad and not is_lazy(one)]
+    if not (model.training and parameters):
+        return []
+    weights = torch.arange(out.numel(), device=out.device).view(out.shape).float().sin()
+    found: tuple[Tensor | None, ...] = (None,) * len(parameters)
+    if out.requires_grad:
+        found = torch.autograd.grad(out, parameters, weights, allow_unused=True)
+    return [torch.zeros(()) if one is None else one.cpu() for one in found]
+
+
+def _norm(tensor: Tensor) -> float:
+    return float((tensor.coalesce().values() if tensor.is_sparse else tensor).nan_to_num(0, 0, 0).norm())
+
+
+def _difference(one: Tensor, other: Tensor) -> float:
+    return _norm(one - other) if one.shape == other.shape else _norm(one) + _norm(other)
+
+
+def verify(program: Program, convention: Convention, probe: GraphData, *, on_all_nodes: bool) -> None:
+    """`program` is the one for `probe`. A model whose batches have statistics or noise is compared `on_all_nodes`."""
+    model, device = program.model, device_of(program.model)
+    tolerance = _TOLERANCE.get(device.type, _TOLERANCE["other"])
+    seeds = np.arange(probe.num_nodes) if on_all_nodes else np.arange(probe.num_nodes - 2, -1, -4)
+    inputs = _inputs(program, seeds, device)
+    with untouched(model), steady():
+        generator_of(device).manual_seed(0)
+        returned = convention(model, arguments_of(probe, device, integers=convention.integers))
+        theirs = packed(returned, prediction_of(returned, probe.num_nodes), program.returns)[seeds.tolist()]
+        their_gradients = _gradients(theirs, model)
+        generator_of(device).manual_seed(0)
+        ours = program.forward(inputs, Stopwatch())
+        our_gradients = _gradients(ours, model)
+    if not agree(theirs, ours, tolerance):
+        raise ObstacleError("gives other outputs than its recording does, on a second small graph")
+    floor = 1e-2 * max(map(_norm, their_gradients), default=0.0)
+    for one, other in zip(their_gradients, our_gradients, strict=True):
+        if _difference(one, other) > 10 * tolerance * max(_norm(one), floor) + 1e-6:
+            raise ObstacleError("has other gradients than its recording does, as with a backward pass of its own")
