@@ -163,13 +163,15 @@ class TableOptions(Checked):
     edge_features: _Column | Sequence[_Column] | None = option(None, str, "Their columns to make features of, as A,B.")
     id: _Column | None = option(None, str, "The nodes' column of ids (default: the one called id, or the first).")
     label: _Column | Sequence[_Column] | None = option(None, str, "The column to predict, or several.")
-    features: Any = option(None, str, "The columns to make features of, as A,B, or a .npy file (default: all usable).")
+    features: Any = option(
+        None, str, "The columns to make features of, as A,B, or a .npy, .npz or table file (default: all usable)."
+    )
     text: _Column | Sequence[_Column] | None = option(None, str, "The columns of text to make features of, as A,B.")
     vocabulary: int = option(8192, int, "The most words that become TF-IDF features, for each text column.", least=1)
     text_encoder: _Path | None = option(
         None, str, "A sentence-transformers model, by hub name or folder, to embed the text with in place of TF-IDF."
     )
-    like: Any = option(None, str, "A run or stored graph whose features' encoding to reuse.")
+    like: Any = option(None, str, "A run or stored graph whose encoding of features, direction and weights to reuse.")
     unknown: str = option(
         "add", str, "What to do with an endpoint that the nodes lack.", choices=("add", "drop", "error")
     )

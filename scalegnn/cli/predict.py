@@ -8,19 +8,38 @@ import typer
 from scalegnn.cli.output import Json, Overwrite, check_free, quiet_stdout, report
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import JsonObject
-from scalegnn.options import TrainerOptions
+from scalegnn.options import SourceOptions, TableOptions, TrainerOptions
 from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from scalegnn.datasets.edge_settings import EdgeSettings
     from scalegnn.graph.data import GraphData
     from scalegnn.training.saved_runs import SavedRun
+
+
+def _read_like(source: str, edges: "EdgeSettings | None") -> "str | GraphData":
+    """A table of edges is imported with the direction and the weights that the run trained on."""
+    from scalegnn.datasets.sources import is_table
+    from scalegnn.datasets.table_import import import_tables
+    from scalegnn.progress import say
+
+    if edges is None or not is_table(source) or not (edges.directed or edges.weight):
+        return source
+    try:
+        options, loading = TableOptions(weight=edges.weight), SourceOptions(directed=edges.directed)
+        graph, summary = import_tables(source, None, options, loading, None)
+    except OptionError as error:
+        raise OptionError(f"{error} The run trained on weighted edges: import this table with --weight.") from None
+    say(str(summary))
+    return graph
 
 
 def _graph_for(saved: "SavedRun", run: str, source: str | None, split: str | None, caching: JsonObject) -> "GraphData":
     from scalegnn.algorithms.label_spreading import LabelSpreading
     from scalegnn.coarsening.build import original_of
+    from scalegnn.datasets.edge_settings import check_read_alike, settings_from
     from scalegnn.datasets.reencoding import encoded_like
     from scalegnn.datasets.sources import load_data
 
@@ -38,10 +57,16 @@ def _graph_for(saved: "SavedRun", run: str, source: str | None, split: str | Non
                 raise DataError(f"{run} trained on a coarse graph. Name the graph to predict on, with --graph.")
             graph = original
     else:
+        from_columns = bool(saved.encoding and saved.encoding.get("columns"))
         kept: JsonObject = {name: origin[name] for name in ("directed", "feature_format") if name in origin}
-        kept = {name: value for name, value in kept.items() if not saved.encoding and value}
+        kept = {name: value for name, value in kept.items() if not from_columns and value}
         kept |= {name: origin.get(name) for name in ("cache_dir", "cache_size") if is_url(source)}
-        graph = encoded_like(load_data(source, split=split, **kept | caching), saved.encoding, run)
+        edges = settings_from(saved.encoding, origin.get("source"))
+        graph = load_data(_read_like(source, edges), split=split, **kept | caching)
+        if edges is not None:
+            reads_weights = bool(saved.smoothing or getattr(saved.model, "supports_edge_weight", True))
+            check_read_alike(graph, edges, run, reads_weights=reads_weights)
+        graph = encoded_like(graph, saved.encoding, run)
         if saved.labels and saved.class_names and list(graph.class_names or ()) != saved.class_names:
             raise DataError(f"{run} spreads training labels, and {graph.name} has other classes than it had.")
     graph.verify(None)

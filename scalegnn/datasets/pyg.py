@@ -15,6 +15,9 @@ from scalegnn.graph.ids import as_array
 from scalegnn.graph.integer_features import IntegerMark, integers_of
 from scalegnn.graph.labels import make_labels
 from scalegnn.graph.splits import find_splits
+from scalegnn.progress import warn
+
+_TIMES = ("time", "edge_time", "node_time", "timestamp", "timestamps", "t")
 
 
 def _edges(data: Data) -> tuple[np.ndarray, np.ndarray | None]:
@@ -47,6 +50,20 @@ def _integers(x: object) -> RowSource | IntegerMark | None:
     return integers_of(as_array(x))
 
 
+def _warn_of_ignored(data: Data, name: str) -> None:
+    """Ignoring these can make scores look better than they are."""
+    if times := [key for key in _TIMES if isinstance(getattr(data, key, None), torch.Tensor | np.ndarray)]:
+        warn(
+            f"{name}.{times[0]} is ignored: neighbours are not sampled by time, so later edges reach earlier "
+            "predictions. If that matters, keep only the edges up to a date."
+        )
+    if links := [key for key in data.keys() if key.endswith("edge_label_index")]:  # noqa: SIM118
+        warn(
+            f"{name}.{links[0]} is ignored: the task is on nodes, and all of edge_index is used, even edges that are "
+            "listed there as held out."
+        )
+
+
 def from_pyg(
     source: Data | Dataset, *, task: str | None, keep_split: bool = True, direction: Direction = "keep"
 ) -> GraphData:
@@ -61,6 +78,7 @@ def from_pyg(
     if not isinstance(data, Data):
         raise DataError(f"Cannot load a {name}. Pass a name, a path, a URL, or a PyG Data or dataset.")
 
+    _warn_of_ignored(data, name)
     edges, weights = _edges(data)
     num_nodes = int(data.num_nodes or 0)
     x = _features(torch.empty(num_nodes, 0) if data.x is None else data.x, f"{name}.x")

@@ -113,6 +113,9 @@ def write_predictions(
         class_names,
         logits[:, :0] if hidden is None else hidden,
     )
+    class_type = (graph.encoding or {}).get("class_type")
+    if class_type in ("int64", "bool") and task in ("multiclass", "binary"):  # as the table of nodes held them
+        tables = (table.set_column(1, "prediction", table["prediction"].cast(class_type)) for table in tables)
     if writes:
         with atomic_file(path) as partial:
             (_write_parquet if path.suffix.lower() in (".parquet", ".pq") else _write_csv)(tables, partial)

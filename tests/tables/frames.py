@@ -1,9 +1,17 @@
+import json
 import os
 
+from typer.testing import CliRunner
+
 import scalegnn as sg
+from scalegnn.cli.app import app
 from tests.graphs import edge_list
 
 FUZZ_ROUNDS = int(os.environ.get("SCALEGNN_FUZZ_ROUNDS", 100))
+
+
+def command(*words):
+    return json.loads(CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False).stdout)
 
 
 def imported(folder, edges, nodes=None, *, name="graph", **options):

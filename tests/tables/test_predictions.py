@@ -11,19 +11,13 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch_geometric.nn import GCN, MLP, GraphSAGE, SGConv
-from typer.testing import CliRunner
 
 import scalegnn as sg
-from scalegnn.cli.app import app
 from scalegnn.datasets.tables.ids import read_nodes
 from scalegnn.graph.arrays import checksums
 from scalegnn.public_graph import data_of
 from tests.graphs import awkward, learnable, sage_trainer
-from tests.tables.frames import FUZZ_ROUNDS, imported, named_edges
-
-
-def command(*words):
-    return json.loads(CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False).stdout)
+from tests.tables.frames import FUZZ_ROUNDS, command, imported, named_edges
 
 
 def rows_of(path):

@@ -97,9 +97,26 @@ def subject_of(name: str) -> set[str]:
     return {word for word in words if len(word) > 2 and not word.isdecimal()} - {"idx", "index", "key"}
 
 
+def names_peer(name: str) -> bool:
+    return any(map(_PEER.fullmatch, subject_of(name)))
+
+
+def name_one_kind(first: str, second: str, others: Sequence[str]) -> bool:
+    """Whether two columns are named as ends, such as gene1 and gene2 or user and friend, and no other column is."""
+    if is_placeholder(first) or names_row_numbers(first) or any(map(names_quantity, (first, second))):
+        return False
+    subjects = subject_of(first) | subject_of(second)
+    if any(names_peer(name) or subject_of(name) & subjects for name in others):
+        return False
+    if not subject_of(first) and any(map(names_ids, others)):  # the first may then be the edge's own id
+        return False
+    is_related = names_peer(second) and not names_relation(first)
+    return is_related or (bool(subjects) and subject_of(first) == subject_of(second))
+
+
 def name_two_kinds(first: str, second: str) -> bool:
     """Whether two columns are named after different kinds of thing, such as user_id and item_id."""
     subjects = subject_of(first), subject_of(second)
     if not all(subjects) or subjects[0] & subjects[1] or named_pairs([first, second]):
         return False
-    return not any(_PEER.fullmatch(word) or word in SOURCES | TARGETS for word in subjects[0] | subjects[1])
+    return not (names_peer(first) or names_peer(second) or (subjects[0] | subjects[1]) & (SOURCES | TARGETS))

@@ -59,10 +59,12 @@ def _is_matrix(sample: Sample) -> bool:
     if len(names) > 3 and min(zeros) > 0 and min(zeros[0], sum(zeros) / len(zeros)) >= sample.rows / 2:
         return True  # mostly zeros, also where the targets would be
     rows = _grid(sample)
-    if not sample.is_whole or len(rows) != len(rows[0]) or not columns[0].holds_numbers:
+    if not sample.is_whole or not 2 < len(rows) == len(rows[0]) or not columns[0].holds_numbers:
         return False
     is_symmetric = rows == [list(column) for column in zip(*rows, strict=True)]
-    return is_symmetric or all(re.fullmatch(r"0([.,]0*)?(e\+0+)?", row[k]) for k, row in enumerate(rows))
+    if is_symmetric and (len(rows) > 3 or columns[0].holds_fractions or any("0" in row for row in rows)):
+        return True
+    return all(re.fullmatch(r"0([.,]0*)?(e\+0+)?", row[k]) for k, row in enumerate(rows))
 
 
 def _is_bracketed(sample: Sample) -> bool:
@@ -120,13 +122,13 @@ def _has_size(ends: list[Column], nodes: int) -> bool:
 
 def doubts_about_first_row(sample: Sample) -> Iterator[str]:
     """pandas numbers unnamed columns from 0, and such a header looks like the edge from node 0 to node 1."""
-    if sample.table.has_header or sample.rows < 3 or not _counts_columns(first := sample.row(0)):
+    if sample.table.has_header or sample.rows < 3 or not sample.first_row_counts_columns:
         return
     sources, targets = sample.columns[0], sample.columns[1]
     others = list(zip(sources.cells[1:], targets.cells[1:], strict=True))
     is_only_repeat = ("0", "1") in others and len(set(others)) == len(others)
     if is_only_repeat or not (sources.counts_rows or any("0" in edge for edge in others)):
         yield (
-            f"{sample.first_place}: {', '.join(first)!r} is read as an edge. If it is the header that pandas writes "
-            "for unnamed columns, give --header edges."
+            f"{sample.first_place}: {', '.join(sample.row(0))!r} is read as an edge. If it is the header that "
+            "pandas writes for unnamed columns, give --header edges."
         )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from scalegnn.datasets.edge_settings import EdgeSettings
 from scalegnn.datasets.tables import edge_layouts, endpoints, limits
 from scalegnn.datasets.tables.cells import MISSING, Cells
 from scalegnn.datasets.tables.dialect import Dialect, Expected
@@ -76,6 +77,10 @@ class EdgeSource:
         self.warnings += doubts_about_edge_times(sample, self.columns + features)
         if options.header is None and expected.is_id is None:
             self.warnings += edge_layouts.doubts_about_first_row(sample)
+
+    def settings(self) -> EdgeSettings:
+        weight = None if self._options.weight is None else self.table.names[self.columns[2]]
+        return EdgeSettings(self.directed, len(self.columns) > 2, weight)
 
     def first_endpoints(self) -> list[Column]:
         """The sources and the targets in the first rows of a table. A matrix gives none."""

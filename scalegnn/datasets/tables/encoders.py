@@ -65,7 +65,7 @@ class Encoder:
     def encode(self, cells: Cells, decimal: str | None) -> np.ndarray:
         if self.kind in _NUMERIC:
             cells = cells.days(self.date_form) if self.date_form else cells
-            return self.scaled(_matrix(cells, decimal, len(self.shift) if self.kind == "vector" else None))
+            return self.scaled(numbers_in(cells, decimal, len(self.shift) if self.kind == "vector" else None))
         owners, words = _words(cells, as_lists=self.kind == "tags")
         places = pc.index_in(words, pa.array(self.values, words.type)).fill_null(-1).to_numpy()
         out = np.zeros((len(cells.values), self.width), np.float32)
@@ -78,7 +78,7 @@ ColumnEncoder: TypeAlias = Encoder | Tfidf | Embedded
 Part: TypeAlias = "np.ndarray | scipy.sparse.csr_matrix"
 
 
-def _matrix(cells: Cells, decimal: str | None, width: int | None) -> np.ndarray:
+def numbers_in(cells: Cells, decimal: str | None, width: int | None) -> np.ndarray:
     """[rows, width] with NaN for gaps; one column if `width` is None."""
     if cells.values.null_count == len(cells.values):
         return np.full((len(cells.values), width or 1), np.nan)
@@ -168,7 +168,7 @@ def fit_numbers(
 ) -> Encoder:
     moments, done = Moments(width or 1), 0
     for cells in chunks:
-        moments.add(_matrix(cells, decimal, width), is_training[done : done + len(cells.values)])
+        moments.add(numbers_in(cells, decimal, width), is_training[done : done + len(cells.values)])
         done += len(cells.values)
     return moments.encoder(name, "number" if width is None else "vector")
 

@@ -42,10 +42,16 @@ def _in_order(first: Column, second: Column) -> _Pair:
     return (first, second) if first.position < second.position else (second, first)
 
 
+def _names_the_edge(name: str) -> bool:
+    """Such as edge_id. A plain id could be a node's."""
+    subject = column_names.subject_of(name)
+    return names_ids(name) and bool(subject) and subject <= {"edge", "link", "uuid", "eid"}
+
+
 def _describes_edges(column: Column) -> bool:
     """Whether a column is about the edge itself: its number, its relation, its weight or its time."""
     name = column.name
-    is_edge_id = names_ids(name) and column_names.subject_of(name) <= {"edge", "link", "uuid", "eid"}
+    is_edge_id = _names_the_edge(name) or words_of(name) in (["id"], ["key"])
     return is_edge_id or names_row_numbers(name) or names_relation(name) or column.is_measurement
 
 
@@ -76,9 +82,13 @@ def _row_counter(ends: _Pair, other: Column) -> _Doubt | None:
     default, instead = counter.overlap(second), second.overlap(other)
     reason = f"column {counter} has a number for each row, as an index does"
     are_alike = second.holds_numbers == other.holds_numbers
-    is_long = len(other.values) > 2 * _FEW_VALUES and are_alike
-    if instead > default or is_long or (is_named and names_ids(other.name)):
+    if instead > default or (is_named and names_ids(other.name)):
         return _Doubt(reason, (second, other))
+    if instead < default >= 0.9:  # a path
+        return None
+    if len(other.values) > 2 * _FEW_VALUES and are_alike:
+        has_own_name = not is_named and not column_names.is_placeholder(counter.name)
+        return _Doubt(reason, (second, other), stops=not (has_own_name and default) or names_ids(other.name))
     if not default and are_alike and (is_named or not second.holds_numbers):
         return _Doubt(reason, (second, other))
     if instead == default > 0 or (is_named and instead > 0):
@@ -112,6 +122,8 @@ def _better_fit(kept: Column, odd: Column, other: Column) -> _Doubt | None:
         return _Doubt(reason, better, stops=not default)
     # The first rows of a sorted column have few values too, and that says nothing about the column.
     is_sorted = odd.holds_integers and odd.cells == sorted(odd.cells, key=lambda cell: (len(cell), cell))
+    if is_sorted and odd.position < kept.position and 2 * len(odd.values & kept.values) > len(odd.values) > 1:
+        return None
     has_few = len(odd.values) < min(len(kept.values), len(other.values)) / 2 and not is_sorted
     if len(other.values) > _FEW_VALUES:
         return _Doubt(reason, better) if has_few or instead >= 0.5 else None
@@ -174,6 +186,11 @@ def choose_endpoints(
     if isinstance(verdict, tuple):
         return [column.position for column in verdict], []
     others = [one for k, one in columns.items() if k not in places + reserved and one.values and not one.is_measurement]
+    others = [one for one in others if not _names_the_edge(one.name)]
+    # After a column that is called id, the next two may be the endpoints whatever their names.
+    could_be_key = names_ids(ends[0].name) and any(ends[1].overlap(one) > ends[1].overlap(ends[0]) for one in others)
+    if not could_be_key and column_names.name_one_kind(ends[0].name, ends[1].name, [one.name for one in others]):
+        others = []
     doubts = [doubt for doubt in (verdict, *_by_values(ends, others, is_node)) if doubt is not None]
     doubts = [doubt for doubt in doubts if all(k is None or columns[k] in doubt.better for k in given)]
     if stop := next((doubt for doubt in doubts if doubt.stops), None):

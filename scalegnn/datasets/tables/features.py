@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from scalegnn.datasets.npz_file import NpzFile
 from scalegnn.datasets.tables import limits, prose, text_models
 from scalegnn.datasets.tables.cells import Cells
 from scalegnn.datasets.tables.column_names import is_index
@@ -47,13 +48,34 @@ _PROFILE, _POSITIONS, _HOPS = 6, 32, 3
 _Matrix: TypeAlias = "np.ndarray | torch.Tensor | scipy.sparse.csr_matrix"
 
 
+def _matrix_in_npz(path: Path) -> _Matrix:
+    """What SciPy's save_npz wrote, or the only array of NumPy's savez."""
+    import scipy.sparse
+
+    if "format" not in (file := NpzFile(path)):
+        if len(file) != 1:
+            raise DataError(f"{path} must hold one matrix of features, and has: {', '.join(file) or 'none'}.")
+        if (array := file[next(iter(file))]).dtype.kind not in "biuf":
+            raise DataError(f"{path} holds {array.dtype} values, and features are numbers.")
+        return array
+    try:
+        matrix = scipy.sparse.load_npz(path)
+        if hasattr(matrix, "check_format"):  # the compressed formats check their indices only when asked
+            matrix.check_format(full_check=True)
+    except Exception as error:  # SciPy passes on whatever the archive and its constructors raise
+        raise DataError(f"{path} is not a readable SciPy matrix ({error}). Save it again with save_npz.") from error
+    return matrix
+
+
 def feature_array(given: object) -> "_Matrix | None":
-    """The matrix that the option `features` is or names; None if it names columns."""
+    """The matrix that the option `features` is or names; None if it names columns or a table."""
     if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".npy"):
         try:
             given = np.load(Path(given).expanduser(), mmap_mode="r", allow_pickle=False)
         except Exception as error:  # NumPy's parser of headers raises many kinds
             raise DataError(f"{given} is not a readable .npy file of numbers ({error}).") from error
+    if isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith(".npz"):
+        given = _matrix_in_npz(Path(given).expanduser())
     if not hasattr(given, "shape") or getattr(getattr(given, "dtype", None), "kind", "f") in "OU":
         return None
     if len(given.shape) not in (1, 2) or np.prod(given.shape[1:]) > limits.FEATURES:

@@ -6,7 +6,7 @@ the endpoints of the edges decide.
 
 from collections.abc import Callable, Sequence
 
-from scalegnn.datasets.tables.column_names import folded, is_index, names_ids, names_row_numbers, subject_of
+from scalegnn.datasets.tables.column_names import folded, names_ids, subject_of
 from scalegnn.datasets.tables.sample import Column, Sample
 from scalegnn.errors import DataError
 
@@ -14,17 +14,13 @@ from scalegnn.errors import DataError
 _NEARLY_ALL = 0.9
 
 
-def _is_row_numbers(column: Column) -> bool:
-    return is_index(column.name) or (names_row_numbers(column.name) and column.counts_rows)
-
-
 def _is_plain_count(column: Column) -> bool:
-    return _is_row_numbers(column) and column.counts_rows
+    return column.holds_row_numbers and column.counts_rows
 
 
 def _could_be_ids(sample: Sample, reserved: Sequence[int]) -> list[Column]:
     columns = [one for k, one in sample.columns.items() if k not in reserved and one.is_unique]
-    return [one for one in columns if not one.holds_fractions and not _is_row_numbers(one)]
+    return [one for one in columns if not one.holds_fractions and not one.holds_row_numbers]
 
 
 def default_id_column(sample: Sample, reserved: Sequence[int] = ()) -> int:
@@ -32,7 +28,7 @@ def default_id_column(sample: Sample, reserved: Sequence[int] = ()) -> int:
     if "id" in (names := [folded(name) for name in sample.table.names]):
         return names.index("id")
     if _is_plain_count(sample.columns[0]):
-        after = next((one for one in sample.columns.values() if not _is_row_numbers(one)), None)
+        after = next((one for one in sample.columns.values() if not one.holds_row_numbers), None)
         # A column that is named like ids holds them even if some repeat, which is then reported.
         if after is not None and (after in _could_be_ids(sample, reserved) or names_ids(after.name)):
             return after.position
@@ -46,9 +42,9 @@ def settled_id_column(
     if (chosen := sample.columns.get(default)) is None:
         return default, []
     first, found = sample.columns[0], share(default)
-    if found == 1 and not (chosen.counts_rows or _is_row_numbers(chosen) or _is_plain_count(first)):
+    if found == 1 and not (chosen.counts_rows or chosen.holds_row_numbers or _is_plain_count(first)):
         return default, []
-    rivals = _could_be_ids(sample, reserved) + ([first] if _is_row_numbers(first) else [])
+    rivals = _could_be_ids(sample, reserved) + ([first] if first.holds_row_numbers else [])
     shares = {one: share(one.position) for one in rivals if one.cells != chosen.cells}
     rival = max(shares, key=lambda one: shares[one], default=None)
     if rival is None or not shares[rival] or shares[rival] < found:
@@ -59,7 +55,7 @@ def settled_id_column(
         f"--id {rival.argument}."
     )
     if shares[rival] > found:
-        if _is_row_numbers(chosen) and shares[rival] >= 0.5:
+        if chosen.holds_row_numbers and shares[rival] >= 0.5:
             return rival.position, []
         if _is_plain_count(first) and found < 0.5 <= shares[rival] and folded(chosen.name) != "id":
             return rival.position, []
@@ -70,12 +66,12 @@ def settled_id_column(
     # Both columns hold the same ids, in another order.
     if rival is first:
         return (0, []) if chosen.is_measurement and chosen.cells != first.cells else (default, [])
-    if rival.is_measurement or not (chosen.counts_rows or _is_row_numbers(chosen)):
+    if rival.is_measurement or not (chosen.counts_rows or chosen.holds_row_numbers):
         return default, []
     if _is_plain_count(chosen):
         return rival.position, []
     is_named_by_edges = any(subject_of(rival.name) & subject_of(end.name) for end in ends)
-    if _is_row_numbers(chosen) or is_named_by_edges:
+    if chosen.holds_row_numbers or is_named_by_edges:
         raise DataError(message)
     return default, [message]
 
@@ -85,15 +81,17 @@ def listed_id_column(sample: Sample, is_node: Callable[[list[str]], list[bool]])
     if "id" in (names := [folded(name) for name in sample.table.names]):
         return names.index("id")
     first, *others = sample.columns.values()
-    if not _is_row_numbers(first) and not first.counts_rows:
+    if not first.holds_row_numbers and not first.counts_rows:
         return 0
-    others = [one for one in others if not _is_row_numbers(one) and not one.is_measurement and one.cells != first.cells]
+    others = [
+        one for one in others if not one.holds_row_numbers and not one.is_measurement and one.cells != first.cells
+    ]
     rival = next((one for one in others if 2 * sum(is_node(one.cells)) > len(one.cells)), None)
     if rival is None:
         return 0
     if _is_plain_count(first) or not all(is_node(first.cells)):
         return rival.position
-    if _is_row_numbers(first) or (rival.is_unique and not sample.table.has_header):
+    if first.holds_row_numbers or (rival.is_unique and not sample.table.has_header):
         raise DataError(
             f"{sample.table.name}: the ids could be in column {first} or in column {rival}. Give the right one the "
             "header id, or remove the other."

@@ -1,8 +1,6 @@
 """From a table of edges and one of nodes to a stored graph, with an account of what was read."""
 
 import itertools
-import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,10 +15,12 @@ from scalegnn.datasets.tables.column_names import folded
 from scalegnn.datasets.tables.dialect import Expected
 from scalegnn.datasets.tables.edge_columns import EdgeColumns
 from scalegnn.datasets.tables.edges import Edges, EdgeSource
-from scalegnn.datasets.tables.encoders import ColumnEncoder, Encoder, read_encoders
+from scalegnn.datasets.tables.encoders import ColumnEncoder, Encoder
+from scalegnn.datasets.tables.feature_table import is_feature_table, read_feature_table
 from scalegnn.datasets.tables.id_column import default_id_column, settled_id_column
 from scalegnn.datasets.tables.ids import Ids, counted_names, text_hashes
-from scalegnn.datasets.tables.labels import read_labels
+from scalegnn.datasets.tables.labels import class_type, read_labels
+from scalegnn.datasets.tables.like import Like, read_like
 from scalegnn.datasets.tables.networks import is_network, tables_of
 from scalegnn.datasets.tables.nodes import NodeTable
 from scalegnn.datasets.tables.reading import Table
@@ -28,6 +28,7 @@ from scalegnn.datasets.tables.sample import Sample
 from scalegnn.datasets.tables.summary import Summary
 from scalegnn.datasets.tables.times import doubts_about_node_times
 from scalegnn.errors import DataError, OptionError
+from scalegnn.files import JsonObject
 from scalegnn.graph.features import Rows, SparseFeatures
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.names import NodeNames
@@ -39,7 +40,6 @@ from scalegnn.kernels.csr import count_ids
 from scalegnn.kernels.priority import repeated_entries
 from scalegnn.options import SourceOptions, TableOptions
 from scalegnn.progress import warn
-from scalegnn.public_graph import Graph, data_of
 
 # Features that are wider than this, and mostly zero, are stored sparse.
 _WIDE, _BAG_OF_WORDS = 256, 0.1
@@ -59,26 +59,6 @@ def _columns(table: Table, given: str | int | Sequence[str | int] | None) -> lis
     return [table.column(name) for name in _several(given)]
 
 
-def encoding_of(place: object) -> tuple[list[ColumnEncoder], list[ColumnEncoder]]:
-    """The encoders of the nodes' columns and of the edges', in a Graph, a stored graph or a run."""
-    stored = data_of(place).encoding if isinstance(place, Graph) else None
-    if isinstance(place, str | os.PathLike):
-        for name, keys in (("config.json", ("graph",)), ("manifest.json", ("node_sets", "nodes"))):
-            try:
-                stored = json.loads((Path(place).expanduser() / name).read_bytes())
-                for key in (*keys, "encoding"):
-                    stored = stored[key]
-                break
-            except (OSError, KeyError, TypeError, ValueError):
-                stored = None
-    if not stored:
-        raise OptionError(
-            "`like` is a graph whose features were made from tables, or the folder of a run on one, and "
-            f"{place} is not."
-        )
-    return read_encoders(stored, place), read_encoders(stored, place, of_edges=True)
-
-
 class Import:
     """One import. `summary` is complete once `write` has returned."""
 
@@ -89,19 +69,28 @@ class Import:
             if options.weight is None and "weight" in links.column_names and not links["weight"].null_count:
                 options = replace(options, weight="weight")
             edges, nodes = links, attributes if nodes is None else nodes
+        like = read_like(options.like) if options.like else Like([], [], None)
+        self._like, self._edges_like = like.encoders, like.edge_encoders
+        self._is_weight_from_like = options.weight is None and like.edges is not None and like.edges.weighted
+        if hasattr(edges, "tocoo"):  # its values are the weights
+            loading = like.applied(options, loading)[1]
+        else:
+            options, loading = like.applied(options, loading)
         self._edges, self._nodes, self._options, self._loading = edges, nodes, options, loading
         self._array = features.feature_array(options.features)
-        self._like, self._edges_like = encoding_of(options.like) if options.like else ([], [])
         self._missing = MISSING if options.missing is None else _several(options.missing)
+        has_matrix = self._array is not None or is_feature_table(options.features)
         self.summary = Summary()
-        naming = ["id", "label", "text", "features"] if self._array is None else ["id", "label"]
+        naming = ["id", "label", "text", "features"] if not has_matrix else ["id", "label"]
         if nodes is None and (asked := [name for name in naming if getattr(options, name) is not None]):
             raise OptionError(f"`{asked[0]}` names a column of the nodes. Give their table too, as --nodes.")
         if self._like and options.features is not None:
             raise OptionError("`like` decides the features. Leave out `features`.")
         if self._edges_like and options.edge_features is not None:
             raise OptionError("`like` decides the edge features. Leave out `edge_features`.")
-        text_options.check(options, self._like, has_matrix=self._array is not None)
+        if options.like and not self._like and not has_matrix:
+            raise OptionError(f"The features of {options.like} were a matrix. Give the newer one as --features.")
+        text_options.check(options, self._like, has_matrix=has_matrix)
         self._text_model = text_options.model_for(options, self._like)  # a wrong name is refused before any reading
 
     def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
@@ -110,7 +99,8 @@ class Import:
         texts, renamed = ids.texts(), None
         for a, b, weight in edges.first:
             self.summary.first_edges.append({"source": texts[a].as_py(), "target": texts[b].as_py(), "weight": weight})
-        if nodes is None and source.declared is None and (order := ids.numeric_order()) is not None:
+        has_order = nodes is not None or source.declared is not None or self._array is not None
+        if not has_order and (order := ids.numeric_order()) is not None:
             texts, renamed = texts.take(order), np.argsort(order).astype(np.int32)
         names = NodeNames.of(texts, are_integers=ids.are_integers)
         if gaps := [word for word, has in zip(MISSING, ids.has(list(MISSING)), strict=True) if has]:
@@ -140,10 +130,12 @@ class Import:
         if writer.feature_format is None and is_sparse:
             writer.feature_format = "sparse"
         writer.features(itertools.chain([first], chunks))
-        encoding = {"columns": [vars(one) for one in encoders]}
+        encoding: JsonObject = {"columns": [vars(one) for one in encoders], "edges": vars(source.settings())}
         if edge_columns is not None:
             encoding["edge_columns"] = [vars(one) for one in edge_columns.encoders]
-        writer.names(names, encoding if encoders or edge_columns else None)
+        if nodes is not None and labels is not None:
+            encoding["class_type"] = class_type(nodes.raw(_columns(nodes.table, self._options.label)[0], 0, 1), labels)
+        writer.names(names, encoding)
         return labels, [] if split is None else [split]
 
     def _expected(self, which: str, names: Sequence[object]) -> Expected:
@@ -191,7 +183,13 @@ class Import:
         expected = self._expected("edges", [options.src, options.dst, options.weight, *_several(named)])
         expected = replace(expected, columns=2, is_id=ids.has if len(ids) else None)
         features_of = (lambda table: list(dict.fromkeys(_columns(table, named)))) if _several(named) else None
-        source = EdgeSource(self._edges, options, expected, features_of, directed=self._loading.directed)
+        reason = "`like` has weighted edges, and so these need weights too. Name their column with --weight."
+        try:
+            source = EdgeSource(self._edges, options, expected, features_of, directed=self._loading.directed)
+        except OptionError as error:
+            raise OptionError(f"{error} {reason}") if self._is_weight_from_like else error from None
+        if self._is_weight_from_like and not source.settings().weighted:
+            raise OptionError(reason)
         self._warn(source.warnings)
         return source
 
@@ -208,7 +206,13 @@ class Import:
     def _read_edges(self, source: EdgeSource, ids: Ids, folder: Path) -> Edges:
         if not len(ids) and source.declared is not None:
             ids.add(source.declared)
-        elif not len(ids) and self._array is not None:  # row i is then the node called i
+        if is_feature_table(self._options.features):
+            had_nodes = len(ids) > 0
+            self._array, about = read_feature_table(self._options, ids, source.first_endpoints(), folder)
+            self.summary.tables.append(about)
+            if not had_nodes:
+                source.refusal = f"has no row of features in {about['name']}."
+        if not len(ids) and self._array is not None:  # row i is then the node called i
             ids.add(counted_names(self._array.shape[0]))
             source.refusal = f"has no row of features. Without a table of nodes, ids count from 0 to {len(ids) - 1}."
         if self._array is not None and self._array.shape[0] != len(ids):

@@ -1,5 +1,6 @@
 """Labels from columns: classes by name, several a node, or quantities."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -75,6 +76,16 @@ def _one_column(
     flags[np.repeat(np.arange(len(counts)), counts.clip(min=0))[places >= 0], places[places >= 0]] = 1
     flags[counts < 0] = np.nan
     return flags, "multilabel", names
+
+
+def class_type(column: Cells, labels: Labels) -> str:
+    """The type in which to write predicted classes: that of their column, which is "int64", "bool" or "string"."""
+    kind, names = column.values.type, labels.class_names or ()
+    if labels.has_classes and pa.types.is_boolean(kind) and set(names) == {"false", "true"}:
+        return "bool"
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    are_integers = all(re.fullmatch(r"-?\d{1,19}", name) and abs(int(name)) < 2**63 for name in names)
+    return "int64" if labels.has_classes and is_number and are_integers else "string"
 
 
 def read_labels(

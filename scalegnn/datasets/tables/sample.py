@@ -11,7 +11,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from scalegnn.datasets.tables.cells import Cells
-from scalegnn.datasets.tables.column_names import names_quantity, names_time
+from scalegnn.datasets.tables.column_names import is_index, names_quantity, names_row_numbers, names_time
 from scalegnn.datasets.tables.dialect import counts_rows, is_gap, is_number
 from scalegnn.datasets.tables.reading import Table
 from scalegnn.errors import DataError
@@ -75,6 +75,11 @@ class Column:
         return counts_rows(self.cells)
 
     @property
+    def holds_row_numbers(self) -> bool:
+        """By its name. If the rows were reordered or filtered, the numbers no longer count them."""
+        return is_index(self.name) or (names_row_numbers(self.name) and self.counts_rows)
+
+    @property
     def is_unique(self) -> bool:
         return len(set(self.cells)) == len(self.cells) and "" not in self.cells
 
@@ -110,6 +115,11 @@ class Sample:
                 if self.rows == _ROWS:
                     self.is_whole = False
                     break
+
+    @property
+    def first_row_counts_columns(self) -> bool:
+        """As the header does that pandas writes for unnamed columns."""
+        return self.row(0)[0] == "0" and counts_rows(self.row(0))
 
     def row(self, number: int) -> list[str]:
         return [column.cells[number] for column in self.columns.values()]
