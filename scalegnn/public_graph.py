@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from scalegnn.display import html_table
+from scalegnn.errors import DataError
 from scalegnn.files import PathLike
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import as_given
+from scalegnn.graph.schema import Relation
 from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
@@ -65,6 +67,12 @@ class Graph:
     @property
     def class_names(self) -> tuple[str, ...] | None:
         return self._data.class_names
+
+    def metadata(self) -> tuple[list[str], list[Relation]]:
+        """A typed graph's node types and relations, as `to_hetero` and PyG's typed layers take them."""
+        if (schema := self._data.schema) is None:
+            raise DataError(f"{self.name} has one type of node and one type of edge, and so no metadata.")
+        return list(schema.counts), list(schema.relations)
 
     @property
     def coarsening(self) -> Coarsening | None:

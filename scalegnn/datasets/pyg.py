@@ -5,7 +5,7 @@ import torch
 from torch_geometric.data import Data, Dataset, HeteroData
 from torch_geometric.utils import to_edge_index
 
-from scalegnn.errors import DataError
+from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import RowSource, usable_edge_attr
 from scalegnn.graph.edge_order import EdgeOrder
@@ -14,7 +14,11 @@ from scalegnn.graph.features import ArrayFeatures, FeatureSource, checked_rows, 
 from scalegnn.graph.ids import as_array
 from scalegnn.graph.integer_features import IntegerMark, integers_of
 from scalegnn.graph.labels import make_labels
-from scalegnn.graph.splits import find_splits
+from scalegnn.graph.schema import edge_type_dtype
+from scalegnn.graph.sets import NodeSet
+from scalegnn.graph.splits import KEYS, find_splits
+from scalegnn.graph.typed import RelationEdges, typed_graph
+from scalegnn.kernels import csr
 from scalegnn.progress import warn
 
 _TIMES = ("time", "edge_time", "node_time", "timestamp", "timestamps", "t")
@@ -64,8 +68,58 @@ def _warn_of_ignored(data: Data, name: str) -> None:
         )
 
 
+def _target_of(data: HeteroData, name: str) -> str:
+    """The one type that has labels, or the one of those that has a split."""
+    labelled = [node_type for node_type in data.node_types if "y" in data[node_type]]
+    with_split = [node_type for node_type in labelled if not KEYS.keys().isdisjoint(data[node_type].keys())]
+    if len(labelled) > 1 and len(with_split) != 1:
+        raise OptionError(f"{name} has labels for {' and '.join(labelled)}. Choose, as in target={labelled[0]!r}.")
+    return [*with_split, *labelled, *data.node_types][0]
+
+
+def _typed(data: HeteroData, name: str, *, task: str | None, keep_split: bool, target: str | None) -> GraphData:
+    if not data.node_types:
+        raise DataError(f"{name} has no node types. Give each type `x` or `num_nodes`.")
+    target, node_sets, relations = target or _target_of(data, name), {}, {}
+    for node_type, nodes in data.node_items():
+        where, x, y, is_target = f"{name}[{node_type!r}]", nodes.get("x"), nodes.get("y"), node_type == target
+        count = int(nodes.num_nodes or 0)
+        features = _features(torch.empty(count, 0) if x is None else x, f"{where}.x")
+        if features.shape[0] != count:
+            raise DataError(f"{where}: there are {features.shape[0]} feature rows for {count} nodes.")
+        node_sets[node_type] = NodeSet(
+            features,
+            None if y is None else make_labels(as_array(y), count, f"{where}.y", task=task if is_target else None),
+            find_splits(nodes.to_dict(), count, where) if keep_split or not is_target else [],
+            integers=_integers(x) if isinstance(features, ArrayFeatures) else None,
+        )
+    for relation, store in data.edge_items():
+        edges, weights = _edges(Data.from_dict(store.to_dict()))
+        values = as_array(store.edge_attr) if "edge_attr" in store else None
+        is_usable = values is not None and usable_edge_attr(values, edges.shape[-1], f"{name}[{relation}].edge_attr")
+        relations[relation] = RelationEdges(edges, weights, values if is_usable else None)
+    return typed_graph(name, node_sets, relations, target)
+
+
+def _edge_types(data: Data, edges: np.ndarray, name: str) -> np.ndarray | None:
+    """The relations that RGCNConv takes, in the order of the topology. Many models never read them."""
+    if (values := getattr(data, "edge_type", None)) is None:
+        return None
+    values = as_array(values)
+    if values.dtype.kind not in "iu" or values.shape != edges.shape[1:] or not values.min(initial=0) >= 0:
+        warn(f"{name}.edge_type is left out. It must hold a whole number from 0 for each of {edges.shape[1]} edges.")
+        return None
+    order = csr.group(np.ascontiguousarray(edges[1], np.int64), int(data.num_nodes or 0))[1]
+    return values.astype(edge_type_dtype(int(values.max(initial=0)) + 1))[order]
+
+
 def from_pyg(
-    source: Data | Dataset, *, task: str | None, keep_split: bool = True, direction: Direction = "keep"
+    source: Data | HeteroData | Dataset,
+    *,
+    task: str | None,
+    keep_split: bool = True,
+    direction: Direction = "keep",
+    target: str | None = None,
 ) -> GraphData:
     """The graph of a `Data`, or of a dataset that holds one. Float32 features are shared, not copied."""
     name, data = type(source).__name__, source
@@ -74,7 +128,7 @@ def from_pyg(
             raise DataError(f"{name} holds {len(source)} graphs. Pass one, or join them with PyG's Batch.")
         data = source[0]
     if isinstance(data, HeteroData):
-        raise DataError("Heterogeneous graphs are not supported. Convert this one with data.to_homogeneous().")
+        return _typed(data, name, task=task, keep_split=keep_split, target=target)
     if not isinstance(data, Data):
         raise DataError(f"Cannot load a {name}. Pass a name, a path, a URL, or a PyG Data or dataset.")
 
@@ -97,4 +151,5 @@ def from_pyg(
         edge_features=edge_features,
         integer_features=_integers(data.x) if isinstance(x, ArrayFeatures) else None,
         given_order=EdgeOrder.of(edges, num_nodes) if direction == "keep" else None,
+        edge_types=_edge_types(data, edges, name) if direction == "keep" else None,
     )

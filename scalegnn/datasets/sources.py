@@ -75,7 +75,7 @@ def load_data(source: object, **options: object) -> GraphData:
     graph = _within_cache(graph, chosen)
     if chosen.task not in (None, graph.task):
         graph.verify(None)
-    labels, splits = annotate((graph.labels, graph.splits), graph.num_nodes, graph.name, chosen, graph.names)
+    labels, splits = annotate((graph.labels, graph.splits), len(graph.nodes), graph.name, chosen, graph.names)
     if not keeps_split(chosen):
         splits = [{part: graph.to_rows(ids) for part, ids in split.items()} for split in splits]
     graph = graph.with_nodes(labels=labels, splits=splits)

@@ -19,7 +19,8 @@ from scalegnn.graph.integer_features import IntegerMark, RoundedFeatures
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
-from scalegnn.graph.sets import EDGES, NODES, EdgeSet, NodeSet
+from scalegnn.graph.schema import Schema
+from scalegnn.graph.sets import NODES, EdgeSet, NodeSet
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer, open_stored
 from scalegnn.graph.topology import Topology
@@ -28,7 +29,8 @@ from scalegnn.graph.traffic import Traffic
 
 @dataclass(eq=False, repr=False)
 class GraphData:
-    """Today a graph has one node set and one edge set, and the properties below are theirs.
+    """A plain graph has one node set. A typed graph has one for each type, and a `schema` that says how they share
+    the rows of the one topology. Its `nodes`, and so its features, labels, splits and names, are the target type's.
 
     A node's id is its number for the user, and its row is its place in the arrays. The two differ only if the graph
     is stored by partition.
@@ -36,7 +38,8 @@ class GraphData:
 
     name: str
     node_sets: dict[str, NodeSet]
-    edge_sets: dict[str, EdgeSet]
+    edges: EdgeSet
+    schema: Schema | None = None
     origin: JsonObject | None = None  # the arguments of `load` that give this graph again
     stored: StoredGraph | None = None
     traffic: Traffic | None = None  # what was fetched, if the graph lies elsewhere
@@ -54,16 +57,17 @@ class GraphData:
         edge_features: RowSource | None = None,
         integer_features: RowSource | IntegerMark | None = None,
         given_order: EdgeOrder | None = None,
+        edge_types: np.ndarray | None = None,
     ) -> "GraphData":
         if features.shape[0] != topology.num_nodes:
             raise DataError(f"{name}: there are {features.shape[0]} feature rows for {topology.num_nodes} nodes.")
         nodes = NodeSet(features, labels, list(splits), integers=integer_features)
-        return cls(name, {NODES: nodes}, {EDGES: EdgeSet(NODES, NODES, topology, edge_features, given_order)})
+        return cls(name, {NODES: nodes}, EdgeSet(topology, edge_features, given_order, edge_types))
 
     @classmethod
     def from_stored(cls, stored: StoredGraph) -> "GraphData":
-        edges = EdgeSet(NODES, NODES, stored.topology, stored.edge_features)
-        return cls(stored.name, {NODES: stored.nodes}, {EDGES: edges}, stored=stored, traffic=stored.traffic)
+        edges = EdgeSet(stored.topology, stored.edge_features)
+        return cls(stored.name, {NODES: stored.nodes}, edges, stored=stored, traffic=stored.traffic)
 
     @classmethod
     def open(cls, folder: Path) -> "GraphData":
@@ -73,15 +77,18 @@ class GraphData:
         return graph
 
     def with_nodes(self, **changes: object) -> "GraphData":
-        """A copy in which some fields of the node set are replaced. It shares all other arrays."""
-        return replace(self, node_sets={NODES: replace(self.nodes, **changes)})  # type: ignore[arg-type]
+        """A copy in which some fields of `nodes` are replaced. It shares all other arrays."""
+        return self.with_node_set(self.target, replace(self.nodes, **changes))  # type: ignore[arg-type]
+
+    def with_node_set(self, node_type: str, nodes: NodeSet) -> "GraphData":
+        return replace(self, node_sets=self.node_sets | {node_type: nodes})
 
     def with_edge_features(self, features: RowSource | None) -> "GraphData":
-        return replace(self, edge_sets={EDGES: replace(self.edge_sets[EDGES], features=features)})
+        return replace(self, edges=replace(self.edges, features=features))
 
     def with_topology(self, topology: Topology) -> "GraphData":
         """The same nodes with other edges, which have no features."""
-        return replace(self, edge_sets={EDGES: EdgeSet(NODES, NODES, topology)})
+        return replace(self, edges=EdgeSet(topology))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """A stored graph goes to another process as its path and what differs from it, and is mapped there."""
@@ -95,12 +102,20 @@ class GraphData:
         return _reopened_with_edge_features, (self.stored.opener(), changes, self.edge_features), state
 
     @property
+    def target(self) -> str:
+        """The type of the first rows, whose labels are predicted."""
+        return NODES if self.schema is None else self.schema.target
+
+    @property
     def nodes(self) -> NodeSet:
-        return self.node_sets[NODES]
+        return self.node_sets[self.target]
+
+    def rows_of_type(self, node_type: str) -> range:
+        return range(self.num_nodes) if self.schema is None else self.schema.rows(node_type)
 
     @property
     def topology(self) -> Topology:
-        return self.edge_sets[EDGES].topology
+        return self.edges.topology
 
     @property
     def features(self) -> FeatureSource:
@@ -122,11 +137,11 @@ class GraphData:
     @property
     def edge_features(self) -> RowSource | None:
         """A row for each edge, read by the edge's position in `topology`."""
-        return self.edge_sets[EDGES].features
+        return self.edges.features
 
     def edge_order(self) -> np.ndarray | None:
         """The position in `topology` of each edge of the PyG Data that this graph was loaded from, if it was."""
-        order = self.edge_sets[EDGES].given_order
+        order = self.edges.given_order
         return None if order is None else order.positions(self.topology)
 
     @property
@@ -164,7 +179,8 @@ class GraphData:
     @property
     def nbytes(self) -> int:
         """The size of the edges and node features, which every run reads."""
-        return sum(array.nbytes for array in (self.topology.arrays | self.features.arrays).values())
+        tables = [self.topology.arrays, *(nodes.features.arrays for nodes in self.node_sets.values())]
+        return sum(array.nbytes for table in tables for array in table.values())
 
     @property
     def edge_feature_bytes(self) -> int:
@@ -172,6 +188,7 @@ class GraphData:
 
     @property
     def num_nodes(self) -> int:
+        """Of all types."""
         return self.topology.num_nodes
 
     @property

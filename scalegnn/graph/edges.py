@@ -145,10 +145,8 @@ def _in_order(column: np.ndarray, order: np.ndarray) -> np.ndarray:
     return take(column, order) if column.ndim == 1 else column.take(order, axis=0)
 
 
-def build_topology(
-    edge_index: np.ndarray, weights: np.ndarray | None, num_nodes: int, direction: Direction, where: str
-) -> Topology:
-    """The in-memory topology of `edge_index` ([2, edges]: sources, then targets)."""
+def checked_weights(edge_index: np.ndarray, weights: np.ndarray | None, where: str) -> np.ndarray | None:
+    """Make sure that edges and their weights have the right shapes, and return the weights in one dimension."""
     if edge_index.ndim != 2 or len(edge_index) != 2:
         raise DataError(f"{where}: edges must have shape [2, edges], not {list(edge_index.shape)}.")
     if weights is not None:
@@ -157,6 +155,14 @@ def build_topology(
         if weights.size != edge_index.shape[1]:
             raise DataError(f"{where}: there are {weights.size} edge weights for {edge_index.shape[1]} edges.")
         weights = weights.reshape(-1)
+    return weights
+
+
+def build_topology(
+    edge_index: np.ndarray, weights: np.ndarray | None, num_nodes: int, direction: Direction, where: str
+) -> Topology:
+    """The in-memory topology of `edge_index` ([2, edges]: sources, then targets)."""
+    weights = checked_weights(edge_index, weights, where)
     sorter = EdgeSorter(num_nodes, direction, weighted=weights is not None)
     sorter.add(edge_index[0], edge_index[1], weights, where)
     return Topology(**join_arrays(sorter.rows()))

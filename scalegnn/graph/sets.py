@@ -1,6 +1,9 @@
-"""The nodes of one type, and the edges of one type."""
+"""The nodes of one type, and a graph's edges."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from scalegnn.files import JsonObject
 from scalegnn.graph.coarse import Coarsening
@@ -10,6 +13,7 @@ from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.integer_features import IntegerMark
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.names import NodeNames
+from scalegnn.graph.schema import Relation
 from scalegnn.graph.splits import Split
 from scalegnn.graph.topology import Topology
 
@@ -32,13 +36,17 @@ class NodeSet:
     feature_checksums: list[str] | None = None  # of features that are not at hand, or are not the stored ones
     integers: RowSource | IntegerMark | None = None  # if the user's features were integers
 
+    def __len__(self) -> int:
+        return self.features.shape[0]
+
 
 @dataclass(frozen=True, eq=False)
 class EdgeSet:
-    """The edges of one type, from the node set named `source` to the one named `target`."""
+    """All of a graph's edges, among all of its rows."""
 
-    source: str
-    target: str
     topology: Topology
     features: RowSource | None = None  # a row for each position in the topology
     given_order: EdgeOrder | None = None  # if the topology holds the edges of a PyG Data one for one
+    types: np.ndarray | None = None  # each edge's relation, in a typed graph or a Data with `edge_type`
+    # In a typed graph, in place of `features`. A relation's rows are in the order that its edges have in the topology.
+    features_by_relation: Mapping[Relation, RowSource] = field(default_factory=dict)

@@ -116,7 +116,7 @@ def test_bad_splits_are_named(split, message):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [(HeteroData(), "Heterogeneous"), (np.eye(3), "Cannot load a ndarray"), (Data(x=torch.eye(3)), "no edge_index")],
+    [(HeteroData(), "no node types"), (np.eye(3), "Cannot load a ndarray"), (Data(x=torch.eye(3)), "no edge_index")],
 )
 def test_other_objects_are_refused(source, message):
     with pytest.raises(sg.ScaleGNNError, match=message):
