@@ -21,6 +21,10 @@ class OutageError(StorageError):
     """A remote store does not answer."""
 
 
+class WriterError(StorageError):
+    """Another process is writing the same graph or run."""
+
+
 class BudgetError(ScaleGNNError):
     """The work does not fit in the memory allowed."""
 

@@ -7,8 +7,9 @@ import os
 import shutil
 import socket
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ import psutil
 import xxhash
 from platformdirs.unix import Unix
 
-from scalegnn.errors import DataError, StorageError
+from scalegnn.errors import DataError, StorageError, WriterError
 
 PathLike = str | os.PathLike[str]
 JsonObject = dict[str, Any]
+
+WRITER_LOCK = ".writer.lock"
+# The folders that `sole_writer` has locked, each with its process and thread.
+_held: set[tuple[int, int, Path]] = set()
 
 
 def short_hash(identity: object) -> str:
@@ -59,19 +64,100 @@ def atomic_folder(path: Path, *, owned: Callable[[Path], set[str]]) -> Iterator[
     `owned(path)` names the files of an existing folder that may be replaced; any other stops the write.
     """
     path = path.resolve()
-    check_replaceable(path, owned)
-    with _staged(path) as partial:
-        partial.mkdir()
-        yield partial
-        for file in partial.iterdir():
-            _sync(file)
+    with claimed_folder(path) as staging, writing(path):
         check_replaceable(path, owned)
-        # A folder cannot be renamed over a full one. Readers keep their mappings of the old files.
-        previous = partial.with_name(partial.name + "-previous")
-        if path.exists():
-            path.rename(previous)
-        partial.rename(path)
-        remove(previous)
+        partial, previous = staging / "new", staging / "previous"
+        try:
+            partial.mkdir()
+            yield partial
+            for file in partial.iterdir():
+                _sync(file)
+            check_replaceable(path, owned)
+            # A folder cannot be renamed over a full one. Readers keep their mappings of the old files.
+            if path.exists():
+                path.rename(previous)
+            partial.rename(path)
+        finally:
+            _clear_staging(path)
+
+
+def _staging_of(path: Path) -> Path:
+    return path.parent / f".{path.name}.partial"
+
+
+def _clear_staging(path: Path) -> None:
+    """If a writer has moved the earlier folder away and has put none in its place, the earlier one comes back."""
+    partial, previous = _staging_of(path) / "new", _staging_of(path) / "previous"
+    remove(partial)
+    if previous.exists():
+        # It is renamed before it is deleted, so that half of it can never come back.
+        previous.rename(partial if path.exists() else path)
+        remove(partial)
+
+
+@contextmanager
+def claimed_folder(path: Path) -> Iterator[Path]:
+    """Be the only process that may call `atomic_folder(path)`. Yields the hidden folder that it works in."""
+    staging = _staging_of(resolved := path.resolve())
+    try:
+        with sole_writer(staging, path):
+            with writing(path):
+                _clear_staging(resolved)
+            yield staging
+    finally:
+        with suppress(OSError):
+            staging.rmdir()
+
+
+def restore_folder(path: Path) -> None:
+    """For a reader: bring back a folder whose writer was killed between the two renames that replace it."""
+    if not os.path.exists(path) and os.path.exists(_staging_of(path.resolve()) / "previous"):
+        with claimed_folder(path):
+            pass
+
+
+def another_writer(place: object) -> WriterError:
+    return WriterError(f"Another process is writing {place}. Wait until it has ended, or choose another name.")
+
+
+@contextmanager
+def sole_writer(folder: Path, place: Path) -> Iterator[None]:
+    """Hold the lock in `folder`, or raise WriterError for `place` if another process or thread does.
+
+    The system frees the lock of a process that is killed. A thread that has the lock may ask for it again.
+    """
+    key = os.getpid(), threading.get_ident(), folder.resolve()
+    if key in _held:
+        yield
+        return
+    with writing(place):
+        try:
+            lock = _lock_at(folder / WRITER_LOCK) or _lock_at(folder / WRITER_LOCK)
+        except filelock.Timeout:
+            lock = None
+    if lock is None:
+        raise another_writer(place)
+    with ExitStack() as ending:
+        ending.callback(lock.release)
+        ending.callback(remove, key[2] / WRITER_LOCK)
+        ending.callback(_held.discard, key)
+        _held.add(key)
+        yield
+
+
+def _lock_at(path: Path) -> filelock.BaseFileLock | None:
+    """None if the last holder deleted the file just now. A lock on a deleted file would keep nobody out."""
+    lock = filelock.FileLock(path, timeout=0)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError), ExitStack() as opened:
+        # While the file is open, no new one can get its number.
+        earlier = opened.enter_context(open(path, "rb")) if path.exists() else None
+        lock.acquire()
+        now = path.stat()
+        if earlier is None or os.path.samestat(now, os.fstat(earlier.fileno())):
+            return lock
+    lock.release()
+    return None
 
 
 def check_replaceable(path: Path, owned: Callable[[Path], set[str]]) -> None:
@@ -79,7 +165,7 @@ def check_replaceable(path: Path, owned: Callable[[Path], set[str]]) -> None:
         return
     if not path.is_dir():
         raise StorageError(f"{path} is a file, and a folder is to be written there. Choose another name.")
-    others = sorted({file.name for file in path.iterdir()} - owned(path) - {".DS_Store"})
+    others = sorted({file.name for file in path.iterdir()} - owned(path) - {".DS_Store", WRITER_LOCK})
     if others:
         raise StorageError(f"{path} holds {others[0]!r}, which would be lost. Choose a new or empty folder.")
     if path.samefile("."):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from scalegnn.cli.output import Destination, Json, Overwrite, Source, check_graph_free, quiet_stdout, report
+from scalegnn.cli.output import Destination, Json, Overwrite, Source, claimed_graph, quiet_stdout, report
 from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject
 from scalegnn.options import CoarseningOptions, SourceOptions
@@ -40,8 +40,7 @@ def coarsen(
         raise OptionError("Give the share of the nodes to keep, as in --ratio 0.1.")
     if source.rstrip("/") == to.rstrip("/") or Path(source).expanduser().resolve() == Path(to).expanduser().resolve():
         raise OptionError("The coarse graph would replace its original, which scores come from. Choose another name.")
-    with quiet_stdout(), PeakMemory() as peak:
-        check_graph_free(to, loading, overwrite=overwrite)
+    with quiet_stdout(), PeakMemory() as peak, claimed_graph(to, loading, overwrite=overwrite):
         (graph := build.coarsen(load(source, **vars(loading)), **vars(coarsening))).save(to)
     to, summary = shown(to) if is_url(to) else to, data_of(graph).summary()
     document = summary | {"path": to, "peak_private_bytes": peak.private}

@@ -26,7 +26,7 @@ def compare(
     fitting: FitOptions,
 ) -> None:
     """Train with these flags, and then with each technique in turn, and tabulate score, time and memory."""
-    from scalegnn.comparison.compare import compare
+    from scalegnn.comparison.compare import Interrupted, run_comparison
     from scalegnn.comparison.results import report_path
     from scalegnn.datasets.sources import load_data
     from scalegnn.display import check_plotting
@@ -35,10 +35,16 @@ def compare(
     if out is not None:
         check_plotting()
         check_free(report_path(out), overwrite=overwrite)
+    is_interrupted = False
     with quiet_stdout():
         graph, options = load_data(source, **vars(flags.loading)), vars(flags.trainer_options) | vars(fitting)
-        model = flags.model_for(graph)
-        found = compare(graph, model, variants=variants, sampler=flags.sampling, nprocs=nprocs, **options)
-    print(json.dumps(found.to_dict()) if as_json else found)
+        options |= {"sampler": flags.sampling, "nprocs": nprocs}
+        try:
+            found = run_comparison(graph, flags.model_for(graph), variants, options)
+        except Interrupted as stop:
+            found, is_interrupted = stop.comparison, True
+    print(json.dumps(found.to_dict()) if as_json else found, flush=True)
     if out is not None:
         found.save(out)
+    if is_interrupted:
+        raise KeyboardInterrupt

@@ -1,7 +1,8 @@
 """Whether `train --out` may write to its folder."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from scalegnn import ranks
@@ -16,16 +17,26 @@ def _resolved(path: PathLike) -> str | Path:
     return str(path) if is_url(path) else Path(path).expanduser().resolve()
 
 
-def check_out(place: str, training: TrainerOptions, *, overwrite: bool) -> None:
+@contextmanager
+def claimed_out(place: str, training: TrainerOptions, *, overwrite: bool) -> Iterator[None]:
+    """Around the whole command, so that no other run can write to `place` between the check and the last save."""
+    from scalegnn.training.run_store import run_store_at
+
+    with run_store_at(place).claimed():
+        _check_out(place, training, overwrite=overwrite)
+        yield
+
+
+def _check_out(place: str, training: TrainerOptions, *, overwrite: bool) -> None:
     """Before any work. An earlier run stays as it is until the new one has something to put in its place."""
     from scalegnn.training.checkpoints import checkpoints_in
-    from scalegnn.training.run_store import Bucket, run_store_at
-    from scalegnn.training.saved_runs import CHECKPOINTS, CONFIG, check_destination
+    from scalegnn.training.run_store import CONFIG, Bucket, is_leftover, run_store_at
+    from scalegnn.training.saved_runs import CHECKPOINTS, check_destination
 
     resumes, advice = training.resume or ranks.may_restart(), "Pass --resume to go on with that run, or --overwrite."
     if is_url(place):
         check_destination(place)
-        if Bucket(place).names() and not (overwrite or resumes):
+        if not all(map(is_leftover, Bucket(place).names())) and not (overwrite or resumes):
             raise StorageError(f"{place} already exists. {advice}")
         return
     out = Path(place).expanduser()

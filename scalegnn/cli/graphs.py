@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from scalegnn.cli.coarsen import coarsening_lines
-from scalegnn.cli.output import Destination, Json, Overwrite, Source, check_graph_free, quiet_stdout, report
+from scalegnn.cli.output import Destination, Json, Overwrite, Source, claimed_graph, quiet_stdout, report
 from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject
 from scalegnn.options import SourceOptions, TableOptions, changed, flag
@@ -83,8 +83,7 @@ def import_(
     if edges is None and unused:
         raise OptionError(f"{flag(unused[0])} goes with a table of edges, and {source} is not one.")
     folder, read, lines = None if is_url(to) or parts is not None else Path(to).expanduser(), None, []
-    with quiet_stdout(), PeakMemory() as peak:
-        check_graph_free(to, loading, overwrite=overwrite)
+    with quiet_stdout(), PeakMemory() as peak, claimed_graph(to, loading, overwrite=overwrite):
         if edges is not None:
             graph, account = import_tables(edges, nodes, table, loading, folder)
             read, lines = vars(account), list(account.lines())

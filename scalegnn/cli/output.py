@@ -4,8 +4,8 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +13,7 @@ import typer
 
 from scalegnn.display import text_table
 from scalegnn.errors import StorageError
+from scalegnn.files import claimed_folder
 from scalegnn.options import SourceOptions
 from scalegnn.ranks import rank
 from scalegnn.urls import is_url
@@ -50,14 +51,21 @@ def report(
         print(json.dumps(document, allow_nan=False) if as_json else text_table(rows))
 
 
-def check_graph_free(place: str, loading: SourceOptions, *, overwrite: bool) -> None:
+@contextmanager
+def claimed_graph(place: str, loading: SourceOptions, *, overwrite: bool) -> Iterator[None]:
+    """Around the whole command, so that no other process can store a graph at `place` after it was checked."""
     if is_url(place):
+        from scalegnn.storage.lease import leased
         from scalegnn.storage.schemes import open_store
         from scalegnn.storage.upload import check_destination
 
-        check_destination(open_store(place, loading.retry_seconds), overwrite=overwrite)
+        with leased(store := open_store(place, loading.retry_seconds)):
+            check_destination(store, overwrite=overwrite)
+            yield
     else:
-        check_free(Path(place).expanduser(), overwrite=overwrite)
+        with claimed_folder(path := Path(place).expanduser()):
+            check_free(path, overwrite=overwrite)
+            yield
 
 
 def check_free(path: Path, *, overwrite: bool) -> None:

@@ -42,6 +42,7 @@ def _graph_for(saved: "SavedRun", run: str, source: str | None, split: str | Non
     from scalegnn.datasets.edge_settings import check_read_alike, settings_from
     from scalegnn.datasets.reencoding import encoded_like
     from scalegnn.datasets.sources import load_data
+    from scalegnn.training.saved_runs import loading_its_graph
 
     origin, caching = saved.origin or {}, {name: value for name, value in caching.items() if value is not None}
     if split is not None and not (saved.labels and source):
@@ -49,7 +50,8 @@ def _graph_for(saved: "SavedRun", run: str, source: str | None, split: str | Non
     if source is None and not origin:
         raise OptionError(f"{run} trained on a graph in memory. Store that with graph.save(), and pass --graph.")
     if source is None:
-        graph = load_data(**origin | caching | ({} if saved.labels else {"split": None}))
+        with loading_its_graph(run, origin):
+            graph = load_data(**origin | caching | ({} if saved.labels else {"split": None}))
         if graph.fingerprint() != saved.fingerprint:
             raise DataError(f"{origin['source']} has changed since {run} trained on it. To use it, pass --graph.")
         if graph.coarsening is not None:

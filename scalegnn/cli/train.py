@@ -1,5 +1,6 @@
 """`scalegnn train`."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -7,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from scalegnn.cli.coarsen import coarsening_lines
-from scalegnn.cli.destination import check_out
+from scalegnn.cli.destination import claimed_out
 from scalegnn.cli.output import Json, Overwrite, Processes, Source, plain_warnings, quiet_stdout, report
 from scalegnn.cli.recipes import RecipeName, look_up
 from scalegnn.cli.training_flags import TrainingFlags
-from scalegnn.errors import ScaleGNNError
+from scalegnn.errors import OutageError, ScaleGNNError
 from scalegnn.files import JsonObject
 from scalegnn.options import (
     FitOptions,
@@ -53,7 +54,20 @@ def train(
 def _run(
     source: str, recipe: str | None, out: str | None, overwrite: bool, flags: TrainingFlags, fitting: FitOptions
 ) -> JsonObject:
-    """What each rank does."""
+    """What each rank does. Rank 0 is the only writer of `out` until the end."""
+    from scalegnn.distributed.world import current_world
+
+    plain_warnings()
+    flags.check()
+    with ExitStack() as held:
+        if out is not None:
+            claim = claimed_out(out, flags.training, overwrite=overwrite)
+            with quiet_stdout(), current_world().together("load", steady=False):
+                current_world().on_first(lambda: held.enter_context(claim))
+        return _train(source, recipe, out, flags, fitting)
+
+
+def _train(source: str, recipe: str | None, out: str | None, flags: TrainingFlags, fitting: FitOptions) -> JsonObject:
     from scalegnn.datasets.sources import load_data
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.devices import peak_device_bytes
@@ -61,18 +75,14 @@ def _run(
     from scalegnn.training.result import jsonable, traffic_of_all
     from scalegnn.training.trainer import Trainer, final_test, save_with
 
-    plain_warnings()
-    flags.check()
     with quiet_stdout(), PeakMemory() as peak:
         world = current_world()
         with world.together("load", steady=False):
-            if out is not None:
-                world.on_first(partial(check_out, out, flags.training, overwrite=overwrite))
             graph = load_data(source, **vars(flags.loading))
             model = flags.model_for(graph)
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
         trainer = Trainer(model, graph, sampler=flags.sampling, **vars(flags.trainer_options))
-        result = _fit(trainer, fitting, out, overwrite, flags.loading.retry_seconds)
+        result = _fit(trainer, fitting, out, flags.loading.retry_seconds)
         scores, is_sampled = final_test(trainer) if fitting.eval else (None, False)
     document = result.to_dict() | {
         "test": jsonable(scores[result.metric]) if scores else None,
@@ -90,7 +100,16 @@ def _run(
     return document
 
 
-def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bool, retry_seconds: float) -> "Result":
+def _holds_run(out: str) -> bool:
+    from scalegnn.training.run_store import CONFIG, run_store_at
+
+    try:
+        return run_store_at(out).get(CONFIG) is not None
+    except OutageError:  # then the weights are saved on this machine instead
+        return False
+
+
+def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, retry_seconds: float) -> "Result":
     from scalegnn.progress import say
     from scalegnn.training.trainer import save_with
 
@@ -100,7 +119,7 @@ def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, overwrite: bo
         # After an error only validated weights are worth keeping, and never in place of an earlier run.
         ended = trainer.result
         interrupted = ended is not None and ended.stopped_by == "interruption" and ended.steps
-        if out is not None and ended is not None and (interrupted or (ended.best_epoch and not overwrite)):
+        if out is not None and ended is not None and (interrupted or (ended.best_epoch and not _holds_run(out))):
             trainer.save(out)
             say(f"Saved the {'best' if ended.best_epoch else 'last'} weights so far in {out}.")
         raise

@@ -48,6 +48,14 @@ _OBJECTS = ("model", "sampler", "loss", "metrics", "nprocs")
 _MOST_COMPILING = 0.05
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a comparison. `comparison` has the rows that were finished."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__()
+        self.comparison = comparison
+
+
 def _check(settings: Mapping[str, object]) -> None:
     """Now, and not after the variants before it have run."""
     groups = {group: [one.name for one in fields(group)] for group in (SourceOptions, TrainerOptions, FitOptions)}
@@ -112,6 +120,7 @@ def compare(
     """Train a baseline and each variant of it, one after another, each in a process of its own.
 
     A variant that runs out of memory, or does not apply, is a row that says so. The model does not change.
+    After Ctrl-C the finished rows are printed, and the KeyboardInterrupt has them as its `comparison`.
 
     Args:
         graph: anything that `scalegnn.load` takes.
@@ -121,6 +130,20 @@ def compare(
             names and the options that each changes, which may include `model` and `nprocs`.
         options: the baseline's: those of `load`, the Trainer and `fit`, and `nprocs`. By default it takes 10 epochs.
     """
+    try:
+        return run_comparison(graph, model, variants, options)
+    except Interrupted as stop:
+        say(str(stop.comparison))
+        raise
+
+
+def run_comparison(
+    graph: Any,
+    model: nn.Module | None,
+    variants: Sequence[str] | Mapping[str, Mapping[str, object]] | None,
+    options: JsonObject,
+) -> Comparison:
+    """`compare`, for a caller that shows the rows of an interrupted comparison in its own way."""
     if ranks.world_size() > 1:
         raise OptionError("`compare` starts its own processes. Run it without torchrun.")
     if isinstance(graph, nn.Module):
@@ -136,17 +159,22 @@ def compare(
     chosen = [Variant("baseline"), *chosen_variants(variants, graph, baseline)]
     for one in chosen:
         _check(one.changes)
-    rows, metric = [], None
-    for number, one in enumerate(chosen, 1):
-        if not one.obstacle and not options.get("quiet"):
-            say(f"Running {one.name} ({number} of {len(chosen)})")
-        row, used = _run(graph, one, baseline)
-        if number == 1 and row.status == "refused":
-            raise OptionError(row.note)
-        rows.append(row)
-        metric = metric or used
     device = choose_device(options.get("device", "auto"), model)
-    return Comparison(graph=graph.name, hardware=_hardware(device), metric=metric, rows=tuple(rows))
+    found = Comparison(graph=graph.name, hardware=_hardware(device), metric=None, rows=())
+    try:
+        for number, one in enumerate(chosen, 1):
+            if not one.obstacle and not options.get("quiet"):
+                say(f"Running {one.name} ({number} of {len(chosen)})")
+            row, metric = _run(graph, one, baseline)
+            if number == 1 and row.status == "refused":
+                raise OptionError(row.note)
+            found = replace(found, metric=found.metric or metric, rows=(*found.rows, row))
+    except KeyboardInterrupt:
+        if not found.rows:
+            raise
+        say(f"Stopped after {len(found.rows)} of {len(chosen)} variants.")
+        raise Interrupted(found) from None
+    return found
 
 
 def _hardware(device: torch.device) -> str:

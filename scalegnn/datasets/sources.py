@@ -17,7 +17,7 @@ from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_
 from scalegnn.datasets.download import download
 from scalegnn.datasets.table_import import from_tables
 from scalegnn.errors import DataError, OptionError
-from scalegnn.files import JsonObject, cache_folder, locked, short_hash
+from scalegnn.files import JsonObject, cache_folder, locked, restore_folder, short_hash
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import converted
 from scalegnn.graph.integer_features import integers_beside
@@ -167,6 +167,7 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
         return _from_path(_fetch(text), options)
     if is_url(text):
         return load_remote(text.removesuffix(f"/{MANIFEST}"), options)
+    restore_folder(Path(text).expanduser())
     if is_table(text):
         return _from_table(text, options)
     if _is_path(source):

@@ -59,10 +59,12 @@ class Loop:
                 feed = self.feed.steps(epoch, self.world.share, start=index, micro_batches=self.micro_batches)
                 with closing(feed):
                     while index < len(self.run.schedule):
+                        self.run.graph.check_unchanged()
                         with watch.section("sample"):
                             batches = next(feed)
                         self._seed_dropout(epoch, index)
                         step = self._gradients(batches, watch)
+                        self.run.graph.check_unchanged()  # before any weight changes
                         index += 1
                         yield self._apply(step, done + index - start)
                         if index < len(self.run.schedule) and self.follow():

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from scalegnn.errors import DataError, StorageError
 from scalegnn.files import spill_folder, writing
+from scalegnn.graph.guard import Guard
 
 # Object stores reach their full rate from about this much a request, and a read wastes up to one at each end.
 _CHUNK_BYTES = 1 << 20
@@ -134,6 +135,7 @@ class MappedArray:
     array: np.ndarray
     chunk_rows: int
     checksums: list[str]
+    guard: Guard | None = None
 
     def verify(self) -> None:
         found = checksums(self.array, self.chunk_rows)
@@ -143,6 +145,10 @@ class MappedArray:
                     f"{self.path} is damaged: chunk {number} fails its checksum. Delete {self.path.parent} "
                     "and import or copy the graph again."
                 )
+
+    def check_unchanged(self) -> None:
+        if self.guard is not None:
+            self.guard.check(lambda: checksums(self.array, self.chunk_rows) == self.checksums)
 
 
 def check_entry(entry: Entry, dtypes: tuple[str, ...], ranks: tuple[int, ...]) -> None:
@@ -159,19 +165,24 @@ def check_entry(entry: Entry, dtypes: tuple[str, ...], ranks: tuple[int, ...]) -
         raise ValueError(f"the entry for {entry['file']!r} is invalid")
 
 
-def map_array(folder: Path, entry: Entry) -> MappedArray:
-    """Map the array that a checked entry describes, read-only, without reading it."""
+def map_array(folder: Path, entry: Entry, *, guarded: bool = False) -> MappedArray:
+    """Map the array that a checked entry describes, read-only, without reading it.
+
+    A file that other programs might write to should be `guarded`.
+    """
     path, shape, chunk_rows = folder / entry["file"], tuple(entry["shape"]), entry["chunk_rows"]
     dtype = np.dtype(entry["dtype"]).newbyteorder("<")
     size = math.prod(shape) * dtype.itemsize
     try:
-        if (found := path.stat().st_size) != size:
-            raise DataError(f"{path} has {found} bytes, and should have {size}. Import or copy the graph again.")
         with open(path, "rb") as file:
-            data = _map(file, mmap.ACCESS_READ) if size else b""
+            if (found := os.fstat(file.fileno()).st_size) != size:
+                raise DataError(f"{path} has {found} bytes, and should have {size}. Import or copy the graph again.")
+            data = _map(file, mmap.ACCESS_READ) if size else None
+            guard = Guard(path, file, data) if guarded and data is not None else None
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}. Import or copy the graph again.") from error
-    return MappedArray(path, np.frombuffer(data, dtype).reshape(shape), chunk_rows, list(entry["xxh3_64"]))
+    array = np.frombuffer(data or b"", dtype).reshape(shape)
+    return MappedArray(path, array, chunk_rows, list(entry["xxh3_64"]), guard)
 
 
 def _map(file: IO[bytes], access: int) -> mmap.mmap:

@@ -97,9 +97,10 @@ class GraphData:
         as_stored = vars(self.stored.nodes)
         changes = {name: value for name, value in vars(self.nodes).items() if value is not as_stored[name]}
         state: dict[str, object] = {"origin": self.origin, "original": self.original}
+        arguments = self.stored.opener(), long_hash(self.stored.manifest), changes
         if self.edge_features is self.stored.edge_features:
-            return _reopened, (self.stored.opener(), changes), state
-        return _reopened_with_edge_features, (self.stored.opener(), changes, self.edge_features), state
+            return _reopened, arguments, state
+        return _reopened_with_edge_features, (*arguments, self.edge_features), state
 
     @property
     def target(self) -> str:
@@ -225,6 +226,11 @@ class GraphData:
         if self.stored is not None:
             self.stored.verify()
 
+    def check_unchanged(self) -> None:
+        """Call around long reads. It raises if another program has written into the files of a stored graph."""
+        if self.stored is not None:
+            self.stored.check_unchanged()
+
     def to_ids(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.layout is None else self.layout.ids[rows]
 
@@ -333,14 +339,20 @@ class GraphData:
         writer.copy_features(self.features)
         writer.integers(self.integer_features)
         writer.extras(self.nodes)
+        self.check_unchanged()
         return self.labels, self.splits
 
 
-def _reopened(open_again: Callable[[], StoredGraph], changes: dict[str, object]) -> GraphData:
-    return GraphData.from_stored(open_again()).with_nodes(**changes)
+def _reopened(open_again: Callable[[], StoredGraph], manifest_hash: str, changes: dict[str, object]) -> GraphData:
+    if long_hash((stored := open_again()).manifest) != manifest_hash:
+        raise DataError(f"{stored.path} was replaced by another graph after it was loaded. Load it again.")
+    return GraphData.from_stored(stored).with_nodes(**changes)
 
 
 def _reopened_with_edge_features(
-    open_again: Callable[[], StoredGraph], changes: dict[str, object], edge_features: RowSource | None
+    open_again: Callable[[], StoredGraph],
+    manifest_hash: str,
+    changes: dict[str, object],
+    edge_features: RowSource | None,
 ) -> GraphData:
-    return _reopened(open_again, changes).with_edge_features(edge_features)
+    return _reopened(open_again, manifest_hash, changes).with_edge_features(edge_features)

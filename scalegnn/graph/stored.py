@@ -13,7 +13,7 @@ import numpy as np
 from scalegnn.errors import DataError, ScaleGNNError
 from scalegnn.files import JsonObject, atomic_folder, read_document
 from scalegnn.graph import coarse
-from scalegnn.graph.arrays import Entry, check_entry, map_array, write_arrays
+from scalegnn.graph.arrays import Entry, MappedArray, check_entry, map_array, write_arrays
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.edge_features import INTEGER_DTYPES, EdgeFeatures, RowSource, held_dtype, row_chunks
 from scalegnn.graph.edges import Direction, EdgeSorter
@@ -198,6 +198,7 @@ class StoredGraph:
     layout: Layout | None
     hot: Hot | None
     files: dict[str, ArrayFile]
+    manifest: JsonObject
     edge_features: EdgeFeatures | None = None
     verified: bool = False
     layout_is_checked: bool = False
@@ -211,6 +212,7 @@ class StoredGraph:
 
     def verify(self) -> None:
         """Read everything once: checksums, then the ids, which a faulty writer could have got wrong."""
+        self.check_unchanged()
         if self.verified:
             return
         for file in self.files.values():
@@ -223,6 +225,12 @@ class StoredGraph:
             self.nodes.labels.check(self.path)
         self._check_splits()
         self.verified = True
+
+    def check_unchanged(self) -> None:
+        """Raise if a mapped file no longer shows what it did when the graph was opened. It costs a call a file."""
+        for file in self.files.values():
+            if isinstance(file, MappedArray):
+                file.check_unchanged()
 
     def check_layout(self) -> None:
         """Enough to translate ids, without reading the edges and features."""
@@ -240,7 +248,18 @@ class StoredGraph:
 
 
 def open_stored(path: Path) -> StoredGraph:
-    return assemble(str(path), read_document(path / MANIFEST, kind=FORMAT, version=VERSION), _mapper(path))
+    """If a writer replaces the folder meanwhile, the files may be of two graphs. Then it is opened again."""
+    read_manifest = partial(read_document, path / MANIFEST, kind=FORMAT, version=VERSION)
+    while True:
+        manifest = read_manifest()
+        try:
+            graph = assemble(str(path), manifest, lambda name, entry: map_array(path, entry, guarded=True))
+        except ScaleGNNError:
+            if json.dumps(read_manifest()) == json.dumps(manifest):
+                raise
+        else:
+            if json.dumps(read_manifest()) == json.dumps(manifest):  # as text, since NaN does not equal itself
+                return graph
 
 
 def _mapper(folder: Path) -> _Opener:
@@ -332,4 +351,4 @@ def _assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGra
         edge_features = exact_rows("edge_features", entry, ("float32", *INTEGER_DTYPES), topology.num_edges)
     encoding = nodes.get("encoding")
     node_set = NodeSet(features, labels, splits, node_names, encoding, coarsening, coarsened_from, integers=integers)
-    return StoredGraph(path, str(manifest["name"]), node_set, topology, layout, hot, files, edge_features)
+    return StoredGraph(path, str(manifest["name"]), node_set, topology, layout, hot, files, manifest, edge_features)

@@ -164,6 +164,7 @@ class Predictor:
     def _outputs_of(
         self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
     ) -> np.ndarray:
+        self.graph.check_unchanged()
         order = None
         if nodes is not self._repeated and (nodes[1:] <= nodes[:-1]).any():
             nodes, order = np.unique(nodes, return_inverse=True)
@@ -177,6 +178,7 @@ class Predictor:
                     out = inference.run(progress.advance)
             else:
                 out = self._by_batches(nodes, fanout, space, world if fanout else ALONE, show)
+        self.graph.check_unchanged()
         out = out if order is None else _gathered(out, order, space)
         self.spilled_bytes = max(self.spilled_bytes, space.spilled_bytes)
         return out

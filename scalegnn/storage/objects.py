@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from scalegnn.errors import OptionError, StorageError
+from scalegnn.files import WRITER_LOCK
 from scalegnn.graph.arrays import Entry
 from scalegnn.graph.stored import MANIFEST
 from scalegnn.storage.stores import WritableStore, chunk_bytes, place_of, span_bytes, total_bytes
 from scalegnn.urls import shown, without_secrets
 
 if TYPE_CHECKING:
+    from obstore import PutMode, UpdateVersion
     from obstore.store import ClientConfig
 
 _Answer = TypeVar("_Answer")
@@ -26,9 +28,12 @@ _ENDPOINTS = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(ENDPOINT|BASE_URL)\w*")
 # An upload that is cut off loses at most one piece of this size.
 _PIECE_BYTES = 256 << 20
 _PART_BYTES = 16 << 20
+# obstore sends a conditional write as one request, which must be answered before the connection counts as silent.
+_MOST_BYTES_A_REQUEST = _PART_BYTES
 _ARRAY = re.compile(r"[\w-]+-[0-9a-f]{16}\.array(\.\d+)?")
 _LASTING = re.compile(r"status code: (?!408|429)[34]\d\d|redirect|certificate|builder error", re.IGNORECASE)
 _NO_RANGES = "Range request not supported"
+_NOT_IMPLEMENTED = "status code: 501"
 # obstore's threads do not survive a fork, and a request there would hang.
 _first_user: list[int] = []
 
@@ -176,6 +181,52 @@ class ObjectStore(WritableStore):
     def put(self, name: str, content: bytes) -> None:
         self._call("write", name, lambda: self._library.put(self._store, name, content, chunk_size=_PART_BYTES))
 
+    def put_new(self, name: str, content: bytes) -> bool:
+        """Like `swap` with nothing expected, for content of any size."""
+        if len(content) <= _MOST_BYTES_A_REQUEST:
+            return self.swap(name, None, content)
+        if name in self.sizes():
+            return self.get(name) == content
+        self.put(name, content)
+        return True
+
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
+        def send() -> bool:
+            found, version = self._with_version(name)
+            if found != expected:
+                return found == content
+            try:
+                self._put_if(name, content, version or "create")
+            except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
+                return False
+            return True
+
+        self._check_writable()
+        return self._call("write", name, send)
+
+    def _with_version(self, name: str) -> tuple[bytes | None, "UpdateVersion | None"]:
+        try:
+            answer = self._library.get(self._store, name)
+        except (FileNotFoundError, self._errors.NotFoundError):
+            return None, None
+        version: UpdateVersion = {"e_tag": answer.meta["e_tag"]}
+        if answer.meta["version"] is not None:  # Google's store compares this one. obstore refuses None here
+            version["version"] = answer.meta["version"]
+        return bytes(answer.bytes()), version
+
+    def _put_if(self, name: str, content: bytes, condition: "PutMode") -> None:
+        """Some servers that speak S3 have no conditional write. There, the read just before is the only check."""
+        try:
+            self._library.put(self._store, name, content, mode=condition)
+        except (NotImplementedError, self._errors.GenericError) as error:
+            if not isinstance(error, NotImplementedError) and _NOT_IMPLEMENTED not in str(error):
+                raise
+            self._library.put(self._store, name, content, chunk_size=_PART_BYTES)
+
+    def _check_writable(self) -> None:
+        if "HTTP" in type(self._store).__name__:
+            raise OptionError(f"{self.url} can only be read. Write to a folder, and have the server offer that.")
+
     def delete(self, name: str) -> None:
         def send() -> None:
             with suppress(FileNotFoundError, self._errors.NotFoundError):
@@ -184,11 +235,10 @@ class ObjectStore(WritableStore):
         self._call("delete", name, send)
 
     def sizes(self) -> dict[str, int]:
-        """Of every object here, and below."""
-        if "HTTP" in type(self._store).__name__:
-            raise OptionError(f"{self.url} can only be read. Write to a folder, and have the server offer that.")
+        """Of every object here, and below, but for the writer's lease."""
+        self._check_writable()
         found = self._call("list", "", lambda: self._library.list(self._store).collect())
-        return {one["path"]: one["size"] for one in found}
+        return {one["path"]: one["size"] for one in found if one["path"] != WRITER_LOCK}
 
     def foreign_names(self) -> list[str]:
         return sorted(name for name in self.sizes() if name != MANIFEST and not _ARRAY.fullmatch(name))
@@ -213,10 +263,11 @@ class ObjectStore(WritableStore):
                 self._call("write", name, send)
             advance(len(piece))
 
-    def keep_only(self, entries: Iterable[Entry], replaced: set[str]) -> None:
+    def keep_only(self, entries: Iterable[Entry], replaced: set[str], confirm: Callable[[], None]) -> None:
         kept = {name for entry in entries for name in _files(entry)}
         for name in self.sizes():
             if (_ARRAY.fullmatch(name) or name in replaced) and name not in kept:
+                confirm()
                 self.delete(name)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -102,8 +103,28 @@ class RedisStore(WritableStore):
     def get(self, name: str) -> bytes | None:
         return self._request(f"read {self.url}", lambda: self._client.get(self._prefix + name))
 
-    def put(self, name: str, content: bytes) -> None:
-        self._request(f"write to {self.url}", lambda: self._client.set(self._prefix + name, content))
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
+        key = self._prefix + name
+
+        def send() -> bool:
+            with self._client.pipeline() as transaction:
+                transaction.watch(key)
+                if (found := transaction.get(key)) != expected:
+                    return bool(found == content)
+                transaction.multi()
+                transaction.set(key, content)
+                transaction.execute()
+                return True
+
+        def send_until_answered() -> bool:
+            while True:  # the client raises this both for a key that changed and for a connection that dropped
+                with suppress(self._errors.WatchError):
+                    return send()
+
+        return self._request(f"write to {self.url}", send_until_answered)
+
+    def delete(self, name: str) -> None:
+        self._request(f"write to {self.url}", lambda: self._client.delete(self._prefix + name))
 
     def _read_keys(self, entry: Entry, numbers: np.ndarray) -> list[bytes]:
         values = list(chain.from_iterable(self._pipelined("read", b"MGET", self._arguments(entry, numbers))))
@@ -161,7 +182,7 @@ class RedisStore(WritableStore):
                 self._pipelined("write to", b"MSET", np.hstack([keys, head, *columns, tail]), each=2)
             advance(rows.nbytes)
 
-    def keep_only(self, entries: Iterable[Entry], replaced: set[str]) -> None:
+    def keep_only(self, entries: Iterable[Entry], replaced: set[str], confirm: Callable[[], None]) -> None:
         """It takes a scan of all keys, so it is done only where an earlier import has left some."""
         kept, known = {entry["file"].encode() for entry in entries}, self._prefix + "arrays"
 
@@ -171,6 +192,7 @@ class RedisStore(WritableStore):
                 while cursor != 0:
                     cursor, keys = self._client.scan(cursor or 0, self._prefix.encode() + old + b":*", 50_000)
                     if keys:
+                        confirm()
                         self._client.unlink(*keys)
                 self._client.srem(known, old)
 

@@ -69,14 +69,19 @@ def read_manifest(store: Store) -> tuple[JsonObject, dict[str, Entry], str]:
             f"{store.url} holds no stored graph: it has no {MANIFEST}. If an import to it was cut off, run that again."
         )
     manifest = parse_document(content, f"{store.url}/{MANIFEST}", kind=FORMAT, version=VERSION)
+    return manifest, entries_of(store.url, manifest), xxhash.xxh3_128_hexdigest(content)
+
+
+def entries_of(place: str, manifest: JsonObject) -> dict[str, Entry]:
+    """The entry of each array, by name. They are parts of `manifest`, and not copies."""
     entries: dict[str, Entry] = {}
 
     def note(name: str, entry: Entry) -> ArrayFile:
         entries[name] = entry
         return MappedArray(Path(), np.broadcast_to(np.zeros((), entry["dtype"]), entry["shape"]), 1, [])  # only a shape
 
-    assemble(store.url, manifest, note)
-    return manifest, entries, xxhash.xxh3_128_hexdigest(content)
+    assemble(place, manifest, note)
+    return entries
 
 
 def load_remote(address: str, options: SourceOptions) -> GraphData:

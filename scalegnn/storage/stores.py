@@ -1,5 +1,6 @@
 """What every store offers, and how a request to one is repeated through an outage."""
 
+import copy
 import math
 import threading
 import time
@@ -88,6 +89,12 @@ class WritableStore(Store):
         self.retry_seconds, self._is_down = retry_seconds, False
         self.identity = self.url  # it tells apart the same URL on two servers
 
+    def with_retry_seconds(self, seconds: float) -> "WritableStore":
+        """The same store and connections, for requests that should wait less or more."""
+        other = copy.copy(self)
+        other.retry_seconds = seconds
+        return other
+
     @abstractmethod
     def _is_transient(self, error: BaseException) -> bool:
         """Whether another try could succeed."""
@@ -148,8 +155,15 @@ class WritableStore(Store):
             say(f"{self.url} does not answer. Trying for up to {self._patience:g} s.")
 
     @abstractmethod
-    def put(self, name: str, content: bytes) -> None:
-        """A small object appears whole or not at all."""
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
+        """Write a small object in one step, but only if it now holds `expected` (None: if there is no such object).
+
+        Returns whether it holds `content` afterwards. So a request whose answer was lost can be repeated.
+        """
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Delete a small object, if it is there."""
 
     def foreign_names(self) -> list[str]:
         """The names of what lies here and is no part of a graph."""
@@ -164,8 +178,11 @@ class WritableStore(Store):
         """Store what is not there yet; or, `again`, all of it."""
 
     @abstractmethod
-    def keep_only(self, entries: Iterable[Entry], replaced: set[str]) -> None:
-        """Delete all other arrays: those of uploads that were given up, and the files `replaced`."""
+    def keep_only(self, entries: Iterable[Entry], replaced: set[str], confirm: Callable[[], None]) -> None:
+        """Delete all other arrays: those of uploads that were given up, and the files `replaced`.
+
+        `confirm` is called before each deletion, and raises if another writer has taken over.
+        """
 
 
 class FolderStore(Store):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from scalegnn import ranks
 from scalegnn.distributed.joining import agent_id
 from scalegnn.distributed.world import ALONE, World
-from scalegnn.errors import DataError, OptionError, StorageError
+from scalegnn.errors import DataError, OptionError, WriterError
 from scalegnn.options import TrainerOptions
 from scalegnn.progress import warn
 from scalegnn.training.run_store import Bucket, Folder, rescue_folder, run_store_at
@@ -72,11 +72,13 @@ class Checkpoints:
     def check(self, state: State) -> None:
         """Refuse now, and not hours on, a state that cannot be written or a folder that another run has taken."""
         to_bytes(state)
-        self._world.on_first(self._check_still_ours)
+        self._world.on_first(self._own_checkpoints)
 
-    def _check_still_ours(self) -> None:
-        if checkpoints_in(self.folder)[:1] not in ([], self._known):
-            raise StorageError(f"Another run has written to {self.folder}. Give each run a folder of its own.")
+    def _own_checkpoints(self) -> list[str]:
+        """Those in the folder, the newest first. It raises if another run has added one."""
+        if (names := checkpoints_in(self.folder))[:1] not in ([], self._known):
+            raise WriterError(f"Another run has written to {self.folder}. Give each run a folder of its own.")
+        return names
 
     def end_fit(self, *, finished: bool) -> None:
         """After an interruption or an error, the next `fit` goes on from the latest checkpoint."""
@@ -97,10 +99,9 @@ class Checkpoints:
         """The last whole one stays beside it. Older and damaged ones go."""
         content = to_bytes({**state, "agents": self._agents})
         if self._world.rank == 0:
-            self._check_still_ours()
-            earlier = checkpoints_in(self.folder)
+            earlier = self._own_checkpoints()
             number = 1 + int(re.sub(r"\D", "", earlier[0])) if earlier else 1
-            self.folder.write(name := f"checkpoint-{number:06}.safetensors", content)
+            self.folder.add(name := f"checkpoint-{number:06}.safetensors", content)
             self._known = [name]
             for old in {*earlier, *fnmatch.filter(self.folder.names(), ".checkpoint-*.partial-*")} - {self._kept}:
                 self.folder.delete(old)

@@ -1,20 +1,53 @@
 """Where a run's files lie: in a folder, or in an object store."""
 
+import os
+import re
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
-from scalegnn.errors import OptionError, OutageError, StorageError
-from scalegnn.files import PathLike, atomic_file, cache_folder, writing
+from scalegnn.errors import OptionError, OutageError, StorageError, WriterError
+from scalegnn.files import WRITER_LOCK, PathLike, another_writer, atomic_file, cache_folder, sole_writer, writing
 from scalegnn.progress import warn
+from scalegnn.storage.lease import leased
+from scalegnn.storage.objects import ObjectStore
 from scalegnn.urls import is_url, shown
 
 # Training does not wait long for a store that is down, since the file is safe on this machine.
 _RETRY_SECONDS = 10
+CONFIG = "config.json"
+_LEFTOVER = re.compile(r"\..+\.(staged-[0-9a-f]{32}|partial-.+)")
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files of a run. `config` holds the checksums of those that it describes.
+
+    No store replaces several files in one step. So the described files are first written under their staged names,
+    then `config` replaces the earlier one, and only then do they get their own names. A reader looks for the staged
+    name first, and so finds one whole run wherever the writer was killed.
+    """
+
+    config: bytes
+    described: dict[str, bytes]
+
+
+def checksum(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def staged_name(name: str, digest: str) -> str:
+    return f".{name}.staged-{digest}"
+
+
+def is_leftover(name: str) -> bool:
+    """Whether this is a file that a killed writer can leave in a run."""
+    return _LEFTOVER.fullmatch(name) is not None
 
 
 class Folder:
@@ -29,17 +62,64 @@ class Folder:
             self._path.mkdir(parents=True, exist_ok=True)
 
     def names(self) -> set[str]:
-        return {path.name for path in self._path.glob("*")}
+        return {path.name for path in self._path.glob("*")} - {WRITER_LOCK}
 
     def read(self, name: str) -> bytes:
+        if (content := self.get(name)) is None:
+            raise StorageError(f"{self._path / name} does not exist.")
+        return content
+
+    def get(self, name: str) -> bytes | None:
+        """None if there is no such file."""
         try:
             return (self._path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
         except OSError as error:
             raise StorageError(f"Cannot read {self._path / name}: {error.strerror}.") from error
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only writer here, or raise WriterError. A folder that was made for this and stays empty goes."""
+        if self._path.is_file():
+            raise StorageError(f"{self} is a file, and a folder is to be written there. Choose another name.")
+        is_new = not self._path.exists()
+        try:
+            with sole_writer(self._path, self._path):
+                yield
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    self._path.rmdir()
 
     def write(self, name: str, content: bytes) -> None:
         with atomic_file(self._path / name) as partial:
             partial.write_bytes(content)
+
+    def add(self, name: str, content: bytes) -> None:
+        """Write a file under a name that must be new."""
+        with self.claimed():
+            if (self._path / name).exists():
+                raise another_writer(self)
+            self.write(name, content)
+
+    def replace(self, files: Files, check: Callable[[], None]) -> None:
+        """Replace a run's files, in the steps that `Files` describes, unless `check` raises."""
+        with self.claimed(), writing(self._path):
+            check()
+            earlier = self.names()
+            try:
+                for name, content in files.described.items():
+                    self.write(staged_name(name, checksum(content)), content)
+                self.write(CONFIG, files.config)
+            except StorageError:  # the disk may be full, so give the room back
+                for name in filter(is_leftover, self.names() - earlier):
+                    self.delete(name)
+                raise
+            for name, content in files.described.items():
+                os.replace(self._path / staged_name(name, checksum(content)), self._path / name)
+            for name in filter(is_leftover, self.names()):
+                self.delete(name)
 
     def delete(self, name: str) -> None:
         with writing(self._path):
@@ -50,8 +130,6 @@ class Bucket:
     """A file that the store cannot take waits on this machine, counts as there, and is sent with the next."""
 
     def __init__(self, url: str, patience: float | None = None) -> None:
-        from scalegnn.storage.objects import ObjectStore
-
         if url.startswith(("redis", "valkey")):
             raise OptionError(f"Runs and checkpoints go in a folder or an object store, not in {shown(url)}.")
         self._patience = _RETRY_SECONDS if patience is None else patience
@@ -82,17 +160,24 @@ class Bucket:
     def _waiting(self) -> set[str]:
         return {name for name in self._unsent.names() if not name.startswith(".")}
 
+    def get(self, name: str) -> bytes | None:
+        return self._unsent.read(name) if name in self._waiting() else self._store.get(name)
+
     def read(self, name: str) -> bytes:
-        content = self._unsent.read(name) if name in self._waiting() else self._store.get(name)
-        if content is None:
+        if (content := self.get(name)) is None:
             raise StorageError(f"{self}/{name} does not exist.")
         return content
 
-    def write(self, name: str, content: bytes) -> None:
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with leased(self._store):
+            yield
+
+    def add(self, name: str, content: bytes) -> None:
         self._unsent.write(name, content)
         for one in sorted(self._waiting()):
             try:
-                self._store.put(one, self._unsent.read(one))
+                is_ours = self._store.put_new(one, self._unsent.read(one))
             except OutageError:
                 warn(
                     f"{self} does not answer, so {name} is kept in {self._unsent}. A resumed run on this machine "
@@ -100,20 +185,29 @@ class Bucket:
                 )
                 return
             self._unsent.delete(one)
+            if not is_ours:
+                raise another_writer(self)
             self._listed = {*(self._listed or ()), one}
 
-    def replace(self, files: dict[str, bytes], check: Callable[[], None]) -> None:
-        """The last of `files` describes the others, so it goes first and comes back last."""
+    def replace(self, files: Files, check: Callable[[], None]) -> None:
         try:
-            check()
-            self._store.delete(list(files)[-1])
-            for name, content in files.items():
-                self._store.put(name, content)
-        except OutageError as error:
-            kept = Folder(rescue_folder())
-            for name, content in files.items():
-                kept.write(name, content)
-            raise OutageError(f"{error} The run is saved in {kept} instead.") from None
+            with leased(self._store) as lease:
+                earlier = self._store.get(CONFIG)
+                check()
+                for name, content in files.described.items():
+                    self._store.put(staged_name(name, checksum(content)), content)
+                lease.confirm()
+                if not self._store.swap(CONFIG, earlier, files.config):
+                    raise lease.lost()
+                for name, content in files.described.items():
+                    lease.confirm()
+                    self._store.put(name, content)
+                for name in filter(is_leftover, self._store.sizes()):
+                    lease.confirm()
+                    self._store.delete(name)
+        except (OutageError, WriterError) as error:
+            (kept := Folder(rescue_folder())).replace(files, lambda: None)
+            raise type(error)(f"{error} The run is saved in {kept} instead.") from None
 
     def delete(self, name: str) -> None:
         self._unsent.delete(name)

@@ -1,7 +1,9 @@
 """A saved run: configuration, history and weights. docs/formats.md specifies it."""
 
 import json
-from contextlib import ExitStack
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,30 +13,42 @@ import safetensors.torch
 from torch import nn
 
 from scalegnn.algorithms.models import build_model
-from scalegnn.errors import DataError, ScaleGNNError, StorageError
-from scalegnn.files import PathLike, atomic_file, atomic_folder, check_replaceable, parse_document, read_document
-from scalegnn.options import ModelOptions
+from scalegnn.checks import whole_number
+from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
+from scalegnn.files import JsonObject, PathLike, check_replaceable, parse_document
+from scalegnn.options import TASKS, ModelOptions
 from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.result import jsonable
-from scalegnn.training.run_store import Bucket, Folder, run_store_at
+from scalegnn.training.run_store import CONFIG, Bucket, Files, Folder, checksum, is_leftover, run_store_at, staged_name
 from scalegnn.training.serialization import State
 from scalegnn.urls import is_url
 
 FORMAT, VERSION = "scalegnn-run", 1
-CONFIG, HISTORY, WEIGHTS = "config.json", "history.json", "model.safetensors"
-CHECKPOINTS = "checkpoints"
+HISTORY, WEIGHTS, CHECKPOINTS = "history.json", "model.safetensors", "checkpoints"
+_CHECKSUMS = "xxh3_128"
+# How every config.json that we write begins.
+_OPENING = f'{{\n "format": "{FORMAT}",\n "version": {VERSION},'.encode()
+_MEND = "Copy the run again from where it came, or train a new one."
+
+
+def _check_config(content: bytes, where: str) -> None:
+    """Raise DataError unless this is the configuration of a run, which may be damaged."""
+    if not content.startswith(_OPENING):
+        parse_document(content, where, kind=FORMAT, version=VERSION)
 
 
 def _own_files(folder: Path) -> set[str]:
-    unfinished = (folder / CHECKPOINTS).is_dir() and not (folder / CONFIG).exists()
+    store = Folder(folder)
+    always = {CHECKPOINTS} if (folder / CHECKPOINTS).is_dir() else set()
+    always |= set(filter(is_leftover, store.names()))
     try:
-        if not unfinished:
-            read_document(folder / CONFIG, kind=FORMAT, version=VERSION)
+        if (config := store.get(CONFIG)) is not None:
+            _check_config(config, CONFIG)
+        elif not checkpoints_in(Folder(folder / CHECKPOINTS)):
+            return always
     except ScaleGNNError:
         return set()
-    if unfinished and not checkpoints_in(Folder(folder / CHECKPOINTS)):
-        return {CHECKPOINTS}
-    return {CONFIG, HISTORY, WEIGHTS, CHECKPOINTS, *(path.name for path in folder.glob(".*.partial-*"))}
+    return always | {CONFIG, HISTORY, WEIGHTS}
 
 
 def check_destination(place: PathLike) -> None:
@@ -46,32 +60,88 @@ def check_destination(place: PathLike) -> None:
 
 def _check_bucket(bucket: Bucket) -> None:
     if CONFIG in (names := bucket.names()):
-        parse_document(bucket.read(CONFIG), f"{bucket}/{CONFIG}", kind=FORMAT, version=VERSION)
-    if others := sorted(name for name in names - {CONFIG, HISTORY, WEIGHTS} if not name.startswith(f"{CHECKPOINTS}/")):
-        raise StorageError(f"{bucket} holds {others[0]!r}, which is no part of a run. Choose a new name.")
+        _check_config(bucket.read(CONFIG), f"{bucket}/{CONFIG}")
+    others = {name for name in names - {CONFIG, HISTORY, WEIGHTS} if not is_leftover(name)}
+    if foreign := sorted(name for name in others if not name.startswith(f"{CHECKPOINTS}/")):
+        raise StorageError(f"{bucket} holds {foreign[0]!r}, which is no part of a run. Choose a new name.")
+
+
+def _as_json(document: object) -> bytes:
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def _checksum_of_config(config: JsonObject) -> str:
+    """It covers the values, and not their layout. It leaves out where the graph lies, so that this can be corrected."""
+    covered = {key: value for key, value in config.items() if key != _CHECKSUMS}
+    if origin := config["graph"]["origin"]:
+        covered["graph"] = config["graph"] | {"origin": origin | {"source": None}}
+    return checksum(json.dumps(covered, sort_keys=True).encode())
 
 
 def save_run(place: PathLike, model: nn.Module, config: State, history: State | None, retry_seconds: float) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
     weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
-    documents = {HISTORY: history, CONFIG: {"format": FORMAT, "version": VERSION, **config}}
-    files = {WEIGHTS: safetensors.torch.save(weights)}
-    files |= {name: json.dumps(jsonable(document), indent=1).encode() + b"\n" for name, document in documents.items()}
-    if is_url(place):
-        (bucket := Bucket(str(place), retry_seconds)).replace(files, partial(_check_bucket, bucket))
-        return
-    if not ((path := Path(place).expanduser()) / CHECKPOINTS).is_dir():
-        with atomic_folder(path, owned=_own_files) as folder:
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
-        return
-    # The checkpoints must never be away, so each file is replaced by itself, once all are written.
-    check_destination(path)
-    with ExitStack() as staged:
-        for name in (CONFIG, HISTORY, WEIGHTS):
-            staged.enter_context(atomic_file(path / name)).write_bytes(files[name])
-        if checkpoints_in(Folder(path / CHECKPOINTS)):
-            (path / CONFIG).unlink(missing_ok=True)  # it comes back last, so it never describes other weights
+    described = {WEIGHTS: safetensors.torch.save(weights), HISTORY: _as_json(jsonable(history))}
+    document = json.loads(_as_json(jsonable({"format": FORMAT, "version": VERSION, **config})))
+    checksums = {name: checksum(content) for name, content in described.items()}
+    document[_CHECKSUMS] = checksums | {CONFIG: _checksum_of_config(document)}
+    store = Bucket(str(place), retry_seconds) if is_url(place) else Folder(Path(place).expanduser())
+    check = partial(_check_bucket, store) if isinstance(store, Bucket) else partial(check_destination, place)
+    store.replace(Files(_as_json(document), described), check)
+
+
+def _read_config(store: Folder | Bucket, content: bytes) -> JsonObject:
+    where = f"{store}/{CONFIG}"
+    try:
+        json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is damaged: it is not valid JSON ({error}). {_MEND}") from error
+    config = parse_document(content, where, kind=FORMAT, version=VERSION)
+    try:
+        expected = config.setdefault(_CHECKSUMS, {}).get(CONFIG)  # the first release wrote no checksums
+        is_intact = expected is None or expected == _checksum_of_config(config)
+    except (AttributeError, KeyError, TypeError):
+        is_intact = False
+    if not is_intact:
+        raise DataError(
+            f"{where} was edited or is damaged: it fails its checksum. Undo the edit, or copy the run again. If you "
+            f'meant the edit, delete "{_CHECKSUMS}" from that file.'
+        )
+    return config
+
+
+def read_run(place: PathLike) -> tuple[JsonObject, bytes]:
+    """The checked configuration and weights of one run, even while another replaces it."""
+    store = run_store_at(place)
+    while True:
+        if (content := store.get(CONFIG)) is None:
+            raise DataError(f"{store} is not a saved run: it has no {CONFIG}. `scalegnn train --out` makes one.")
+        config = _read_config(store, content)
+        expected = config[_CHECKSUMS].get(WEIGHTS)
+        is_checksum = re.fullmatch("[0-9a-f]{32}", str(expected))
+        weights = (is_checksum and store.get(staged_name(WEIGHTS, expected))) or store.get(WEIGHTS)
+        if store.get(CONFIG) == content:
+            break
+    if weights is None:
+        raise DataError(f"{store}/{WEIGHTS} is missing. {_MEND}")
+    if expected not in (None, checksum(weights)):
+        raise DataError(
+            f"{store}/{WEIGHTS} is damaged or was replaced: it fails the checksum in {CONFIG}. {_MEND} If you put "
+            f'these weights there yourself, delete "{_CHECKSUMS}" from {CONFIG}.'
+        )
+    return config, weights
+
+
+@contextmanager
+def loading_its_graph(run: PathLike, origin: JsonObject) -> Iterator[None]:
+    """Around `load(**origin)`: say where the name of a graph that cannot be loaded came from."""
+    try:
+        yield
+    except (DataError, OptionError) as error:
+        raise type(error)(
+            f"{run_store_at(run)}/{CONFIG} says that the run trained on {origin['source']}, which cannot be loaded. If "
+            f"that graph has moved, give its new place with --graph (in Python, `graph=`). The cause: {error}"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -88,9 +158,7 @@ class SavedRun:
 
 
 def open_run(place: PathLike) -> SavedRun:
-    if CONFIG not in (path := run_store_at(place)).names():
-        raise DataError(f"{path} is not a saved run: it has no {CONFIG}. `scalegnn train --out` makes one.")
-    config = parse_document(path.read(CONFIG), f"{path}/{CONFIG}", kind=FORMAT, version=VERSION)
+    (config, weights), path = read_run(place), run_store_at(place)
     try:
         graph, described = config["graph"], config["model"]
         if described["options"] is None:
@@ -102,10 +170,30 @@ def open_run(place: PathLike) -> SavedRun:
         smoothing = config["trainer"].get("correct_and_smooth") or None
         known = graph["origin"], graph["fingerprint"], smoothing, graph.get("training_labels")
         run = SavedRun(model, graph["task"], graph["features"], *known, graph.get("class_names"), graph.get("encoding"))
-    except (KeyError, TypeError) as error:
-        raise DataError(f"{path}/{CONFIG} is damaged ({error!r}).") from error
+        _check_types(run)
+    except DataError:
+        raise
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise DataError(f"{path}/{CONFIG} is damaged ({error!r}). {_MEND}") from error
     try:
-        model.load_state_dict(safetensors.torch.load(path.read(WEIGHTS)))
-    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        raise DataError(f"Cannot load the weights in {path}/{WEIGHTS}: {error}") from error
+        tensors = safetensors.torch.load(weights)
+    except (KeyError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
+        raise DataError(f"{path}/{WEIGHTS} is damaged ({error}). {_MEND}") from error
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise DataError(f"{path}/{WEIGHTS} does not fit the model in {path}/{CONFIG}. {_MEND} {error}") from error
     return run
+
+
+def _check_types(run: SavedRun) -> None:
+    """A configuration with no checksum may hold anything."""
+    if run.task not in TASKS:
+        raise ValueError(f"unknown task {run.task!r}")
+    whole_number("features", run.features, 0)
+    kinds = {"origin": dict, "smoothing": dict, "encoding": dict, "class_names": list}
+    for name, kind in kinds.items():
+        if not isinstance(getattr(run, name), kind | None):
+            raise TypeError(f"{name} is a {type(getattr(run, name)).__name__}")
+    if run.origin and not isinstance(run.origin["source"], str):
+        raise TypeError("the graph's source is not text")

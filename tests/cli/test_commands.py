@@ -13,30 +13,11 @@ import torch
 from torch_geometric.nn import GCN
 
 import scalegnn as sg
-from scalegnn.cli.app import main
 from scalegnn.cli.recipes import RECIPES
 from tests.graphs import learnable, npz_file
 from tests.processes import python
 
 SMALL = ["--hidden", "16", "--layers", "2", "--epochs", "3"]
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    """Runs a command in this process, beside graph.npz. Returns its JSON, or its error message."""
-    monkeypatch.chdir(tmp_path)
-    npz_file("graph.npz", learnable())
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["scalegnn", *map(str, arguments), "--json"])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        assert ended.value.code == status, err
-        assert status == 0 or out == ""
-        return err if status else json.loads(out)
-
-    return run
 
 
 def read_csv(path):
