@@ -65,7 +65,7 @@ def induce(
     """
     nodes = nodes.astype(np.int64, copy=False)
     groups = np.array([0, len(nodes)]) if groups is None else groups
-    firsts, _, room = row_extents(indptr, nodes, -1)
+    (firsts, _, room), _ = row_extents(indptr, nodes, -1)
     counts = np.empty(len(nodes), np.int64)
     numbers, positions = np.empty(room[-1], np.int32), np.empty(room[-1], np.int64)
     arguments = indices, nodes, groups, firsts, room, counts, numbers, positions

@@ -6,7 +6,7 @@ from scalegnn.kernels.index_ops import or_on_device
 from scalegnn.kernels.jit import inline, kernel, prefetch
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, draw32, uniform
-from scalegnn.kernels.sample import Extents, row_extents
+from scalegnn.kernels.sample import Extents, Gaps, own_gaps, past_gaps, reopen_gaps, row_extents
 from scalegnn.kernels.threads import run_parallel
 
 # Ranking by counting is quadratic.
@@ -69,12 +69,29 @@ def _rank_lowest(priorities: np.ndarray, degree: int, few: np.ndarray, first: in
     return True
 
 
+@inline
+def _close_gaps(priorities: np.ndarray, degree: int, first: int, own: np.ndarray) -> None:
+    """Move the priorities of the `degree` entries that are not left out to the front."""
+    passed = 0
+    for k in range(degree if len(own) else 0):
+        while passed < len(own) and own[passed] == first + k + passed:
+            passed += 1
+        priorities[k] = priorities[k + passed]
+
+
 @kernel
 def _by_id(
-    start: int, stop: int, extents: Extents, indices: np.ndarray, repeats: np.ndarray, key: int, positions: np.ndarray
+    start: int,
+    stop: int,
+    extents: Extents,
+    gaps: Gaps,
+    indices: np.ndarray,
+    repeats: np.ndarray,
+    key: int,
+    positions: np.ndarray,
 ) -> None:
     firsts, degrees, offsets = extents
-    longest = degrees[start:stop].max() if stop > start else 0
+    longest = degrees[start:stop].max() + len(gaps[0]) if stop > start else 0
     priorities, kept, stream = np.empty(longest, np.uint32), np.empty(longest, np.uint32), np.uint32(draw(key, 0))
     few = np.empty(2 * longest + 1, np.int64)
     for i in range(start, stop):
@@ -87,29 +104,41 @@ def _by_id(
             for k in range(degree):
                 out[k] = first + k
             continue
-        row = indices[first : first + degree]
-        for k in range(degree):
+        own = own_gaps(gaps, i)
+        end = first + degree + len(own)
+        row = indices[first:end]
+        for k in range(len(row)):
             priorities[k] = draw32(stream, row[k])
         # A repeated edge draws by itself, or its copies would be taken or left together, and too rarely.
-        for byte in range(first >> 3, ((first + degree) >> 3) + 1):
+        for byte in range(first >> 3, (end >> 3) + 1):
             if repeats[byte]:
-                for e in range(max(first, byte * 8), min(first + degree, byte * 8 + 8)):
+                for e in range(max(first, byte * 8), min(end, byte * 8 + 8)):
                     if repeats[byte] >> (e & 7) & 1:
                         priorities[e - first] = np.uint32(draw(key, e + 1))
+        _close_gaps(priorities, degree, first, own)
         if not _rank_lowest(priorities, degree, few, first, out):
             _keep_lowest(priorities, degree, kept, first, out)
 
 
 @or_on_device
 def sample_by_id(
-    indptr: np.ndarray, indices: np.ndarray, repeats: np.ndarray, rows: np.ndarray, fanout: int, key: int
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    repeats: np.ndarray,
+    rows: np.ndarray,
+    fanout: int,
+    key: int,
+    *,
+    excluded: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Like `sample_rows`, and as uniform in each row. But all rows give an id the same priority, so they agree."""
-    _, degrees, offsets = extents = row_extents(indptr, rows, fanout)
+    extents, gaps = row_extents(indptr, rows, fanout, excluded)
+    _, degrees, offsets = extents
     positions = np.empty(offsets[-1], np.int64)
     record("sampled", len(positions) + len(rows))
     record("scanned", int(degrees.sum()))
-    run_parallel(_by_id, len(rows), extents, indices, repeats, key, positions, work=int(degrees.sum()))
+    run_parallel(_by_id, len(rows), extents, gaps, indices, repeats, key, positions, work=int(degrees.sum()))
+    reopen_gaps(offsets, gaps, positions)
     return offsets, positions, degrees
 
 
@@ -118,38 +147,49 @@ def _by_weight(
     start: int,
     stop: int,
     extents: Extents,
+    gaps: Gaps,
     weights: np.ndarray,
     key: int,
     independent: bool,
     out: tuple[np.ndarray, ...],
 ) -> None:
     (firsts, degrees, offsets), (positions, probabilities) = extents, out
-    longest = degrees[start:stop].max() if stop > start else 0
+    longest = degrees[start:stop].max() + len(gaps[0]) if stop > start else 0
     priorities, kept, chosen = np.empty(longest), np.empty(longest), np.empty(longest, np.int64)
     for i in range(start, stop):
         first, degree, wanted = firsts[i], degrees[i], offsets[i + 1] - offsets[i]
+        own = own_gaps(gaps, i)
         if wanted < degree:
             row_key = key + i if independent else key
-            for k in range(degree):
+            for k in range(degree + len(own)):
                 weight = weights[first + k]
                 priorities[k] = -np.log1p(-uniform(row_key, first + k)) / weight if weight > 0 else np.inf
+            _close_gaps(priorities, degree, first, own)
             _keep_lowest(priorities, degree, kept, first, chosen[: wanted + 1])
         for k in range(wanted):
-            position = chosen[k] if wanted < degree else first + k
+            position = past_gaps(chosen[k] if wanted < degree else first + k, own)
             positions[offsets[i] + k] = position
             certain = wanted == degree or kept[wanted] == np.inf
             probabilities[offsets[i] + k] = 1 if certain else -np.expm1(-weights[position] * kept[wanted])
 
 
 def sample_by_weight(
-    indptr: np.ndarray, weights: np.ndarray, rows: np.ndarray, fanout: int, key: int, *, independent: bool = False
+    indptr: np.ndarray,
+    weights: np.ndarray,
+    rows: np.ndarray,
+    fanout: int,
+    key: int,
+    *,
+    independent: bool = False,
+    excluded: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Like `sample_rows`, each draw in proportion to weight (Efraimidis and Spirakis 2006); weight 0 comes last.
 
     Also returns each choice's probability given the other draws. Dividing by it makes a sum unbiased.
     """
-    _, degrees, offsets = extents = row_extents(indptr, rows, fanout)
+    extents, gaps = row_extents(indptr, rows, fanout, excluded)
+    _, degrees, offsets = extents
     positions, probabilities = out = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
     record("sampled", int(degrees.sum()))
-    run_parallel(_by_weight, len(rows), extents, weights, key, independent, out, work=8 * int(degrees.sum()))
+    run_parallel(_by_weight, len(rows), extents, gaps, weights, key, independent, out, work=8 * int(degrees.sum()))
     return offsets, positions, degrees, probabilities

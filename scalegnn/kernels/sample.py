@@ -11,6 +11,9 @@ from scalegnn.kernels.threads import run_parallel
 _LOOKAHEAD = 128
 # Of some rows: where each starts, its length, and the offsets of the room that each has in a result.
 Extents = tuple[np.ndarray, np.ndarray, np.ndarray]
+# The sorted positions of the entries that are left out, and where each row's run of them starts and stops.
+Gaps = tuple[np.ndarray, np.ndarray, np.ndarray]
+_NO_POSITIONS = np.empty(0, np.int64)
 
 
 @inline
@@ -75,28 +78,93 @@ def _extents(
         firsts[i], degrees[i] = indptr[rows[i]], indptr[rows[i] + 1] - indptr[rows[i]]
 
 
-def row_extents(indptr: np.ndarray, rows: np.ndarray, fanout: int) -> Extents:
-    """Each of `rows` gets room for up to `fanout` entries, or with -1 for all."""
+@kernel
+def _find_gaps(start: int, stop: int, firsts: np.ndarray, degrees: np.ndarray, gaps: Gaps) -> None:
+    excluded, lows, highs = gaps
+    for i in range(start, stop):
+        low, count = 0, len(excluded)
+        while count > 1:  # a binary search without a branch to mispredict
+            half = count >> 1
+            low += half if excluded[low + half - 1] < firsts[i] else 0
+            count -= half
+        high = low = low + (1 if excluded[low] < firsts[i] else 0)
+        while high < len(excluded) and excluded[high] < firsts[i] + degrees[i]:
+            high += 1
+        lows[i], highs[i], degrees[i] = low, high, degrees[i] - (high - low)
+
+
+@inline
+def own_gaps(gaps: Gaps, row: int) -> np.ndarray:
+    excluded, lows, highs = gaps
+    return excluded[lows[row] : highs[row]] if len(excluded) else excluded[:0]
+
+
+@inline
+def past_gaps(position: int, own: np.ndarray) -> int:
+    """From a position in a row whose gaps were closed, to that entry's true one. With gaps at 4 and 5, 4 becomes 6."""
+    low, high = 0, len(own)
+    while low < high:
+        middle = (low + high) >> 1
+        if own[middle] - middle <= position:
+            low = middle + 1
+        else:
+            high = middle
+    return position + low
+
+
+@kernel
+def _reopen(start: int, stop: int, offsets: np.ndarray, gaps: Gaps, positions: np.ndarray) -> None:
+    _, lows, highs = gaps
+    for i in range(start, stop):
+        if lows[i] < highs[i]:
+            own = own_gaps(gaps, i)
+            for e in range(offsets[i], offsets[i + 1]):
+                positions[e] = past_gaps(positions[e], own)
+
+
+def reopen_gaps(offsets: np.ndarray, gaps: Gaps, positions: np.ndarray) -> None:
+    """In place, `past_gaps` for each row's choices."""
+    if len(gaps[0]):
+        run_parallel(_reopen, len(offsets) - 1, offsets, gaps, positions, work=len(positions))
+
+
+def row_extents(
+    indptr: np.ndarray, rows: np.ndarray, fanout: int, excluded: np.ndarray | None = None
+) -> tuple[Extents, Gaps]:
+    """Each of `rows` gets room for up to `fanout` entries, or with -1 for all. Its length leaves out the `excluded`."""
     firsts, degrees = np.empty((2, len(rows)), np.int64)
     run_parallel(_extents, len(rows), indptr, rows.astype(np.int64, copy=False), firsts, degrees, work=8 * len(rows))
-    return firsts, degrees, offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
+    gaps = _NO_POSITIONS, _NO_POSITIONS, _NO_POSITIONS
+    if excluded is not None and len(excluded):
+        gaps = excluded, np.empty_like(firsts), np.empty_like(firsts)
+        run_parallel(_find_gaps, len(rows), firsts, degrees, gaps, work=8 * len(rows))
+    return (firsts, degrees, offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))), gaps
 
 
 @or_on_device
 def sample_rows(
-    indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int, names: np.ndarray | None = None
+    indptr: np.ndarray,
+    rows: np.ndarray,
+    fanout: int,
+    key: int,
+    names: np.ndarray | None = None,
+    *,
+    excluded: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Choose up to `fanout` (-1: all) entries of each of `rows`, uniformly and without replacement.
 
     Returns the offsets of each row's choices, their positions in the matrix, and the rows' full lengths.
     A row's choice depends only on `key` and the row's number, or what `names` has in its place.
+    `excluded` holds sorted, distinct int64 positions. The choices and lengths are those of a matrix without them.
     """
     rows = rows.astype(np.int64, copy=False)
-    _, degrees, offsets = extents = row_extents(indptr, rows, fanout)
+    extents, gaps = row_extents(indptr, rows, fanout, excluded)
+    _, degrees, offsets = extents
     positions = np.empty(offsets[-1], np.int64)
     record("sampled", len(positions) + len(rows))
     names = rows if names is None else names.astype(np.int64, copy=False)
     run_parallel(_sample, len(rows), extents, names, key, positions, work=4 * len(positions))
+    reopen_gaps(offsets, gaps, positions)
     return offsets, positions, degrees
 
 

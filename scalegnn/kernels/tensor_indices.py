@@ -41,9 +41,12 @@ def _draw32(key: Tensor, counter: Tensor) -> Tensor:
     return (z ^ z >> 13) * 0xC2B2AE35 & _WORD
 
 
-def _extents(indptr: Tensor, rows: Tensor, fanout: int) -> tuple[Tensor, Tensor, Tensor]:
-    firsts = take(indptr, rows)
-    degrees = take(indptr, rows + 1) - firsts
+def _extents(indptr: Tensor, rows: Tensor, fanout: int, excluded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """In a matrix that lacks the `excluded` entries."""
+    firsts, ends = take(indptr, rows), take(indptr, rows + 1)
+    if excluded is not None:
+        firsts, ends = (places - torch.searchsorted(excluded, places) for places in (firsts, ends))
+    degrees = ends - firsts
     return firsts, degrees, offsets_of(degrees if fanout < 0 else degrees.clamp(max=fanout))
 
 
@@ -81,20 +84,31 @@ def _sample(
 
 
 def sample_rows(
-    indptr: Tensor, rows: Tensor, fanout: int, key: int, names: Tensor | None = None
+    indptr: Tensor, rows: Tensor, fanout: int, key: int, names: Tensor | None = None, *, excluded: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = rows.long()
     names = rows if names is None else names
-    firsts, degrees, offsets = _extents(indptr, rows, fanout)
+    firsts, degrees, offsets = _extents(indptr, rows, fanout, excluded)
     total = int(offsets[-1])
     sample = _sample if total and 0 < fanout <= _MOST_TRITON_FANOUT else _sample.twin
-    return offsets, sample(firsts, degrees, names, offsets, fanout, key, total), degrees
+    positions = sample(firsts, degrees, names, offsets, fanout, key, total)
+    if excluded is not None:  # each position moves past the entries that were left out before it
+        closed = excluded - torch.arange(len(excluded), device=excluded.device)
+        positions = positions + torch.searchsorted(closed, positions, right=True)
+    return offsets, positions, degrees
 
 
 def sample_by_id(
-    indptr: Tensor, indices: Tensor, repeats: Tensor, rows: Tensor, fanout: int, key: int
+    indptr: Tensor,
+    indices: Tensor,
+    repeats: Tensor,
+    rows: Tensor,
+    fanout: int,
+    key: int,
+    *,
+    excluded: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    everything, positions, degrees = sample_rows(indptr, rows, -1, key)
+    everything, positions, degrees = sample_rows(indptr, rows, -1, key, excluded=excluded)
     if fanout < 0:
         return everything, positions, degrees
     priorities = _draw32(_draw(key, positions.new_zeros(1)) & _WORD, take(indices, positions).long())
