@@ -79,6 +79,25 @@ def _parse_smoothing(value: Any) -> bool | dict[str, object]:
     return vars(from_keywords(SmoothingOptions, {} if value is True else value))
 
 
+def place_of_model(model: object) -> tuple[str, str]:
+    """The file or module of a model of the user's own, and the name in it."""
+    place, _, name = str(model).rpartition(":")
+    if not name.isidentifier() or not (place.endswith(".py") or all(map(str.isidentifier, place.split(".")))):
+        raise OptionError(
+            f"Cannot read {model!r} as a model of your own. Write FILE.py:NAME or package.module:NAME, where "
+            "NAME(graph) returns the module."
+        )
+    return place, name
+
+
+def _parse_model(value: object) -> str:
+    if value not in MODELS:
+        if not any(mark in str(value) for mark in ":./"):
+            raise unknown("model", value, MODELS)
+        place_of_model(value)
+    return str(value)
+
+
 def parse_coarsening(value: Any) -> object:
     """METHOD:RATIO; or a coarse graph, or the place of a stored one, as it is."""
     if hasattr(value, "coarsening") or (is_url(value) and shown(value) == value):
@@ -199,7 +218,13 @@ class CountOptions(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Checked):
-    model: str = option("sage", str, "The algorithm.", choices=MODELS)
+    model: str = option(
+        "sage",
+        str,
+        "The algorithm; or your own, as FILE.py:NAME or package.module:NAME, where NAME(graph) returns the module.",
+        choices=MODELS,
+        parse=_parse_model,
+    )
     hidden: int = option(256, int, "Width of the hidden layers.", least=1)
     layers: int = option(3, int, "Number of layers.", least=1)
     dropout: float = option(0.5, float, "Dropout between layers.", least=0, below=1)
@@ -213,6 +238,10 @@ class ModelOptions(Checked):
     )
     input_dropout: float = option(0.0, float, "sign: dropout on the propagated features.", least=0, below=1)
     alpha: float = option(0.9, float, "label-propagation: the neighbours' share of each step.", least=0, most=1)
+
+    @property
+    def is_own(self) -> bool:
+        return self.model not in MODELS
 
 
 @dataclass(frozen=True, kw_only=True)

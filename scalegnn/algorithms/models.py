@@ -13,6 +13,7 @@ from scalegnn.algorithms.fitting import Fit
 from scalegnn.algorithms.modules import SIGN, ResidualGNN
 from scalegnn.algorithms.recording.calling import conventions
 from scalegnn.algorithms.recording.probes import probe_graph
+from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
@@ -50,6 +51,10 @@ _NORMS: dict[str | None, dict[str, object]] = {
 
 
 def check_flags(options: ModelOptions) -> None:
+    if options.is_own:
+        for name in changed(options).keys() - {"model"}:
+            raise OptionError(f"{flag(name)} is for the built-in models, and {options.model} builds its own.")
+        return
     takes = _TAKES[options.model]
     for name in changed(options).keys() - {"model", *takes}:
         raise OptionError(
@@ -81,6 +86,9 @@ def _construct(options: ModelOptions, inputs: int, outputs: int) -> nn.Module:
 
 
 def build_model(options: ModelOptions, inputs: int, outputs: int, seed: int = 0) -> nn.Module:
+    """Only a built-in one, since `options` may come from a run's files."""
+    if options.is_own:
+        raise unknown("model", options.model, _CLASSES)
     check_flags(options)
     try:
         with torch.random.fork_rng(devices=[]):

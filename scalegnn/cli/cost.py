@@ -20,8 +20,10 @@ def cost(source: Source, *, recipe: RecipeName = None, as_json: Json = False, fl
     flags.check()
     with quiet_stdout():
         graph = load_data(source, **vars(flags.loading))
-        found = count_cost(build_run(flags.model_for(graph), graph, flags.trainer_options, flags.sampling))
-        sizes = footprint(Graph(graph), width=flags.network.hidden)
+        run = build_run(flags.model_for(graph), graph, flags.trainer_options, flags.sampling)
+        found = count_cost(run)
+        width = run.program.hidden_width if flags.network.is_own else None
+        sizes = footprint(Graph(graph), width=width or flags.network.hidden)
     letters = set(re.findall(r"\b\w\b", " ".join([found.time, found.space, found.batch])))
     lines: dict[str, object] = {
         "time": found.time,

@@ -44,5 +44,6 @@ def plan(
         graph, imagined = graph_or_counts(source, counts, flags.loading, coarsens=flags.training.coarsen is not None)
         run = build_run(flags.model_for(graph), graph, flags.trainer_options, flags.sampling)
         check_planned(run, fitting)
-        found = make_plan(Work(run, imagined), hardware, nprocs, evaluates=fitting.eval, flags=changed(fitting))
+        typed = changed(fitting) | (changed(flags.network) if flags.network.is_own else {})
+        found = make_plan(Work(run, imagined), hardware, nprocs, evaluates=fitting.eval, flags=typed)
     print(json.dumps(found.to_dict()) if as_json else found)

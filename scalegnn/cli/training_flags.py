@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from scalegnn.cli.output import quiet_stdout
 from scalegnn.errors import OptionError
 from scalegnn.options import (
     MESSAGE_PASSING,
@@ -37,17 +38,25 @@ class TrainingFlags:
         """Refuse flags that would do nothing, before the graph is loaded."""
         from scalegnn.algorithms.models import check_flags
         from scalegnn.sampling.named import build_sampler
+        from scalegnn.training.own_model import import_builder
 
         check_flags(self.network)
         build_sampler(self.sampling, self.network.layers)
         if changed(self.smoothing) and not self.training.correct_and_smooth:
             raise OptionError(f"{flag(next(iter(changed(self.smoothing))))} goes with --correct-and-smooth.")
-        if self.network.model not in MESSAGE_PASSING and self.sampling.fanout:
+        if self.network.is_own:
+            with quiet_stdout():
+                import_builder(self.network.model)
+        elif self.network.model not in MESSAGE_PASSING and self.sampling.fanout:
             raise OptionError(f"The {self.network.model} model samples no neighbours. Leave out --fanout.")
 
     def model_for(self, graph: "GraphData") -> "nn.Module":
         from scalegnn.algorithms.models import build_model
         from scalegnn.engine.run import check_trainable
+        from scalegnn.public_graph import Graph
+        from scalegnn.training.own_model import build_seeded
 
         check_trainable(graph, needs_features=self.network.model != "label-propagation")
+        if self.network.is_own:
+            return build_seeded(self.network.model, Graph(graph), self.training.seed)
         return build_model(self.network, graph.num_features, graph.num_classes, self.training.seed)

@@ -1,6 +1,5 @@
 """`scalegnn.compare`."""
 
-import copy
 import json
 import os
 import pickle
@@ -9,20 +8,23 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import nn
 
 from scalegnn import ranks
+from scalegnn.algorithms.fitting import fit_of
 from scalegnn.algorithms.models import build_model
+from scalegnn.algorithms.recording.probes import copy_on_cpu
 from scalegnn.checks import whole_number
 from scalegnn.comparison.results import Comparison, Row
 from scalegnn.comparison.variants import Settings, Variant, chosen_variants, sampler_name
 from scalegnn.datasets.sources import load_data
+from scalegnn.distributed.pickling import dumps
 from scalegnn.engine.run import check_trainable
 from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject, spill_folder
@@ -42,6 +44,7 @@ from scalegnn.options import (
 from scalegnn.progress import say
 from scalegnn.sampling.protocol import Sampler
 from scalegnn.training.result import jsonable
+from scalegnn.training.weights import lazy_weights
 
 _OBJECTS = ("model", "sampler", "loss", "metrics", "nprocs")
 # A run that spent more of its time on compiling kernels is made again, now that they are cached.
@@ -101,7 +104,7 @@ def _run(graph: GraphData, variant: Variant, baseline: Settings) -> tuple[Row, s
     row = Row(name=variant.name, technique=variant.technique, changes=changes, status="skipped")
     if variant.obstacle:
         return replace(row, note=variant.obstacle), None
-    job = pickle.dumps(sys.path) + cloudpickle.dumps((graph, variant.settings(baseline)))
+    job = pickle.dumps(sys.path) + dumps((graph, variant.settings(baseline)))
     outcome = _outcome(job)
     if outcome["status"] == "ok" and outcome["result"]["compiling_share"] > _MOST_COMPILING:
         outcome = _outcome(job)
@@ -155,7 +158,11 @@ def run_comparison(
     check_trainable(graph, needs_features=model is None)
     if model is None:
         model = build_model(ModelOptions(), graph.num_features, graph.num_classes, options.get("seed", 0))
-    baseline = options | {"model": copy.deepcopy(model).cpu()}
+    baseline = options | {"model": copy_on_cpu(model)}
+    if lazy_weights(model):  # make them now, or each run would start from others
+        with torch.random.fork_rng(devices=[]), suppress(OptionError):
+            torch.default_generator.manual_seed(options.get("seed", 0))
+            fit_of(baseline["model"], graph)
     chosen = [Variant("baseline"), *chosen_variants(variants, graph, baseline)]
     for one in chosen:
         _check(one.changes)

@@ -41,7 +41,7 @@ def launch(fn: Callable[..., _Result], nprocs: int, *, args: Sequence[object] = 
     `fn` may be defined in a notebook cell. It is copied with what it refers to, so objects here do not change:
     return the weights, or save them. A stored graph is not copied, but mapped again. If a rank fails, all end.
     """
-    import cloudpickle
+    from scalegnn.distributed.pickling import dumps
 
     nprocs = whole_number("nprocs", nprocs, 1)
     if not callable(fn):
@@ -50,7 +50,7 @@ def launch(fn: Callable[..., _Result], nprocs: int, *, args: Sequence[object] = 
         raise OptionError("This process is one of several already. Use torchrun, or `launch` and --nprocs; not both.")
     with tempfile.TemporaryDirectory(prefix="scalegnn-") as folder:
         try:
-            Path(folder, "job").write_bytes(pickle.dumps((sys.path, cloudpickle.dumps((fn, tuple(args))))))
+            Path(folder, "job").write_bytes(pickle.dumps((sys.path, dumps((fn, tuple(args))))))
         except (TypeError, pickle.PicklingError) as error:
             raise OptionError(
                 f"The function refers to something that cannot be copied ({error}). Make that in it."

@@ -3,20 +3,35 @@
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from scalegnn.distributed.world import World
 
 
+def _sparse_tables(model: nn.Module) -> list[Tensor]:
+    """The weights whose gradients hold only the rows that a step read. NCCL cannot reduce those."""
+    layers = (part for part in model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
+    return list(dict.fromkeys(part.weight for part in layers if part.sparse))
+
+
 class _Anchored(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    """DDP sees neither the sparse tables, nor the lazy layers that have never been called."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
         self.model = model
+        self.spare = nn.Parameter(torch.zeros(1, device=device))  # DDP refuses to have nothing to reduce
+        tables = set(_sparse_tables(model))
+        named = [*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False)]
+        self._ddp_params_and_buffers_to_ignore = [name for name, one in named if is_lazy(one) or one in tables]
+        self._reduced = [one for one in self.parameters() if one.requires_grad and not (is_lazy(one) or one in tables)]
 
     def forward(self, compute: Callable[[], Tensor] | None) -> Tensor:
-        """Every parameter is in the result, times zero: DDP waits for the gradient of each, on every rank."""
-        anchor = 0 * torch.stack([one.sum() for one in self.parameters() if one.requires_grad]).sum()
+        """Every parameter is in the result, with a gradient of zero: DDP waits for that of each, on every rank."""
+        anchor = torch.stack([one.flatten()[:0].sum() for one in self._reduced]).sum()
         return anchor if compute is None else compute() + anchor
 
 
@@ -30,16 +45,20 @@ class Replica:
 
     def _current(self) -> DistributedDataParallel:
         """DDP fixes the parameters that it reduces, and users freeze and thaw some between fits."""
-        if (trained := [one.requires_grad for one in self._model.parameters()]) != self._trained:
-            self._trained, self._wrapped = trained, DistributedDataParallel(_Anchored(self._model))
+        if (trained := [one.requires_grad and not is_lazy(one) for one in self._model.parameters()]) != self._trained:
+            device, self._tables = next(self._model.parameters()).device, _sparse_tables(self._model)
+            self._trained, self._wrapped = trained, DistributedDataParallel(_Anchored(self._model, device))
+            for table in self._tables:
+                dist.broadcast(table.data, 0)
         return self._wrapped
 
     def unused(self) -> set[int]:
         """The parameters that have no gradient on this rank."""
-        return {k for k, one in enumerate(self._model.parameters()) if one.requires_grad and one.grad is None}
+        parameters = enumerate(self._model.parameters())
+        return {k for k, one in parameters if one.requires_grad and one.grad is None and not is_lazy(one)}
 
     def share_buffers(self) -> None:
-        if buffers := list(self._model.buffers()):
+        if buffers := [one for one in self._model.buffers() if not is_lazy(one)]:
             for buffer, first in zip(buffers, self._world.first([one.cpu() for one in buffers]), strict=True):
                 buffer.data.copy_(first)
 
@@ -50,12 +69,29 @@ class Replica:
         """
         unused = set.intersection(*self._world.every(self.unused())) if some_unused else set()
         self._current()(None).backward()
+        self._average_tables()
         for k, parameter in enumerate(self._model.parameters()):
             if k in unused:  # as on one process, where weight decay passes them by
                 parameter.grad = None
 
+    def _average_tables(self) -> None:
+        """Only the rows that were read travel. The optimiser then gets what it would on one process."""
+        for table in self._tables:
+            own = table.grad
+            if own is not None:
+                own = (own.coalesce() if own.is_sparse else own).cpu()
+            # A dense gradient comes of using the table's weight directly, and must be first in a sum.
+            if found := sorted((one for one in self._world.every(own) if one is not None), key=lambda g: g.is_sparse):
+                table.grad = (sum(found[1:], found[0]) / self._world.size).to(table.device)
+
     def forward(self, compute: Callable[[], Tensor], share: float) -> Tensor:
         """For a loop of the user's own. The backward pass averages gradients, this rank's multiplied by `share`."""
         out = self._current()(compute)
-        out.register_hook(lambda grad: grad * share)
+
+        def scaled(grad: Tensor) -> Tensor:
+            if self._tables:  # once this backward pass has ended, as DDP does
+                torch.autograd.Variable._execution_engine.queue_callback(self._average_tables)
+            return grad * share
+
+        out.register_hook(scaled)
         return out

@@ -9,10 +9,10 @@ import threading
 import traceback
 from pathlib import Path
 
-import cloudpickle
 import torch.distributed as dist
 
 from scalegnn import ranks
+from scalegnn.distributed.pickling import dumps
 from scalegnn.distributed.world import current_world
 from scalegnn.errors import ScaleGNNError
 
@@ -75,10 +75,10 @@ def main() -> None:
         current_world()
         fn, args = pickle.loads(job)
         result = fn(*args)
-        outcome = cloudpickle.dumps(None if rank else result)
+        outcome = dumps(None if rank else result)
     except BaseException as error:
         stopped = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "code", 1)
-        outcome, status = cloudpickle.dumps(_portable(error)), stopped if stopped in (130, 143) else 1
+        outcome, status = dumps(_portable(error)), stopped if stopped in (130, 143) else 1
     (staged := folder / f"partial-{rank}").write_bytes(outcome)
     staged.rename(folder / str(rank))
     sys.exit(status)

@@ -47,6 +47,15 @@ def _make_optimizer(model: nn.Module, options: TrainerOptions, fused: bool) -> O
     return optimizer
 
 
+def _clip(parameters: list[torch.Tensor], most: float) -> None:
+    """`clip_grad_norm_`, which fails on sparse gradients."""
+    gradients = [one.grad for one in parameters if one.grad is not None]
+    norm = nn.utils.get_total_norm([one.coalesce().values() if one.is_sparse else one for one in gradients])
+    nn.utils.clip_grads_with_norm_(
+        parameters, most, norm, foreach=False if any(g.is_sparse for g in gradients) else None
+    )
+
+
 class Optimization:
     def __init__(self, model: nn.Module, options: TrainerOptions, precision: Precision) -> None:
         self._options, self.scaler = options, precision.scaler()
@@ -55,7 +64,10 @@ class Optimization:
         fused = precision.device.type == "cuda" and not (
             precision.name == "fp16" and str(options.optimizer).lower() == "sgd"
         )
-        self.optimizer = _make_optimizer(model, options, fused=fused)
+        has_sparse_gradients = any(
+            isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse for part in model.modules()
+        )
+        self.optimizer = _make_optimizer(model, options, fused=fused and not has_sparse_gradients)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise OptionError("LBFGS repeats each step's forward pass, which `fit` does not. Use another optimiser.")
         self.scheduler: lr_scheduler.LRScheduler | None = None
@@ -109,6 +121,9 @@ class Optimization:
         for saved, own in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=False):
             saved.update({key: own[key] for key in ("fused", "foreach", "capturable") if key in own})
         self.optimizer.load_state_dict(state["optimizer"])
+        for kept in self.optimizer.state.values():  # SGD's momentum for a sparse table has whole rows, as its gradient
+            if isinstance(momentum := kept.get("momentum_buffer"), torch.Tensor) and momentum.is_sparse:
+                kept["momentum_buffer"] = momentum.to_dense().to_sparse(1)
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         if self._options.scheduler == "cosine":  # the run may have been made longer
@@ -121,9 +136,18 @@ class Optimization:
     def backward(self, loss: torch.Tensor) -> None:
         self.scaler.scale(loss).backward()
 
+    def _prepare_sparse_gradients(self) -> None:
+        """Sum the repeated rows of an `nn.Embedding(sparse=True)`. Adam and weight decay take only dense gradients."""
+        is_adam = isinstance(self.optimizer, torch.optim.Adam | torch.optim.AdamW)
+        for group in self.optimizer.param_groups:
+            for one in group["params"]:
+                if one.grad is not None and one.grad.is_sparse:
+                    one.grad = one.grad.to_dense() if is_adam or group.get("weight_decay") else one.grad.coalesce()
+
     def step(self, divisor: torch.Tensor | None) -> None:
         """Apply the accumulated gradients, divided by `divisor` unless that is None or zero."""
         groups = self.optimizer.param_groups
+        self._prepare_sparse_gradients()
         parameters = [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
         if parameters:
             self.scaler.unscale_(self.optimizer)
@@ -132,7 +156,7 @@ class Optimization:
             for parameter in parameters:
                 parameter.grad /= divisor
         if self._options.clip is not None:
-            nn.utils.clip_grad_norm_(parameters, self._options.clip)
+            _clip(parameters, self._options.clip)
         if parameters:
             self.scaler.step(self.optimizer)
             self.scaler.update()

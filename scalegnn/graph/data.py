@@ -1,25 +1,26 @@
 """A graph as the other packages see it: sets of nodes, and sets of edges between them. Users get `sg.Graph`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import SupportsIndex
 
 import numpy as np
 
-from scalegnn.errors import BudgetError, DataError
+from scalegnn.errors import BudgetError, DataError, OptionError
 from scalegnn.files import JsonObject, long_hash
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.edge_features import RowSource, as_given, held_bytes, row_chunks
 from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.features import FeatureSource
-from scalegnn.graph.ids import as_array, select_nodes
+from scalegnn.graph.ids import as_array
 from scalegnn.graph.integer_features import IntegerMark, RoundedFeatures
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
 from scalegnn.graph.schema import Schema
+from scalegnn.graph.selection import nodes_called, nodes_numbered
 from scalegnn.graph.sets import NODES, EdgeSet, NodeSet
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer, open_stored
@@ -239,27 +240,15 @@ class GraphData:
 
     def index_of(self, names: object) -> np.ndarray:
         """The int64 id of each node that the user's tables call by one of `names`."""
-        if self.names is None:
-            return select_nodes(names, self.num_nodes, "index_of")
-        import pyarrow as pa
+        return nodes_called(names, self.names, self.num_nodes, self.name)
 
-        if hasattr(names, "tolist"):
-            names = names.tolist()
-        if isinstance(names, str) or not isinstance(names, Iterable):
-            names = [names]
-        texts = [str(name) for name in names]
-        ids = self.names.find(pa.array(texts, pa.string()))
-        if (ids < 0).any():
-            raise DataError(f"{self.name} has no node {texts[ids.argmin()]!r}.")
-        return ids
-
-    def select(self, nodes: object, where: str) -> np.ndarray | None:
-        """The ids of `nodes`, which are ids, a mask, or names as text. `where` names their place for an error."""
-        if nodes is None:
-            return None
-        if self.names is not None and as_array(nodes).dtype.kind in "OUT":
-            return self.index_of(nodes)
-        return select_nodes(nodes, self.num_nodes, where)
+    def select(self, nodes: object, where: str, names: object = None) -> np.ndarray | None:
+        """The ids of `nodes` (ids, a mask, or names as text), or of `names`. `where` is their place, for an error."""
+        if names is not None and nodes is not None:
+            raise OptionError(f"{where} takes rows or `ids=`, and not both.")
+        if names is not None or (nodes is not None and self.names is not None and as_array(nodes).dtype.kind in "OUT"):
+            return self.index_of(nodes if names is None else names)
+        return None if nodes is None else nodes_numbered(nodes, self.names, self.num_nodes, where)
 
     def fingerprint(self) -> str:
         """A hash of the edges and the table of node features, the same in memory and stored."""

@@ -26,6 +26,9 @@ class NodeNames:
         text = np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
         return cls(offsets - offsets[0], text, are_integers)
 
+    def text_of(self, node: int) -> str:
+        return self.text[self.offsets[node] : self.offsets[node + 1]].tobytes().decode(errors="replace")
+
     def texts(self) -> "pa.Array":
         """As Arrow's large strings."""
         import pyarrow as pa

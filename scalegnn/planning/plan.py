@@ -150,7 +150,7 @@ def graph_or_counts(
 def make_plan(
     work: Work, hardware: str | None, nprocs: int | None, *, evaluates: bool, flags: dict[str, object] | None = None
 ) -> Plan:
-    """`flags` are passed on to the recommended command."""
+    """`flags` are passed on to the recommended command. They hold `model` if that is the user's own."""
     limit_threads()
     if hardware is None:
         machine = this_machine(choose_device(work.run.options.device, work.run.model))
@@ -207,7 +207,8 @@ def _best(options: list[Option], found: list[Candidate]) -> int | None:
 
 def _command(option: Option, machine: Machine, flags: dict[str, object]) -> str | None:
     work = option.work
-    model, sampler = describe_model(work.run.model, work.run.graph.num_features), flags_of(work.run.sampler)
+    model = ModelOptions() if "model" in flags else describe_model(work.run.model, work.run.graph.num_features)
+    sampler = flags_of(work.run.sampler)
     if model is None or sampler is None:
         return None
     origin, settings = dict(work.run.given.origin or {"source": "SOURCE"}), changed(work.run.options)

@@ -1,6 +1,5 @@
 """Timing a few real steps, on a copy of the model. Counted work alone can be off by half for one configuration."""
 
-import copy
 import itertools
 import time
 from collections.abc import Generator
@@ -11,6 +10,7 @@ import torch
 
 from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.recording.calling import Outputs
+from scalegnn.algorithms.recording.probes import copy_on_cpu
 from scalegnn.distributed.world import ALONE
 from scalegnn.engine.loop import Loop
 from scalegnn.engine.optimization import Optimization
@@ -30,7 +30,7 @@ _WARM_UP_STEPS, _LEAST_STEPS = 2, 2
 
 def _steps(run: Run, setup: Setup) -> Generator[tuple[float, bool], None, None]:
     """Take steps without end. Yield each one's items, and whether it ends an epoch."""
-    program = run.program.again(copy.deepcopy(run.model).cpu().train(), run.graph, run.options, True)
+    program = run.program.again(copy_on_cpu(run.model).train(), run.graph, run.options, True)
     # The features stand in for tables that are not made yet, and this loss suits outputs of any width.
     tables = tuple(StoredFeatures(run.graph.features) if table.hops else table for table in program.input)
     program = replace(program, input=tables, returns=Outputs.plain(program.width), current=lambda: program)

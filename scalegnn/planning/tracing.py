@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from scalegnn.algorithms.fetching import fetch
 from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.program import Program
-from scalegnn.algorithms.recording.probes import tensors_of
+from scalegnn.algorithms.recording.probes import copy_on_cpu, tensors_of
 from scalegnn.graph.blocks import Block, Sample, Size, bare, whole
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import EdgeFeatures, RowSource
@@ -122,7 +122,7 @@ def trace_step(
     if program.needs_whole_graph:  # it has no miniature
         small, topology, ledger = graph, graph.topology, Ledger()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        program = program.again(copy.deepcopy(model).cpu(), small, options, train)
+        program = program.again(copy_on_cpu(model), small, options, train)
         program.model.train(train)
         tables = [
             table.source

@@ -14,6 +14,7 @@ from scalegnn.graph.arrays import checksums
 from scalegnn.planning.work import Work
 from scalegnn.sampling.named import name_of
 from scalegnn.training.result import jsonable
+from scalegnn.training.weights import weights_of
 
 # The graph, the model, the sampler and the training set-up, each as JSON values by name.
 Identity = dict[str, dict[str, object]]
@@ -30,7 +31,7 @@ _EXTRA = "edge features or integer features"
 def identity_of(run: Run) -> Identity:
     graph, model, sampler = run.graph, run.model, run.sampler
     built = describe_model(model, graph.num_features)
-    shapes = {name: list(one.shape) for name, one in model.state_dict().items() if isinstance(one, torch.Tensor)}
+    shapes = {name: list(one.shape) for name, one in weights_of(model).items() if isinstance(one, torch.Tensor)}
     # A module's repr changes with torch's version, so its plain attributes are read.
     settings = [
         (name, type(part).__name__, [getattr(part, key, None) for key in ("p", "dropout", "aggr", "heads")])

@@ -21,6 +21,7 @@ from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.result import jsonable
 from scalegnn.training.run_store import CONFIG, Bucket, Files, Folder, checksum, is_leftover, run_store_at, staged_name
 from scalegnn.training.serialization import State
+from scalegnn.training.weights import weights_of
 from scalegnn.urls import is_url
 
 FORMAT, VERSION = "scalegnn-run", 1
@@ -80,7 +81,7 @@ def _checksum_of_config(config: JsonObject) -> str:
 
 def save_run(place: PathLike, model: nn.Module, config: State, history: State | None, retry_seconds: float) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
-    weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
+    weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in weights_of(model).items()}
     described = {WEIGHTS: safetensors.torch.save(weights), HISTORY: _as_json(jsonable(history))}
     document = json.loads(_as_json(jsonable({"format": FORMAT, "version": VERSION, **config})))
     checksums = {name: checksum(content) for name, content in described.items()}

@@ -11,15 +11,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from scalegnn.engine.loop import Loop
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.training.identity import Identity, choices_of
 from scalegnn.training.result import Epoch, Result
 from scalegnn.training.serialization import State
+from scalegnn.training.weights import Weights, load_weights, weights_of
 
-Weights = dict[str, Tensor]
 # The attribute that each key holds.
 _BEST_KEYS = {
     "score": "score",
@@ -77,11 +77,11 @@ class Best:
             if self.merit is None or first > self.merit[0] or math.isnan(score):
                 self.last_gain = epoch
             self.merit, self.score, self.epoch, self.seconds = (first, second), score, epoch, seconds
-            self.weights = copy.deepcopy(model.state_dict())
+            self.weights = copy.deepcopy(weights_of(model))
 
     def restore(self, model: nn.Module) -> None:
         if self.weights is not None:
-            model.load_state_dict(self.weights)
+            load_weights(model, self.weights)
 
 
 @dataclass(kw_only=True)
@@ -134,7 +134,7 @@ def capture(loop: Loop, history: History, position: Position) -> State:
             "open": position.open and _stored(position.open, _OPEN_EPOCH_KEYS),
             "ended": position.ended,
         },
-        "model": loop.run.model.state_dict(),
+        "model": weights_of(loop.run.model),
         "optimization": loop.optimization.state_dict(),
         "best": _stored(position.best, _BEST_KEYS),
         "random": torch.get_rng_state(),
@@ -142,7 +142,7 @@ def capture(loop: Loop, history: History, position: Position) -> State:
 
 
 def restore(loop: Loop, history: History, state: State) -> Position:
-    loop.run.model.load_state_dict(state["model"])
+    load_weights(loop.run.model, state["model"])
     loop.optimization.load_state_dict(state["optimization"])
     history.epochs_begun = state["epochs_begun"]
     torch.set_rng_state(state["random"])

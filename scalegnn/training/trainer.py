@@ -46,6 +46,7 @@ from scalegnn.training.saved_runs import save_run
 from scalegnn.training.serialization import State
 from scalegnn.training.settling import fitted_to_machine, must_resume_whole, with_sampler_and_precision
 from scalegnn.training.state import History, Position, best_weights, earlier_fit
+from scalegnn.training.weights import load_weights, weights_of
 
 _FINISHED = "This Trainer has moved on to the original graph already. To train more there, give `epochs`."
 
@@ -135,7 +136,7 @@ class Trainer:
                 )
             if self._saved:
                 self._check_resumable(self._saved)
-                model.load_state_dict(best_weights(self._saved))  # for `evaluate` without `fit`
+                load_weights(model, best_weights(self._saved))  # for `evaluate` without `fit`
 
     @property
     def _saved(self) -> State | None:
@@ -260,7 +261,7 @@ class Trainer:
         if self._saved and (earlier := earlier_fit(self._saved, len(history.results))):
             result = history.latest = earlier[0]
             checks.check_replay(result, options)
-            self.model.eval().load_state_dict(earlier[1])
+            load_weights(self.model.eval(), earlier[1])
         else:
             if not self._options.quiet:
                 chunk_bytes = self._placement.chunk_bytes(self._evaluation.on_training_graph.workspace())
@@ -275,7 +276,7 @@ class Trainer:
                     self._checkpoints.end_fit(finished=result is not None)
         history.results.append(result)
         if self._checkpoints:
-            history.weights.append(copy.deepcopy(self.model.state_dict()))
+            history.weights.append(copy.deepcopy(weights_of(self.model)))
         return result
 
     def _measured_fit(self, options: FitOptions) -> Result:
@@ -352,23 +353,26 @@ class Trainer:
         with self._inference("evaluate"):
             return self._evaluation.score(split, hops, smoothed=True, show=not self._options.quiet)
 
-    def predict(self, nodes: object = None, *, fanout: Sequence[int] | None = None) -> Tensor:
-        """Exact logits, float32 [nodes, outputs] on the CPU, for numbers, a mask or ids as text; by default all.
+    def predict(self, nodes: object = None, *, ids: object = None, fanout: Sequence[int] | None = None) -> Tensor:
+        """Exact logits, float32 [nodes, outputs] on the CPU, in the order asked; by default for all nodes.
 
+        `nodes` are rows, from 0, or a mask. `ids` are what your tables call the nodes, of any type.
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
         `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
         """
-        ids, hops = self._run.given.select(nodes, "predict"), None if fanout is None else parse_fanout(fanout)
+        chosen, hops = self._run.given.select(nodes, "predict", ids), None if fanout is None else parse_fanout(fanout)
         with self._inference("predict"):
-            return torch.from_numpy(self._predictor.predict_ids(ids, hops, show=not self._options.quiet))
+            return torch.from_numpy(self._predictor.predict_ids(chosen, hops, show=not self._options.quiet))
 
-    def embed(self, nodes: object = None) -> Tensor:
+    def embed(self, nodes: object = None, *, ids: object = None) -> Tensor:
         """Like `predict`, for the last hidden rows: float32 [nodes, width]."""
-        ids = self._run.given.select(nodes, "embed")
+        chosen = self._run.given.select(nodes, "embed", ids)
         with self._inference("embed"):
-            return torch.from_numpy(self._predictor.embed_ids(ids, show=not self._options.quiet))
+            return torch.from_numpy(self._predictor.embed_ids(chosen, show=not self._options.quiet))
 
-    def write_predictions(self, path: PathLike, nodes: object = None, *, embeddings: bool = False) -> None:
+    def write_predictions(
+        self, path: PathLike, nodes: object = None, *, ids: object = None, embeddings: bool = False
+    ) -> None:
         """Write ids, class names and probabilities to a .csv or .parquet file, as `scalegnn predict` does."""
         from scalegnn.inference.export import check_format, write_predictions
 
@@ -377,7 +381,7 @@ class Trainer:
             write_predictions(
                 Path(path).expanduser(),
                 self._predictor,
-                self._run.given.select(nodes, "write_predictions"),
+                self._run.given.select(nodes, "write_predictions", ids),
                 task=self._run.task.name,
                 class_names=self.graph.class_names,
                 embeddings=embeddings,

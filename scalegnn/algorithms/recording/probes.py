@@ -40,6 +40,13 @@ def tensors_of(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
                 yield part, name, value
 
 
+def copy_on_cpu(model: nn.Module) -> nn.Module:
+    """`deepcopy` alone fails on a lazy layer's buffers, and on a result with a gradient that the model has kept."""
+    copies: dict[int, object] = {id(one): type(one)() for one in model.buffers() if is_lazy(one)}
+    copies |= {id(one): one.detach().clone() for _, _, one in tensors_of(model) if not one.is_leaf}
+    return copy.deepcopy(model, copies).cpu()
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
