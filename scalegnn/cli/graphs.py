@@ -66,6 +66,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Convert a graph, or your own tables, to the stored format, which opens at once and is mapped, not loaded."""
+    from scalegnn.datasets.first_edges import EdgeSummary, edges_in_words, first_stored_edges
     from scalegnn.datasets.sources import import_graph, is_table, load_data
     from scalegnn.datasets.table_import import import_tables
     from scalegnn.hardware.memory import PeakMemory
@@ -87,13 +88,16 @@ def import_(
         if edges is not None:
             graph, account = import_tables(edges, nodes, table, loading, folder)
             read, lines = vars(account), list(account.lines())
+            first: list[EdgeSummary] | None = account.first_edges
         else:
             graph = import_graph(str(source), folder, loading) if folder else load_data(source, **vars(loading))
+            if (first := first_stored_edges(graph)) is not None:
+                lines = [("first edges", edges_in_words(first, directed=True))]
         if is_url(to):
             patience = loading.retry_seconds
             upload(graph, to, overwrite=overwrite, parts=parts, partitioner=partitioner, retry_seconds=patience)
         elif parts is not None:
             write_by_parts(graph, Path(to).expanduser(), parts, partitioner)
     to, summary = shown(to) if is_url(to) else to, graph.summary()
-    document = summary | {"path": to, "peak_private_bytes": peak.private, "import": read}
+    document = summary | {"path": to, "peak_private_bytes": peak.private, "first_edges": first, "import": read}
     report(document, [*lines, *_lines(summary).items(), ("stored in", to)], as_json=as_json)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pyarrow.csv
 import torch
 
 from scalegnn.errors import OptionError
-from scalegnn.files import PathLike, atomic_file
+from scalegnn.files import JsonObject, PathLike, atomic_file
 from scalegnn.inference.predictor import Predictor
 from scalegnn.tasks.nodes import probabilities
 from scalegnn.urls import is_url
@@ -39,6 +40,13 @@ def _names(given: Sequence[str] | None, count: int) -> list[str]:
     names = [*(given or ()), *[""] * count][:count]
     names = [name or str(k) for k, name in enumerate(names)]
     return names if len(set(names)) == count else [str(k) for k in range(count)]
+
+
+def _class_type(encoding: JsonObject | None, names: Sequence[str] | None) -> str | None:
+    """The type that the table of nodes held the classes in, if that was not text and the model's classes fit it."""
+    kind = (encoding or {}).get("class_type")
+    pattern = {"int64": r"-?\d+", "bool": "false|true"}.get(str(kind))
+    return kind if pattern and names and all(re.fullmatch(pattern, name) for name in names) else None
 
 
 def _predictions(task: str, scores: np.ndarray, names: list[str], is_named: bool) -> pa.Array:
@@ -113,8 +121,7 @@ def write_predictions(
         class_names,
         logits[:, :0] if hidden is None else hidden,
     )
-    class_type = (graph.encoding or {}).get("class_type")
-    if class_type in ("int64", "bool") and task in ("multiclass", "binary"):  # as the table of nodes held them
+    if task in ("multiclass", "binary") and (class_type := _class_type(graph.encoding, class_names)):
         tables = (table.set_column(1, "prediction", table["prediction"].cast(class_type)) for table in tables)
     if writes:
         with atomic_file(path) as partial:

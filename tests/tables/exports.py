@@ -1,7 +1,7 @@
 """The small graph as other programs export it.
 
-pandas, Polars, NumPy and NetworkX write their files during the test. Those of R, psql and DuckDB were recorded
-by record_exports.py. The others are written here, after their documented formats.
+pandas, Polars, NumPy and NetworkX write their files during the test. Those of R, psql, DuckDB and Spark were
+recorded by record_exports.py. The others are written here, after their documented formats.
 """
 
 import json
@@ -109,16 +109,8 @@ LIVE = {
 }
 
 # The text before the rows, a row, and the text after. A row has the source, target and weight, and its number from 1.
-_RULE = "+------+------+\n"
 DOCUMENTED = {
-    "Spark: csv": ("", "{0},{1},{2}\n", ""),
-    "Spark: csv with default names": ("_c0,_c1,_c2\n", "{0},{1},{2}\n", ""),
-    "Spark: csv with monotonically_increasing_id": ("id,src,dst\n", "85899345{3}0,{0},{1}\n", ""),
-    "Spark: text of a Hive table": ("", "{0}\x01{1}\x01\\N\n", ""),
-    "Spark: saveAsTextFile of pairs": ("", "({0},{1})\n", ""),
     "Spark: saveAsTextFile of GraphX edges": ("", "Edge({0},{1},{2})\n", ""),
-    "Spark: saveAsTextFile of rows": ("", "Row(src={0!r}, dst={1!r})\n", ""),
-    "Spark: show": (f"{_RULE}|   src|   dst|\n{_RULE}", "|{0:>6}|{1:>6}|\n", _RULE),
     "Neo4j: the header of neo4j-admin": (":START_ID,weight:float,:END_ID,:TYPE\n", "{0},{2},{1},KNOWS\n", ""),
     "Neo4j: the same with id spaces": (":START_ID(User),:TYPE,:END_ID(User)\n", "{0},KNOWS,{1}\n", ""),
     "Neo4j: APOC's relationships": ('"_start","_end","_type"\n', '"{0}","{1}","KNOWS"\n', ""),

@@ -1,13 +1,16 @@
-"""Has R, psql and DuckDB export the small graph, and records their files, so that the tests need none of the three.
+"""Has R, psql, DuckDB and Spark export the small graph, and records their files, so that the tests need none of them.
 
-    python -m tests.tables.record_exports
+    python -m tests.tables.record_exports [R psql DuckDB Spark]
 
-It needs Rscript, DuckDB's Python package, and a psql that reaches a server through PGHOST and the like.
+They need Rscript; a psql that reaches a server through PGHOST and the like; DuckDB's Python package; PySpark and Java.
 """
 
+import io
 import json
 import subprocess
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from tests.tables.small_graph import IDS, edges_of, nodes_of
@@ -70,6 +73,24 @@ DUCKDB = {
     "json array": "copy e to '{}' (format json, array true)",
     "nodes csv with rowid": "copy (select rowid, * from n) to '{}'",
 }
+# `e` is the edges, `n` the nodes, `f` the folder to write and `sql` PySpark's functions. Each writes one part.
+SPARK = {
+    "csv": lambda e, n, f, sql: e.write.csv(f),
+    "csv with a header": lambda e, n, f, sql: e.write.csv(f, header=True, quoteAll=True),
+    "csv with default names": lambda e, n, f, sql: e.toDF("_c0", "_c1", "_c2").write.csv(f, header=True),
+    "csv with monotonically_increasing_id": lambda e, n, f, sql: e.select(
+        sql.monotonically_increasing_id().alias("id"), "src", "dst"
+    ).write.csv(f, header=True),
+    "csv as Hive writes text": lambda e, n, f, sql: e.withColumn(
+        "weight", sql.nullif("weight", sql.lit(0.5))
+    ).write.csv(f, sep="\x01", nullValue="\\N"),
+    "json": lambda e, n, f, sql: e.write.json(f),
+    "saveAsTextFile of pairs": lambda e, n, f, sql: e.rdd.map(lambda row: row[:2]).saveAsTextFile(f),
+    "saveAsTextFile of rows": lambda e, n, f, sql: e.rdd.saveAsTextFile(f),
+    "nodes csv with monotonically_increasing_id": lambda e, n, f, sql: n.select(
+        sql.monotonically_increasing_id().alias("index"), "*"
+    ).write.csv(f, header=True),
+}
 
 
 def output_of(*command):
@@ -111,12 +132,27 @@ def from_duckdb(kind, file):
         yield "printed", str(database.sql("from e"))
 
 
+def from_spark(kind, file):
+    from pyspark.sql import SparkSession, functions
+
+    spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
+    edges = spark.createDataFrame(edges_of(kind), ["src", "dst", "weight"])
+    nodes = spark.createDataFrame(nodes_of(kind), ["user", "group"])
+    for name, write in SPARK.items():
+        write(edges, nodes, str(folder := file.with_name(f"{name} {kind}".replace(" ", "_"))), functions)
+        yield name, next(folder.glob("part-*")).read_text()
+    with redirect_stdout(io.StringIO()) as shown:
+        edges.show()
+    yield "show", shown.getvalue()
+
+
 def main():
-    recorded = {}
+    writers = {"R": from_r, "psql": from_psql, "DuckDB": from_duckdb, "Spark": from_spark}
+    recorded = json.loads(RECORDED.read_text(encoding="utf-8"))
     with tempfile.TemporaryDirectory() as folder:
-        for writer, export in {"R": from_r, "psql": from_psql, "DuckDB": from_duckdb}.items():
+        for writer in sys.argv[1:] or writers:
             for kind in IDS:
-                for name, content in export(kind, Path(folder, "table.csv")):
+                for name, content in writers[writer](kind, Path(folder, "table.csv")):
                     recorded.setdefault(f"{writer}: {name}", {})[kind] = content
     RECORDED.write_text(json.dumps(recorded, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -40,6 +41,8 @@ def lines(text):
         ("f(x),g(x) / g(x),h(x)", [("f(x)", "g(x)"), ("g(x)", "h(x)")]),
         ("user_id,friend_id / 1,2 / 2,3", [(1, 2), (2, 3)]),
         ("user_id,item_id / 1,101 / 2,102", [(1, 101), (2, 102)]),
+        ("row,col,calls / 0,2,1 / 1,0,2 / 2,0,2", [(0, 2), (1, 0), (2, 0)]),
+        ("word,context,count / word,a,3 / a,context,2", [("a", "context"), ("word", "a")]),
     ],
 )
 def test_the_edges_are_found(tmp_path, table, edges):
@@ -58,6 +61,7 @@ def test_the_edges_are_found(tmp_path, table, edges):
         ('{"source": 1, "target": 2} / {"source": 2, "target": 3}', "is JSON lines"),
         ('<?xml version="1.0"?> / <graphml xmlns="x"> / </graphml>', "is GraphML"),
         ("key,a,b / 1,ann,bo / 2,bo,cy", "--src a --dst b"),
+        ("no,winner,loser / 1,1,8 / 2,3,9", "--src winner --dst loser"),
     ],
 )
 def test_a_doubt_stops_the_import_and_names_its_cause(tmp_path, table, message):
@@ -132,3 +136,44 @@ def test_an_import_shows_its_first_three_edges(tmp_path, capsys):
     assert shown == "'9' -> 'b c' (weight 0.1); 'b c' -> '7' (weight 2); '7' -> '9' (weight 3)"
     found = command("import", "--edges", tmp_path / "edges.csv", "--to", tmp_path / "other")["import"]["first_edges"]
     assert [(edge["source"], edge["target"]) for edge in found] == [("9", "b c"), ("b c", "7"), ("7", "9")]
+
+
+def test_so_does_an_import_of_a_source_that_is_no_table(tmp_path):
+    np.savez(tmp_path / "g.npz", x=np.eye(4), edge_index=[[3, 2, 0, 1], [1, 3, 2, 3]], edge_weight=[0.1, 2, 3, 4])
+    found = command("import", tmp_path / "g.npz", "--directed", "--to", tmp_path / "graph")["first_edges"]
+    assert [tuple(edge.values()) for edge in found[:2]] == [("3", "1", 0.1), ("0", "2", 3)]
+    assert tuple(found[2].values()) in [("2", "3", 2), ("1", "3", 4)]
+    imported(tmp_path, "from,to\nann,bo\n", name="named", directed=True)
+    found = command("import", tmp_path / "named", "--to", tmp_path / "copy")["first_edges"]
+    assert found == [{"source": "ann", "target": "bo", "weight": None}]
+
+
+def start_of_a_large_graph():
+    """Sorted by source, and so sparse that the sources and the targets have no id in common. And other columns."""
+    draw, rows = np.random.default_rng(0), np.arange(6000)
+    return pd.DataFrame(
+        {
+            "tf": rows // 40,
+            "gene": draw.integers(10**6, 10**7, len(rows)),
+            "snapshot": rows // 35,
+            "key": rows,
+            "kind": draw.integers(3, size=len(rows)),
+            "txn": [f"t{3 * row}" for row in rows],
+            "at": draw.integers(1_500_000_000, 1_600_000_000, len(rows)),
+            "verb": draw.choice(["binds", "blocks"], len(rows)),
+        }
+    )
+
+
+@pytest.mark.parametrize("third", ["snapshot", "key", "kind", "txn", "verb"])
+@pytest.mark.parametrize("header", [True, False])
+def test_a_third_column_that_shares_values_with_sorted_sources_is_no_endpoint(tmp_path, third, header):
+    table = start_of_a_large_graph()[["tf", "gene", third]]
+    graph = imported(tmp_path, table.to_csv(index=False, header=header), directed=True)
+    assert named_edges(graph) == sorted(zip(table["tf"], table["gene"], strict=True))
+
+
+@pytest.mark.parametrize("columns", [["txn", "tf", "gene"], ["at", "tf", "gene"], ["tf", "verb", "gene"]])
+def test_columns_with_no_id_in_common_are_told_by_their_looks(tmp_path, columns):
+    with pytest.warns(ScaleGNNWarning, match="--src tf --dst gene"):
+        imported(tmp_path, start_of_a_large_graph()[columns].to_csv(index=False))

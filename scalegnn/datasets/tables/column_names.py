@@ -6,10 +6,12 @@ from collections.abc import Sequence
 SOURCES = {"source", "src", "from", "origin", "head", "start", "sender", "fromnode", "node1", "id1", "u"}
 TARGETS = {"target", "dst", "dest", "destination", "to", "tail", "end", "receiver", "tonode", "node2", "id2", "v"}
 _INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
-_ROW_NUMBER = re.compile(r"index|idx|level_0|row[ _.]?(id|n[or]|num(ber)?|names?|index)?|rn|x|\.\.\.1|_c0|column0|#")
+_ROW_NUMBER = re.compile(
+    r"index|idx|level_0|row[ _.]?(id|n[or]|num(ber)?|names?|index)?|rn|n[or]\.?|x|\.\.\.1|_c0|column0|#"
+)
 _QUANTITY = re.compile(
     r"w|weights?|rating|score|count|cnt|n|num|value|val|amount|cost|price|distance|dist|length|capacity|strength|sign"
-    r"|freq(uency)?|prob(ability)?|similarity|duration|quantity|qty|total|size|rank|age|degree|year|stars|plays"
+    r"|freq(uency)?|prob(ability)?|similarity|duration|quantity|qty|total|size|rank|age|degree|year|stars|plays|fee"
 )
 _TIME = re.compile(r"ts|time|timestamp|date|datetime|created|updated|since|when")
 _RELATION = re.compile(r"rel|relation|relationship|predicate|type|etype|kind|label|interaction")
@@ -19,6 +21,7 @@ _PEER = re.compile(
     r"|contact|partner|co[a-z]+or|linked|related|similar|next|prev(ious)?|left|right|first|second|who|whom|alter"
     r"|node|vertex|.*ee"
 )
+_USUAL_PAIRS = {("a", "b"), ("i", "j"), ("x", "y"), ("row", "col"), ("row", "column")}
 _STARTS, _ENDS = SOURCES | {"subject"}, TARGETS | {"object", "recipient"}
 
 
@@ -101,8 +104,14 @@ def names_peer(name: str) -> bool:
     return any(map(_PEER.fullmatch, subject_of(name)))
 
 
+def _is_usual_pair(first: str, second: str) -> bool:
+    return (folded(first), folded(second)) in _USUAL_PAIRS
+
+
 def name_one_kind(first: str, second: str, others: Sequence[str]) -> bool:
     """Whether two columns are named as ends, such as gene1 and gene2 or user and friend, and no other column is."""
+    if _is_usual_pair(first, second):
+        return not any(map(names_peer, others))
     if is_placeholder(first) or names_row_numbers(first) or any(map(names_quantity, (first, second))):
         return False
     subjects = subject_of(first) | subject_of(second)
@@ -117,6 +126,6 @@ def name_one_kind(first: str, second: str, others: Sequence[str]) -> bool:
 def name_two_kinds(first: str, second: str) -> bool:
     """Whether two columns are named after different kinds of thing, such as user_id and item_id."""
     subjects = subject_of(first), subject_of(second)
-    if not all(subjects) or subjects[0] & subjects[1] or named_pairs([first, second]):
+    if not all(subjects) or subjects[0] & subjects[1] or named_pairs([first, second]) or _is_usual_pair(first, second):
         return False
     return not (names_peer(first) or names_peer(second) or (subjects[0] | subjects[1]) & (SOURCES | TARGETS))

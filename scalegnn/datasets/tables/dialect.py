@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from scalegnn.datasets.tables.cells import MISSING, NO_NUMBER
-from scalegnn.datasets.tables.column_names import SOURCES, TARGETS, folded, named_pairs, role
+from scalegnn.datasets.tables.column_names import (
+    SOURCES,
+    TARGETS,
+    folded,
+    named_pairs,
+    names_quantity,
+    names_time,
+    role,
+)
 from scalegnn.datasets.tables.formats import ROW_COUNT, refuse_text_formats
 from scalegnn.errors import DataError, OptionError
 from scalegnn.kernels.fields import BLANKS, split_fields
@@ -112,7 +120,8 @@ def _separator(sample: bytes, expected: Expected) -> tuple[int, list[Row]]:
     return best, tried[best]
 
 
-def _shape(cell: str) -> str:
+def shape_of(cell: str) -> str:
+    """The kinds of a cell's characters: User-17 has the shape Aa-9."""
     return re.sub(r"(.)\1+", r"\1", re.sub(r"\d", "9", re.sub("[A-Z]", "A", re.sub(r"[^\W\dA-Z]", "a", cell))))
 
 
@@ -151,6 +160,8 @@ def _is_header(first: list[str], rest: list[list[str]], expected: Expected) -> b
         words = [k for k in numeric if not is_number(first[k]) and not is_gap(first[k])]
         if not words or min(words) < expected.columns or ids == ["0", "1"][: len(ids)]:
             return bool(words)
+        if any(names_quantity(first[k]) or names_time(first[k]) for k in words):
+            return True
         # A word stands above numbers. If the ids beside it look like those below, it may be a stray value.
         return None if recurs or all(k in numeric for k in range(len(ids))) else True
     if any(map(is_number, first)) or recurs:
@@ -159,10 +170,10 @@ def _is_header(first: list[str], rest: list[list[str]], expected: Expected) -> b
         return False
     if expected.is_id and rest and all(expected.is_id(rest[0][: expected.columns])):
         return True
-    shapes = {_shape(cell) for cells in columns[: expected.columns] for cell in cells}
-    if shapes and all("9" in shape for shape in shapes) and not shapes & set(map(_shape, ids)):
+    shapes = {shape_of(cell) for cells in columns[: expected.columns] for cell in cells}
+    if shapes and all("9" in shape for shape in shapes) and not shapes & set(map(shape_of, ids)):
         return True
-    if all("9" in _shape(cell) and _shape(cell) in shapes for cell in ids):
+    if all("9" in shape_of(cell) and shape_of(cell) in shapes for cell in ids):
         return False
     return True if expected.columns > 1 and named_pairs(first) else None
 
@@ -202,8 +213,8 @@ def _is_data(cells: list[str], below: list[list[str]], expected: Expected) -> bo
     starts = [cell for cell in cells[: expected.columns] if cell]
     if not starts or set(starts) <= ids or (expected.is_id and all(expected.is_id(starts))):
         return bool(starts)
-    shapes = set(map(_shape, starts))
-    if not shapes <= set(map(_shape, ids)):
+    shapes = set(map(shape_of, starts))
+    if not shapes <= set(map(shape_of, ids)):
         return False
     return all("9" in shape for shape in shapes) or (len(starts) > 1 and (len(cells) == 2 or is_number(cells[-1])))
 

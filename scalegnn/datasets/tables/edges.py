@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from scalegnn.datasets.edge_settings import EdgeSettings
+from scalegnn.datasets.first_edges import EDGES_SHOWN, as_typed
 from scalegnn.datasets.tables import edge_layouts, endpoints, limits
 from scalegnn.datasets.tables.cells import MISSING, Cells
 from scalegnn.datasets.tables.dialect import Dialect, Expected
@@ -31,7 +32,6 @@ from scalegnn.threads import prefetched
 if TYPE_CHECKING:
     import scipy.sparse
 
-_EDGES_SHOWN = 3
 _MATRIX_MARKET = re.compile(rb"%+MatrixMarket\s+matrix\s+(\w+)\s+(\w+)\s+([\w-]+)", re.IGNORECASE)
 _SIZES = re.compile(rb"^[ \t]*(\d{1,18})[ \t]+(\d{1,18})[ \t]+(\d{1,18})[ \t]*\r?$", re.MULTILINE)
 
@@ -198,8 +198,8 @@ class Edges:
         self.dropped += len(sources) - len(columns[0])
         self.loops += int(np.count_nonzero(columns[0] == columns[1]))
         self._counts.append(len(columns[0]))
-        for row in range(min(len(columns[0]), _EDGES_SHOWN - len(self.first))):
-            weight = None if weights is None else float(str(columns[2][row]))  # 0.1, and not 0.10000000149
+        for row in range(min(len(columns[0]), EDGES_SHOWN - len(self.first))):
+            weight = None if weights is None else as_typed(columns[2][row])
             self.first.append((int(columns[0][row]), int(columns[1][row]), weight))
         for column in columns:
             self._file.write(column.data)

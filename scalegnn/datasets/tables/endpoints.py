@@ -89,10 +89,12 @@ def _row_counter(ends: _Pair, other: Column) -> _Doubt | None:
     if len(other.values) > 2 * _FEW_VALUES and are_alike:
         has_own_name = not is_named and not column_names.is_placeholder(counter.name)
         return _Doubt(reason, (second, other), stops=not (has_own_name and default) or names_ids(other.name))
-    if not default and are_alike and (is_named or not second.holds_numbers):
-        return _Doubt(reason, (second, other))
+    if not default and are_alike:
+        return _Doubt(reason, (second, other), stops=is_named or not second.holds_numbers)
     if instead == default > 0 or (is_named and instead > 0):
         return _Doubt(reason, (second, other), stops=is_named or counter.cells == second.cells)
+    if is_named and second.looks_like(other):
+        return _Doubt(reason, (second, other), stops=names_row_numbers(counter.name))
     return None
 
 
@@ -116,20 +118,40 @@ def _better_fit(kept: Column, odd: Column, other: Column) -> _Doubt | None:
     default, instead = kept.overlap(odd), kept.overlap(other)
     if instead <= 2 * default:
         return None
+    if odd.position < other.position and other.is_sorted and (kept.is_sorted or other.counts_rows):
+        return None  # a last column of steps or of the edges' numbers
     better = _in_order(kept, other)
     reason = f"columns {better[0]} and {better[1]} have more ids in common"
     if not other.holds_numbers or names_ids(other.name):
         return _Doubt(reason, better, stops=not default)
     # The first rows of a sorted column have few values too, and that says nothing about the column.
-    is_sorted = odd.holds_integers and odd.cells == sorted(odd.cells, key=lambda cell: (len(cell), cell))
-    if is_sorted and odd.position < kept.position and 2 * len(odd.values & kept.values) > len(odd.values) > 1:
+    if odd.is_sorted and odd.position < kept.position and 2 * len(odd.values & kept.values) > len(odd.values) > 1:
         return None
-    has_few = len(odd.values) < min(len(kept.values), len(other.values)) / 2 and not is_sorted
+    has_few = len(odd.values) < min(len(kept.values), len(other.values)) / 2 and not odd.is_sorted
     if len(other.values) > _FEW_VALUES:
-        return _Doubt(reason, better) if has_few or instead >= 0.5 else None
+        # Counts have values in common with the few ids that the first rows of a sorted column have.
+        is_chance = kept.is_sorted and odd.looks_like(kept) and not odd.is_unique
+        return _Doubt(reason, better, stops=has_few or not is_chance) if has_few or instead >= 0.5 else None
     if not odd.holds_numbers and len(odd.values) < len(other.values):
         return _Doubt(reason, better, stops=has_few or len(odd.values) == 1 or instead >= 0.5)
     return _Doubt(reason, better, stops=False) if instead >= 0.5 else None
+
+
+def _by_looks(kept: Column, odd: Column, other: Column) -> _Doubt | None:
+    """The first rows of a large graph may have no id twice. Names, and the way that ids are written, still tell."""
+    better = _in_order(kept, other)
+    if not kept.looks_like(other):
+        return None
+    if column_names.name_one_kind(better[0].name, better[1].name, [odd.name]):
+        reason = f"columns {better[0]} and {better[1]} are named like a pair"
+        return _Doubt(reason, better, stops=not kept.looks_like(odd) and kept.overlap(other) > 0)
+    is_key = odd.position < kept.position and odd.is_unique and len(odd.cells) > _FEW_VALUES
+    is_code = odd.position > kept.position and len(odd.values) <= _FEW_VALUES < len(other.values)
+    if not kept.looks_like(odd) and (is_key or is_code or odd.holds_times):
+        return _Doubt(f"the values in column {other} look more like those in column {kept}", better, stops=False)
+    if is_code and not kept.is_sorted and not odd.is_sorted and kept.overlap(odd) < kept.overlap(other):
+        return _Doubt(f"column {odd} has only {len(odd.values)} different values", better, stops=False)
+    return None
 
 
 def _by_nodes(kept: Column, odd: Column, other: Column, is_node: _IsNode) -> _Doubt | None:
@@ -150,12 +172,14 @@ def _by_values(ends: _Pair, others: list[Column], is_node: _IsNode | None) -> It
             if other.position > ends[0].position or odd.is_measurement:  # an index is a last resort
                 yield _no_endpoint(kept, odd, other)
                 yield _better_fit(kept, odd, other)
+                yield _by_looks(kept, odd, other)
                 if is_node is not None:
                     yield _by_nodes(kept, odd, other, is_node)
     if not ends[0].overlap(ends[1]) or ends[0].counts_rows:
         for first, second in combinations(others, 2):
             if first.overlap(second) >= 0.25 and (len(first.values) > _FEW_VALUES or not first.holds_numbers):
                 stops = any(column.counts_rows or _describes_edges(column) for column in ends)
+                stops &= ends[0].overlap(ends[1]) < 0.9  # in a path, the sources count the rows
                 yield _Doubt(f"columns {first} and {second} have more ids in common", (first, second), stops)
 
 

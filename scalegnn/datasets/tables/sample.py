@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from scalegnn.datasets.tables.cells import Cells
 from scalegnn.datasets.tables.column_names import is_index, names_quantity, names_row_numbers, names_time
-from scalegnn.datasets.tables.dialect import counts_rows, is_gap, is_number
+from scalegnn.datasets.tables.dialect import counts_rows, is_gap, is_number, shape_of
 from scalegnn.datasets.tables.reading import Table
 from scalegnn.errors import DataError
 
-_ROWS, _COLUMNS = 5000, 32
+_ROWS, _COLUMNS, _SHAPES = 5000, 32, 100
 _INTEGER = re.compile(r"-?\d{1,18}")
 _DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([T ].*)?")
 # Seconds or milliseconds since 1970, from 1995 to 2033.
@@ -82,6 +82,19 @@ class Column:
     @property
     def is_unique(self) -> bool:
         return len(set(self.cells)) == len(self.cells) and "" not in self.cells
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether it holds whole numbers that never fall."""
+        return self.holds_integers and self.cells == sorted(self.cells, key=lambda cell: (len(cell), cell))
+
+    @cached_property
+    def _shapes(self) -> set[str]:
+        return {"time"} if self._all_match(_UNIX_TIME) else set(map(shape_of, self.cells[:_SHAPES]))
+
+    def looks_like(self, other: "Column") -> bool:
+        """Whether both write their values alike, as two columns of ids do even if they have none in common."""
+        return bool(self._shapes & other._shapes)
 
     def overlap(self, other: "Column") -> float:
         """The share of the two columns' values that both have, from 0 to 1."""

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypedDict
 
+from scalegnn.datasets.first_edges import EdgeSummary, edges_in_words
+
 _COLUMNS_SHOWN = 20
 
 
@@ -12,22 +14,6 @@ class TableSummary(TypedDict):
     files: int
     rows: int
     notes: list[str]
-
-
-class EdgeSummary(TypedDict):
-    source: str
-    target: str
-    weight: float | None
-
-
-def edges_in_words(edges: list[EdgeSummary], *, directed: bool) -> str:
-    """Ids are quoted, so that a stray bracket or blank in one shows."""
-    arrow = "->" if directed else "--"
-    shown = []
-    for edge in edges:
-        weight = "" if edge["weight"] is None else f" (weight {edge['weight']:g})"
-        shown.append(f"{edge['source']!r:.80} {arrow} {edge['target']!r:.80}{weight}")
-    return "; ".join(shown) or "none"
 
 
 @dataclass(kw_only=True)
