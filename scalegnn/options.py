@@ -17,6 +17,7 @@ from scalegnn.checks import (
     parse_fanout,
     parse_ratio,
     unknown,
+    whole_number,
 )
 from scalegnn.errors import OptionError
 from scalegnn.urls import is_url, named, shown
@@ -98,6 +99,20 @@ def _parse_model(value: object) -> str:
     return str(value)
 
 
+def _parse_embeddings(value: object) -> int | dict[str, int]:
+    """A width; or widths by node type, which the command line gives as author=64,field=32."""
+    if isinstance(value, str):
+        pairs = [part.rpartition("=") for part in value.split(",")]
+        if not (value.isdecimal() or all(name and width.strip().isdecimal() for name, _, width in pairs)):
+            raise OptionError(f"node_embeddings is a width, or widths by type as in author=64,field=32, not {value!r}.")
+        value = {name.strip(): int(width) for name, _, width in pairs} if "=" in value else int(value)
+    if not isinstance(value, Mapping):
+        return whole_number("node_embeddings", value, 1)
+    if not value or not all(isinstance(name, str) for name in value):
+        raise OptionError(f"A dict of node_embeddings has node types as keys, and widths as values. Got {value!r}.")
+    return {name: whole_number(f"node_embeddings[{name!r}]", width, 1) for name, width in value.items()}
+
+
 def parse_coarsening(value: Any) -> object:
     """METHOD:RATIO; or a coarse graph, or the place of a stored one, as it is."""
     if hasattr(value, "coarsening") or (is_url(value) and shown(value) == value):
@@ -148,6 +163,8 @@ def as_flags(values: Mapping[str, object]) -> list[str]:
     for name, value in values.items():
         if value is True:
             words.append(flag(name))
+        elif isinstance(value, Mapping):
+            words += [flag(name), ",".join(f"{key}={item}" for key, item in value.items())]
         elif value is not None and value is not False:
             words += [flag(name), ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
     return words
@@ -305,6 +322,12 @@ class TrainerOptions(Checked):
         str,
         "How edges are held in a layer (default: csr; coo for a module of your own).",
         choices=REPRESENTATIONS,
+    )
+    node_embeddings: int | Mapping[str, int] | None = option(
+        None,
+        str,
+        "Learn so many numbers for each node without features; or by type, after its features: author=64,field=32.",
+        parse=_parse_embeddings,
     )
     preaggregate: bool = option(False, bool, "sage, gcn: aggregate the input layer once, over all neighbours.")
     correct_and_smooth: Any = option(

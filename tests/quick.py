@@ -22,6 +22,7 @@ QUICK = {
         "tables/test_columns.py",
     ],
     "distributed": ["distributed/test_launch.py::test_what_cannot_be_launched_is_refused"],
+    "embeddings": ["embeddings/test_training.py::test_training_follows_sparse_adam"],
     "engine": [
         "engine/test_items.py",
         "training/test_out_of_memory.py::test_a_sampler_that_runs_out_in_mid_epoch_loses_no_step",

@@ -25,6 +25,7 @@ from scalegnn.algorithms.row_calls import joined, module_of, step_of
 from scalegnn.algorithms.row_steps import RowStep, is_plain_linear
 from scalegnn.algorithms.stage import LayerContext
 from scalegnn.algorithms.tallies import Tallies, is_tally
+from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.graph.blocks import Size
 from scalegnn.graph.data import GraphData
 from scalegnn.sparse.matrix import Rows, as_tensor
@@ -203,7 +204,9 @@ class Lowering:
         return [one for one in self._operations.values() if isinstance(one, GraphLayer)]
 
     def _is_features(self, number: int) -> bool:
-        return self._tables.get(number) == StoredFeatures(self._on.graph.features)
+        """Whether it is the graph's features, and they stay as they are."""
+        features = self._on.graph.features
+        return self._tables.get(number) == StoredFeatures(features) and not isinstance(features, LearnedFeatures)
 
     def _propagate_once(self) -> None:
         """If all hops are one fixed matrix on the features, as in SGC and SIGN, they become tables."""

@@ -52,10 +52,12 @@ class TrainingFlags:
 
     def model_for(self, graph: "GraphData") -> "nn.Module":
         from scalegnn.algorithms.models import build_model
+        from scalegnn.embeddings.features import with_embeddings
         from scalegnn.engine.run import check_trainable
         from scalegnn.public_graph import Graph
         from scalegnn.training.own_model import build_seeded
 
+        graph = with_embeddings(graph, self.training.node_embeddings)
         check_trainable(graph, needs_features=self.network.model != "label-propagation")
         if self.network.is_own:
             return build_seeded(self.network.model, Graph(graph), self.training.seed)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from scalegnn.distributed.row_gradients import average_row_gradients
 from scalegnn.distributed.world import World
+from scalegnn.embeddings.table import Tables
 
 
 def _sparse_tables(model: nn.Module) -> list[Tensor]:
@@ -35,17 +37,26 @@ class _Anchored(nn.Module):
         return anchor if compute is None else compute() + anchor
 
 
+def _without_parameters(compute: Callable[[], Tensor] | None) -> Tensor:
+    """As when only embeddings are learned. DDP refuses such a model, and has nothing to reduce."""
+    anchor = torch.zeros((), requires_grad=True)
+    return anchor if compute is None else compute() + anchor
+
+
 class Replica:
     """Making one gives every rank the weights of rank 0. So does each reduction, for buffers such as batch norm's."""
 
-    def __init__(self, model: nn.Module, world: World) -> None:
-        self._model, self._world = model, world
+    def __init__(self, model: nn.Module, world: World, embeddings: Tables) -> None:
+        self._model, self._world, self._embeddings = model, world, embeddings
+        self._tables: list[nn.Parameter] = []
         self._trained: list[bool] = []
         self._current()
 
-    def _current(self) -> DistributedDataParallel:
+    def _current(self) -> Callable[[Callable[[], Tensor] | None], Tensor]:
         """DDP fixes the parameters that it reduces, and users freeze and thaw some between fits."""
-        if (trained := [one.requires_grad and not is_lazy(one) for one in self._model.parameters()]) != self._trained:
+        if not any(trained := [one.requires_grad and not is_lazy(one) for one in self._model.parameters()]):
+            return _without_parameters
+        if trained != self._trained:
             device, self._tables = next(self._model.parameters()).device, _sparse_tables(self._model)
             self._trained, self._wrapped = trained, DistributedDataParallel(_Anchored(self._model, device))
             for table in self._tables:
@@ -76,6 +87,7 @@ class Replica:
 
     def _average_tables(self) -> None:
         """Only the rows that were read travel. The optimiser then gets what it would on one process."""
+        average_row_gradients(self._embeddings, self._world)
         for table in self._tables:
             own = table.grad
             if own is not None:
@@ -89,7 +101,7 @@ class Replica:
         out = self._current()(compute)
 
         def scaled(grad: Tensor) -> Tensor:
-            if self._tables:  # once this backward pass has ended, as DDP does
+            if self._tables or self._embeddings:  # once this backward pass has ended, as DDP does
                 torch.autograd.Variable._execution_engine.queue_callback(self._average_tables)
             return grad * share
 

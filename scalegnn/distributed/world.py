@@ -114,8 +114,12 @@ class World:
     def gather_runs(self, matrix: Tensor, device: torch.device) -> None:
         """Each rank has filled its `run_of` the rows. Fill the rest."""
         for rank in range(self.size):
-            for piece, group in self._in_pieces(matrix[self.run_of(len(matrix), rank)], device):
-                dist.broadcast(piece, rank, group)
+            self.broadcast(matrix[self.run_of(len(matrix), rank)], rank, device)
+
+    def broadcast(self, matrix: Tensor, rank: int, device: torch.device) -> None:
+        """Fill it with what that rank has."""
+        for piece, group in self._in_pieces(matrix, device) if self.size > 1 else ():
+            dist.broadcast(piece, rank, group)
 
     def add_up(self, matrix: Tensor, device: torch.device) -> None:
         for piece, group in self._in_pieces(matrix, device) if self.size > 1 else ():

@@ -12,6 +12,7 @@ from scalegnn.algorithms.fetching import fetch
 from scalegnn.algorithms.inputs import Table
 from scalegnn.algorithms.program import Inputs, Program
 from scalegnn.coarsening.jitter import Jitter
+from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.engine.run import Run
 from scalegnn.graph.blocks import Sample, Window, bare
 from scalegnn.graph.edge_features import EdgeFeatures
@@ -51,6 +52,8 @@ def placed_inputs(program: Program, sample: Sample, tables: Sequence[RowSource],
 
 
 def _in_window(program: Program, table: Table, window: Window) -> FeatureSource:
+    if isinstance(learned := table.source, LearnedFeatures):
+        return replace(learned, stored=None if learned.stored is None else window.features, table_rows=window.rows)
     if table.source is program.edges.graph.features:
         return window.features
     rows = table.source.read(window.rows)
@@ -133,7 +136,8 @@ class Feed:
         samples = schedule.epoch(epoch, start=start, share=share, micro_batches=micro_batches)
         keys = (derive_key(options.seed, "jitter", epoch, step) for step in count(start))
         is_far = self._placement.name != "host" or isinstance(self._run.graph.features, RemoteFeatures)
-        staged = self._staged(samples, keys, fetched=is_far and micro_batches == 1)
+        # Each step changes learned embeddings, so they cannot be read ahead of it.
+        staged = self._staged(samples, keys, fetched=is_far and micro_batches == 1 and not self._run.embeddings)
         try:
             with closing(prefetched(staged, options.prefetch if schedule.threadsafe else 0)) as ready:
                 for batches, mark in ready:

@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from scalegnn.checks import unknown
+from scalegnn.embeddings.table import Tables
+from scalegnn.embeddings.updates import SparseUpdates
 from scalegnn.errors import OptionError
 from scalegnn.hardware.precision import Precision
 from scalegnn.options import TrainerOptions
@@ -21,10 +23,14 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 _SCHEDULERS = ("cosine", "plateau")
 
 
-def _make_optimizer(model: nn.Module, options: TrainerOptions, fused: bool) -> Optimizer:
+def _make_optimizer(model: nn.Module, embeddings: SparseUpdates, options: TrainerOptions, fused: bool) -> Optimizer:
     given, parameters = options.optimizer, list(model.parameters())
     if not any(parameter.requires_grad for parameter in parameters):
-        raise OptionError("The model has no parameters to train.")
+        if not embeddings.tables:
+            raise OptionError("The model has no parameters to train. To learn its inputs, set `node_embeddings`.")
+        if options.weight_decay:
+            raise OptionError("`weight_decay` does not reach learned embeddings, and the model has no parameters.")
+        parameters += embeddings.parameters
     if isinstance(given, str):
         if given.lower() not in _OPTIMIZERS:
             raise unknown("optimizer", given, _OPTIMIZERS)
@@ -57,7 +63,10 @@ def _clip(parameters: list[torch.Tensor], most: float) -> None:
 
 
 class Optimization:
-    def __init__(self, model: nn.Module, options: TrainerOptions, precision: Precision) -> None:
+    def __init__(
+        self, model: nn.Module, options: TrainerOptions, precision: Precision, embeddings: Tables | None = None
+    ) -> None:
+        self.embeddings = SparseUpdates(embeddings or {}, precision.device)
         self._options, self.scaler = options, precision.scaler()
         # A fused step is one launch, and skips an overflow of fp16 without asking the host. But SGD's leaves its
         # momentum uninitialised if it skips the first.
@@ -67,9 +76,10 @@ class Optimization:
         has_sparse_gradients = any(
             isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse for part in model.modules()
         )
-        self.optimizer = _make_optimizer(model, options, fused=fused and not has_sparse_gradients)
+        self.optimizer = _make_optimizer(model, self.embeddings, options, fused=fused and not has_sparse_gradients)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise OptionError("LBFGS repeats each step's forward pass, which `fit` does not. Use another optimiser.")
+        self.embeddings.join(self.optimizer)
         self.scheduler: lr_scheduler.LRScheduler | None = None
         given = options.scheduler
         if isinstance(given, str) and given not in _SCHEDULERS:

@@ -12,6 +12,8 @@ from torch_geometric.nn import LabelPropagation
 from scalegnn.algorithms.compiling import Compiler
 from scalegnn.algorithms.program import Program
 from scalegnn.coarsening.build import coarse_graph_for, original_of
+from scalegnn.embeddings.features import tables_of, with_embeddings
+from scalegnn.embeddings.table import Tables
 from scalegnn.engine.setup import Setup
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.data import GraphData
@@ -29,7 +31,7 @@ from scalegnn.tasks.protocol import Loss, Metric, Task
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Run:
-    graph: GraphData  # the one that is trained on
+    graph: GraphData  # the one that is trained on, with any learned embeddings among its features
     given: GraphData  # the user's. With `coarsen`, that is its original
     program: Program  # with its Input, for the model in training
     sampler: Sampler
@@ -50,6 +52,15 @@ class Run:
     @property
     def schedule(self) -> Schedule:
         return self.make_schedule()
+
+    @property
+    def embeddings(self) -> Tables:
+        return tables_of(self.graph)
+
+    def map_embeddings(self) -> None:
+        """Put them where the setup says. Call it before they are first used."""
+        for table in self.embeddings.values():
+            table.is_mapped = self.setup.mapped_embeddings
 
     @cached_property
     def precision(self) -> Precision:
@@ -111,9 +122,25 @@ def check_trainable(graph: GraphData, *, needs_features: bool) -> None:
     if graph.labels is None:
         raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
     if graph.num_features == 0 and needs_features:
-        raise DataError(f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz.")
+        raise DataError(
+            f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz. Or learn them, with "
+            "`node_embeddings`."
+        )
     if not graph.splits:
         raise DataError(f"No node of {graph.name} has a label: all are -1 or NaN.")
+
+
+def _check_embeddings(graph: GraphData, options: TrainerOptions) -> None:
+    if options.coarsen is not None or graph.coarsening is not None:
+        raise OptionError(
+            "`node_embeddings` does not go with coarsening: a coarse node stands for many, so the original graph's "
+            "nodes would have no embeddings of their own. Leave one of them out."
+        )
+    if options.preaggregate:
+        raise OptionError(
+            "`node_embeddings` does not go with `preaggregate`, which sums the features once before training: "
+            "embeddings change with every step. Leave one of them out."
+        )
 
 
 def build_run(
@@ -130,6 +157,9 @@ def build_run(
     With an `obstacle`, the model runs whole for that reason.
     """
     graph, spreads_labels = given, isinstance(model, LabelPropagation)
+    if options.node_embeddings and not spreads_labels:
+        _check_embeddings(graph, options)
+        graph = with_embeddings(graph, options.node_embeddings, options.seed)
     check_trainable(graph, needs_features=not spreads_labels)
     if options.coarsen is not None:
         if spreads_labels or is_loader(sampler):

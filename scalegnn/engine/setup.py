@@ -13,6 +13,7 @@ class Setup:
     cached_rows: int = 0  # of each table of features, under the "cached" placement
     accumulate: int = 1  # micro-batches in a step
     precision: str = "fp32"
+    mapped_embeddings: bool = False  # learned embeddings and their optimiser state lie in files, and not in memory
 
     def describe(self, nodes: int, row_bytes: int) -> str:
         where = {
@@ -21,6 +22,8 @@ class Setup:
             "cached": f"{self.cached_rows / nodes:.0%} of the features ({format_bytes(self.cached_rows * row_bytes)}) "
             "are cached on the device",
         }[self.placement]
+        if self.mapped_embeddings:
+            where += "; the embeddings are mapped from disk"
         if self.accumulate > 1:
             where += f"; {self.accumulate} micro-batches a step"
         return f"{self.precision}; {where}"

@@ -121,9 +121,9 @@ def map_for_writing(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike = 
     return np.frombuffer(_map(file, mmap.ACCESS_WRITE), dtype).reshape(shape)
 
 
-def scratch_array(count: int, dtype: DTypeLike) -> np.ndarray:
+def scratch_array(count: int, dtype: DTypeLike, least_bytes: int | None = None) -> np.ndarray:
     """Uninitialised. A large one lies in an unnamed file, and so takes no private memory."""
-    if count * np.dtype(dtype).itemsize < _LEAST_SCRATCH_BYTES:
+    if count * np.dtype(dtype).itemsize < (_LEAST_SCRATCH_BYTES if least_bytes is None else least_bytes):
         return np.empty(count, dtype)
     with writing(folder := spill_folder()), tempfile.TemporaryFile(dir=folder) as file:
         return map_for_writing(file, (count,), dtype)

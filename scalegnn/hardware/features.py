@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.hardware.link import Link, torch_dtype
 from scalegnn.kernels import products
@@ -55,6 +56,13 @@ class DeviceFeatures:
             self.array[start : start + step] = _fetch(source, ids[start : start + step], link)
             link.drain()
 
+    @classmethod
+    def sharing(cls, values: Tensor, link: Link) -> "DeviceFeatures":
+        """Float32 rows that are on the device already."""
+        features = cls(ArrayFeatures(np.empty((0, values.shape[1]), np.float32)), np.empty(0, np.int64), link)
+        features.array, features.shape = values, (len(values), values.shape[1])
+        return features
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -89,6 +97,22 @@ class CachedFeatures:
         rows = self._cache.array.index_select(0, link.upload(slots.clip(min=0)))
         rows[link.upload(missed)] = _fetch(self.source, ids[missed], link)  # MPS has no index_copy_ in torch 2.7
         return self._cache.widen(rows)
+
+
+class LearnedRows:
+    """Learned features for a model on a device, wherever their table lies. The rows' gradient goes to that table."""
+
+    def __init__(self, features: LearnedFeatures, stored: RowSource | None, link: Link) -> None:
+        self._features, self._stored, self._link, self.shape = features, stored, link, features.shape
+
+    def read(self, ids: Array) -> Tensor:
+        features, table = self._features, self._features.table
+        if table.values.is_cpu:
+            rows = features.rows_in_table(to_host(ids))
+            learned = _fetch(ArrayFeatures(table.values.numpy()), rows, self._link)
+        else:
+            learned = table.gather(rows := features.rows_in_table(self._link.move(ids)))
+        return features.joined(None if self._stored is None else self._stored.read(ids), rows, learned)
 
 
 class SentRows:

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn.embeddings.features import LearnedFeatures
+from scalegnn.embeddings.table import EmbeddingTable
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.graph.hot import hottest
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.devices import free_device_bytes
-from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource, SentRows
+from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, LearnedRows, RowSource, SentRows
 from scalegnn.hardware.link import Link
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.kernels import products
@@ -48,6 +50,9 @@ class Placement:
         return False
 
     def source(self, features: FeatureSource) -> RowSource:
+        """Ask anew for each pass: how learned features are read depends on whether it has gradients."""
+        if isinstance(features, LearnedFeatures) and features.is_read_in_place:
+            return ArrayFeatures(features.table.values.numpy())
         return features
 
     def passing(self, features: FeatureSource) -> RowSource:
@@ -90,6 +95,7 @@ class DevicePlacement(Placement):
         self.name, self.device, self.link = name, device, Link(device)
         self.cached_rows, self._budget = topology.num_nodes if name == "device" else cached_rows, budget
         self._sources: dict[FeatureSource, DeviceFeatures | CachedFeatures] = {}
+        self._learned: set[EmbeddingTable] = set()  # those that it has moved to the device
 
     @cached_property
     def topology(self) -> Topology:
@@ -104,6 +110,8 @@ class DevicePlacement(Placement):
     def shrink(self) -> bool:
         before, self.name, self.cached_rows = self.cached_rows, "cached", self.cached_rows // 4
         self._sources.clear()
+        while self._learned:
+            self._learned.pop().move_to(torch.device("cpu"))
         for made in ("topology", "_hottest"):
             vars(self).pop(made, None)
         return before > 0
@@ -111,6 +119,8 @@ class DevicePlacement(Placement):
     def source(self, features: FeatureSource) -> RowSource:
         if _is_integer(features):
             return SentRows(features, self.link)
+        if isinstance(features, LearnedFeatures):
+            return self._learned_source(features)
         if features not in self._sources:
             if self.cached_rows >= features.shape[0]:
                 self._sources[features] = DeviceFeatures(features, np.arange(features.shape[0]), self.link)
@@ -118,9 +128,23 @@ class DevicePlacement(Placement):
                 self._sources[features] = CachedFeatures(features, self._hottest, self.link)
         return self._sources[features]
 
+    def _learned_source(self, features: LearnedFeatures) -> RowSource:
+        """A table changes with every step, so none of it is cached: it lies on the device, or else on the host."""
+        table = features.table
+        if self.name == "device":
+            self._learned.add(table)
+            table.move_to(self.device)
+        if not features.is_read_in_place:
+            return LearnedRows(features, None if features.stored is None else self.source(features.stored), self.link)
+        if table.device.type == self.device.type:
+            return DeviceFeatures.sharing(table.values, self.link)
+        return self.passing(ArrayFeatures(table.values.numpy()))
+
     def passing(self, features: FeatureSource) -> RowSource:
         if _is_integer(features):
             return SentRows(features, self.link)
+        if isinstance(features, LearnedFeatures):
+            return LearnedRows(features, None if features.stored is None else self.passing(features.stored), self.link)
         return CachedFeatures(features, np.empty(0, np.int64), self.link)
 
     def move(self, thing: _Thing) -> _Thing:

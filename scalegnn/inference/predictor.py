@@ -21,6 +21,7 @@ from scalegnn.algorithms.recording.calling import Outputs
 from scalegnn.algorithms.recording.probes import evaluating, in_mode
 from scalegnn.algorithms.sweeps import held_matrices
 from scalegnn.distributed.world import ALONE, World
+from scalegnn.embeddings.features import tables_of
 from scalegnn.engine.feed import placed_inputs
 from scalegnn.engine.run import request_for
 from scalegnn.files import spill_folder
@@ -119,7 +120,7 @@ class Predictor:
         if self.spreading is None:
             return self.unsmoothed(nodes, fanout, show=show)
         self.follow()
-        key = fanout, _state_of(self.program.model)
+        key = fanout, _state_of(self.program.model), [table.version for table in tables_of(self.graph).values()]
         if any(self._world.sum([self._spread is None or self._spread[0] != key])) or self._spread is None:
             self._spread = None
             self._spread = key, self._spread_labels(self.spreading, fanout, show)

@@ -52,7 +52,7 @@ def _surely_fits(work: Work, free: int) -> bool:
     most = 64 * (graph.num_nodes + graph.num_edges) * width * work.run.program.depth
     if work.run.options.representation == "dense":
         most += 16 * graph.num_nodes**2
-    return work.is_real and not work.buffer_bytes and 4 * most < free
+    return work.is_real and not work.buffer_bytes and 4 * most + 3 * work.embedding_bytes < free
 
 
 def fit_to(work: Work, machine: Machine, held: int | None = None) -> Fitted:
@@ -86,6 +86,9 @@ def fit_to(work: Work, machine: Machine, held: int | None = None) -> Fitted:
     while True:
         placed, device = _placed(work, machine, setup)
         host = memory.least_host_bytes(work, machine, placed, held)
+        if host > limit and work.embedding_bytes:
+            placed = replace(placed, mapped_embeddings=True)
+            host = memory.least_host_bytes(work, machine, placed, held)
         if host <= limit and device <= room:
             return Fitted(placed, None, host)
         tried.append((host, device, placed))

@@ -30,6 +30,7 @@ _CHUNK_COPIES, _ROW_ID_BYTES = 1.35, 48
 # These two are assumed: they have not been measured on a GPU.
 _CUDA_HOST_BYTES = 1200 * MIB  # half for the driver, and half for cuBLAS and Triton, which load later
 _CUDA_SLACK = 1.4  # rounding in torch's allocator, and blocks that wait for another stream
+_UPDATE_COPIES = 5  # of the embeddings' rows, in their update on a device
 
 
 def held_bytes(machine: Machine) -> int:
@@ -60,6 +61,18 @@ def _samples(work: Work, shares: int) -> float:
     return shares * each * (min(work.run.options.prefetch, batches.steps - 1) + 1) + temporary
 
 
+def embeddings_on_host(work: Work, machine: Machine, setup: Setup) -> int:
+    """The private memory of learned embeddings and Adam's moments. Those of a GPU are first drawn on the host."""
+    if setup.mapped_embeddings:
+        return 0
+    return work.embedding_bytes * (1 if setup.placement == "device" and machine.kind == "cuda" else 3)
+
+
+def _row_gradients(work: Work, shares: int) -> int:
+    """The embeddings' gradient is summed over the shares of a step, and is copied whenever it gains rows."""
+    return 0 if shares == 1 else 2 * work.learned_bytes(1)
+
+
 def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int]:
     """What a step adds on the host, and what the run holds on the device. Weights come with Adam's and the best."""
     if not work.run.program.trains:
@@ -71,10 +84,14 @@ def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int
     if machine.neighbours == 1:
         samples += work.buffer_bytes / 2  # one of a streamed graph's two windows is held already
     if setup.placement == "host":
-        return round(4 * work.parameter_bytes + samples + _on_host(ledger)), 0
+        return round(4 * work.parameter_bytes + samples + _on_host(ledger) + _row_gradients(work, shares)), 0
     host = samples
     device = 5 * work.parameter_bytes + _CUDA_SLACK * (samples + ledger.peak_bytes) + _resident(work, setup)
+    device += _CUDA_SLACK * _row_gradients(work, shares)
+    if setup.placement == "device":
+        device += _UPDATE_COPIES * work.learned_bytes(1)
     if setup.placement == "cached":
+        host += work.learned_bytes(1)  # their gradient
         # The input rows of the steps that are on their way, as stored.
         fetched = size.blocks[0].sources * work.node_bytes * (prefetch + 2 if shares == 1 else 1)
         widened = 4 * sum(table.width for table in work.run.program.input) / max(1, work.node_bytes)
@@ -150,6 +167,7 @@ def evaluation_bytes(work: Work, machine: Machine, split: str, held: int, idle: 
 
 
 def peak_host_bytes(work: Work, machine: Machine, setup: Setup, held: int, *, evaluates: bool = True) -> int:
+    held += embeddings_on_host(work, machine, setup)
     training = held + training_bytes(work, machine, setup)[0]
     if not evaluates or (scored := work.scored) is None:
         return training
@@ -174,7 +192,7 @@ def _device_room(work: Work, machine: Machine, setup: Setup) -> int:
 
 def _resident(work: Work, setup: Setup) -> int:
     if setup.placement == "device":
-        return work.counts.nodes * work.node_bytes + work.counts.edge_bytes
+        return work.counts.nodes * work.node_bytes + work.counts.edge_bytes + 2 * work.embedding_bytes
     return setup.cached_rows * work.node_bytes
 
 
@@ -196,4 +214,5 @@ def with_margin(held: int, estimated: int) -> float:
 def least_host_bytes(work: Work, machine: Machine, setup: Setup, held: int) -> int:
     """The smallest budget to allow, with a margin for the estimate's error."""
     evaluation = least_room(max(work.counts.nodes, work.run.given.num_nodes)) + 4 * work.parameter_bytes
+    held += embeddings_on_host(work, machine, setup)
     return math.ceil(with_margin(held, max(training_bytes(work, machine, setup)[0], evaluation)))

@@ -12,6 +12,7 @@ from scalegnn.algorithms.models import build_model, describe_model
 from scalegnn.checks import whole_number
 from scalegnn.datasets.sources import load_data
 from scalegnn.display import html_lines, html_table, text_table
+from scalegnn.embeddings.features import with_embeddings
 from scalegnn.engine.run import build_run, check_trainable
 from scalegnn.engine.setup import Setup
 from scalegnn.errors import OptionError
@@ -117,8 +118,8 @@ def plan(
     chosen = from_keywords(TrainerOptions, options)
     found, counts = graph_or_counts(graph, given, loading, coarsens=chosen.coarsen is not None)
     if model is None:
-        check_trainable(found, needs_features=True)
-        model = build_model(ModelOptions(), found.num_features, found.num_classes)
+        check_trainable(inputs := with_embeddings(found, chosen.node_embeddings), needs_features=True)
+        model = build_model(ModelOptions(), inputs.num_features, found.num_classes)
     return make_plan(Work(build_run(model, found, chosen, sampler), counts), hardware, nprocs, evaluates=eval)
 
 
@@ -162,7 +163,7 @@ def make_plan(
     work = automatic(work, machine) if work.run.options.auto else work
     if work.run.program.trains:
         work.batches(1)
-        torch.optim.Adam(work.run.model.parameters())  # it imports a large part of torch, which a run will hold too
+        torch.optim.Adam([torch.zeros(1)])  # it imports a large part of torch, which a run will hold too
     release_idle()
     held = memory.held_bytes(machine)
     options = [Option(work), *alternatives(Option(work))]

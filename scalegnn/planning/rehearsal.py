@@ -36,7 +36,8 @@ def _steps(run: Run, setup: Setup) -> Generator[tuple[float, bool], None, None]:
     program = replace(program, input=tables, returns=Outputs.plain(program.width), current=lambda: program)
     task = NodeTask(run.graph, program.outputs, loss=lambda out, y: out.log_softmax(1)[:, 0].mean())
     run = replace(run, program=program, task=task, setup=setup, device=torch.device("cpu"))
-    optimization = Optimization(run.model, TrainerOptions(lr=0), run.precision)
+    run.map_embeddings()
+    optimization = Optimization(run.model, TrainerOptions(lr=0), run.precision, run.embeddings)
     loop = Loop(run, Placement(program.edges.graph.topology), ALONE, optimization)
     for epoch in itertools.count():
         with closing(loop.steps(epoch, 0, 0, Stopwatch())) as steps:

@@ -42,12 +42,14 @@ def _on_host(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
     batches, autocast = work.batches(shares), machine.kind == "cpu" and setup.precision == "bf16"
     ledger = work.ledger(batches.size, autocast=autocast)
     counts = Counter({kind: setup.accumulate * count for kind, count in ledger.counts.items()})
+    # The embeddings' update reads their gradient, and reads and writes their values and both moments.
+    updated = 4 * work.learned_bytes(1)
     large = setup.accumulate * sum(c.size for c in ledger.changes if c.size > REUSED_BYTES and not c.pooled)
     at_calibrated_rates = {
         "dense": 2 * counts["dense"] / rates.matmul,
         "library": 2 * counts["library"] / rates.library["bf16" if autocast else "fp32"],
         "near": 4 * (counts["sparse"] + counts["gathered"] - counts["far"]) / rates.gather,
-        "far": 4 * counts["far"] / rates.gather,
+        "far": (4 * counts["far"] + updated) / rates.gather,
         "scattered": 4 * counts["scattered"] / rates.gather,
         "pooled": counts["pooled_bytes"] / rates.copy,
         "reused": (counts["fresh_bytes"] - large) / rates.copy,
@@ -111,7 +113,8 @@ def epoch_seconds(work: Work, machine: Machine, setup: Setup, private: int) -> t
         seconds = _on_device(work, machine, setup)
         step = max(seconds[MATMUL] + seconds[MEMORY], seconds[OVERHEAD], seconds[SAMPLING] + seconds[COPIES])
     if setup.placement != "device" and not batches.size.is_whole:
-        cached = max(0, machine.cache_bytes - machine.processes * private) / max(1, mapped_bytes(work))
+        files = mapped_bytes(work) + (3 * work.embedding_bytes * machine.processes if setup.mapped_embeddings else 0)
+        cached = max(0, machine.cache_bytes - machine.processes * private) / max(1, files)
         if cached < 1:
             rows = setup.accumulate * machine.processes * batches.size.blocks[0].sources
             missed = max(0, 1 - work.counts.share_of_edges(round(cached * work.counts.nodes)))

@@ -16,6 +16,8 @@ from scalegnn.algorithms.fetching import fetch
 from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.program import Program
 from scalegnn.algorithms.recording.probes import copy_on_cpu, tensors_of
+from scalegnn.embeddings.features import LearnedFeatures
+from scalegnn.embeddings.table import EmbeddingTable
 from scalegnn.graph.blocks import Block, Sample, Size, bare, whole
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import EdgeFeatures, RowSource
@@ -78,6 +80,10 @@ def _block(sources: int, targets: int, edges: int, *, weighted: bool, global_row
 
 
 def _features_like(features: FeatureSource, rows: int) -> FeatureSource:
+    if isinstance(features, LearnedFeatures):
+        table = EmbeddingTable(rows, features.table.shape[1], 0)
+        table.values.fill_(1)  # so that it exists before the counting begins
+        return LearnedFeatures(None if features.stored is None else _features_like(features.stored, rows), table)
     width, random = features.shape[1], np.random.default_rng(0)
     features = getattr(features, "stored", features)  # what streamed features will be, once they have arrived
     if isinstance(features, SparseFeatures):

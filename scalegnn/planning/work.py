@@ -66,6 +66,19 @@ class Work:
         saved = self.run.model.state_dict(keep_vars=True).values()
         return sum(one.nbytes for one in saved if isinstance(one, torch.Tensor) and not is_lazy(one))
 
+    @property
+    def embedding_bytes(self) -> int:
+        """The learned embeddings, without Adam's two moments."""
+        held = sum(table.nbytes for table in self.run.embeddings.values())
+        return round(held * self.counts.nodes / self.run.graph.num_nodes)
+
+    def learned_bytes(self, shares: int) -> int:
+        """The learned rows that one of so many shares of a step reads, if it reads all types alike."""
+        if not self.run.embeddings:
+            return 0
+        sources, targets, edges = self.batches(shares).size.blocks[0]
+        return round(self.embedding_bytes * min(1, min(sources, targets + edges) / self.counts.nodes))
+
     @cached_property
     def buffer_bytes(self) -> int:
         """What a streamed graph's windows take."""

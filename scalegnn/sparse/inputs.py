@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.graph.features import ArrayFeatures, SparseFeatures
 from scalegnn.hardware.features import DeviceFeatures, RowSource
 from scalegnn.kernels.index_ops import Array
@@ -35,4 +36,5 @@ def rows_to_project(features: RowSource, ids: Array | None) -> Tensor | Matrix:
 
 def read_rows(features: RowSource, ids: Array | None) -> Tensor:
     """The dense rows of `ids`, or all rows, on the device that the source delivers to."""
-    return to_tensor(features.read(np.arange(features.shape[0]) if ids is None else ids))
+    ids = np.arange(features.shape[0]) if ids is None else ids
+    return features.lookup(ids) if isinstance(features, LearnedFeatures) else to_tensor(features.read(ids))

@@ -90,7 +90,7 @@ def check_planned(run: Run, fitting: FitOptions) -> None:
     if program.trains:
         validates = fitting.eval and (run.task.has("valid") or run.graph.coarsening is not None)
         check_ending(replace(fitting, epochs=fitting.epochs or 1), validates=validates)
-        optimization = Optimization(run.model, options, run.precision)
+        optimization = Optimization(run.model, options, run.precision, run.embeddings)
         optimization.begin(None if fitting.open_ended else 1, 1, minimize=False, validates=validates)
     if options.eval_fanout and program.hops is not None:
         schedule_for(Neighbor(options.eval_fanout), request_for(program, run.task.items("train"), 0))

@@ -40,7 +40,7 @@ def announcement(run: Run, ranks: int, chunk_bytes: int) -> Iterator[str]:
 def configuration(run: Run, options: object, fit: FitOptions | None) -> State:
     """`options` are the Trainer's as the user gave them, without the planner's choices."""
     graph, sampler = run.given, run.sampler
-    rebuilt = describe_model(run.model, graph.num_features)
+    rebuilt = describe_model(run.model, run.graph.num_features)
     return jsonable(
         {
             "graph": graph.summary() | {"origin": graph.origin},

@@ -262,4 +262,4 @@ class Fit(Generic[Owner]):
 
     def _offer(self, scores: dict[str, float], epoch: int, seconds: float) -> None:
         score, minimize = scores[self._evaluation.metric], self._evaluation.minimize
-        self.position.best.offer(self._run.model, score, scores["loss"], epoch, seconds, minimize=minimize)
+        self.position.best.offer(self._run, score, scores["loss"], epoch, seconds, minimize=minimize)

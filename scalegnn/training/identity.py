@@ -20,7 +20,7 @@ from scalegnn.training.weights import weights_of
 Identity = dict[str, dict[str, object]]
 _DECISIVE = (
     *("seed", "lr", "weight_decay", "optimizer", "scheduler", "scheduler_interval", "clip", "class_weights"),
-    *("monitor", "minimize", "eval_fanout", "preaggregate", "jitter"),
+    *("monitor", "minimize", "eval_fanout", "preaggregate", "jitter", "node_embeddings"),
 )
 _INCIDENTAL = ("optimizer", "last_epoch", "fused", "foreach", "capturable")
 _HASHED = ("edges or features", "labels", "training or validation nodes", "layers and their settings")
@@ -29,8 +29,8 @@ _EXTRA = "edge features or integer features"
 
 
 def identity_of(run: Run) -> Identity:
-    graph, model, sampler = run.graph, run.model, run.sampler
-    built = describe_model(model, graph.num_features)
+    graph, model, sampler = run.graph if run.graph.coarsening else run.given, run.model, run.sampler
+    built = describe_model(model, run.graph.num_features)
     shapes = {name: list(one.shape) for name, one in weights_of(model).items() if isinstance(one, torch.Tensor)}
     # A module's repr changes with torch's version, so its plain attributes are read.
     settings = [

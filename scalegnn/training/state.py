@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from scalegnn.embeddings.table import Snapshots, Tables, restore_tables, snapshots_of
 from scalegnn.engine.loop import Loop
+from scalegnn.engine.run import Run
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.training.identity import Identity, choices_of
 from scalegnn.training.result import Epoch, Result
@@ -69,17 +71,20 @@ class Best:
     last_gain: int = 0  # the epoch that patience counts from
     merit: tuple[float, float] | None = None  # higher is better
     weights: Weights | None = None
+    embeddings: Snapshots = field(default_factory=dict)
 
-    def offer(self, model: nn.Module, score: float, loss: float, epoch: int, seconds: float, *, minimize: bool) -> None:
+    def offer(self, run: Run, score: float, loss: float, epoch: int, seconds: float, *, minimize: bool) -> None:
         """The loss breaks ties, and stands in for an undefined score, such as ROC AUC on one class."""
         first, second = (-math.inf if math.isnan(one) else one for one in (-score if minimize else score, -loss))
         if self.merit is None or (first, second) > self.merit:
             if self.merit is None or first > self.merit[0] or math.isnan(score):
                 self.last_gain = epoch
             self.merit, self.score, self.epoch, self.seconds = (first, second), score, epoch, seconds
-            self.weights = copy.deepcopy(weights_of(model))
+            self.weights = copy.deepcopy(weights_of(run.model))
+            self.embeddings = snapshots_of(run.embeddings)
 
-    def restore(self, model: nn.Module) -> None:
+    def restore(self, model: nn.Module, embeddings: Tables) -> None:
+        restore_tables(embeddings, self.embeddings)
         if self.weights is not None:
             load_weights(model, self.weights)
 

@@ -129,7 +129,7 @@ class Trainer:
                 checks.check_schedule(run, has_custom_loss=loss is not None)
             self._move_model(run)
             self._drive(run)
-            self._predictor_of_given = self._evaluation.on_training_graph if run.given is run.graph else None
+            self._predictor_of_given = self._evaluation.on_training_graph if run.options.coarsen is None else None
             if self._optimization and (self._checkpoints or run.given.traffic):
                 self._history.identity["training"] |= identity_of_objects(
                     self._optimization, monitored_metric(run), loss
@@ -163,11 +163,14 @@ class Trainer:
         if self.device.type != "cpu":
             gc.collect()  # an earlier Trainer may still hold the device
         self.model.to(self.device)
-        self._optimization = Optimization(self.model, run.options, precision) if run.program.trains else None
+        self._optimization = None
+        if run.program.trains:
+            self._optimization = Optimization(self.model, run.options, precision, run.embeddings)
 
     def _drive(self, run: Run) -> None:
         """From now on, train and score this run."""
         run, spare_bytes = fitted_to_machine(run, self._world)
+        run.map_embeddings()
         topology = run.program.edges.graph.topology
         self._run, self._placement = run, Placement(topology)
         if run.setup.placement != "host":
@@ -204,6 +207,14 @@ class Trainer:
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         return self._training.optimization.optimizer
+
+    @property
+    def node_embeddings(self) -> dict[str, Tensor]:
+        """A copy of what `node_embeddings` has learned, float32 [nodes, width] on the CPU, for each type.
+
+        A plain graph's type is "nodes". A large copy is mapped from disk.
+        """
+        return {node_type: table.snapshot(by_id=True) for node_type, table in self._run.embeddings.items()}
 
     @property
     def result(self) -> Result | None:
@@ -295,7 +306,7 @@ class Trainer:
                 ended = fit.train(start) if fit else "done"
                 if self._predictor.spreading and options.eval and evaluation.has("valid"):
                     if fit:  # score what `predict` will return, which is not the model's own output
-                        fit.position.best.restore(self.model)
+                        fit.position.best.restore(self.model, run.embeddings)
                     smoothed = self.evaluate("valid")[evaluation.metric]
             peak.private = round(world.sum([peak.private])[0])
             traffic = traffic_of_all(world, run.given.traffic.counts() if run.given.traffic else None)
@@ -306,7 +317,7 @@ class Trainer:
         finally:
             at = fit.position if fit else Position(options=vars(options))
             seconds = time.perf_counter() - start + (fit.resumed_seconds if fit else 0)
-            at.best.restore(self.model.eval())
+            at.best.restore(self.model.eval(), run.embeddings)
             if self._optimization:
                 self._optimization.end()
             result = history.latest = Result(
