@@ -180,6 +180,7 @@ class SourceOptions(Checked):
     split: Any = option(None, str, "A split file or column, or the index of one of the data set's own (default 0).")
     directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
     task: str | None = option(None, str, "What the labels mean; inferred if not given.", choices=TASKS)
+    target: Any = option(None, str, "In a typed graph, the node type to predict (default: the one that has labels).")
     root: _Path | None = option(None, str, "The folder that holds, or will hold, a named data set's raw files.")
     feature_format: str | None = option(
         None, str, "How features are held (default: fp32, or sparse if the source's are).", choices=FEATURE_FORMATS

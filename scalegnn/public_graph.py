@@ -1,5 +1,6 @@
 """`scalegnn.Graph`, which shows users a small part of a `GraphData`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,22 +8,24 @@ import numpy as np
 
 from scalegnn.display import html_table
 from scalegnn.errors import DataError
-from scalegnn.files import PathLike
+from scalegnn.files import JsonObject, PathLike
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.data import GraphData
-from scalegnn.graph.edge_features import as_given
-from scalegnn.graph.schema import Relation
+from scalegnn.graph.schema import Relation, Schema
 from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
     import torch
-    from torch_geometric.data import Data, FeatureStore, GraphStore
+    from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
 
 
 class Graph:
-    """A homogeneous graph with node features, and perhaps labels and splits. Get one from `scalegnn.load`.
+    """A graph with node features, and perhaps labels and splits. Get one from `scalegnn.load`.
 
     It does not change once made. A stored graph is mapped, and costs no private memory.
+
+    In a typed graph, `num_nodes` and `num_edges` count all types. The features, classes, splits and ids are those of
+    the `target` type, and each type's nodes are numbered from 0.
     """
 
     def __init__(self, data: GraphData) -> None:
@@ -68,11 +71,48 @@ class Graph:
     def class_names(self) -> tuple[str, ...] | None:
         return self._data.class_names
 
-    def metadata(self) -> tuple[list[str], list[Relation]]:
-        """A typed graph's node types and relations, as `to_hetero` and PyG's typed layers take them."""
+    @property
+    def target(self) -> str | None:
+        """The node type whose labels are predicted. None if the graph has no types."""
+        return None if self._data.schema is None else self._data.target
+
+    def _schema(self) -> Schema:
         if (schema := self._data.schema) is None:
             raise DataError(f"{self.name} has one type of node and one type of edge, and so no metadata.")
-        return list(schema.counts), list(schema.relations)
+        return schema
+
+    def metadata(self) -> tuple[list[str], list[Relation]]:
+        """A typed graph's node types and relations, as `to_hetero` and PyG's typed layers take them."""
+        return list(self._schema().counts), list(self._schema().relations)
+
+    @property
+    def node_types(self) -> list[str]:
+        """Empty if the graph has no types, as are `edge_types` and the counts by type."""
+        return list(self.num_nodes_dict)
+
+    @property
+    def edge_types(self) -> list[Relation]:
+        """The relations, each as (source type, name, target type)."""
+        return list(self._data.schema.relations) if self._data.schema else []
+
+    @property
+    def num_nodes_dict(self) -> dict[str, int]:
+        return dict(self._data.schema.counts) if self._data.schema else {}
+
+    @property
+    def num_edges_dict(self) -> dict[Relation, int]:
+        return self._data.edges_by_relation()
+
+    @property
+    def num_features_dict(self) -> dict[str, int]:
+        """The width of each node type's features. It is 0 for a type that has none."""
+        return {name: self._data.node_sets[name].features.shape[1] for name in self.node_types}
+
+    @property
+    def num_edge_features_dict(self) -> dict[Relation, int]:
+        """The width of each relation's `edge_attr`. It is 0 for a relation that has none."""
+        features = self._data.edges.features_by_relation
+        return {relation: features[relation].shape[1] if relation in features else 0 for relation in self.edge_types}
 
     @property
     def coarsening(self) -> Coarsening | None:
@@ -82,14 +122,18 @@ class Graph:
     @property
     def node_ids(self) -> np.ndarray:
         """What the user's tables called node 0, node 1 and so on. For other graphs, those numbers."""
-        names = self._data.names
-        return np.arange(self.num_nodes) if names is None else names.typed().to_numpy(zero_copy_only=False)
+        return self.node_ids_of(None)
 
-    def index_of(self, ids: object) -> "torch.Tensor":
-        """The int64 number of each node in `ids`, which are as in `node_ids`."""
+    def node_ids_of(self, node_type: str | None) -> np.ndarray:
+        """`node_ids`, for the nodes of one type."""
+        nodes = self._data.nodes_of_type(node_type)
+        return np.arange(len(nodes)) if nodes.names is None else nodes.names.typed().to_numpy(zero_copy_only=False)
+
+    def index_of(self, ids: object, *, node_type: str | None = None) -> "torch.Tensor":
+        """The int64 number of each node in `ids`, which are as in `node_ids`, within its type."""
         import torch
 
-        return torch.from_numpy(self._data.index_of(ids))
+        return torch.from_numpy(self._data.index_of(ids, node_type))
 
     @property
     def splits(self) -> "dict[str, torch.Tensor]":
@@ -108,32 +152,21 @@ class Graph:
         else:
             self._data.save(Path(path).expanduser())
 
-    def to_pyg(self) -> "Data":
-        """A copy as a PyG `Data`, with each target's edges together. It takes 16 bytes an edge, and dense features."""
-        import torch
-        from torch_geometric.data import Data
+    def to_pyg(self) -> "Data | HeteroData":
+        """A copy as a PyG `Data`, or `HeteroData` if the graph is typed, with each target's edges together.
 
-        graph = self._data
-        graph.verify("A PyG Data")
-        rows = graph.to_rows(np.arange(self.num_nodes))
-        data = Data(
-            x=torch.from_numpy(graph.features_as_given(rows)),
-            edge_index=torch.from_numpy(graph.to_ids(graph.topology.edge_index())),
-        )
-        if graph.topology.weights is not None:
-            data.edge_weight = torch.tensor(graph.topology.weights)
-        if graph.edge_features is not None:
-            data.edge_attr = torch.from_numpy(as_given(graph.edge_features, np.arange(graph.num_edges)))
-        if graph.labels is not None:
-            data.y = torch.from_numpy(graph.labels.read(rows)).squeeze(-1)
-        for key, ids in zip(("train_mask", "val_mask", "test_mask"), self.splits.values(), strict=False):
-            data[key] = torch.zeros(self.num_nodes, dtype=torch.bool).index_fill_(0, ids, True)
-        return data
+        It takes 16 bytes an edge, and dense features.
+        """
+        from scalegnn.graph.to_pyg import to_pyg
+
+        return to_pyg(self._data)
 
     def to_pyg_stores(self) -> "tuple[FeatureStore, GraphStore]":
         """A read-only (FeatureStore, GraphStore) pair for PyG's loaders. The edges are copied, at 8 bytes each."""
         from scalegnn.storage.pyg_stores import GraphEdgeStore, GraphFeatureStore
 
+        if self._data.schema is not None:
+            raise DataError(f"{self.name} is typed, and these stores hold one type. Use to_pyg() for a HeteroData.")
         self._data.verify("PyG's GraphStore")
         return GraphFeatureStore(self._data), GraphEdgeStore(self._data)
 
@@ -141,12 +174,30 @@ class Graph:
         summary = self._data.summary()
         summary["splits"] = ", ".join(f"{part} {count:,}" for part, count in summary["splits"].items()) or "none"
         shown = [
-            (key.replace("_", " "), f"{value:,}" if type(value) is int else value) for key, value in summary.items()
+            (key.replace("_", " "), f"{value:,}" if type(value) is int else value)
+            for key, value in summary.items()
+            if key not in ("node_types", "relations")
         ]
-        return html_table(shown, has_header=False)
+        return html_table([*shown, *type_lines(summary)], has_header=False)
 
     def __repr__(self) -> str:
-        return f"Graph({', '.join(f'{key}={value!r}' for key, value in self._data.summary().items())})"
+        summary = self._data.summary()
+        if self._data.schema is not None:
+            summary |= {"node_types": self.num_nodes_dict, "relations": self.num_edges_dict}
+        return f"Graph({', '.join(f'{key}={value!r}' for key, value in summary.items())})"
+
+
+def type_lines(summary: JsonObject) -> Iterator[tuple[str, str]]:
+    """A title and a text for each node type and each relation in a graph's summary."""
+    for name, nodes in summary.get("node_types", {}).items():
+        features = f"{nodes['features']} features ({nodes['feature_format']})" if nodes["features"] else "no features"
+        labels = f", {nodes['task']} labels" if nodes["task"] else ""
+        yield "node type", f"{name}: {nodes['nodes']:,} nodes, {features}{labels}"
+    for one in summary.get("relations", ()):
+        extras = (", weighted" if one["weighted"] else "") + (
+            f", {one['features']} features" if one["features"] else ""
+        )
+        yield "relation", f"({one['source']}, {one['name']}, {one['target']}): {one['edges']:,} edges{extras}"
 
 
 def data_of(graph: Graph) -> GraphData:

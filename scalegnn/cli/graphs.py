@@ -23,13 +23,14 @@ def _lines(summary: JsonObject) -> dict[str, object]:
         "features": f"{summary['features']} ({integers}{summary['feature_format']})",
         "classes": f"{summary['classes']} ({summary['task']})" if summary["task"] else "no labels",
         "splits": ", ".join(f"{part} {count:,}" for part, count in summary["splits"].items()) or "none",
-    }
+    } | ({"target": summary["target"]} if "target" in summary else {})
 
 
 def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> None:
     """Describe a graph: its size, degrees, components, homophily and classes, and what could trouble training."""
     from scalegnn.datasets.sources import load_data
     from scalegnn.graph.statistics import statistics
+    from scalegnn.public_graph import type_lines
 
     with quiet_stdout():
         graph = load_data(source, **vars(loading))
@@ -45,7 +46,8 @@ def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> No
         lines["homophily"] = f"{found['homophily']:.1%} of the edges between labelled nodes stay in a class"
     if counts := [count for count in found["class_counts"] or () if count]:
         lines["class balance"] = f"{min(counts):,} to {max(counts):,} nodes a class, of {found['labelled']:,} labelled"
-    report(found, [*lines.items(), *(("warning", text) for text in found["warnings"])], as_json=as_json)
+    warnings = [("warning", text) for text in found["warnings"]]
+    report(found, [*lines.items(), *type_lines(found), *warnings], as_json=as_json)
 
 
 def import_(
@@ -71,6 +73,7 @@ def import_(
     from scalegnn.datasets.table_import import import_tables
     from scalegnn.hardware.memory import PeakMemory
     from scalegnn.partitioning.by_parts import write_by_parts
+    from scalegnn.public_graph import type_lines
     from scalegnn.storage.upload import upload
 
     if parts is None and partitioner != "fast":
@@ -100,4 +103,4 @@ def import_(
             write_by_parts(graph, Path(to).expanduser(), parts, partitioner)
     to, summary = shown(to) if is_url(to) else to, graph.summary()
     document = summary | {"path": to, "peak_private_bytes": peak.private, "first_edges": first, "import": read}
-    report(document, [*lines, *_lines(summary).items(), ("stored in", to)], as_json=as_json)
+    report(document, [*lines, *_lines(summary).items(), *type_lines(summary), ("stored in", to)], as_json=as_json)

@@ -1,4 +1,6 @@
-"""PyG `Data` objects and datasets."""
+"""PyG `Data` and `HeteroData` objects and datasets."""
+
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -24,11 +26,11 @@ from scalegnn.progress import warn
 _TIMES = ("time", "edge_time", "node_time", "timestamp", "timestamps", "t")
 
 
-def _edges(data: Data) -> tuple[np.ndarray, np.ndarray | None]:
+def _edges(data: Data, where: str = "The Data") -> tuple[np.ndarray, np.ndarray | None]:
     if data.edge_index is not None:
         return as_array(data.edge_index), None if data.edge_weight is None else as_array(data.edge_weight)
     if "adj_t" not in data:
-        raise DataError("The Data has no edge_index or adj_t. For a graph with no edges, use shape [2, 0].")
+        raise DataError(f"{where} has no edge_index or adj_t. For a graph with no edges, use shape [2, 0].")
     dense = getattr(data.adj_t, "layout", None) == torch.strided
     (targets, sources), values = to_edge_index(data.adj_t.to_sparse() if dense else data.adj_t)
     weights = None if values is None or bool((values == 1).all()) else as_array(values)
@@ -68,6 +70,18 @@ def _warn_of_ignored(data: Data, name: str) -> None:
         )
 
 
+def _from_dicts(data: Data, split: Mapping[str, Mapping[str, object]]) -> HeteroData:
+    """OGB's datasets hold a typed graph as a Data of dicts."""
+    typed = HeteroData()
+    for key in ("num_nodes", "x", "y", "edge_index", "edge_attr"):
+        for name, value in (getattr(data, f"{key}_dict", None) or {}).items():
+            typed[name][key] = value
+    for part, by_type in split.items():
+        for name, ids in by_type.items():
+            typed[name][part] = ids
+    return typed
+
+
 def _target_of(data: HeteroData, name: str) -> str:
     """The one type that has labels, or the one of those that has a split."""
     labelled = [node_type for node_type in data.node_types if "y" in data[node_type]]
@@ -77,26 +91,40 @@ def _target_of(data: HeteroData, name: str) -> str:
     return [*with_split, *labelled, *data.node_types][0]
 
 
+def _node_set(nodes: Mapping[str, object], count: int, where: str, *, task: str | None, keep_split: bool) -> NodeSet:
+    x, y = nodes.get("x"), nodes.get("y")
+    features = _features(torch.empty(count, 0) if x is None else x, f"{where}.x")
+    if features.shape[0] != count:
+        raise DataError(f"{where}: there are {features.shape[0]} feature rows for {count} nodes.")
+    return NodeSet(
+        features,
+        None if y is None else make_labels(as_array(y), count, f"{where}.y", task=task),
+        find_splits(nodes, count, where) if keep_split else [],
+        integers=_integers(x) if isinstance(features, ArrayFeatures) else None,
+    )
+
+
 def _typed(data: HeteroData, name: str, *, task: str | None, keep_split: bool, target: str | None) -> GraphData:
     if not data.node_types:
         raise DataError(f"{name} has no node types. Give each type `x` or `num_nodes`.")
-    target, node_sets, relations = target or _target_of(data, name), {}, {}
+    target, node_sets, relations = _target_of(data, name) if target is None else target, {}, {}
     for node_type, nodes in data.node_items():
-        where, x, y, is_target = f"{name}[{node_type!r}]", nodes.get("x"), nodes.get("y"), node_type == target
-        count = int(nodes.num_nodes or 0)
-        features = _features(torch.empty(count, 0) if x is None else x, f"{where}.x")
-        if features.shape[0] != count:
-            raise DataError(f"{where}: there are {features.shape[0]} feature rows for {count} nodes.")
-        node_sets[node_type] = NodeSet(
-            features,
-            None if y is None else make_labels(as_array(y), count, f"{where}.y", task=task if is_target else None),
-            find_splits(nodes.to_dict(), count, where) if keep_split or not is_target else [],
-            integers=_integers(x) if isinstance(features, ArrayFeatures) else None,
-        )
+        where, count, given = f"{name}[{node_type!r}]", int(nodes.num_nodes or 0), nodes.to_dict()
+        _warn_of_ignored(Data.from_dict(given), where)
+        if node_type == target:
+            node_sets[node_type] = _node_set(given, count, where, task=task, keep_split=keep_split)
+            continue
+        try:
+            node_sets[node_type] = _node_set(given, count, where, task=None, keep_split=True)
+        except DataError as error:  # nothing reads the labels of a type that is not the target
+            node_sets[node_type] = _node_set({"x": given.get("x")}, count, where, task=None, keep_split=False)
+            warn(f"The labels and the split of {node_type!r} are left out. {error}")
     for relation, store in data.edge_items():
-        edges, weights = _edges(Data.from_dict(store.to_dict()))
+        where, attributes = f"{name}[{relation}]", Data.from_dict(store.to_dict())
+        _warn_of_ignored(attributes, where)
+        edges, weights = _edges(attributes, where)
         values = as_array(store.edge_attr) if "edge_attr" in store else None
-        is_usable = values is not None and usable_edge_attr(values, edges.shape[-1], f"{name}[{relation}].edge_attr")
+        is_usable = values is not None and usable_edge_attr(values, edges.shape[-1], f"{where}.edge_attr")
         relations[relation] = RelationEdges(edges, weights, values if is_usable else None)
     return typed_graph(name, node_sets, relations, target)
 
@@ -127,6 +155,8 @@ def from_pyg(
         if len(source) != 1:
             raise DataError(f"{name} holds {len(source)} graphs. Pass one, or join them with PyG's Batch.")
         data = source[0]
+    if isinstance(data, Data) and "edge_index_dict" in data:
+        data = _from_dicts(data, source.get_idx_split() if hasattr(source, "get_idx_split") else {})
     if isinstance(data, HeteroData):
         return _typed(data, name, task=task, keep_split=keep_split, target=target)
     if not isinstance(data, Data):

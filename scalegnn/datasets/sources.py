@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic
+from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic, synthetic_mag
 from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_split
 from scalegnn.datasets.download import download
 from scalegnn.datasets.table_import import from_tables
@@ -22,6 +22,7 @@ from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import converted
 from scalegnn.graph.integer_features import integers_beside
 from scalegnn.graph.stored import MANIFEST, GraphWriter, graph_writer
+from scalegnn.graph.typed import with_target
 from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph, data_of
@@ -52,7 +53,7 @@ def load(source: object, **options: object) -> Graph:
     Args:
         source: a data set's name ("ogbn-products", "cora", "synthetic:products:0.1"); the path or URL of a
             .npz file or OGB zip; an OGB folder; a stored graph, on a disk, in an object store or in Redis; a PyG
-            Data or dataset, taken as it is; or PyG's (FeatureStore, GraphStore).
+            Data, HeteroData or dataset, taken as it is; or PyG's (FeatureStore, GraphStore).
 
     Options (`split` may also be a dict of ids or masks under "train", "valid" and "test"):"""
     if isinstance(source, Graph) and not options:
@@ -84,7 +85,9 @@ def load_data(source: object, **options: object) -> GraphData:
     elif source.origin is not None:
         changed = _origin(source.origin["source"], chosen) or {}
         graph.origin = source.origin | {
-            name: changed[name] for name in ("split", "task", "feature_format") if name in options
+            name: changed[name]
+            for name in ("split", "task", "feature_format", "target")
+            if name in options.keys() & changed
         }
     return graph
 
@@ -95,9 +98,10 @@ def _within_cache(graph: GraphData, options: SourceOptions) -> GraphData:
         return graph
     from scalegnn.storage.upload import parts_for_streaming, stored_copy
 
-    if graph.stored and graph.layout and graph.is_as_stored():
+    needs_parts = graph.layout is None and graph.schema is None  # a typed graph cannot have any
+    if graph.stored and not needs_parts and graph.is_as_stored():
         return load_remote(str(Path(graph.stored.path).resolve()), options)
-    return load_remote(str(stored_copy(graph, None if graph.layout else parts_for_streaming(graph))), options)
+    return load_remote(str(stored_copy(graph, parts_for_streaming(graph) if needs_parts else None)), options)
 
 
 def import_graph(source: str, destination: Path, options: SourceOptions) -> GraphData:
@@ -132,14 +136,32 @@ def _cached(job: _Import) -> GraphData:
 def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
     found, format = _find(source, options), options.feature_format
     if isinstance(found, _Import):
+        found = dataclasses.replace(found, feature_format=format)
+    if options.target is not None:
+        found = _with_target(found if isinstance(found, GraphData) else _cached(found), options.target)
+    if isinstance(found, _Import):
         return dataclasses.replace(found, feature_format=format)
-    if format in (None, found.features.format):
+    with_features = {name: one for name, one in found.node_sets.items() if one.features.shape[1] or not found.schema}
+    if format is None or all(nodes.features.format == format for nodes in with_features.values()):
         return found
     found.verify("Another `feature_format`")
-    if found.stored is None:
-        features = converted(found.features, format, found.name)
-        return found.with_nodes(features=features, integers=integers_beside(features, found.integer_features))
-    return _Import(found.name, found.contents(), found.write, format)
+    if found.stored is not None:
+        return _Import(found.name, found.contents(), found.write, format)
+    for name, nodes in with_features.items():
+        features = converted(nodes.features, format, f"{found.name}[{name!r}]" if found.schema else found.name)
+        integers = integers_beside(features, nodes.integer_features)
+        found = found.with_node_set(name, dataclasses.replace(nodes, features=features, integers=integers))
+    return found
+
+
+def _with_target(graph: GraphData, target: str) -> GraphData | _Import:
+    """The target's nodes come first, so a stored graph is stored again for another one."""
+    if graph.schema is None:
+        raise OptionError(f"{graph.name} has one type of node, so there is no `target` to choose. Leave it out.")
+    graph.schema.rows(target)
+    if graph.stored is None or target == graph.target:
+        return with_target(graph, target)
+    return _Import(graph.name, (graph.contents(), target), lambda writer: with_target(graph, target).write(writer))
 
 
 def _find(source: object, options: SourceOptions) -> GraphData | _Import:
@@ -156,12 +178,14 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
             return from_stores(
                 source, task=options.task, keep_split=keeps_split(options), cache_size=options.cache_size
             )
-        return from_pyg(source, task=options.task, keep_split=keeps_split(options))
+        return from_pyg(source, task=options.task, keep_split=keeps_split(options), target=options.target)
     text = os.fspath(source)
     if text.startswith("synthetic:"):
-        scale = synthetic.parse_scale(text)
+        name, scale = synthetic.parse(text)
         if options.directed:
             raise OptionError(f"{text} is undirected. Leave out `directed`.")
+        if name == "mag":
+            return _Import(text, (name, scale), partial(synthetic_mag.write_mag, scale=scale))
         return _Import(text, scale, partial(synthetic.write_products, scale=scale))
     if _is_download(text):
         return _from_path(_fetch(text), options)
@@ -178,7 +202,7 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
         return _from_ogb_name(ogb_catalogue.look_up(text.replace("_", "-")), options)
     raise DataError(
         f"{named(text)} is neither an existing path nor a known data set. The names are: synthetic:products[:SCALE], "
-        f"ogbn-products and OGB's other node data sets, {', '.join(pyg_catalogue.NAMES)}."
+        f"synthetic:mag[:SCALE], ogbn-products and OGB's other node data sets, {', '.join(pyg_catalogue.NAMES)}."
     )
 
 
@@ -322,11 +346,16 @@ def _origin(source: object, options: SourceOptions) -> JsonObject | None:
     text, caches = os.fspath(source), options.cache_dir or options.cache_size
     if is_url(text) and text != shown(text):  # a login or a query may be a credential
         text = str(_fetch(text)) if _is_download(text) else shown(text)
-    return {
+    origin: JsonObject = {
         "source": absolute(text) if _is_path(text) else text,
         "split": int(options.split) if is_index(options.split) else absolute(options.split),
         "directed": options.directed,
         "task": options.task,
         "root": absolute(options.root),
         "feature_format": options.feature_format,
-    } | ({"cache_dir": absolute(options.cache_dir), "cache_size": options.cache_size} if caches else {})
+    }
+    if options.target is not None:
+        origin["target"] = options.target
+    if caches:
+        origin |= {"cache_dir": absolute(options.cache_dir), "cache_size": options.cache_size}
+    return origin

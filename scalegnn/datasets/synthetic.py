@@ -26,7 +26,7 @@ from scalegnn.progress import Progress
 
 _NODES, _EDGES, _TRAIN, _VALID = 2_449_029, 61_859_140, 196_615, 39_323
 _FEATURES, _CLASSES = 100, 47
-_LEAST_SCALE = 0.0001
+_LEAST_SCALES = {"products": 0.0001, "mag": 0.0001}
 
 _DEGREE_SPREAD = 1.19  # of log degree: a median of 26 under a mean of 50.5
 _RANK_CORRELATION = 0.575  # of "sales rank" with log degree: training nodes get a mean degree of 140
@@ -40,18 +40,20 @@ _CHUNK_STUBS = 1 << 20
 _CHUNK_ROWS = 1 << 15
 
 
-def parse_scale(source: str) -> float:
+def parse(source: str) -> tuple[str, float]:
+    """The name and the scale of synthetic:NAME[:SCALE]."""
     _, name, *rest = source.split(":")
     try:
         scale = float(rest[0]) if rest else 1.0
     except ValueError:
         scale = 0.0
-    if name != "products" or len(rest) > 1 or not _LEAST_SCALE <= scale < np.inf:
+    if name not in _LEAST_SCALES or len(rest) > 1 or not _LEAST_SCALES[name] <= scale < np.inf:
+        meant = name if name in _LEAST_SCALES else "products"
         raise OptionError(
-            f"Cannot read {source!r}. Write synthetic:products or synthetic:products:SCALE, with a scale "
-            f"of at least {_LEAST_SCALE}, as in synthetic:products:0.1."
+            f"Cannot read {source!r}. Write synthetic:products or synthetic:mag, or add a scale of at least "
+            f"{_LEAST_SCALES[meant]}, as in synthetic:{meant}:0.1."
         )
-    return scale
+    return name, scale
 
 
 class _Stubs:

@@ -11,19 +11,21 @@ from scalegnn.errors import BudgetError, DataError, OptionError
 from scalegnn.files import JsonObject, long_hash
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.coarse import Coarsening
-from scalegnn.graph.edge_features import RowSource, as_given, held_bytes, row_chunks
+from scalegnn.graph.edge_features import RowSource, held_bytes, row_chunks
 from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.ids import as_array
-from scalegnn.graph.integer_features import IntegerMark, RoundedFeatures
+from scalegnn.graph.integer_features import IntegerMark
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
 from scalegnn.graph.names import NodeNames
-from scalegnn.graph.schema import Schema
+from scalegnn.graph.relations import count_edge_types
+from scalegnn.graph.schema import Relation, Schema
 from scalegnn.graph.selection import nodes_called, nodes_numbered
 from scalegnn.graph.sets import NODES, EdgeSet, NodeSet
 from scalegnn.graph.splits import PARTS, Split
 from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer, open_stored
+from scalegnn.graph.stored_arrays import type_prefix
 from scalegnn.graph.topology import Topology
 from scalegnn.graph.traffic import Traffic
 
@@ -67,8 +69,8 @@ class GraphData:
 
     @classmethod
     def from_stored(cls, stored: StoredGraph) -> "GraphData":
-        edges = EdgeSet(stored.topology, stored.edge_features)
-        return cls(stored.name, {NODES: stored.nodes}, edges, stored=stored, traffic=stored.traffic)
+        node_sets = dict(stored.node_sets)
+        return cls(stored.name, node_sets, stored.edges, stored.schema, stored=stored, traffic=stored.traffic)
 
     @classmethod
     def open(cls, folder: Path) -> "GraphData":
@@ -95,13 +97,10 @@ class GraphData:
         """A stored graph goes to another process as its path and what differs from it, and is mapped there."""
         if self.stored is None:
             return super().__reduce_ex__(protocol)
-        as_stored = vars(self.stored.nodes)
-        changes = {name: value for name, value in vars(self.nodes).items() if value is not as_stored[name]}
+        nodes = {name: _changes(one, self.stored.node_sets[name]) for name, one in self.node_sets.items()}
         state: dict[str, object] = {"origin": self.origin, "original": self.original}
-        arguments = self.stored.opener(), long_hash(self.stored.manifest), changes
-        if self.edge_features is self.stored.edge_features:
-            return _reopened, arguments, state
-        return _reopened_with_edge_features, (*arguments, self.edge_features), state
+        edges = _changes(self.edges, self.stored.edges)
+        return _reopened, (self.stored.opener(), long_hash(self.stored.manifest), nodes, edges), state
 
     @property
     def target(self) -> str:
@@ -111,6 +110,15 @@ class GraphData:
     @property
     def nodes(self) -> NodeSet:
         return self.node_sets[self.target]
+
+    def nodes_of_type(self, node_type: str | None) -> NodeSet:
+        """The type that a user has named, or by default the target."""
+        if node_type is None:
+            return self.nodes
+        if self.schema is None:
+            raise OptionError(f"{self.name} has one type of node. Leave out `node_type`.")
+        self.schema.rows(node_type)
+        return self.node_sets[node_type]
 
     def rows_of_type(self, node_type: str) -> range:
         return range(self.num_nodes) if self.schema is None else self.schema.rows(node_type)
@@ -126,15 +134,11 @@ class GraphData:
     @property
     def integer_features(self) -> RowSource | None:
         """The features as exact int64 rows, if the user's were integers. `features` holds them as floats too."""
-        integers = self.nodes.integers
-        if isinstance(integers, IntegerMark):
-            return RoundedFeatures(self.features, integers.is_flat)
-        return integers
+        return self.nodes.integer_features
 
     def features_as_given(self, rows: np.ndarray) -> np.ndarray:
         """The features of `rows`: int64 in the user's shape if the user's were integers, and otherwise float32."""
-        integers = self.integer_features
-        return self.features.read(rows) if integers is None else as_given(integers, rows)
+        return self.nodes.features_as_given(rows)
 
     @property
     def edge_features(self) -> RowSource | None:
@@ -181,12 +185,12 @@ class GraphData:
     @property
     def nbytes(self) -> int:
         """The size of the edges and node features, which every run reads."""
-        tables = [self.topology.arrays, *(nodes.features.arrays for nodes in self.node_sets.values())]
+        tables = [self.edges.arrays, *(nodes.features.arrays for nodes in self.node_sets.values())]
         return sum(array.nbytes for table in tables for array in table.values())
 
     @property
     def edge_feature_bytes(self) -> int:
-        return held_bytes(self.edge_features)
+        return sum(map(held_bytes, [self.edge_features, *self.edges.features_by_relation.values()]))
 
     @property
     def num_nodes(self) -> int:
@@ -196,6 +200,15 @@ class GraphData:
     @property
     def num_edges(self) -> int:
         return self.topology.num_edges
+
+    def edges_by_relation(self) -> dict[Relation, int]:
+        """The number of edges of each relation. A stored graph knows them without reading its edges."""
+        if self.schema is None or self.edges.types is None:
+            return {}
+        if self.stored and self.edges.types is self.stored.edges.types:
+            return dict(zip(self.schema.relations, self.stored.edge_counts, strict=True))
+        counts = count_edge_types(self.edges.types, len(self.schema.relations))
+        return dict(zip(self.schema.relations, counts, strict=True))
 
     @property
     def num_features(self) -> int:
@@ -238,56 +251,90 @@ class GraphData:
     def to_rows(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.layout is None else self.layout.rows[ids]
 
-    def index_of(self, names: object) -> np.ndarray:
-        """The int64 id of each node that the user's tables call by one of `names`."""
-        return nodes_called(names, self.names, self.num_nodes, self.name)
+    def index_of(self, names: object, node_type: str | None = None) -> np.ndarray:
+        """The int64 id of each node that the user's tables call by one of `names`. It counts within its type."""
+        nodes = self.nodes_of_type(node_type)
+        where = self.name if self.schema is None else f"{self.name}[{node_type or self.target!r}]"
+        return nodes_called(names, nodes.names, len(nodes), where)
 
-    def select(self, nodes: object, where: str, names: object = None) -> np.ndarray | None:
+    def select(
+        self, nodes: object, where: str, names: object = None, node_type: str | None = None
+    ) -> np.ndarray | None:
         """The ids of `nodes` (ids, a mask, or names as text), or of `names`. `where` is their place, for an error."""
         if names is not None and nodes is not None:
             raise OptionError(f"{where} takes rows or `ids=`, and not both.")
-        if names is not None or (nodes is not None and self.names is not None and as_array(nodes).dtype.kind in "OUT"):
-            return self.index_of(nodes if names is None else names)
-        return None if nodes is None else nodes_numbered(nodes, self.names, self.num_nodes, where)
+        among = self.nodes_of_type(node_type)
+        if names is not None or (nodes is not None and among.names is not None and as_array(nodes).dtype.kind in "OUT"):
+            return self.index_of(nodes if names is None else names, node_type)
+        return None if nodes is None else nodes_numbered(nodes, among.names, len(among), where)
+
+    def _checksums(self, name: str, array: np.ndarray) -> list[str]:
+        """Those in the manifest, if this is the stored array of that name."""
+        file = self.stored.files.get(name) if self.stored else None
+        return file.checksums if file is not None and file.array is array else checksums(array)
+
+    def _feature_checksums(self, node_type: str) -> list[list[str]]:
+        nodes, prefix, sums = self.node_sets[node_type], type_prefix(self.schema, node_type), []
+        for name, array in nodes.features.arrays.items():
+            if name == "features" and nodes.feature_checksums:
+                sums.append(nodes.feature_checksums)
+            else:
+                sums.append(self._checksums(prefix + name, array))
+        return sums
 
     def fingerprint(self) -> str:
-        """A hash of the edges and the table of node features, the same in memory and stored."""
-        sums = []
-        for name, array in (self.topology.arrays | self.features.arrays).items():
-            if name == "features" and self.nodes.feature_checksums:
-                sums.append(self.nodes.feature_checksums)
-            elif self.stored and (name in self.topology.arrays or self.features is self.stored.nodes.features):
-                sums.append(self.stored.files[name].checksums)
-            else:
-                sums.append(checksums(array))
-        return long_hash((self.features.shape, sums))
+        """A hash of the edges and the tables of node features, the same in memory and stored."""
+        if self.schema is None:
+            sums = [self._checksums(name, array) for name, array in self.topology.arrays.items()]
+            return long_hash((self.features.shape, sums + self._feature_checksums(NODES)))
+        sums = [self._checksums(name, array) for name, array in self.edges.arrays.items()]
+        nodes = [(name, one.features.shape, self._feature_checksums(name)) for name, one in self.node_sets.items()]
+        return long_hash((self.target, self.schema.relations, sorted(self.schema.weighted), nodes, sums))
+
+    def _exact_rows(self) -> list[RowSource | None]:
+        """The edge features, of the graph or of each relation, and then each node type's integer features."""
+        by_relation = map(self.edges.features_by_relation.get, self.schema.relations if self.schema else ())
+        return [self.edge_features, *by_relation, *(nodes.integer_features for nodes in self.node_sets.values())]
 
     def extra_fingerprint(self) -> str | None:
-        """A hash of what `fingerprint` leaves out: edge features, and integers that floats do not hold. Or None.
+        """A hash of what `fingerprint` leaves out, or None: edge features, a plain graph's edge types, and integers
+        that floats do not hold.
 
         It is kept apart so that a run which was saved without it still knows its graph.
         """
-        edges, integers = self.edge_features, self.integer_features
-        sums = [[] if source is None else source.checksums() for source in (edges, integers)]
+        sums = [[] if source is None else source.checksums() for source in self._exact_rows()]
+        if self.schema is None and self.edges.types is not None:
+            sums.append(self._checksums("edge_types", self.edges.types))
         return long_hash((self.num_edge_features, sums)) if any(sums) else None
 
-    def contents(self) -> object:
-        """Equal for graphs that would be stored alike."""
-        labels = self.labels
-        arrays = [rows for split in self.splits for rows in split.values()]
+    def _annotations(self, nodes: NodeSet) -> tuple[object, ...]:
+        labels = nodes.labels
+        arrays = [rows for split in nodes.splits for rows in split.values()]
         if labels:
             arrays.append(labels.values)
         if self.layout:
             arrays += [self.layout.ids, self.layout.starts]
-        if self.names:
-            arrays += [self.names.offsets, self.names.text]
-        described = labels and (labels.task, labels.width, labels.class_names), self.nodes.coarsened_from or None
-        return self.fingerprint(), described, self.encoding, list(map(checksums, arrays)), *self.extra_contents()
+        if nodes.names:
+            arrays += [nodes.names.offsets, nodes.names.text]
+        described = labels and (labels.task, labels.width, labels.class_names), nodes.coarsened_from or None
+        return described, nodes.encoding, list(map(checksums, arrays))
+
+    def contents(self) -> object:
+        """Equal for graphs that would be stored alike."""
+        annotations = [one for nodes in self.node_sets.values() for one in self._annotations(nodes)]
+        sections = [
+            (name, section.about, {key: checksums(np.ascontiguousarray(one)) for key, one in section.arrays.items()})
+            for name, section in self.edges.sections.items()
+        ]
+        return self.fingerprint(), *annotations, *self.extra_contents(), *sections
 
     def extra_contents(self) -> tuple[object, ...]:
-        """Equal for graphs whose edge features and integer features would be stored alike. Empty without those."""
-        are_flat = [None if rows is None else rows.is_flat for rows in (self.edge_features, self.integer_features)]
-        return () if are_flat == [None, None] else (self.extra_fingerprint(), are_flat)
+        """Equal for graphs in which all that `extra_fingerprint` covers would be stored alike. Empty without any."""
+        are_flat, extra = (
+            [None if rows is None else rows.is_flat for rows in self._exact_rows()],
+            self.extra_fingerprint(),
+        )
+        return () if extra is None and set(are_flat) == {None} else (extra, are_flat)
 
     def is_as_stored(self) -> bool:
         """False if it is in memory, or if another task, split or encoding has replaced the stored one."""
@@ -311,7 +358,29 @@ class GraphData:
             summary["integer_features"] = True
         if self.coarsening:
             summary["coarsening"] = self.coarsening.report
+        if self.schema is not None:
+            summary |= {"target": self.target, **self._types_summary(self.schema)}
+        elif self.edges.types is not None:
+            summary["has_edge_types"] = True
         return summary
+
+    def _types_summary(self, schema: Schema) -> JsonObject:
+        node_types = {
+            name: {
+                "nodes": len(nodes),
+                "features": nodes.features.shape[1],
+                "feature_format": nodes.features.format,
+                "task": nodes.labels and nodes.labels.task,
+            }
+            for name, nodes in self.node_sets.items()
+        }
+        widths = {relation: rows.shape[1] for relation, rows in self.edges.features_by_relation.items()}
+        relations = [
+            dict(zip(("source", "name", "target"), relation, strict=True))
+            | {"edges": count, "weighted": relation in schema.weighted, "features": widths.get(relation, 0)}
+            for relation, count in self.edges_by_relation().items()
+        ]
+        return {"node_types": node_types, "relations": relations}
 
     def save(self, folder: Path) -> None:
         self.verify("Saving")
@@ -320,28 +389,39 @@ class GraphData:
 
     def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
         """Write all but the labels and splits, and return those for `writer.finish`."""
+        if self.schema is not None:
+            writer.typed(self.schema)
         writer.topology([self.topology])
+        if self.edges.types is not None:
+            writer.edge_types([self.edges.types])
         if self.edge_features is not None:
             writer.edge_features(row_chunks(self.edge_features), self.edge_features)
+        for relation, features in self.edges.features_by_relation.items():
+            writer.edge_features(row_chunks(features), features, relation)
+        writer.sections(self.edges.sections)
         if self.layout is not None:
             writer.layout(self.layout)
-        writer.copy_features(self.features)
-        writer.integers(self.integer_features)
-        writer.extras(self.nodes)
+        for node_type, nodes in self.node_sets.items():
+            node_writer = writer.node_type(node_type)
+            if self.schema is None or nodes.features.shape[1]:
+                node_writer.copy_features(nodes.features)
+                node_writer.integers(nodes.integer_features)
+            node_writer.extras(nodes)
+            if node_type != self.target:
+                node_writer.annotations(nodes.labels, nodes.splits)
         self.check_unchanged()
         return self.labels, self.splits
 
 
-def _reopened(open_again: Callable[[], StoredGraph], manifest_hash: str, changes: dict[str, object]) -> GraphData:
+def _changes(ours: NodeSet | EdgeSet, stored: NodeSet | EdgeSet) -> JsonObject:
+    return {name: value for name, value in vars(ours).items() if value is not vars(stored)[name]}
+
+
+def _reopened(
+    open_again: Callable[[], StoredGraph], manifest_hash: str, nodes: dict[str, JsonObject], edges: JsonObject
+) -> GraphData:
     if long_hash((stored := open_again()).manifest) != manifest_hash:
         raise DataError(f"{stored.path} was replaced by another graph after it was loaded. Load it again.")
-    return GraphData.from_stored(stored).with_nodes(**changes)
-
-
-def _reopened_with_edge_features(
-    open_again: Callable[[], StoredGraph],
-    manifest_hash: str,
-    changes: dict[str, object],
-    edge_features: RowSource | None,
-) -> GraphData:
-    return _reopened(open_again, manifest_hash, changes).with_edge_features(edge_features)
+    graph = GraphData.from_stored(stored)
+    node_sets = {name: replace(one, **nodes[name]) for name, one in graph.node_sets.items()}
+    return replace(graph, node_sets=node_sets, edges=replace(graph.edges, **edges))

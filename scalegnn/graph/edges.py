@@ -22,8 +22,9 @@ from scalegnn.kernels.threads import thread_count
 from scalegnn.threads import mapped_ahead
 
 # keep: the edges as given. mirror: each one also reversed, as OGB does for data that lists each edge once.
-# symmetrise: mirror, then merge repeated edges into one with the largest weight and the mean of their features.
-Direction = Literal["keep", "mirror", "symmetrise"]
+# merge: repeated edges become one, with the largest weight and the mean of their features. symmetrise: do both.
+Direction = Literal["keep", "mirror", "merge", "symmetrise"]
+_MIRRORED, _MERGED = ("mirror", "symmetrise"), ("merge", "symmetrise")
 
 _BUCKET_BITS = 10
 _CHUNK_EDGES = 1 << 21
@@ -35,13 +36,22 @@ class EdgeSorter:
 
     Each chunk is grouped into buckets of neighbouring targets and put aside: in an unnamed file in `spill`,
     or in memory without one. Memory is then that of one chunk or the largest bucket, plus 4 bytes a node.
-    Each edge may bring `num_features` float32 features along.
+    Each edge may bring `num_features` float32 features along. If the sources are other nodes than the targets,
+    `num_sources` counts them.
     """
 
     def __init__(
-        self, num_nodes: int, direction: Direction, *, weighted: bool, num_features: int = 0, spill: Path | None = None
+        self,
+        num_nodes: int,
+        direction: Direction,
+        *,
+        weighted: bool,
+        num_features: int = 0,
+        spill: Path | None = None,
+        num_sources: int | None = None,
     ) -> None:
-        self.num_nodes, self.weighted, self.dtype = num_nodes, weighted, csr.index_dtype(num_nodes)
+        self.num_nodes, self.num_sources = num_nodes, num_nodes if num_sources is None else num_sources
+        self.weighted, self.dtype = weighted, csr.index_dtype(max(num_nodes, self.num_sources))
         self._direction, self._one_reader = direction, threading.Lock()
         self._num_features, self._chunk_edges = num_features, max(1, _CHUNK_EDGES // max(1, num_features // 2))
         # The type and the shape of an edge's source and target, and of its weight and features if it has them.
@@ -66,7 +76,8 @@ class EdgeSorter:
     ) -> None:
         for start in range(0, len(sources), self._chunk_edges):
             piece = slice(start, start + self._chunk_edges)
-            columns = [check_ids(ids[piece], self.num_nodes, where).astype(self.dtype) for ids in (sources, targets)]
+            ends = (sources[piece], self.num_sources), (targets[piece], self.num_nodes)
+            columns = [check_ids(ids, count, where).astype(self.dtype) for ids, count in ends]
             if weights is not None:
                 columns.append(weights[piece].astype(np.float32))
                 if not (finite := np.isfinite(columns[2])).all():
@@ -74,7 +85,7 @@ class EdgeSorter:
                     raise DataError(f"{where}: the edge {source}->{target} has weight {weight}. Fix or remove it.")
             if features is not None:
                 columns.append(features[piece].astype(np.float32, copy=False))
-            if self._direction != "keep":  # each edge beside its reverse, so that no order depends on the chunks
+            if self._direction in _MIRRORED:  # each edge beside its reverse, so that no order depends on the chunks
                 reverse = [columns[1], columns[0], *columns[2:]]
                 columns = [_interleaved(*pair) for pair in zip(columns, reverse, strict=True)]
             self._put_aside(columns)
@@ -122,14 +133,14 @@ class EdgeSorter:
         indptr, order = csr.group(columns[1] - low, high - low)
         sources, weights = take(columns[0], order), take(columns[2], order) if self.weighted else csr.NO_VALUES
         count = len(sources)
-        if self._direction == "symmetrise":
-            count = csr.merge_duplicates(indptr, sources, weights, self.num_nodes)
+        if self._direction in _MERGED:
+            count = csr.merge_duplicates(indptr, sources, weights, self.num_sources)
         rows = Topology(indptr, sources[:count], weights[:count] if self.weighted else None)
         if not self._num_features:
             return rows.arrays
-        if self._direction != "symmetrise":
+        if self._direction not in _MERGED:
             return rows.arrays | {"edge_features": _in_order(columns[-1], order)}
-        positions = positions_in(rows, columns[0], columns[1] - low, self.num_nodes)
+        positions = positions_in(rows, columns[0], columns[1] - low, self.num_sources)
         return rows.arrays | {"edge_features": merged_rows(columns[-1], positions, count)}
 
     def close(self) -> None:
@@ -174,9 +185,9 @@ def build_edge_features(
     """The checked features of the edges `edge_index`, in the order of the topology that was built from those."""
     rows = (values[:, None] if values.ndim == 1 else values).astype(narrowest_dtype(values), copy=False)
     sources, targets = edge_index.astype(np.int64, copy=False)
-    if direction != "keep":
+    if direction in _MIRRORED:
         sources, targets, rows = _interleaved(sources, targets), _interleaved(targets, sources), rows.repeat(2, axis=0)
-    if direction == "symmetrise":
+    if direction in _MERGED:
         rows = merged_rows(rows, positions_in(topology, sources, targets, topology.num_nodes), topology.num_edges)
     else:
         rows = _in_order(rows, csr.group(np.ascontiguousarray(targets), topology.num_nodes)[1])

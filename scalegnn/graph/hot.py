@@ -26,9 +26,12 @@ class Hot:
     features: LocalFeatures
 
 
-def hottest(topology: Topology, count: int) -> np.ndarray:
-    """A node is sampled about as often as it is the source of an edge. Ties go by row, so that it repeats."""
-    sent = count_ids(topology.indices, topology.num_nodes)
+def hottest(topology: Topology, count: int, among: slice = slice(None)) -> np.ndarray:
+    """A node is sampled about as often as it is the source of an edge. Ties go by row, so that it repeats.
+
+    The rows that are returned count from the start of `among`.
+    """
+    sent = count_ids(topology.indices, topology.num_nodes)[among]
     least = np.partition(sent, -count)[-count] if count else np.inf
     rows = np.flatnonzero(sent >= least)
     return rows[np.argsort(-sent[rows], kind="stable")[:count]]

@@ -7,10 +7,10 @@ import numpy as np
 
 from scalegnn.files import JsonObject
 from scalegnn.graph.coarse import Coarsening
-from scalegnn.graph.edge_features import RowSource
+from scalegnn.graph.edge_features import RowSource, as_given
 from scalegnn.graph.edge_order import EdgeOrder
 from scalegnn.graph.features import FeatureSource
-from scalegnn.graph.integer_features import IntegerMark
+from scalegnn.graph.integer_features import IntegerMark, RoundedFeatures
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.names import NodeNames
 from scalegnn.graph.schema import Relation
@@ -39,6 +39,29 @@ class NodeSet:
     def __len__(self) -> int:
         return self.features.shape[0]
 
+    @property
+    def integer_features(self) -> RowSource | None:
+        """The features as exact int64 rows, if the user's were integers. `features` holds them as floats too."""
+        if isinstance(self.integers, IntegerMark):
+            return RoundedFeatures(self.features, self.integers.is_flat)
+        return self.integers
+
+    def features_as_given(self, rows: np.ndarray) -> np.ndarray:
+        """The features of `rows`: int64 in the user's shape if the user's were integers, and otherwise float32."""
+        integers = self.integer_features
+        return self.features.read(rows) if integers is None else as_given(integers, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """Arrays that a task keeps with a graph's edges, such as edges that are held out.
+
+    The task checks them. They name nodes by id and type, since a graph's rows may be put in another order.
+    """
+
+    about: JsonObject
+    arrays: Mapping[str, np.ndarray]  # their names are letters, digits and underscores
+
 
 @dataclass(frozen=True, eq=False)
 class EdgeSet:
@@ -50,3 +73,9 @@ class EdgeSet:
     types: np.ndarray | None = None  # each edge's relation, in a typed graph or a Data with `edge_type`
     # In a typed graph, in place of `features`. A relation's rows are in the order that its edges have in the topology.
     features_by_relation: Mapping[Relation, RowSource] = field(default_factory=dict)
+    sections: Mapping[str, Section] = field(default_factory=dict)  # stored, uploaded and pickled with the graph
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The topology's arrays and the types, by the names that they are stored under."""
+        return self.topology.arrays | ({} if self.types is None else {"edge_types": self.types})

@@ -20,14 +20,16 @@ def statistics(graph: GraphData) -> JsonObject:
     found: JsonObject = dict.fromkeys(("components", "largest_component", "isolated", "self_loops", "homophily"))
     found["degrees"] = {"min": int(degrees.min()), "median": float(np.median(degrees))}
     found["degrees"] |= {"mean": float(degrees.mean()), "max": int(degrees.max())}
-    classes = labels.read(np.arange(graph.num_nodes)) if labels and labels.has_classes else np.empty(0, np.int64)
+    classes = labels.read(np.arange(len(graph.nodes))) if labels and labels.has_classes else np.empty(0, np.int64)
     found["class_counts"] = None
     if len(classes):
         found["class_counts"] = np.bincount(classes[classes >= 0], minlength=graph.num_classes).tolist()
-    found["labelled"] = len(labels.labelled(np.arange(graph.num_nodes))) if labels else 0
+    found["labelled"] = len(labels.labelled(np.arange(len(graph.nodes)))) if labels else 0
     if is_local:
         sizes = np.bincount(structure.components(topology.indptr, topology.indices))
-        loops, known, same = structure.tally(topology.indptr, topology.indices, classes.astype(np.int32))
+        others = graph.num_nodes - len(classes) if len(classes) else 0  # the nodes of other types have no class
+        of_all = np.pad(classes.astype(np.int32), (0, others), constant_values=-1)
+        loops, known, same = structure.tally(topology.indptr, topology.indices, of_all)
         found |= {"components": int((sizes > 0).sum()), "largest_component": int(sizes.max(initial=0))}
         found |= {"isolated": int((sizes == 1).sum()), "self_loops": loops}
         found["homophily"] = same / known if known else None
@@ -37,8 +39,14 @@ def statistics(graph: GraphData) -> JsonObject:
 def _warnings(graph: GraphData, found: JsonObject, classes: np.ndarray) -> Iterator[str]:
     if not found["labelled"]:
         yield "No node has a label, so there is nothing to train on."
-    if not graph.num_features:
-        yield "There are no features. Only label propagation can run."
+    if not any(nodes.features.shape[1] for nodes in graph.node_sets.values()):
+        yield "There are no features. " + (
+            "Use `node_embeddings`." if graph.schema else "Only label propagation can run."
+        )
+    for relation in (relation for relation, count in graph.edges_by_relation().items() if not count):
+        yield f"The relation {relation} has no edges."
+    if graph.schema and not graph.schema.into(graph.target):
+        yield f"No relation ends in the type {graph.target!r}, so its nodes get no messages. Add reverse relations."
     if (found["isolated"] or 0) > graph.num_nodes / 10:
         yield f"{found['isolated'] / graph.num_nodes:.0%} of the nodes have no neighbour: only their features can help."
     if not graph.splits or graph.labels is None:

@@ -1,69 +1,56 @@
 """The stored format: a folder of plain arrays and a manifest. docs/formats.md specifies it."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
 from scalegnn.errors import DataError, ScaleGNNError
 from scalegnn.files import JsonObject, atomic_folder, read_document
-from scalegnn.graph import coarse
-from scalegnn.graph.arrays import Entry, MappedArray, check_entry, map_array, write_arrays
-from scalegnn.graph.coarse import Coarsening
-from scalegnn.graph.edge_features import INTEGER_DTYPES, EdgeFeatures, RowSource, held_dtype, row_chunks
+from scalegnn.graph.arrays import MappedArray, map_array, write_arrays
+from scalegnn.graph.edge_features import INTEGER_DTYPES, RowSource, held_dtype
 from scalegnn.graph.edges import Direction, EdgeSorter
-from scalegnn.graph.encoding import dense_chunks, stored_chunks
-from scalegnn.graph.features import FeatureSource, Rows, SparseFeatures, affine_of
+from scalegnn.graph.encoding import stored_chunks
+from scalegnn.graph.features import FeatureSource, SparseFeatures, affine_of
 from scalegnn.graph.hot import Hot, edges_among, rows_to_copy
 from scalegnn.graph.ids import check_ids
-from scalegnn.graph.integer_features import IntegerMark, dtype_beside
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
-from scalegnn.graph.names import NodeNames
-from scalegnn.graph.sets import EDGES, NODES, NodeSet
+from scalegnn.graph.relations import check_relations, count_edge_types, joined_relations
+from scalegnn.graph.schema import Relation, Schema
+from scalegnn.graph.sets import EDGES, NODES, EdgeSet, NodeSet, Section
 from scalegnn.graph.splits import PARTS, Split
-from scalegnn.graph.stored_features import map_features, write_features, write_rows
+from scalegnn.graph.stored_arrays import ArrayFile, Arrays, Opener, type_prefix
+from scalegnn.graph.stored_features import map_features, write_features
+from scalegnn.graph.stored_nodes import NodeWriter, map_nodes
+from scalegnn.graph.stored_relations import RelationWriter, read_schema, relation_prefix, schema_entry
 from scalegnn.graph.topology import Topology
 from scalegnn.graph.traffic import Traffic
-from scalegnn.options import TASKS
 
 MANIFEST = "manifest.json"
-# Version 2 adds edge features and exact integer features. A graph that has neither is written as version 1.
+# Version 2 adds types, edge features, exact integer features and sections. A graph with none is written as version 1.
 FORMAT, VERSION = "scalegnn-graph", 2
-_IDS = ("int32", "int64")
+_SECTION_DTYPES = ("bool", "uint8", *INTEGER_DTYPES, "float32", "float64")
 
 
-class ArrayFile(Protocol):
-    """One array of a stored graph, wherever it lies."""
+class GraphWriter(NodeWriter):
+    """Fills the folder of a stored graph. It must be given edges and features; the rest is optional.
 
-    @property
-    def array(self) -> np.ndarray: ...
-    @property
-    def checksums(self) -> list[str]: ...
-    def verify(self) -> None: ...
-
-
-# Opens an array, given its name and its checked entry.
-_Opener = Callable[[str, Entry], ArrayFile]
-
-
-class GraphWriter:
-    """Fills the folder of a stored graph. It must be given edges and features; the rest is optional."""
+    As a NodeWriter, it writes the nodes of a plain graph, or those of a typed graph's target. For a typed graph, call
+    `relations` or `typed` first. A type that is given no features then has none.
+    """
 
     def __init__(self, folder: Path, name: str, feature_format: str | None = None) -> None:
-        self.folder, self.feature_format = folder, feature_format
-        self._name = name
-        self._nodes: JsonObject = {"labels": None, "splits": []}
+        super().__init__(folder, name, feature_format)
         self._edges: JsonObject = {"source": NODES, "target": NODES, "weights": None}
-        self._format_version = 1
-
-    def _write(self, prefix: str = "", /, **arrays: np.ndarray) -> dict[str, Entry]:
-        return write_arrays(self.folder, [arrays], prefix)
+        self._schema: Schema | None = None
+        self._node_writers: dict[str, NodeWriter] = {NODES: self}
+        self._relation_features: dict[Relation, JsonObject] = {}
 
     def topology(self, chunks: Iterable[Topology]) -> None:
         """Write the edges, from one or more chunks of consecutive targets."""
@@ -79,65 +66,63 @@ class GraphWriter:
             yield sorter
             self._edges |= write_arrays(self.folder, sorter.rows())
         if num_features:
-            self._note_edge_features(self._edges.pop("edge_features"), is_flat=False)
+            self._edges["features"] = {"is_flat": False, "values": self._edges.pop("edge_features")}
 
-    def edge_features(self, chunks: Iterable[np.ndarray], like: RowSource) -> None:
-        """Write a row for each edge, in the topology's order, from one or more chunks. They are held as `like` is."""
-        dtype = held_dtype(like)
-        written = write_arrays(self.folder, ({"edge_features": rows.astype(dtype, copy=False)} for rows in chunks))
-        self._note_edge_features(written["edge_features"], is_flat=like.is_flat)
+    def edge_features(self, chunks: Iterable[np.ndarray], like: RowSource, relation: Relation | None = None) -> None:
+        """Write a row for each edge, or for each of one `relation`, in the topology's order, from one or more chunks.
 
-    def _note_edge_features(self, values: Entry, *, is_flat: bool) -> None:
-        self._edges["features"], self._format_version = {"is_flat": is_flat, "values": values}, 2
+        They are held as `like` is.
+        """
+        held = ({"edge_features": rows.astype(held_dtype(like), copy=False)} for rows in chunks)
+        prefix = relation_prefix(self._schema.relations.index(relation)) if self._schema and relation else ""
+        entry = {"is_flat": like.is_flat, "values": write_arrays(self.folder, held, prefix)["edge_features"]}
+        if relation is None:
+            self._edges["features"] = entry
+        else:
+            self._relation_features[relation] = entry
 
-    def integers(self, integers: RowSource | None, order: np.ndarray | None = None) -> None:
-        """Call once the features are written. The integers are written too only if those do not hold them."""
-        if integers is None:
-            return
-        written = map_features(self._nodes["features"], lambda _, entry, *expected: map_array(self.folder, entry).array)
-        self._nodes["integers"] = {"is_flat": integers.is_flat, "values": None}
-        if (dtype := dtype_beside(written, integers, order)) is not None:
-            chunks = ({"integers": rows.astype(dtype)} for rows in row_chunks(integers, order))
-            self._nodes["integers"]["values"], self._format_version = write_arrays(self.folder, chunks)["integers"], 2
+    def edge_types(self, chunks: Iterable[np.ndarray]) -> None:
+        """Write each edge's relation, in the topology's order, from one or more chunks."""
+        self._edges["types"] = write_arrays(self.folder, ({"edge_types": types} for types in chunks))["edge_types"]
+
+    def sections(self, sections: Mapping[str, Section]) -> None:
+        for name, section in sections.items():
+            arrays = self._write(f"section-{name}-", **section.arrays)
+            self._edges.setdefault("sections", {})[name] = {"about": section.about, "arrays": arrays}
+
+    def typed(self, schema: Schema) -> None:
+        """Make this a typed graph, whose edges are written by `topology` and `edge_types`."""
+        self._schema, self._edges = schema, {"weights": None}
+        self._node_writers = {
+            name: NodeWriter(self.folder, f"{self._name}[{name!r}]", self.feature_format, type_prefix(schema, name))
+            for name in schema.counts
+        } | {schema.target: self}
+
+    @contextmanager
+    def relations(self, schema: Schema) -> Iterator[RelationWriter]:
+        """Make this a typed graph, and yield a writer that must be given each relation. Memory is that of a chunk."""
+        self.typed(schema)
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            yield (writer := RelationWriter(schema, self.folder, Path(scratch)))
+            self._edges |= write_arrays(self.folder, joined_relations(schema, writer.topologies))
+            writer.topologies.clear()  # Windows deletes no file that is mapped
+        self._edges["types"] = self._edges.pop("edge_types")
+        self._relation_features = {one: {"is_flat": False, "values": entry} for one, entry in writer.features.items()}
+
+    def node_type(self, name: str) -> NodeWriter:
+        """The writer of one type's nodes. The target's labels and splits are left to `finish`."""
+        return self._node_writers[name]
 
     def layout(self, layout: Layout) -> None:
-        self._nodes["layout"] = self._write(ids=layout.ids, starts=layout.starts)
-
-    def names(self, names: NodeNames, encoding: JsonObject | None) -> None:
-        arrays = self._write("id_", offsets=names.offsets, text=names.text)
-        self._nodes |= {"ids": {"are_integers": names.are_integers, **arrays}, "encoding": encoding}
+        self.entry["layout"] = self._write(ids=layout.ids, starts=layout.starts)
 
     def written_topology(self) -> Topology:
         return Topology(*(map_array(self.folder, self._edges[name]).array for name in ("indptr", "indices")))
 
-    def extras(self, nodes: NodeSet) -> None:
-        """Write what counts in ids, and so is the same in any order of rows."""
-        if nodes.coarsening is not None:
-            self.coarsening(nodes.coarsening, nodes.coarsened_from)
-        if nodes.names is not None:
-            self.names(nodes.names, nodes.encoding)
-
-    def coarsening(self, coarsening: Coarsening, coarsened_from: JsonObject) -> None:
-        arrays = self._write(**{name: getattr(coarsening, name) for name in coarse.ARRAYS})
-        self._nodes["coarsening"] = {"report": coarsening.report, "original": coarsened_from, **arrays}
-
-    def features(self, chunks: Iterator[Rows]) -> None:
-        """Write checked rows from one or more chunks."""
-        format = self.feature_format or "fp32"
-        self._nodes["features"] = write_rows(self.folder, chunks, format, lambda row: f"{self._name}: row {row}")
-
-    def copy_features(self, features: FeatureSource, order: np.ndarray | None = None) -> None:
-        """Write the rows of `features`, in its own format unless this writer has one and keeps their order."""
-        if order is None and self.feature_format not in (None, features.format):
-            self.features(dense_chunks(features))
-            return
-        chunks = stored_chunks(features, order)
-        self._nodes["features"] = write_features(self.folder, chunks, features.shape[1], affine_of(features))
-
     @property
     def num_nodes(self) -> int:
-        """Known once the features are written."""
-        return self._nodes["features"]["shape"][0]
+        """Of a typed graph's target, or else known once the features are written."""
+        return self._schema.counts[self._schema.target] if self._schema else self.entry["features"]["shape"][0]
 
     @property
     def num_edges(self) -> int:
@@ -145,24 +130,24 @@ class GraphWriter:
 
     def finish(self, labels: Labels | None, splits: Sequence[Split]) -> None:
         """Write the labels, the splits and, last of all, the manifest."""
-        if labels is not None:
-            self._nodes["labels"] = {
-                "task": labels.task,
-                "width": labels.width,
-                "class_names": labels.class_names,
-                "values": self._write(labels=labels.values)["labels"],
-            }
-        for k, split in enumerate(splits):
-            self._nodes["splits"].append(self._write(f"split-{k}-", **{part: split[part] for part in PARTS}))
+        self.annotations(labels, splits)
+        has_integers = (self.entry.get("integers") or {}).get("values")
+        is_version_2 = has_integers or self._edges.keys() & {"features", "types", "sections"}
         manifest = {
             "format": FORMAT,
-            "version": self._format_version,
+            "version": 2 if is_version_2 else 1,
             "name": self._name,
-            "node_sets": {NODES: self._nodes},
+            "node_sets": {name: writer.entry for name, writer in self._node_writers.items()},
             "edge_sets": {EDGES: self._edges},
         }
-        if "layout" in self._nodes:
-            self._nodes["layout"]["hot"] = self._hot(assemble(str(self.folder), manifest, _mapper(self.folder)))
+        if (schema := self._schema) is not None:
+            for name, writer in self._node_writers.items():
+                if "features" not in writer.entry:
+                    writer.no_features(schema.counts[name])
+            counts = count_edge_types(map_array(self.folder, self._edges["types"]).array, len(schema.relations))
+            manifest["schema"] = schema_entry(schema, counts, self._relation_features)
+        if "layout" in self.entry:
+            self.entry["layout"]["hot"] = self._hot(assemble(str(self.folder), manifest, _mapper(self.folder)))
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
     def _hot(self, graph: "StoredGraph") -> JsonObject:
@@ -193,18 +178,31 @@ class StoredGraph:
 
     path: str
     name: str
-    nodes: NodeSet
-    topology: Topology
+    node_sets: dict[str, NodeSet]
+    edges: EdgeSet
     layout: Layout | None
     hot: Hot | None
     files: dict[str, ArrayFile]
     manifest: JsonObject
-    edge_features: EdgeFeatures | None = None
+    schema: Schema | None = None
+    edge_counts: Sequence[int] = ()  # of each of the schema's relations
     verified: bool = False
     layout_is_checked: bool = False
     traffic: Traffic | None = None  # of one that lies elsewhere
     why_streamed: str | None = None  # why its edges are not at hand
     disk_bytes: int | None = None  # what inference may spill, if that is bounded
+
+    @property
+    def nodes(self) -> NodeSet:
+        return self.node_sets[NODES if self.schema is None else self.schema.target]
+
+    @property
+    def topology(self) -> Topology:
+        return self.edges.topology
+
+    @property
+    def edge_features(self) -> RowSource | None:
+        return self.edges.features
 
     def opener(self) -> Callable[[], "StoredGraph"]:
         """How another process gets this graph."""
@@ -218,11 +216,16 @@ class StoredGraph:
         for file in self.files.values():
             file.verify()
         self.topology.check(self.path)
-        if isinstance(self.nodes.features, SparseFeatures):
-            self.nodes.features.check(self.path)
+        if (types := self.edges.types) is not None and self.schema is not None:
+            check_relations(self.schema, self.topology, types, self.edge_counts, self.path)
+        elif types is not None and types.min(initial=0) < 0:
+            raise DataError(f"{self.path}: an edge has the type {types.min()}. Import or copy the graph again.")
         self.check_layout()
-        if self.nodes.labels is not None:
-            self.nodes.labels.check(self.path)
+        for nodes in self.node_sets.values():
+            if isinstance(nodes.features, SparseFeatures):
+                nodes.features.check(self.path)
+            if nodes.labels is not None:
+                nodes.labels.check(self.path)
         self._check_splits()
         self.verified = True
 
@@ -242,9 +245,9 @@ class StoredGraph:
             self.layout_is_checked = True
 
     def _check_splits(self) -> None:
-        for split in self.nodes.splits:
-            for rows in split.values():
-                check_ids(rows, self.topology.num_nodes, self.path)
+        for nodes in self.node_sets.values():
+            for rows in (rows for split in nodes.splits for rows in split.values()):
+                check_ids(rows, len(nodes), self.path)
 
 
 def open_stored(path: Path) -> StoredGraph:
@@ -262,11 +265,11 @@ def open_stored(path: Path) -> StoredGraph:
                 return graph
 
 
-def _mapper(folder: Path) -> _Opener:
+def _mapper(folder: Path) -> Opener:
     return lambda name, entry: map_array(folder, entry)
 
 
-def assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGraph:
+def assemble(path: str, manifest: JsonObject, open_array: Opener) -> StoredGraph:
     try:
         return _assemble(path, manifest, open_array)
     except ScaleGNNError:
@@ -275,80 +278,54 @@ def assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGrap
         raise DataError(f"{path}/{MANIFEST} is damaged ({error!r}). Import or copy the graph again.") from error
 
 
-def _assemble(path: str, manifest: JsonObject, open_array: _Opener) -> StoredGraph:
-    nodes, edges = manifest["node_sets"][NODES], manifest["edge_sets"][EDGES]
-    files: dict[str, ArrayFile] = {}
-
-    def array(
-        name: str, entry: Entry, dtypes: tuple[str, ...], ranks: tuple[int, ...] = (1,), rows: int | None = None
-    ) -> np.ndarray:
-        check_entry(entry, dtypes, ranks)
-        files[name] = open_array(name, entry)
-        if rows not in (None, len(files[name].array)):
-            raise ValueError(f"{name} has {len(files[name].array)} rows, not {rows}")
-        return files[name].array
-
-    def edge_arrays(prefix: str, entry: JsonObject, count: int) -> Topology:
-        indptr = array(f"{prefix}indptr", entry["indptr"], ("int64",), rows=count + 1)
-        indices = array(f"{prefix}indices", entry["indices"], _IDS)
-        if not entry["weights"]:
-            return Topology(indptr, indices)
-        return Topology(indptr, indices, array(f"{prefix}weights", entry["weights"], ("float32",), rows=len(indices)))
-
-    def exact_rows(name: str, entry: JsonObject, dtypes: tuple[str, ...], count: int) -> EdgeFeatures:
-        values = array(name, entry["values"], dtypes, (2,), count)
-        if entry["is_flat"] and values.shape[1] != 1:
-            raise ValueError(f"{name} is flat, and has {values.shape[1]} columns")
-        return EdgeFeatures(values, is_flat=bool(entry["is_flat"]), known_checksums=files[name].checksums)
-
-    features = map_features(nodes["features"], array)
-    count = features.shape[0]
-    topology, labels = edge_arrays("", edges, count), None
-    if entry := nodes["labels"]:
-        if entry["task"] not in TASKS:
-            raise ValueError(f"unknown task {entry['task']!r}")
-        values = array("labels", entry["values"], ("int64", "float32"), (1, 2), count)
-        names = tuple(map(str, entry["class_names"])) if entry["class_names"] else None
-        (labels := Labels(values, entry["task"], int(entry["width"]), names)).check_shape()
-    splits = [
-        {part: array(f"{part}-{k}", split[part], ("int64",)) for part in PARTS}
-        for k, split in enumerate(nodes["splits"])
-    ]
+def _assemble(path: str, manifest: JsonObject, open_array: Opener) -> StoredGraph:
+    arrays, listed = Arrays(open_array), manifest["node_sets"]
+    schema, edge_counts = read_schema(manifest["schema"], listed) if "schema" in manifest else (None, [])
+    node_sets = {
+        name: map_nodes(listed[name], arrays.under(type_prefix(schema, name)))
+        for name in (schema.counts if schema else [NODES])
+    }
+    edges = _map_edges(manifest["edge_sets"][EDGES], arrays, sum(map(len, node_sets.values())))
     layout = hot = None
-    if entry := nodes.get("layout"):
-        ids = array("ids", entry["ids"], ("int64",), rows=count)
-        layout = Layout(ids, array("starts", entry["starts"], ("int64",)))
-    if entry := entry and entry.get("hot"):
-        rows = array("hot_rows", entry["rows"], ("int64",))
-        copied = map_features(entry["features"], lambda name, *rest: array(f"hot_{name}", *rest), affine_of(features))
-        hot = Hot(rows, edge_arrays("hot_", entry, len(rows)), copied)
-        same_features = copied.format == features.format and copied.shape == (len(rows), features.shape[1])
-        if not same_features or hot.edges.arrays.keys() != topology.arrays.keys():
-            raise ValueError("the hottest nodes are not held as the others are")
-    coarsening = node_names = None
-    coarsened_from = {}
-    if entry := nodes.get("ids"):
-        offsets = array("id_offsets", entry["offsets"], ("int64",), rows=count + 1)
-        node_names = NodeNames(offsets, array("id_text", entry["text"], ("uint8",)), bool(entry["are_integers"]))
-    if entry := nodes.get("coarsening"):
-        lengths = {"mapping": None, "feature_spread": features.shape[1]}
-        arrays = {
-            name: array(name, entry[name], *kind, lengths.get(name, count)) for name, kind in coarse.ARRAYS.items()
+    if schema is not None:
+        if edges.types is None or edges.features is not None or (edges.topology.weights is None and schema.weighted):
+            raise ValueError("the edges do not agree with the schema")
+        features = {
+            relation: arrays.under(relation_prefix(k)).exact_rows("edge_features", entry, edge_counts[k])
+            for k, relation in enumerate(schema.relations)
+            if (entry := manifest["schema"]["relations"][k]["features"])
         }
-        coarsening = Coarsening(**arrays, report=dict(entry["report"]))
-        coarsened_from = dict(entry["original"])
-        if labels and coarsening.label_distribution.shape[1] != labels.width:
-            raise ValueError("the label distribution has another width than the labels")
-    integers: EdgeFeatures | IntegerMark | None = None
-    if (entry := nodes.get("integers")) and entry["values"]:
-        integers = exact_rows("integers", entry, INTEGER_DTYPES, count)
-        if integers.shape[1] != features.shape[1]:
-            raise ValueError("the integers have another width than the features")
-    elif entry:
-        integers = IntegerMark(bool(entry["is_flat"]))
-    edge_features = None
-    if entry := edges.get("features"):
-        edge_features = exact_rows("edge_features", entry, ("float32", *INTEGER_DTYPES), topology.num_edges)
-    encoding = nodes.get("encoding")
-    node_set = NodeSet(features, labels, splits, node_names, encoding, coarsening, coarsened_from, integers=integers)
-    return StoredGraph(path, str(manifest["name"]), node_set, topology, layout, hot, files, manifest, edge_features)
+        edges = replace(edges, features_by_relation=features)
+    elif entry := listed[NODES].get("layout"):
+        ids = arrays.open("ids", entry["ids"], ("int64",), rows=edges.topology.num_nodes)
+        layout = Layout(ids, arrays.open("starts", entry["starts"], ("int64",)))
+        if entry.get("hot"):
+            hot = _map_hot(entry["hot"], arrays.under("hot_"), edges.topology, node_sets[NODES].features)
+    name = str(manifest["name"])
+    return StoredGraph(path, name, node_sets, edges, layout, hot, arrays.files, manifest, schema, edge_counts)
+
+
+def _map_edges(entry: JsonObject, arrays: Arrays, num_nodes: int) -> EdgeSet:
+    topology, features, types, sections = arrays.topology(entry, num_nodes), None, None, {}
+    if entry.get("features"):
+        features = arrays.exact_rows("edge_features", entry["features"], topology.num_edges)
+    if entry.get("types"):
+        types = arrays.open("edge_types", entry["types"], ("uint8", "int32"), rows=topology.num_edges)
+    for name, section in entry.get("sections", {}).items():
+        if not all(word.isidentifier() for word in (name, *section["arrays"])):
+            raise ValueError(f"the section {name!r} has an invalid name in it")
+        opened = partial(arrays.under(f"section-{name}-").open, dtypes=_SECTION_DTYPES, ranks=(1, 2))
+        sections[name] = Section(
+            dict(section["about"]), {key: opened(key, one) for key, one in section["arrays"].items()}
+        )
+    return EdgeSet(topology, features, types=types, sections=sections)
+
+
+def _map_hot(entry: JsonObject, arrays: Arrays, topology: Topology, features: FeatureSource) -> Hot:
+    rows = arrays.open("rows", entry["rows"], ("int64",))
+    copied = map_features(entry["features"], arrays.open, affine_of(features))
+    hot = Hot(rows, arrays.topology(entry, len(rows)), copied)
+    same_features = copied.format == features.format and copied.shape == (len(rows), features.shape[1])
+    if not same_features or hot.edges.arrays.keys() != topology.arrays.keys():
+        raise ValueError("the hottest nodes are not held as the others are")
+    return hot

@@ -21,7 +21,7 @@ def write_features(
     """Write one chunk or more, and return the manifest's entry."""
     written = write_arrays(folder, map(row_arrays, chunks), prefix)
     if len(affine):
-        written |= write_arrays(folder, [{"feature_affine": affine}])
+        written |= write_arrays(folder, [{"feature_affine": affine}], prefix)
     entries = {name.removeprefix("feature_"): entry for name, entry in written.items()}
     if "indptr" in entries:
         return {"shape": [entries["indptr"]["shape"][0] - 1, width], **entries}
@@ -33,15 +33,17 @@ def _dense(chunks: Iterator[Rows]) -> Iterator[np.ndarray]:
         yield from dense_chunks(rows) if isinstance(rows, SparseFeatures) else [rows]
 
 
-def write_rows(folder: Path, given: Iterator[Rows], format: str, name_of: Callable[[int], str]) -> JsonObject:
+def write_rows(
+    folder: Path, given: Iterator[Rows], format: str, name_of: Callable[[int], str], prefix: str = ""
+) -> JsonObject:
     """Write one chunk or more of checked float32 rows, all dense or all sparse, which can be read only once."""
     first = next(given)
     given, width = chain([first], given), first.shape[1]
     if format == "sparse" and isinstance(first, SparseFeatures):
-        return write_features(folder, cast(Iterator[SparseFeatures], given), width)
+        return write_features(folder, cast(Iterator[SparseFeatures], given), width, prefix=prefix)
     chunks = _dense(given)
     if format != "int8":
-        return write_features(folder, encode(chunks, format, NO_AFFINE, name_of), width)
+        return write_features(folder, encode(chunks, format, NO_AFFINE, name_of), width, prefix=prefix)
     with tempfile.TemporaryFile(dir=folder) as file:  # each column's range must be known before any is coded
         rows = 0
         for chunk in chunks:
@@ -51,7 +53,7 @@ def write_rows(folder: Path, given: Iterator[Rows], format: str, name_of: Callab
         held = np.memmap(file, np.float32, "r", shape=(rows, width)) if rows * width else np.empty((rows, width), "f4")
         kept = ArrayFeatures(np.asarray(held))
         affine = fit_affine(dense_chunks(kept))
-        return write_features(folder, encode(dense_chunks(kept), format, affine, name_of), width, affine)
+        return write_features(folder, encode(dense_chunks(kept), format, affine, name_of), width, affine, prefix)
 
 
 def map_features(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalegnn.errors import DataError
-from scalegnn.graph.arrays import join_arrays
+from scalegnn.graph.arrays import join_arrays, scratch_array
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import EdgeFeatures, as_given, narrowest_dtype
 from scalegnn.graph.edges import EdgeSorter, checked_weights
@@ -90,10 +90,24 @@ def relation_edges(graph: GraphData, number: int) -> RelationEdges:
 
 
 def with_target(graph: GraphData, target: str) -> GraphData:
-    """The same graph for another type's labels. That numbers the rows anew, so the edges are copied into memory."""
-    assert graph.schema is not None
+    """The same graph for another type's labels. That numbers the rows anew, so the edges are copied."""
+    assert graph.schema is not None and graph.edges.types is not None  # noqa: PT018
     if target == graph.schema.target:
         return graph
+    graph.schema.rows(target)
     graph.verify("Another `target`")
-    relations = {relation: relation_edges(graph, number) for number, relation in enumerate(graph.schema.relations)}
-    return replace(typed_graph(graph.name, graph.node_sets, relations, target), origin=graph.origin)
+    old, new = graph.schema, replace(graph.schema, target=target)
+    shifts = np.array([new.rows(source).start - old.rows(source).start for source, _, _ in old.relations], np.int64)
+    given = {name: array for name, array in graph.edges.arrays.items() if name != "indptr"}
+    arrays, filled = {name: scratch_array(len(array), array.dtype) for name, array in given.items()}, 0
+    indptrs = [graph.topology.indptr[rows.start : rows.stop + 1] for rows in map(old.rows, new.by_row)]
+    for indptr in indptrs:
+        for start in range(indptr[0], indptr[-1], _CHUNK_EDGES):
+            stop = min(start + _CHUNK_EDGES, indptr[-1])
+            span = slice(filled, filled := filled + stop - start)
+            for name, array in given.items():
+                arrays[name][span] = array[start:stop]
+            arrays["indices"][span] += shifts[arrays["edge_types"][span]]
+    types, degrees = arrays.pop("edge_types"), np.concatenate([np.diff(indptr) for indptr in indptrs])
+    edges = replace(graph.edges, topology=Topology(offsets_of(degrees), **arrays), types=types)
+    return GraphData(graph.name, graph.node_sets, edges, new, graph.origin, traffic=graph.traffic)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import row_chunks
 from scalegnn.graph.layout import Layout
@@ -18,6 +19,11 @@ _CHUNK_ELEMENTS = 1 << 22
 
 def write_by_parts(graph: GraphData, path: Path, parts: int, partitioner: str) -> GraphData:
     """Store `graph` at `path` with each part's nodes together, and return it mapped."""
+    if graph.schema is not None:
+        raise OptionError(
+            f"{graph.name} is typed, and keeps each type's nodes together, so it cannot be stored in parts. Leave out "
+            "`parts`."
+        )
     graph.verify("Partitioning")
     topology, labels = graph.topology, graph.labels
     starts, order = group(cached_partition(topology, parts, partitioner), parts)
@@ -32,6 +38,9 @@ def write_by_parts(graph: GraphData, path: Path, parts: int, partitioner: str) -
         if (features := graph.edge_features) is not None:
             positions = (sample_rows(topology.indptr, chunk, -1, 0)[1] for chunk in chunks)
             writer.edge_features((rows for some in positions for rows in row_chunks(features, some)), features)
+        if (types := graph.edges.types) is not None:
+            writer.edge_types(types[sample_rows(topology.indptr, chunk, -1, 0)[1]] for chunk in chunks)
+        writer.sections(graph.edges.sections)
         writer.copy_features(graph.features, order)
         writer.integers(graph.integer_features, order)
         writer.extras(graph.nodes)

@@ -22,7 +22,8 @@ _ROWS_AT_ONCE = 1 << 16
 class HotRows(RemoteFeatures):
     """`stored` tells the shape and format, and `fetch` gets rows in that format. The cache fills on first use.
 
-    With a `path`, the cache is a file there, which other ranks and later runs map.
+    With a `path`, the cache is a file there, which other ranks and later runs map. In a typed graph, these are
+    the features of the topology's rows from `first_row` on.
     """
 
     def __init__(
@@ -33,12 +34,14 @@ class HotRows(RemoteFeatures):
         size: int,
         traffic: Traffic,
         path: Path | None = None,
+        first_row: int = 0,
     ) -> None:
         super().__init__(stored)
         self._fetch, self._topology, self._traffic, self._path = fetch, topology, traffic, path
         self._dtype, self._affine = stored.array.dtype, stored.affine
         self._row_bytes = self.shape[1] * self._dtype.itemsize
         self._count = min(self.shape[0], size // max(1, self._row_bytes))
+        self._rows = slice(first_row, first_row + self.shape[0])
         self._cache: np.ndarray | None = None
         self._lock = threading.Lock()
 
@@ -48,7 +51,7 @@ class HotRows(RemoteFeatures):
             return self._fetch(ids)
 
     def _filled(self) -> np.ndarray:
-        hot = np.sort(hottest(self._topology, self._count))
+        hot = np.sort(hottest(self._topology, self._count, self._rows))
         self._slot_of = np.full(self.shape[0], -1, np.int32 if len(hot) < 2**31 else np.int64)
         self._slot_of[hot] = np.arange(len(hot))
 

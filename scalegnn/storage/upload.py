@@ -10,6 +10,7 @@ from scalegnn.errors import DataError, StorageError
 from scalegnn.files import locked, long_hash, short_hash, spill_folder
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.stored import MANIFEST, StoredGraph, open_stored
+from scalegnn.graph.stored_arrays import without_prefix
 from scalegnn.options import SourceOptions
 from scalegnn.partitioning.by_parts import write_by_parts
 from scalegnn.progress import Progress
@@ -75,7 +76,7 @@ def upload(
         graph.verify()
         is_large = graph.nbytes + graph.edge_feature_bytes > _LEAST_BYTES_TO_ORDER
         if parts is None and graph.layout is None and is_large and not isinstance(store, RedisStore):
-            parts = parts_for_streaming(graph)
+            parts = None if graph.schema else parts_for_streaming(graph)
         if parts == 1:
             parts = None
         if graph.stored and not graph.traffic and not parts and graph.is_as_stored():
@@ -92,7 +93,9 @@ def _send(graph: StoredGraph, store: WritableStore, lease: Lease, earlier: bytes
     manifest = deepcopy(graph.manifest)
     entries = entries_of(graph.path, manifest)
     for name, entry in entries.items():  # in place, and so in the manifest
-        entry.update(store.stored_entry(entry, short_hash((name, entry)), is_features=name == "features"))
+        entry.update(
+            store.stored_entry(entry, short_hash((name, entry)), is_features=without_prefix(name) == "features")
+        )
     with Progress("Uploading", sum(map(total_bytes, entries.values())), unit="B") as progress:
         for name, entry in entries.items():  # an array of the earlier graph may be why it is being replaced
             store.send(entry, graph.files[name].array, progress.advance, again=entry["file"] in replaced)
