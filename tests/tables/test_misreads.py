@@ -90,6 +90,7 @@ def test_the_flag_in_a_message_settles_the_doubt(tmp_path, table, flags, edges):
         ("src,dst,timestamp / 1,2,5 / 2,3,6", "'timestamp' looks like a time.*later edges reach earlier"),
         ("1,2,2024-01-31 / 2,3,2024-02-01", "column 3 looks like a time"),
         ("0,1 / 5,6 / 6,7 / 7,5", "header that pandas writes"),
+        ("#REF!,20 / 20,30 / 30,10", "read as a header, though it holds an id"),
     ],
 )
 def test_a_smaller_doubt_is_a_warning(tmp_path, table, warning):
@@ -104,6 +105,17 @@ def test_what_a_data_has_for_another_task_is_not_ignored_silently(key):
     data[key] = data.edge_index if "index" in key else torch.arange(2)
     with pytest.warns(ScaleGNNWarning, match=f"Data.{key} is ignored"):
         sg.load(data)
+
+
+def test_ids_that_differ_only_in_how_an_accent_is_encoded(tmp_path):
+    edges, nodes = "from,to\nann,zo\u00eb\n", "id\nann\nzoe\u0308\n"
+    with pytest.warns(ScaleGNNWarning, match=r"line 2.*accents.*NFC"):
+        graph = imported(tmp_path, edges, nodes)
+    assert graph.num_nodes == 3
+    with pytest.raises(DataError, match="NFC"):
+        imported(tmp_path, edges, nodes, unknown="error")
+    with pytest.raises(DataError, match="NFC"):
+        read_nodes(pd.DataFrame({"id": ["zoe\u0308"]}), data_of(imported(tmp_path, edges, name="other")).names)
 
 
 def test_rs_row_numbers_are_not_the_ids(tmp_path):

@@ -121,10 +121,19 @@ def _has_size(ends: list[Column], nodes: int) -> bool:
 
 
 def doubts_about_first_row(sample: Sample) -> Iterator[str]:
-    """pandas numbers unnamed columns from 0, and such a header looks like the edge from node 0 to node 1."""
-    if sample.table.has_header or sample.rows < 3 or not sample.first_row_counts_columns:
-        return
+    """A damaged first edge can look like a header, and pandas' header 0,1 for unnamed columns looks like an edge."""
     sources, targets = sample.columns[0], sample.columns[1]
+    if sample.table.has_header:
+        names = [sources.name, targets.name]
+        is_id = [name.isdecimal() and int(name) > 2 and name in sources.values | targets.values for name in names]
+        if sample.table.is_text and any(is_id):
+            yield (
+                f"{sample.table.name}: {', '.join(names)!r} is read as a header, though it holds an id. If it is an "
+                "edge, give --header none."
+            )
+        return
+    if sample.rows < 3 or not sample.first_row_counts_columns:
+        return
     others = list(zip(sources.cells[1:], targets.cells[1:], strict=True))
     is_only_repeat = ("0", "1") in others and len(set(others)) == len(others)
     if is_only_repeat or not (sources.counts_rows or any("0" in edge for edge in others)):

@@ -16,7 +16,7 @@ from scalegnn.datasets.tables import edge_layouts, endpoints, limits
 from scalegnn.datasets.tables.cells import MISSING, Cells
 from scalegnn.datasets.tables.dialect import Dialect, Expected
 from scalegnn.datasets.tables.edge_columns import EdgeColumns
-from scalegnn.datasets.tables.ids import Ids, counted_names
+from scalegnn.datasets.tables.ids import Ids, accent_hint, counted_names
 from scalegnn.datasets.tables.reading import Table, files_of
 from scalegnn.datasets.tables.sample import Column, Sample
 from scalegnn.datasets.tables.text import Text
@@ -150,10 +150,13 @@ class EdgeSource:
             ends = [number(one.ids(were)) for one, were in zip(cells, floats, strict=False)]
             for one, numbers in zip(cells, ends if known else (), strict=False):
                 unknown = (numbers < 0) | (numbers >= known)
-                if policy == "error":
-                    one.refuse(unknown, self.refusal or "is not among the nodes.")
-                if unknown.any() and edges.example is None:
-                    edges.example = f"{one.values[row := int(unknown.argmax())].as_py()!r:.80} ({chunk.where(row)})"
+                if edges.example is None and unknown.any():
+                    example = one.values[row := int(unknown.argmax())].as_py()
+                    edges.example = f"{example!r:.80} ({chunk.where(row)})"
+                    hint = accent_hint(str(example), lambda texts: np.where((k := ids.find(texts)) < known, k, -1))
+                    if policy == "error":
+                        one.refuse(unknown, (self.refusal or "is not among the nodes.") + hint)
+                    edges.warnings += [f"{edges.example} is not among the nodes.{hint}"] if hint else []
                 matched += len(unknown) - int(unknown.sum())
             weights = None
             if edges.weighted:
@@ -183,6 +186,7 @@ class Edges:
         self.weighted, self.dropped, self.loops = weighted, 0, 0
         self._kept: list[tuple[int, np.ndarray | None]] = [(0, None)]  # each chunk's first row, and bits for those kept
         self.example: str | None = None  # of an endpoint that is not among the nodes
+        self.warnings: list[str] = []
         self.first: list[tuple[int, int, float | None]] = []  # the source, target and weight of the first few
 
     def __len__(self) -> int:

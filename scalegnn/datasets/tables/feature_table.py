@@ -14,7 +14,7 @@ from scalegnn.datasets.tables.column_names import folded, is_index, names_ids
 from scalegnn.datasets.tables.dialect import Expected
 from scalegnn.datasets.tables.encoders import Unusable, kind_of, numbers_in
 from scalegnn.datasets.tables.features import Columns
-from scalegnn.datasets.tables.ids import Ids
+from scalegnn.datasets.tables.ids import Ids, accent_hint
 from scalegnn.datasets.tables.nodes import NodeTable
 from scalegnn.datasets.tables.reading import Table
 from scalegnn.datasets.tables.sample import Column, Sample
@@ -66,9 +66,10 @@ def _rows_of_nodes(rows: NodeTable, column: Column, ids: Ids) -> np.ndarray:
             "and the rows are taken in the order of the nodes."
         )
     if (order < 0).any():
+        example = ids.texts()[int(order.argmin())].as_py()
         raise DataError(
             f"{rows.table.name}: column {column} lacks {(order < 0).sum():,} of the nodes, such as "
-            f"{ids.texts()[int(order.argmin())].as_py()!r:.80}. Give each node a row."
+            f"{example!r:.80}. Give each node a row.{accent_hint(example, listed.find)}"
         )
     return order
 

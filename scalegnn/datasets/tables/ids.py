@@ -1,5 +1,7 @@
 """Numbering a user's ids, and finding them again."""
 
+import unicodedata
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -29,6 +31,13 @@ def text_hashes(texts: pa.Array) -> np.ndarray:
 
 def counted_names(count: int, first: int = 0) -> pa.Array:
     return pa.array(np.arange(first, first + count)).cast(pa.large_string())
+
+
+def accent_hint(unknown: str, find: Callable[[pa.Array], np.ndarray]) -> str:
+    """A sentence, if an id is unknown only because Unicode has two ways to write its accents. They look the same."""
+    if (find(pa.array([unicodedata.normalize(form, unknown) for form in ("NFC", "NFD")])) < 0).all():
+        return ""
+    return f" The tables encode the accents of {unknown!r:.80} in two ways. Normalise both to Unicode's NFC."
 
 
 class Ids:
@@ -71,7 +80,10 @@ def nodes_of(cells: Cells, names: NodeNames) -> np.ndarray:
     nodes = names.find(texts := cells.ids())
     if (nodes < 0).any():
         nodes = np.where(nodes < 0, names.find(pc.replace_substring_regex(texts, "^'", "")), nodes)
-    cells.refuse(nodes < 0, f"is not a node of the graph, nor are {(nodes < 0).sum() - 1:,} others in the list.")
+    if count := int((nodes < 0).sum()):
+        others = f", nor are {count - 1:,} others in the list" if count > 1 else ""
+        hint = accent_hint(texts[int(nodes.argmin())].as_py(), names.find)
+        cells.refuse(nodes < 0, f"is not a node of the graph{others}.{hint}")
     return nodes
 
 

@@ -173,8 +173,6 @@ class Import:
         self._warn(list(doubts_about_node_times(sample, [nodes.id_column, *labels])))
         self.summary.tables.append(table.describe())
         self.summary.used[table.names[nodes.id_column]] = "id"
-        if folded(last := ids.texts()[-1].as_py()).rstrip(":") in ("total", "totals", "grand total", "sum"):
-            self.summary.notes.append(f"the last row is read as a node called {last!r}; if it is a sum, remove it")
         return ids, nodes, source
 
     def _open_edges(self, ids: Ids) -> EdgeSource:
@@ -217,7 +215,11 @@ class Import:
             source.refusal = f"has no row of features. Without a table of nodes, ids count from 0 to {len(ids) - 1}."
         if self._array is not None and self._array.shape[0] != len(ids):
             raise DataError(f"The features have {self._array.shape[0]:,} rows, and there are {len(ids):,} nodes.")
+        last = ids.texts()[-1].as_py() if len(ids) else ""
+        if folded(last).rstrip(":") in ("total", "totals", "grand total", "sum"):
+            self.summary.notes.append(f"the last row is read as a node called {last!r}; if it is a sum, remove it")
         edges, table = source.read(ids, folder), source.table
+        self._warn(edges.warnings)
         if not len(ids):
             raise DataError(f"{table.name} has no edges, and there is no table of nodes.")
         about = table.describe()
