@@ -149,12 +149,9 @@ def _lock_at(path: Path) -> filelock.BaseFileLock | None:
     """None if the last holder deleted the file just now. A lock on a deleted file would keep nobody out."""
     lock = filelock.FileLock(path, timeout=0)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileNotFoundError), ExitStack() as opened:
-        # While the file is open, no new one can get its number.
-        earlier = opened.enter_context(open(path, "rb")) if path.exists() else None
+    with suppress(FileNotFoundError), open(path, "ab") as earlier:  # while it is open, no new file gets its number
         lock.acquire()
-        now = path.stat()
-        if earlier is None or os.path.samestat(now, os.fstat(earlier.fileno())):
+        if os.path.samestat(path.stat(), os.fstat(earlier.fileno())):
             return lock
     lock.release()
     return None

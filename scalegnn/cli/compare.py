@@ -1,11 +1,14 @@
 """`scalegnn compare`."""
 
 import json
+import signal
+import threading
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
 
-from scalegnn.cli.output import Json, Overwrite, Processes, Source, check_free, quiet_stdout
+from scalegnn.cli.output import Json, Overwrite, Processes, Source, claimed_path, quiet_stdout
 from scalegnn.cli.recipes import RecipeName
 from scalegnn.cli.training_flags import TrainingFlags
 from scalegnn.options import FitOptions
@@ -32,19 +35,22 @@ def compare(
     from scalegnn.display import check_plotting
 
     flags.check()
-    if out is not None:
-        check_plotting()
-        check_free(report_path(out), overwrite=overwrite)
-    is_interrupted = False
-    with quiet_stdout():
-        graph, options = load_data(source, **vars(flags.loading)), vars(flags.trainer_options) | vars(fitting)
-        options |= {"sampler": flags.sampling, "nprocs": nprocs}
-        try:
-            found = run_comparison(graph, flags.model_for(graph), variants, options)
-        except Interrupted as stop:
-            found, is_interrupted = stop.comparison, True
-    print(json.dumps(found.to_dict()) if as_json else found, flush=True)
-    if out is not None:
-        found.save(out)
+    with ExitStack() as held:
+        if out is not None:
+            check_plotting()
+            held.enter_context(claimed_path(report_path(out), overwrite=overwrite))
+        if threading.current_thread() is threading.main_thread():  # a scheduler's SIGTERM then acts as Ctrl-C does
+            held.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        is_interrupted = False
+        with quiet_stdout():
+            graph, options = load_data(source, **vars(flags.loading)), vars(flags.trainer_options) | vars(fitting)
+            options |= {"sampler": flags.sampling, "nprocs": nprocs}
+            try:
+                found = run_comparison(graph, flags.model_for(graph), variants, options)
+            except Interrupted as stop:
+                found, is_interrupted = stop.comparison, True
+        print(json.dumps(found.to_dict()) if as_json else found, flush=True)
+        if out is not None:
+            found.save(out)
     if is_interrupted:
         raise KeyboardInterrupt

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from scalegnn import ranks
-from scalegnn.cli.output import check_free
+from scalegnn.cli.output import check_free, check_writable
 from scalegnn.errors import OptionError, StorageError
 from scalegnn.files import PathLike
 from scalegnn.options import TrainerOptions
@@ -22,6 +22,8 @@ def claimed_out(place: str, training: TrainerOptions, *, overwrite: bool) -> Ite
     """Around the whole command, so that no other run can write to `place` between the check and the last save."""
     from scalegnn.training.run_store import run_store_at
 
+    if not is_url(place):
+        check_writable(Path(place).expanduser())
     with run_store_at(place).claimed():
         _check_out(place, training, overwrite=overwrite)
         yield

@@ -63,15 +63,27 @@ def claimed_graph(place: str, loading: SourceOptions, *, overwrite: bool) -> Ite
             check_destination(store, overwrite=overwrite)
             yield
     else:
-        with claimed_folder(path := Path(place).expanduser()):
-            check_free(path, overwrite=overwrite)
+        with claimed_path(Path(place).expanduser(), overwrite=overwrite):
             yield
+
+
+@contextmanager
+def claimed_path(path: Path, *, overwrite: bool) -> Iterator[None]:
+    """Around a whole command that writes the file or folder `path`, so that it is still free when the work is done."""
+    check_writable(path)
+    with claimed_folder(path):
+        check_free(path, overwrite=overwrite)
+        yield
 
 
 def check_free(path: Path, *, overwrite: bool) -> None:
     """Refuse now, and not after the work, a destination that is taken or cannot be written."""
     if path.exists() and not overwrite and (not path.is_dir() or any(path.iterdir())):
         raise StorageError(f"{path} already exists. Choose another name, or pass --overwrite.")
+    check_writable(path)
+
+
+def check_writable(path: Path) -> None:
     parent = next(folder for folder in path.resolve().parents or [path] if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise StorageError(f"Cannot write {path}: {parent} is not a folder that you can write to.")

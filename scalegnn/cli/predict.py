@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from scalegnn.cli.output import Json, Overwrite, check_free, quiet_stdout, report
+from scalegnn.cli.output import Json, Overwrite, claimed_path, quiet_stdout, report
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import JsonObject
 from scalegnn.options import SourceOptions, TableOptions, TrainerOptions
@@ -116,8 +116,7 @@ def predict(
     from scalegnn.training.saved_runs import open_run
 
     check_format(out)
-    check_free(path := Path(out).expanduser(), overwrite=overwrite)
-    with quiet_stdout(), PeakMemory() as peak:
+    with claimed_path(path := Path(out).expanduser(), overwrite=overwrite), quiet_stdout(), PeakMemory() as peak:
         saved = open_run(run)
         graph = _graph_for(saved, run, source, split, {"cache_dir": cache_dir, "cache_size": cache_size})
         options = TrainerOptions(device=device, memory=memory, correct_and_smooth=saved.smoothing)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import psutil
 
@@ -28,12 +29,23 @@ _POLLS_A_RENEWAL = 10
 _BRIEF_RETRY_SECONDS = 1.0
 # By process, thread and store.
 _held: dict[tuple[int, int, str], "Lease"] = {}
+# The tokens of this process's leases that it could not give back, because the store was down.
+_abandoned: set[str] = set()
+
+
+def _process_space() -> str:
+    """Names the set of processes that this one can see. A host's name will not do, since containers can share one."""
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return f"{socket.gethostname()} {psutil.boot_time():.0f}"
 
 
 @dataclass(frozen=True)
 class _Holder:
     token: str
     host: str
+    process_space: str
     process: int
     renewals: int = 0
 
@@ -42,23 +54,26 @@ class _Holder:
         """A lease that is missing or cannot be read has a holder with no token."""
         try:
             fields = json.loads(content or b"")
-            return cls(str(fields["token"]), str(fields["host"]), int(fields["process"]), int(fields["renewals"]))
+            names = str(fields["token"]), str(fields["host"]), str(fields["process_space"])
+            return cls(*names, int(fields["process"]), int(fields["renewals"]))
         except (KeyError, TypeError, ValueError):
-            return cls("", "an unknown host", 0)
+            return cls("", "an unknown host", "", 0)
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self)).encode()
 
     @property
     def has_ended(self) -> bool:
-        """This can be known only on the holder's own host."""
-        return self.host == socket.gethostname() and not psutil.pid_exists(self.process)
+        """This can be known only where the holder's process can be seen."""
+        if self.token in _abandoned:
+            return True
+        return self.process_space == _process_space() and not psutil.pid_exists(self.process)
 
 
 class Lease:
     def __init__(self, store: WritableStore) -> None:
         self._store = store
-        self._holder = _Holder(uuid.uuid4().hex, socket.gethostname(), os.getpid())
+        self._holder = _Holder(uuid.uuid4().hex, socket.gethostname(), _process_space(), os.getpid())
         self._one_renewal, self._is_over = threading.Lock(), threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, name="scalegnn-lease", daemon=True)
 
@@ -107,9 +122,11 @@ class Lease:
         self._is_over.set()
         self._renewer.join()
         store = self._store.with_retry_seconds(_BRIEF_RETRY_SECONDS)
-        with suppress(StorageError):
+        try:
             if _Holder.parse(store.get(WRITER_LOCK)).token == self._holder.token:
                 store.delete(WRITER_LOCK)
+        except StorageError:
+            _abandoned.add(self._holder.token)
 
 
 @contextmanager

@@ -198,7 +198,8 @@ class ObjectStore(WritableStore):
             try:
                 self._put_if(name, content, version or "create")
             except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
-                return False
+                # The write that came first may be this one's own earlier try, which timed out and arrived late.
+                return self._with_version(name)[0] == content
             return True
 
         self._check_writable()

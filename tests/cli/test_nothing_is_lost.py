@@ -16,6 +16,7 @@ from scalegnn.cli import app
 from scalegnn.comparison import compare
 from scalegnn.errors import StorageError, WriterError
 from scalegnn.graph.stored import GraphWriter
+from scalegnn.inference import export
 from scalegnn.training.run_store import Folder
 from scalegnn.training.saved_runs import open_run
 from tests.graphs import learnable, npz_file, sage_trainer
@@ -76,6 +77,14 @@ def test_of_two_overlapping_imports_the_second_is_refused(cli, monkeypatch):
     cli("import", "graph.npz", "--to", "stored")
     assert [type(error) for error in errors] == [WriterError]
     assert torch.equal(sg.load("stored").to_pyg().x, learnable().x)
+
+
+def test_of_two_overlapping_predictions_the_second_is_refused(cli, monkeypatch):
+    cli("train", "graph.npz", *SMALL, "--out", "run")
+    errors = meanwhile(monkeypatch, export, "write_predictions", "predict", "run", "--out", "out.csv", "--embeddings")
+    assert cli("predict", "run", "--out", "out.csv")["nodes"] == 400
+    assert [type(error) for error in errors] == [WriterError]
+    assert not list(Path().glob(".*"))
 
 
 def test_a_full_disk_leaves_the_earlier_run_and_nothing_else(tmp_path, monkeypatch):
@@ -176,12 +185,13 @@ def test_a_run_whose_graph_was_moved_says_what_to_do(cli, source):
 
 
 @pytest.fixture
-def _ctrl_c_in_the_second_variant(monkeypatch):
+def _ctrl_c_in_the_second_variant(request, monkeypatch):
+    """Or another signal, if the test names one."""
     run = compare._run
 
     def interrupted(graph, variant, baseline):
         if variant.name != "baseline":
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(getattr(request, "param", signal.SIGINT))
         return run(graph, variant, baseline)
 
     monkeypatch.setattr(compare, "_run", interrupted)
@@ -190,6 +200,7 @@ def _ctrl_c_in_the_second_variant(monkeypatch):
     signal.signal(signal.SIGINT, earlier)
 
 
+@pytest.mark.parametrize("_ctrl_c_in_the_second_variant", [signal.SIGINT, signal.SIGTERM], indirect=True)
 @pytest.mark.usefixtures("_ctrl_c_in_the_second_variant", "cli")
 def test_ctrl_c_in_compare_prints_and_saves_the_finished_rows(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["scalegnn", "compare", "graph.npz", *SMALL, "--out", "report.html", "--json"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 import threading
 import uuid
@@ -17,6 +18,7 @@ from scalegnn.errors import WriterError
 from scalegnn.files import WRITER_LOCK
 from scalegnn.options import SourceOptions
 from scalegnn.storage import lease
+from scalegnn.storage.objects import ObjectStore
 from scalegnn.storage.schemes import open_store
 from scalegnn.training.run_store import run_store_at
 from scalegnn.training.saved_runs import open_run
@@ -114,6 +116,20 @@ def test_of_several_conditional_writes_at_once_one_succeeds(place):
             assert stores[0].get("object") == expected
 
 
+def test_a_writers_own_late_request_is_not_taken_for_another_writer(s3, monkeypatch):
+    """A request that timed out can arrive between the next try's read and its write."""
+    put_if = ObjectStore._put_if
+
+    def twice(*arguments):
+        put_if(*arguments)
+        put_if(*arguments)
+
+    monkeypatch.setattr(ObjectStore, "_put_if", twice)
+    for seed in range(2):
+        sg.load(learnable(seed=seed)).save(s3.url)
+        assert holds(s3.url, seed)
+
+
 @pytest.mark.parametrize("place", ["s3"], indirect=True)
 def test_a_store_with_no_conditional_write_can_still_be_written(place, monkeypatch):
     monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
@@ -123,7 +139,9 @@ def test_a_store_with_no_conditional_write_can_still_be_written(place, monkeypat
 
 
 def lease_from_another_host():
-    return json.dumps({"token": "theirs", "host": "another-host", "process": 1, "renewals": 0}).encode()
+    """It has this host's name, as a container can, and a process number that nothing here has."""
+    holder = {"token": "theirs", "host": socket.gethostname(), "process_space": "another", "process": 2**22 + 1}
+    return json.dumps(holder | {"renewals": 0}).encode()
 
 
 @pytest.mark.parametrize("place", REMOTE, indirect=True)
@@ -135,6 +153,17 @@ def test_a_lease_that_nobody_renews_lapses(place, content, monkeypatch, capsys):
     assert "Waiting up to 0.1 s" in capsys.readouterr().err
     assert holds(place, 0)
     assert store.get(WRITER_LOCK) is None
+
+
+def test_a_process_does_not_wait_for_a_lease_that_an_outage_kept_it_from_giving_back(s3, monkeypatch, capsys):
+    monkeypatch.setattr(lease, "_BRIEF_RETRY_SECONDS", 0)
+    with lease.leased(open_store(s3.url, 60)):
+        s3.is_down = True
+    s3.is_down = False
+    assert open_store(s3.url, 60).get(WRITER_LOCK) is not None
+    sg.load(learnable()).save(s3.url)
+    assert "Waiting" not in capsys.readouterr().err
+    assert holds(s3.url, 0)
 
 
 @pytest.mark.parametrize("place", REMOTE, indirect=True)
