@@ -1,8 +1,9 @@
 """Samplers for the Trainer's `sampler=` argument, and loaders that take the place of PyG's."""
 
 from scalegnn.sampling.cluster import Cluster, RandomNodes
+from scalegnn.sampling.cluster_loader import ClusterData, ClusterLoader
 from scalegnn.sampling.full import Full
-from scalegnn.sampling.loaders import ClusterData, ClusterLoader, NeighborLoader
+from scalegnn.sampling.loaders import LinkNeighborLoader, NeighborLoader
 from scalegnn.sampling.neighbor import Labor, Neighbor, Shadow
 from scalegnn.sampling.reorder import reorder
 from scalegnn.sampling.saint import Saint
@@ -13,6 +14,7 @@ __all__ = [
     "ClusterLoader",
     "Full",
     "Labor",
+    "LinkNeighborLoader",
     "Neighbor",
     "NeighborLoader",
     "RandomNodes",

@@ -17,17 +17,14 @@ from scalegnn.graph.topology import Topology
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.random import derive_key
 from scalegnn.progress import warn
-from scalegnn.sampling import loaders
 from scalegnn.sampling.cluster import PartSchedule
+from scalegnn.sampling.cluster_loader import ClusterLoader
 from scalegnn.sampling.protocol import WHOLE, Request, Sampler, Schedule, Share
 from scalegnn.sampling.subgraphs import Subgraph
 
-_NEIGHBOR = (pyg.NeighborLoader, loaders.NeighborLoader)
-_CLUSTER = (pyg.ClusterLoader, loaders.ClusterLoader)
-
 
 def is_loader(sampler: object) -> bool:
-    return isinstance(sampler, _NEIGHBOR + _CLUSTER)
+    return isinstance(sampler, pyg.NeighborLoader | pyg.ClusterLoader | ClusterLoader)
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Loader(Sampler):
             raise OptionError("The loader has no batch. Give it input nodes, a smaller batch_size, or drop_last=False.")
         if graph.layout is not None:
             raise OptionError(f"{graph.name} is reordered by partition. With a loader, pass the loader's own Data.")
-        if isinstance(loader, _NEIGHBOR):
+        if isinstance(loader, pyg.NeighborLoader):  # as ours is too
             if not isinstance(loader.data, Data) or loader.data.edge_index is None:
                 raise OptionError("The loader must be over a homogeneous Data with an edge_index.")
             _check_size(request, loader.data.num_nodes, loader.data.num_edges)
@@ -122,7 +119,7 @@ class _NeighborBatches(Schedule):
             raise OptionError("The Data's own `n_id` hides the loader's node ids. Give it another name.")
         if not _same_edges(data, self.request.graph.topology):
             raise OptionError("The loader's edges or edge weights are not the Trainer's. Give both the same Data.")
-        if getattr(getattr(self.loader, "node_sampler", self.loader), "weight_attr", None) is not None:
+        if any(getattr(loader.node_sampler, name, None) is not None for name in ("weight_attr", "edge_weight")):
             warn(
                 "This loader draws edges by weight and does not say how, so a GCN's sums will be biased. "
                 "sampling.Neighbor(weighted=True) corrects for that."

@@ -1,157 +1,44 @@
-"""PyG's NeighborLoader, ClusterData and ClusterLoader, with no need of pyg-lib or torch-sparse."""
+"""PyG's NeighborLoader and LinkNeighborLoader, with no need of pyg-lib or torch-sparse.
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
+Both derive from PyG's classes, because code such as `model.inference(loader)` checks for those.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import numpy as np
 import torch
+import torch_geometric.loader as pyg
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
-from torch_geometric.data import Data
+from torch_geometric.sampler import NegativeSampling
 from torch_geometric.sampler.base import SubgraphType
-from torch_geometric.typing import InputNodes
-from torch_geometric.utils import select
+from torch_geometric.typing import InputEdges, InputNodes
 
-from scalegnn.checks import unknown, whole_number
-from scalegnn.errors import DataError, OptionError
-from scalegnn.graph.ids import as_array, check_ids, select_nodes
-from scalegnn.graph.topology import Topology
-from scalegnn.kernels.csr import group, index_dtype, row_of_entries
-from scalegnn.kernels.priority import sample_by_weight
+from scalegnn.errors import OptionError
+from scalegnn.graph.ids import as_array, select_nodes
+from scalegnn.graph.schema import Relation
+from scalegnn.graph.sets import NODES
 from scalegnn.kernels.random import derive_key
-from scalegnn.kernels.sample import offsets_of, sample_rows, take
-from scalegnn.options import PARTITIONERS
-from scalegnn.partitioning.partition import cached_partition
-from scalegnn.sampling.cluster import members
-from scalegnn.sampling.frontier import Chooser, grow
-from scalegnn.sampling.subgraphs import Subgraph
-from scalegnn.sparse.matrix import select_rows
-from scalegnn.threads import prefetched
-
-_SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
-# DataLoader's arguments that choose batches; and those that only arrange its workers, so affect no result.
-_BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
-_WORKERS = (
-    "num_workers",
-    "persistent_workers",
-    "prefetch_factor",
-    "multiprocessing_context",
-    "timeout",
-    "in_order",
-    "pin_memory_device",
-)
+from scalegnn.public_graph import Graph, data_of
+from scalegnn.sampling.loader_batches import batch_of
+from scalegnn.sampling.loader_growth import long_tensor
+from scalegnn.sampling.loader_negatives import negatives_for
+from scalegnn.sampling.loader_sampler import Fanouts, LoaderSampler, checked_times, shared_sampler
+from scalegnn.sampling.loader_sources import PLAIN, PygGraph, Source, source_of
+from scalegnn.sampling.loader_threads import Batch, Output, ThreadedLoader
 
 
-def _refuse(owner: str, **given: object) -> None:
-    for name, value in given.items():
-        if value is not None:
-            raise OptionError(f"scalegnn's {owner} does not support `{name}`. Leave it out, or use PyG's.")
+class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
+    """`torch_geometric.loader.NeighborLoader`, with the same arguments and batches. It holds 8 bytes an edge.
 
-
-def _sorted_edges(data: Data, *, by_source: bool = False) -> tuple[Topology, np.ndarray]:
-    """The edges grouped by target, and the column of `edge_index` that each came from."""
-    if not isinstance(data, Data) or data.edge_index is None:
-        raise DataError(
-            f"These loaders take a homogeneous Data with an edge_index, not this {type(data).__name__}. "
-            "For a Graph, use graph.to_pyg(), or a Trainer."
-        )
-    size = int(data.num_nodes)
-    sources, targets = check_ids(as_array(data.edge_index), size, "edge_index")[:: -1 if by_source else 1]
-    indptr, order = group(np.ascontiguousarray(targets), size)
-    return Topology(indptr, take(sources.astype(index_dtype(size)), order)), order
-
-
-def _select(data: Data, key: str, ids: Tensor) -> object:
-    value = (
-        torch.as_tensor(data[key])
-        if isinstance(data[key], np.ndarray) and data[key].dtype.kind in "biuf"
-        else data[key]
-    )
-    dim = data.__cat_dim__(key, value)
-    # The Data is the user's, who may have changed it since the ids were checked.
-    if len(ids) and int(ids.max()) >= (value.shape[dim] if hasattr(value, "shape") else len(value)):
-        raise DataError(f"The Data's `{key}` is too short for its graph. After changing a Data, make a new loader.")
-    if isinstance(value, Tensor):
-        plain = value.layout == torch.strided and value.is_cpu and value.dtype == torch.float32
-        if plain and dim == 0 and value.dim() == 2 and value.is_contiguous():
-            return select_rows(value, ids.numpy())
-        ids = ids.to(value.device)
-    return np.take(value, ids.numpy(), axis=dim) if isinstance(value, np.ndarray) else select(value, ids, dim)
-
-
-def _part_of(data: Data, nodes: Tensor, edge_index: Tensor, edges: Tensor) -> Data:
-    """`data` with its node and edge attributes cut down, and with `n_id` and `e_id` unless it has its own."""
-    out = copy.copy(data)
-    for key, value in data.items():
-        if key == "num_nodes":
-            out.num_nodes = len(nodes)
-        elif key == "edge_index":
-            out.edge_index = edge_index.to(value.device)
-        elif data.is_node_attr(key):
-            out[key] = _select(data, key, nodes)
-        elif data.is_edge_attr(key):
-            out[key] = _select(data, key, edges)
-    if "x" not in out:
-        out.num_nodes = len(nodes)
-    return out.update({name: ids for name, ids in {"n_id": nodes, "e_id": edges}.items() if name not in out})
-
-
-def _long(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array.astype(np.int64, copy=False))
-
-
-class _ThreadedLoader(DataLoader[Data]):
-    """A DataLoader over positions, whose batches `make(positions, key)` builds on a thread, not in workers."""
-
-    def __init__(self, count: int, make: Callable[[np.ndarray, int], Data], settings: dict[str, object]) -> None:
-        _refuse(
-            type(self).__name__, **{k: v for k, v in settings.items() if k not in (*_BATCHING, *_WORKERS, "pin_memory")}
-        )
-        if settings.get("batch_size", 1) is None:
-            raise OptionError("batch_size must be a number.")
-        kept = {name: value for name, value in settings.items() if name in (*_BATCHING, "pin_memory")}
-        super().__init__(range(count), **kept)  # type: ignore[arg-type]
-        self._make, self._depth = make, whole_number("prefetch_factor", settings.get("prefetch_factor") or 1, 1)
-        self.transform: Callable[[Data], Data] | None = None
-        self.collate_fn = self.__call__
-
-    def enable_cpu_affinity(self, loader_cores: object = None) -> AbstractContextManager[None]:
-        """PyG pins its worker processes with this. There are none here."""
-        return nullcontext()
-
-    def _new_key(self) -> int:
-        return int(torch.randint(1 << 62, (), generator=self.generator))
-
-    def _finish(self, batch: Data) -> Data:
-        batch = batch if self.transform is None else self.transform(batch)
-        return batch.pin_memory() if self.pin_memory and torch.cuda.is_available() else batch
-
-    def __call__(self, index: Sequence[int] | Tensor) -> Data:
-        """The batch of these positions."""
-        return self._finish(self._make(select_nodes(index, len(self.dataset), "index"), self._new_key()))  # type: ignore[arg-type]
-
-    def __iter__(self) -> Iterator[Data]:  # type: ignore[override]
-        # All that reads torch's generator, the transform included, stays on this thread, so a seed fixes it.
-        key, count = self._new_key(), len(self.dataset)  # type: ignore[arg-type]
-        steps = [select_nodes(positions, count, "sampler") for positions in self.batch_sampler or ()]
-        batches = (self._make(positions, derive_key(key, step)) for step, positions in enumerate(steps))
-        return (self._finish(batch) for batch in prefetched(batches, self._depth))
-
-
-class NeighborLoader(_ThreadedLoader):
-    """`torch_geometric.loader.NeighborLoader` for a homogeneous Data, with the same arguments and batches.
-
-    It holds 8 bytes an edge. Temporal sampling, `transform_sampler_output` and `neighbor_sampler` raise.
+    `data` is a Data, a HeteroData or a (FeatureStore, GraphStore). It may be a Graph too, which is copied with
+    `to_pyg()`. On a typed Graph, `input_nodes` without a type are of the target type.
     """
 
     def __init__(
         self,
-        data: Data,
-        num_neighbors: Sequence[int],
+        data: PygGraph | Graph,
+        num_neighbors: Fanouts,
         input_nodes: InputNodes = None,
         input_time: Tensor | None = None,
         replace: bool = False,
@@ -160,8 +47,8 @@ class NeighborLoader(_ThreadedLoader):
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
         weight_attr: str | None = None,
-        transform: Callable[[Data], Data] | None = None,
-        transform_sampler_output: object = None,
+        transform: Callable[[Batch], Batch] | None = None,
+        transform_sampler_output: Callable[[Output], Output] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
         neighbor_sampler: object = None,
@@ -169,140 +56,211 @@ class NeighborLoader(_ThreadedLoader):
         input_id: Tensor | None = None,
         **kwargs: object,
     ) -> None:
-        _refuse("NeighborLoader", input_time=input_time, time_attr=time_attr, neighbor_sampler=neighbor_sampler)
-        _refuse("NeighborLoader", transform_sampler_output=transform_sampler_output)
-        self._topology, self._edge_ids = _sorted_edges(data)
-        self._kind = getattr(subgraph_type, "value", subgraph_type) if directed else "induced"
-        if self._kind not in _SUBGRAPH_TYPES:
-            raise unknown("subgraph_type", subgraph_type, _SUBGRAPH_TYPES)
-        if (replace and weight_attr) or (disjoint and self._kind == "induced"):
-            pair = "`replace` with `weight_attr`" if replace and weight_attr else "`disjoint` with induced subgraphs"
-            raise OptionError(f"scalegnn's NeighborLoader does not support {pair}.")
-        hops = as_array(num_neighbors)
-        if hops.ndim != 1 or hops.dtype.kind != "i" or not len(hops) or hops.min() < -1:
-            raise OptionError(
-                f"num_neighbors is a list of one or more whole numbers, -1 for all. Got {num_neighbors!r}."
+        source = source_of(data)
+        schema = data_of(data).schema if isinstance(data, Graph) else None
+        node_type, nodes = _input_nodes(source, input_nodes, schema.target if schema else None)
+        size = source.size_of(node_type)
+        seeds = np.arange(size) if nodes is None else select_nodes(nodes, size, "input_nodes")
+        if input_id is None and nodes is not None and as_array(nodes).dtype == bool:
+            input_id = long_tensor(seeds)  # as in PyG, a mask's positions are nodes
+
+        if neighbor_sampler is not None:
+            sampler = shared_sampler(neighbor_sampler, source)
+        else:
+            sampler = LoaderSampler(
+                source,
+                num_neighbors,
+                replace=replace,
+                subgraph_type=subgraph_type if directed else "induced",
+                disjoint=disjoint,
+                temporal_strategy=temporal_strategy,
+                time_attr=time_attr,
+                weight_attr=weight_attr,
             )
-        self.data, self.num_neighbors, self.input_nodes, self.disjoint = data, hops.tolist(), input_nodes, disjoint
+        if input_time is not None and sampler.time_attr is None:
+            raise OptionError("'input_time' is set while 'time_attr' is not set. Name the graph's times with it.")
+        if input_time is None and sampler.time_attr is not None and node_type not in sampler.node_times:
+            raise OptionError(f"The input nodes have no `{sampler.time_attr}`, so `input_time` must give their times.")
 
-        size = self._topology.num_nodes
-        self._seeds = np.arange(size) if input_nodes is None else select_nodes(input_nodes, size, "input_nodes")
-        is_mask = input_nodes is not None and as_array(input_nodes).dtype == bool
-        own_ids = self._seeds if is_mask else np.arange(len(self._seeds))  # as in PyG, a mask's positions are nodes
-        self._input_ids = own_ids if input_id is None else as_array(input_id)
-        if len(self._input_ids) != len(self._seeds):
-            raise OptionError(f"input_id has {len(self._input_ids)} entries, for {len(self._seeds)} input nodes.")
-        self.weight_attr = weight_attr
-        self._choose: Chooser = partial(_with_replacement if replace else _without_replacement, self._topology.indptr)
-        if weight_attr is not None:
-            self._choose = partial(
-                sample_by_weight, self._topology.indptr, self._weights(weight_attr), independent=True
-            )
-        super().__init__(len(self._seeds), self._batch, kwargs)
-        self.transform = transform
-
-    def _weights(self, name: str) -> np.ndarray:
-        weights = as_array(self.data[name]).astype(np.float32).ravel() if name in self.data else np.empty(0)
-        if len(weights) != len(self._edge_ids) or not (np.isfinite(weights) & (weights >= 0)).all():
-            raise DataError(f"weight_attr={name!r} must name one finite weight of 0 or more for each edge.")
-        return weights[self._edge_ids]
-
-    def _batch(self, positions: np.ndarray, key: int) -> Data:
-        def choose(targets: np.ndarray, fanout: int, hop: int) -> tuple[np.ndarray, ...]:
-            return self._choose(targets, fanout, derive_key(key, hop))
-
-        growth = grow(self._topology, self._seeds[positions], self.num_neighbors, choose, disjoint=self.disjoint)
-        subgraph = (
-            Subgraph.induced(self._topology, growth.subgraph.nodes) if self._kind == "induced" else growth.subgraph
+        custom_cls = kwargs.pop("custom_cls", None)
+        super().__init__(
+            kwargs,
+            data=source.data,
+            num_neighbors=num_neighbors,
+            input_nodes=(node_type, long_tensor(seeds)) if source.typed else long_tensor(seeds),
+            input_time=_times("input_time", input_time, len(seeds), "input node"),
+            time_attr=sampler.time_attr,
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            filter_per_worker=filter_per_worker,
+            neighbor_sampler=sampler,
+            custom_cls=custom_cls,
+            input_id=_one_each("input_id", input_id, len(seeds), "input nodes"),
         )
-        nodes, edges = _long(subgraph.nodes), _long(take(self._edge_ids, subgraph.positions))
-        edge_index = _long(np.stack([subgraph.indices, row_of_entries(subgraph.indptr)]))
-        if self._kind == "bidirectional":
-            edge_index, edges = _both_ways(edge_index, edges, len(nodes))
-        batch = _part_of(self.data, nodes, edge_index, edges)
-        batch.batch = None if growth.owners is None else _long(growth.owners)
-        if self._kind == "directional":
-            batch.num_sampled_nodes, batch.num_sampled_edges = growth.nodes_per_hop, growth.edges_per_hop
-        batch.input_id, batch.batch_size = _long(self._input_ids[positions]), len(positions)
+        self.input_nodes, self.num_neighbors = input_nodes, sampler.num_neighbors.get_values()
+        self.disjoint, self.weight_attr = sampler.disjoint, sampler.weight_attr
+
+    def _sample(self, positions: np.ndarray, key: int) -> Output:
+        return self.node_sampler.sample_from_nodes(self.input_data[long_tensor(positions)], key=key)
+
+    def _attach(self, sampled: Output) -> Batch:
+        batch, node_type = batch_of(self.data, sampled, self.custom_cls), self.input_data.input_type
+        store = batch if node_type is None else batch[node_type]
+        store.input_id, store.seed_time = sampled.metadata
+        store.batch_size = len(store.input_id)
         return batch
 
 
-def _without_replacement(indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int) -> tuple[np.ndarray, ...]:
-    """Two rows of the same node draw independently."""
-    return sample_rows(indptr, rows, fanout, key, np.arange(len(rows)))
+class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
+    """`torch_geometric.loader.LinkNeighborLoader`, with the same arguments and batches. It holds 8 bytes an edge.
 
-
-def _with_replacement(indptr: np.ndarray, rows: np.ndarray, fanout: int, key: int) -> tuple[np.ndarray, ...]:
-    if fanout < 0:
-        return sample_rows(indptr, rows, fanout, key)
-    degrees = indptr[rows + 1] - indptr[rows]
-    counts = np.where(degrees > 0, fanout, 0)
-    picks = np.random.default_rng(key).integers(np.repeat(degrees, counts))
-    return offsets_of(counts), np.repeat(indptr[rows], counts) + picks
-
-
-def _both_ways(edge_index: Tensor, edges: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Each edge once in each direction, ordered by target. An added reverse has the id of the edge it mirrors."""
-    both, ids = torch.cat([edge_index, edge_index.flip(0)], dim=1), edges.repeat(2)
-    first = torch.from_numpy(np.unique((both[1] * size + both[0]).numpy(), return_index=True)[1])
-    return both[:, first], ids[first]
-
-
-class ClusterData(Dataset[Data]):
-    """`torch_geometric.loader.ClusterData`: item i is the subgraph of part i. Its attributes are not copied.
-
-    `partitioner` is "fast" or "metis"; `recursive=True` means METIS's recursive bisection. The partition is
-    cached by content, in `save_dir` or in scalegnn's cache, so `filename` has no effect.
+    `data` is as for NeighborLoader. As in PyG, a negative may happen to be a true edge, and a batch's own pairs carry
+    messages if they are among the graph's edges.
     """
 
     def __init__(
         self,
-        data: Data,
-        num_parts: int,
-        recursive: bool = False,
-        save_dir: str | None = None,
-        filename: str | None = None,
-        log: bool = True,
-        keep_inter_cluster_edges: bool = False,
-        sparse_format: str = "csr",
-        *,
-        partitioner: str = "fast",
+        data: PygGraph | Graph,
+        num_neighbors: Fanouts,
+        edge_label_index: InputEdges = None,
+        edge_label: Tensor | None = None,
+        edge_label_time: Tensor | None = None,
+        replace: bool = False,
+        subgraph_type: SubgraphType | str = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        neg_sampling: NegativeSampling | dict[str, object] | str | None = None,
+        neg_sampling_ratio: float | None = None,
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable[[Batch], Batch] | None = None,
+        transform_sampler_output: Callable[[Output], Output] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: object = None,
+        directed: bool = True,
+        input_id: Tensor | None = None,
+        **kwargs: object,
     ) -> None:
-        _refuse("ClusterData", keep_inter_cluster_edges=keep_inter_cluster_edges or None)
-        if sparse_format not in ("csr", "csc"):
-            raise unknown("sparse_format", sparse_format, ("csr", "csc"))
-        self.data, self.num_parts, self.sparse_format = data, num_parts, sparse_format
-        self._topology, self._edge_ids = _sorted_edges(data, by_source=sparse_format == "csr")
-        folder = None if save_dir is None else Path(save_dir).expanduser()
-        if partitioner not in PARTITIONERS:
-            raise unknown("partitioner", partitioner, PARTITIONERS)
-        method = "metis" if recursive else partitioner
-        part_of = cached_partition(self._topology, num_parts, method, recursive=recursive, folder=folder, quiet=not log)
-        self._starts, self._nodes = group(part_of, num_parts)
-        self.partition = SimpleNamespace(partptr=torch.tensor(self._starts), node_perm=_long(self._nodes).clone())
+        source = source_of(data)
+        relation, pairs = _input_edges(source, edge_label_index)
+        count = pairs.shape[1]
+        negatives = negatives_for(neg_sampling, neg_sampling_ratio, *map(source.size_of, relation[::2]))
+        if negatives is not None and negatives.is_triplet() and edge_label is not None:
+            raise OptionError(
+                "'edge_label' needs to be undefined for triplets. Their batches have `src_index`, `dst_pos_index` "
+                "and `dst_neg_index` in its place."
+            )
 
-    def __len__(self) -> int:
-        return self.num_parts
+        if neighbor_sampler is not None:
+            sampler = shared_sampler(neighbor_sampler, source)
+        else:
+            sampler = LoaderSampler(
+                source,
+                num_neighbors,
+                replace=replace,
+                subgraph_type=subgraph_type if directed else "induced",
+                disjoint=disjoint,
+                temporal_strategy=temporal_strategy,
+                time_attr=time_attr,
+                weight_attr=weight_attr,
+            )
+        if (edge_label_time is None) != (sampler.time_attr is None):
+            missing = "edge_label_time" if edge_label_time is None else "time_attr"
+            raise OptionError(f"Sampling by time needs 'time_attr' and 'edge_label_time', and '{missing}' is not set.")
 
-    def __getitem__(self, index: int) -> Data:
-        return self._joined(np.array([range(self.num_parts)[index]]))
+        custom_cls = kwargs.pop("custom_cls", None)
+        # PyG takes bare pairs only with a Data.
+        is_bare = not source.typed and not isinstance(source.data, tuple | list)
+        super().__init__(
+            kwargs,
+            data=source.data,
+            num_neighbors=num_neighbors,
+            edge_label_index=pairs if is_bare else (relation if source.typed else None, pairs),
+            edge_label=_one_each("edge_label", edge_label, count, "pairs") if count else None,
+            edge_label_time=_times("edge_label_time", edge_label_time, count, "pair"),
+            neg_sampling=negatives,
+            time_attr=sampler.time_attr,
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            filter_per_worker=filter_per_worker,
+            neighbor_sampler=sampler,
+            custom_cls=custom_cls,
+            input_id=_one_each("input_id", input_id, count, "pairs"),
+        )
+        self.edge_label_index = edge_label_index
 
-    def _joined(self, parts: np.ndarray, key: int = 0) -> Data:
-        subgraph = Subgraph.induced(self._topology, members(self._starts, self._nodes, parts))
-        ends = [subgraph.indices, row_of_entries(subgraph.indptr)]
-        edge_index = _long(np.stack(ends[::-1] if self.sparse_format == "csr" else ends))
-        nodes, edges = _long(subgraph.nodes), _long(take(self._edge_ids, subgraph.positions))
-        return _part_of(self.data, nodes, edge_index, edges)
+    def _sample(self, positions: np.ndarray, key: int) -> Output:
+        negatives = self.neg_sampling and self.neg_sampling.drawing_from(derive_key(key, "negatives"))
+        return self.link_sampler.sample_from_edges(self.input_data[long_tensor(positions)], negatives, key=key)
 
-    def __repr__(self) -> str:
-        return f"ClusterData({self.num_parts})"
+    def _attach(self, sampled: Output) -> Batch:
+        batch, relation = batch_of(self.data, sampled, self.custom_cls), self.input_data.input_type
+        sources, pairs, targets = (
+            [batch] * 3 if relation is None else [batch[relation[0]], batch[relation], batch[relation[2]]]
+        )
+        if self.neg_sampling is None or self.neg_sampling.is_binary():
+            pairs.input_id, pairs.edge_label_index, pairs.edge_label, pairs.edge_label_time = sampled.metadata
+            return batch
+        pairs.input_id, sources.src_index, targets.dst_pos_index, targets.dst_neg_index, times = sampled.metadata
+        sources.seed_time = targets.seed_time = times
+        pairs.edge_label_index = pairs.edge_label_time = None  # the whole graph's would be mistaken for the batch's
+        return batch
 
 
-class ClusterLoader(_ThreadedLoader):
-    """`torch_geometric.loader.ClusterLoader`: `batch_size` parts at a time, with the edges between them."""
+def _input_nodes(source: Source, given: object, target: str | None) -> tuple[str, object]:
+    """Their type, and their ids or mask. None stands for all."""
+    if not source.typed:
+        return NODES, given
+    if isinstance(given, str):
+        return given, None
+    if isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str):
+        return given[0], given[1]
+    if target is None:
+        raise OptionError(
+            "On a typed graph, input_nodes is a node type, or a pair of a type and its ids or mask. "
+            f"The types are {list(source.sizes)}."
+        )
+    return target, given
 
-    def __init__(self, cluster_data: ClusterData, **kwargs: object) -> None:
-        if not isinstance(cluster_data, ClusterData):
-            raise OptionError("scalegnn's ClusterLoader takes scalegnn's ClusterData. Import both from one place.")
-        self.cluster_data = cluster_data
-        super().__init__(len(cluster_data), cluster_data._joined, kwargs)
+
+def _input_edges(source: Source, given: object) -> tuple[Relation, Tensor]:
+    """Their relation, and the int64 pairs [2, count]. If none are given, they are all the edges of the relation."""
+
+    def is_name(value: object) -> TypeGuard[Sequence[str]]:
+        return isinstance(value, str | tuple | list) and len(value) > 0 and all(isinstance(one, str) for one in value)
+
+    name, pairs = None, given
+    if is_name(given):
+        name, pairs = given, None
+    elif isinstance(given, tuple | list) and len(given) == 2 and (given[0] is None or is_name(given[0])):
+        name, pairs = given
+    if not source.typed and name is not None:
+        raise OptionError(f"This graph has no types, so edge_label_index is only the pairs, without {name!r}.")
+    if source.typed and name is None:
+        raise OptionError(
+            "On a typed graph, edge_label_index is a relation, or a pair of a relation and its [2, count] pairs. "
+            f"The relations are {source.relations}."
+        )
+    relation = PLAIN if name is None else source.relation_named(name)
+    if pairs is None and relation not in source.relations:
+        raise source.no_relation(name)
+    ends = source.edges(relation) if pairs is None else source.checked_pairs(relation, pairs, "edge_label_index")
+    return relation, long_tensor(np.stack(ends))
+
+
+def _one_each(name: str, given: object, count: int, owners: str) -> Tensor | None:
+    if given is None:
+        return None
+    values = torch.atleast_1d(torch.as_tensor(given))
+    if len(values) != count:
+        raise OptionError(f"{name} has {len(values)} entries, for {count} {owners}.")
+    return values
+
+
+def _times(name: str, given: object, count: int, owner: str) -> Tensor | None:
+    """The times keep their dtype, since batches hand them back."""
+    if given is None:
+        return None
+    checked_times(given, count, name, owner)
+    return torch.as_tensor(given).reshape(count)

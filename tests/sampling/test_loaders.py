@@ -1,15 +1,17 @@
 """The drop-in loaders. Tests that take `engine` compare with PyG's own, which need pyg-lib or torch-sparse."""
 
 import os
+import pickle
+import threading
 
 import numpy as np
 import pytest
 import torch
 import torch_geometric.loader as pyg
-import torch_geometric.typing
-from torch_geometric.data import HeteroData
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GCN, GraphSAGE
-from torch_geometric.utils import k_hop_subgraph, subgraph
+from torch_geometric.utils import k_hop_subgraph, subgraph, to_torch_sparse_tensor
 
 import scalegnn as sg
 from scalegnn.sampling import ClusterData, ClusterLoader, NeighborLoader
@@ -38,7 +40,8 @@ def check_attributes(batch, data):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"replace": True}, {"disjoint": True}, {"weight_attr": "edge_attr"}, {"num_workers": 2}]
+    "options",
+    [{}, {"replace": True}, {"disjoint": True}, {"weight_attr": "edge_attr"}, {"num_workers": 2}],
 )
 def test_neighbor_batches(options):
     data = named()
@@ -117,14 +120,23 @@ def test_cluster_batches(layout, row, tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda d: NeighborLoader(d, [2], time_attr="y"), "`time_attr`"),
-        (lambda d: NeighborLoader(d, [2], transform_sampler_output=print), "`transform_sampler_output`"),
+        (lambda d: NeighborLoader(d, [2], time_attr="absent"), "neither has it"),
+        (lambda d: NeighborLoader(d, [2], input_time=d.y), "'time_attr' is not set"),
+        (lambda d: NeighborLoader(d, [2], d.val_mask, d.y, time_attr="y"), "There are 24, and it has"),
+        (lambda d: NeighborLoader(d, [2], time_attr="x"), "one number for each node"),
+        (lambda d: NeighborLoader(d, [2], time_attr="y", temporal_strategy="lats"), "Did you mean 'last'"),
+        (lambda d: NeighborLoader(d, [2], time_attr="y", subgraph_type="induced"), "Induced subgraphs"),
+        (lambda d: NeighborLoader(d, [2], neighbor_sampler=print), "`neighbor_sampler` must be"),
+        (lambda d: NeighborLoader(d, [2], input_id=[1]), "input_id has 1 entries"),
+        (lambda d: NeighborLoader(d.x, [2]), "not a Tensor"),
+        (lambda d: NeighborLoader(Data(x=d.x, edge_index=d.edge_index.T), [2]), r"shape \[2, edges\]"),
+        (lambda d: NeighborLoader(Data(x=d.x, adj=d.edge_index), [2]), "not from `adj`"),
         (lambda d: NeighborLoader(d, [2], worker_init_fn=print), "`worker_init_fn`"),
         (lambda d: NeighborLoader(d, [2], batchsize=4), "`batchsize`"),
         (lambda d: NeighborLoader(d, {"edge": [2]}), "num_neighbors is a list"),
         (lambda d: NeighborLoader(d, [2], input_nodes=torch.tensor([120])), "node id 120"),
         (lambda d: NeighborLoader(d, [2], weight_attr="absent"), "weight_attr='absent'"),
-        (lambda d: NeighborLoader(HeteroData(), [2]), "homogeneous"),
+        (lambda d: ClusterData(HeteroData(), 2), "homogeneous"),
         (lambda d: ClusterData(d, 2, keep_inter_cluster_edges=True), "`keep_inter_cluster_edges`"),
         (lambda d: sage_trainer(d, sampler=NeighborLoader(d, [2, 2], transform=print)), "`transform` would be lost"),
         (lambda d: sage_trainer(d, sampler=NeighborLoader(awkward(edges=9), [2, 2])), "Give both the same Data"),
@@ -133,18 +145,6 @@ def test_cluster_batches(layout, row, tmp_path):
 def test_what_is_not_supported_raises(make, message):
     with pytest.raises(sg.ScaleGNNError, match=message):
         make(awkward())
-
-
-@pytest.fixture(params=["pyg-lib", "torch-sparse"])
-def engine(request, monkeypatch):
-    """Makes PyG sample with one extension. CI's second lane sets SCALEGNN_TEST_EXTENSIONS, so it cannot skip."""
-    flags = torch_geometric.typing
-    if not (flags.WITH_PYG_LIB and flags.WITH_TORCH_SPARSE):
-        assert not os.environ.get("SCALEGNN_TEST_EXTENSIONS"), "pyg-lib and torch-sparse must import in this lane"
-        pytest.skip("needs pyg-lib and torch-sparse")
-    monkeypatch.setattr(flags, "WITH_PYG_LIB", request.param == "pyg-lib")
-    monkeypatch.setattr(flags, "WITH_TORCH_SPARSE", request.param == "torch-sparse")
-    return request.param
 
 
 @pytest.mark.filterwarnings("ignore:.*without a 'pyg-lib' installation")
@@ -243,3 +243,142 @@ def test_loaders_that_would_mislead_the_trainer():
         sage_trainer(data, sampler=NeighborLoader(data, [2, 2], batch_size=500, drop_last=True))
     with pytest.warns(sg.ScaleGNNWarning, match="biased"):
         sage_trainer(data, sampler=NeighborLoader(data, [2, 2], weight_attr="edge_weight"))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_pygs_layerwise_inference(cache):
+    data, model = awkward(), GraphSAGE(20, 8, 3, 4).eval()
+    out = model.inference(NeighborLoader(data, [-1], batch_size=50), cache=cache)
+    torch.testing.assert_close(out, model(data.x, data.edge_index))
+
+
+def test_text_and_lengths_are_pygs():
+    loader = NeighborLoader(awkward(), [2], batch_size=50)
+    batches = iter(loader)
+    assert (str(loader), len(batches), iter(batches)) == ("NeighborLoader()", 3, batches)
+    assert [batch.batch_size for batch in batches] == [50, 50, 20]
+    assert len(iter(ClusterLoader(ClusterData(awkward(), 6), batch_size=4))) == 2
+
+
+@pytest.mark.parametrize("kind", ["directional", "bidirectional"])
+def test_no_hops_give_the_seeds_alone(kind):
+    data = named()
+    batch = NeighborLoader(data, [], subgraph_type=kind)([7, 3])
+    check_attributes(batch, data)
+    assert (batch.n_id.tolist(), batch.edge_index.shape) == ([7, 3], (2, 0))
+    if kind == "directional":
+        assert (batch.num_sampled_nodes, batch.num_sampled_edges) == ([2], [])
+
+
+@pytest.mark.parametrize("filter_per_worker", [True, False])
+def test_pygs_zip_loader(filter_per_worker):
+    data = named()
+    loaders = [NeighborLoader(data, [2], torch.arange(first, first + 20)) for first in (0, 50)]
+    pairs = list(pyg.ZipLoader(loaders, filter_per_worker, batch_size=10))
+    assert [[int(batch.n_id[0]) for batch in pair] for pair in pairs] == [[0, 50], [10, 60]]
+    check_attributes(pairs[1][1], data)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_coo])
+def test_a_data_with_only_adj_t(layout):
+    plain, model = awkward(weighted=True), GCN(20, 8, 2, 4, normalize=False)
+    adj_t = to_torch_sparse_tensor(plain.edge_index.flip(0), plain.edge_weight, (120, 120), layout=layout)
+    batch = NeighborLoader(Data(x=plain.x, adj_t=adj_t), [-1, -1])([4, 0, 9])
+    assert (batch.adj_t.layout, "edge_index" in batch) == (layout, False)
+    expected = model(plain.x, plain.edge_index, plain.edge_weight)[[4, 0, 9]]
+    torch.testing.assert_close(model(batch.x, batch.adj_t.to_sparse_csr())[:3], expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(sg.ScaleGNNError, match="do not list the same edges"):
+        NeighborLoader(Data(x=plain.x, adj_t=adj_t, edge_index=plain.edge_index), [2])
+
+
+@pytest.mark.filterwarnings("ignore:.*without a 'pyg-lib' installation")
+def test_a_sparse_tensor_equals_pygs(engine):
+    from torch_sparse import SparseTensor
+
+    plain = awkward(weighted=True)
+    adj_t = SparseTensor.from_edge_index(plain.edge_index.flip(0), plain.edge_weight, (120, 120))
+    data = Data(x=plain.x, adj_t=adj_t)
+    ours, theirs = (make(data, [-1, -1])([4, 9]) for make in (NeighborLoader, pyg.NeighborLoader))
+    assert torch.equal(ours.n_id, theirs.n_id)
+    assert torch.equal(ours.e_id, theirs.e_id)
+    torch.testing.assert_close(ours.adj_t.to_dense(), theirs.adj_t.to_dense())
+
+
+def test_an_edge_index_object_and_a_data_without_edges():
+    data = named()
+    data.edge_index = EdgeIndex(data.edge_index, sparse_size=(120, 120))
+    check_attributes(NeighborLoader(data, [3, 3])([4, 9]), named())
+    assert NeighborLoader(Data(x=data.x), [3])([4, 9]).x[:, 0].tolist() == [4, 9]
+
+
+@pytest.mark.parametrize("kind", ["neighbor", "cluster"])
+def test_without_workers_a_batch_has_the_features_of_the_moment(kind):
+    data = awkward()
+    loader = NeighborLoader(data, [2], batch_size=20) if kind == "neighbor" else ClusterLoader(ClusterData(data, 6))
+    for step, batch in enumerate(loader):
+        assert torch.equal(batch.x, data.x[batch.n_id])
+        data.x = data.x + 1 if step % 2 else data.x.add_(1)
+
+
+def test_workers_change_no_batch_and_the_users_code_stays_on_its_thread():
+    threads = set()
+
+    def note(value):
+        threads.add(threading.current_thread())
+        return value
+
+    def epoch(**options):
+        torch.manual_seed(0)
+        loader = NeighborLoader(awkward(), [2, 2], batch_size=7, shuffle=True, transform=note, **options)
+        return [batch.x.tolist() for batch in loader]
+
+    first = epoch()
+    assert len(first) == 18
+    assert epoch(num_workers=2, prefetch_factor=3) == first == epoch(num_workers=1, transform_sampler_output=note)
+    assert threads == {threading.current_thread()}
+
+
+def test_a_batch_sampler_is_read_as_it_is_needed():
+    def endless():
+        while True:
+            yield [1, 2]
+
+    assert next(iter(NeighborLoader(awkward(), [2], batch_sampler=endless()))).input_id.tolist() == [1, 2]
+
+
+def test_the_samplers_output_can_be_transformed():
+    def first_edge(out):
+        out.row, out.col, out.edge = out.row[:1], out.col[:1], out.edge[:1]
+        return out
+
+    data = named()
+    batch = NeighborLoader(data, [3], transform_sampler_output=first_edge)([0, 4])
+    check_attributes(batch, data)
+    assert batch.num_edges == 1
+
+
+def test_a_sampler_can_be_shared_changed_and_pickled():
+    data = named()
+    first = NeighborLoader(data, [1])
+    second = NeighborLoader(data, [1], [0], neighbor_sampler=first.node_sampler)
+    first.node_sampler.num_neighbors = [4]
+    assert pickle.loads(pickle.dumps(second))([0]).num_edges == 4
+    with pytest.raises(sg.ScaleGNNError, match="made for a graph with other nodes"):
+        NeighborLoader(awkward(nodes=50), [1], neighbor_sampler=first.node_sampler)
+
+
+def test_draws_with_replacement_follow_the_weights():
+    edge_index = torch.tensor([[1, 2, 3, 4, 0, 0], [0, 0, 0, 0, 1, 2]])
+    data = Data(num_nodes=5, edge_index=edge_index, edge_weight=torch.tensor([0, 1, 3, 0, 0, 5.0]))
+    batch = NeighborLoader(data, [4000], replace=True, weight_attr="edge_weight")([0, 1, 2, 3])
+    assert batch.e_id.bincount().tolist() == pytest.approx([0, 1000, 3000, 0, 0, 4000], rel=0.1)
+
+
+@pytest.mark.parametrize("given", ["graph", "stores"])
+def test_a_graph_and_its_stores(given):
+    data, model = awkward(), GraphSAGE(20, 8, 2, 4)
+    graph = sg.load(data)
+    batch = NeighborLoader(graph if given == "graph" else graph.to_pyg_stores(), [-1, -1], data.val_mask)(range(24))
+    assert torch.equal(batch.y[:24], data.y[data.val_mask])
+    torch.testing.assert_close(model(batch.x, batch.edge_index)[:24], model(data.x, data.edge_index)[data.val_mask])
