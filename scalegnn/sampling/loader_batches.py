@@ -74,7 +74,7 @@ def _cut(data: Batch, out: Output) -> Batch:
     return batch
 
 
-def _select(key: str, value: Any, ids: Tensor, dim: int) -> object:
+def _select(key: str, value: Any, ids: Tensor, dim: int) -> Any:
     # The Data is the user's, who may have changed it since the ids were checked. So may a transform the ids.
     length = value.shape[dim] if hasattr(value, "shape") else len(value)
     if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < length:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ from scalegnn.sampling.loader_growth import grow_by_relation, long_tensor
 from scalegnn.sampling.loader_sources import PLAIN, Source
 from scalegnn.sampling.loader_threads import Output, new_key
 
-Fanouts = Sequence[int] | Mapping[Relation, Sequence[int]] | NumNeighbors
+Fanouts: TypeAlias = Sequence[int] | Mapping[Relation, Sequence[int]] | NumNeighbors
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
 _STRATEGIES = ("uniform", "last")
 

@@ -6,6 +6,7 @@ A graph without types is read as a typed one with the one relation `PLAIN`.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from scalegnn.public_graph import Graph
 from scalegnn.storage.pyg_stores import is_pair
 
 PLAIN: Relation = (NODES, EDGES, NODES)
-PygGraph = Data | HeteroData | tuple[FeatureStore, GraphStore]
+PygGraph: TypeAlias = Data | HeteroData | tuple[FeatureStore, GraphStore]
 # An attribute's values by node type, and by relation.
 Values = tuple[dict[str, np.ndarray], dict[Relation, np.ndarray]]
 

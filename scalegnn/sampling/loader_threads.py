@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -19,8 +20,8 @@ from scalegnn.graph.ids import select_nodes
 from scalegnn.kernels.random import derive_key
 from scalegnn.threads import prefetched
 
-Batch = Data | HeteroData
-Output = SamplerOutput | HeteroSamplerOutput
+Batch: TypeAlias = Data | HeteroData
+Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
 # DataLoader's arguments that choose batches; and those that only arrange its workers.
 _BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator", "pin_memory")
 _WORKERS = (
@@ -61,7 +62,8 @@ class ThreadedLoader(DataLoader[Batch], ABC):
         refuse(type(self).__name__, **{k: v for k, v in settings.items() if k not in (*_BATCHING, *_WORKERS)})
         if settings.get("batch_size", 1) is None:
             raise OptionError("batch_size must be a number.")
-        super().__init__(**arguments, **{name: value for name, value in settings.items() if name in _BATCHING})
+        batching = {name: value for name, value in settings.items() if name in _BATCHING}
+        super().__init__(**arguments, **batching)  # type: ignore[arg-type]
         self.num_workers = whole_number("num_workers", settings.get("num_workers") or 0, 0)
         self._depth = whole_number("prefetch_factor", settings.get("prefetch_factor") or 1, 1)
 
@@ -80,7 +82,7 @@ class ThreadedLoader(DataLoader[Batch], ABC):
         batch = batch if self.transform is None else self.transform(batch)
         return batch.pin_memory() if self.pin_memory and torch.cuda.is_available() else batch
 
-    def collate_fn(self, index: Sequence[int] | Tensor) -> Output | Batch:  # type: ignore[override]
+    def collate_fn(self, index: Sequence[int] | Tensor) -> Output | Batch:
         """This and `filter_fn` are the two halves of a call, which PyG's ZipLoader runs apart."""
         sampled = self._sample(self._positions(index, "index"), new_key(self.generator))
         return self.filter_fn(sampled) if self.filter_per_worker else sampled

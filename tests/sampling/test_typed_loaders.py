@@ -71,6 +71,20 @@ def test_an_induced_subgraph_has_all_edges_among_its_nodes():
         assert sorted(batch[relation].e_id.tolist()) == inside.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:Cannot convert to bidirectional")
+def test_bidirectional_edges_go_into_the_reverse_relation():
+    directional, both = (
+        NeighborLoader(shop(), [-1, -1], "item", subgraph_type=kind)(SEEDS) for kind in ("directional", "bidirectional")
+    )
+
+    def pairs(edge_index):
+        return set(map(tuple, edge_index.T.tolist()))
+
+    expected = pairs(directional[BUYS].edge_index) | pairs(directional[BOUGHT].edge_index.flip(0))
+    assert pairs(both[BUYS].edge_index) == expected == pairs(both[BOUGHT].edge_index.flip(0))
+    assert both[BUYS].keys() == ["edge_index"]
+
+
 @pytest.mark.parametrize("form", ["dict", "default"])
 def test_fanouts_by_relation(form):
     data = shop()
