@@ -40,6 +40,13 @@ def test_the_python_samples_run(page, tmp_path, monkeypatch):
     assert names["result"].steps == 20
 
 
+def test_the_samples_of_the_loaders_run():
+    exec("\n".join(samples("loaders.md", "python")), names := {})
+    assert names["negatives"].shape == (64, 3)
+    first = next(iter(names["history"]))
+    assert (first["item"].n_id.shape, first[names["buys"]].num_edges) == ((1,), 0)  # nothing came before it
+
+
 def test_the_comparison_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(samples("choosing.md", "python")[0], names := {})

@@ -82,7 +82,7 @@ def test_bidirectional_edges_go_into_the_reverse_relation():
 
     expected = pairs(directional[BUYS].edge_index) | pairs(directional[BOUGHT].edge_index.flip(0))
     assert pairs(both[BUYS].edge_index) == expected == pairs(both[BOUGHT].edge_index.flip(0))
-    assert both[BUYS].keys() == ["edge_index"]
+    assert list(both[BUYS].keys()) == ["edge_index"]
 
 
 @pytest.mark.parametrize("form", ["dict", "default"])
