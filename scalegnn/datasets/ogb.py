@@ -5,8 +5,9 @@ import io
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
@@ -16,14 +17,18 @@ from scalegnn.datasets import ogb_catalogue
 from scalegnn.datasets.download import unpack
 from scalegnn.datasets.npz_file import NpzFile
 from scalegnn.datasets.numeric_csv import find_csv, read_all, read_chunks, read_text
+from scalegnn.datasets.ogb_typed import TypedLayout
 from scalegnn.datasets.split_files import read_splits
 from scalegnn.errors import DataError
 from scalegnn.graph.edge_features import check_edge_features
-from scalegnn.graph.edges import Direction
+from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.features import checked_rows
 from scalegnn.graph.labels import Labels, make_labels
+from scalegnn.graph.relations import reverse_of
+from scalegnn.graph.schema import Schema
 from scalegnn.graph.splits import Split
 from scalegnn.graph.stored import GraphWriter
+from scalegnn.graph.stored_relations import RelationSorter
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.products import spmm
 from scalegnn.progress import say
@@ -63,9 +68,10 @@ class _Raw:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._binary = NpzFile(folder / "data.npz") if (folder / "data.npz").exists() else None
-        if self._binary is None and find_csv(folder, "edge") is None:
-            kind = "is heterogeneous, which is not supported" if (folder / "relations").exists() else "has no edges"
-            raise DataError(f"{folder} {kind}: an OGB folder has raw/edge.csv.gz or raw/data.npz.")
+
+    @property
+    def has_edges(self) -> bool:
+        return self._binary is not None or find_csv(self.folder, "edge") is not None
 
     def _find(self, stem: str, key: str, dtype: type, width: int | None = None) -> _Table | None:
         if self._binary is None:
@@ -133,34 +139,75 @@ def _write_folder(
     writer: GraphWriter, folder: Path, directed: bool, task: str | None
 ) -> tuple[Labels | None, list[Split]]:
     raw, entry = _Raw(folder / "raw"), ogb_catalogue.recognise(folder)
-    num_nodes, num_edges = raw.count("node"), raw.count("edge")
+    if (raw.folder / "relations").is_dir():
+        return _write_typed(writer, folder, entry, directed, task)
+    if not raw.has_edges:
+        raise DataError(f"{raw.folder} has no edges: an OGB folder has raw/edge.csv.gz, raw/data.npz or raw/relations.")
+    num_nodes = raw.count("node")
 
     # The small files come first, so that a fault in one shows at once.
-    labels = None
-    if found := raw.labels(num_nodes):
-        where, values = found
-        task, classes = (entry.task, entry.classes) if entry and task in (None, entry.task) else (task, 0)
-        names = _class_names(folder / "mapping")
-        labels = make_labels(values, num_nodes, where, task=task, class_names=names, least_classes=classes)
+    labels = _labels(raw, num_nodes, entry, task, _class_names(folder / "mapping"))
     split_folders = sorted(path for path in folder.glob("split/*") if path.is_dir())
     split_folders.sort(key=lambda path: entry is None or path.name != entry.split)
     splits = [split for path in split_folders for split in read_splits(path, num_nodes)]
 
     # Where OGB itself adds the reverse edges it merges none, and its published edge counts say so.
     direction: Direction = "keep" if directed else "mirror" if entry and entry.lists_edges_once else "symmetrise"
-    _write_edges(writer, raw, num_nodes, num_edges, direction)
+    _write_edges(raw, partial(writer.edges, num_nodes, direction))
     where, chunks = raw.features("node") or _features_from_edges(raw, num_nodes)
     writer.features(_checked(chunks, num_nodes, where))
     return labels, splits
 
 
-def _write_edges(writer: GraphWriter, raw: _Raw, num_nodes: int, num_edges: int, direction: Direction) -> None:
-    where, edges = raw.edges()
+def _labels(
+    raw: _Raw, num_nodes: int, entry: ogb_catalogue.Entry | None, task: str | None, names: list[str] | None
+) -> Labels | None:
+    if (found := raw.labels(num_nodes)) is None:
+        return None
+    where, values = found
+    task, classes = (entry.task, entry.classes) if entry and task in (None, entry.task) else (task, 0)
+    return make_labels(values, num_nodes, where, task=task, class_names=names, least_classes=classes)
+
+
+def _write_typed(
+    writer: GraphWriter, folder: Path, entry: ogb_catalogue.Entry | None, directed: bool, task: str | None
+) -> tuple[Labels | None, list[Split]]:
+    """Each relation also gets its reverse, unless `directed`. The target is the first type that has a split."""
+    layout = TypedLayout(folder)
+    counts, given = layout.node_counts(), layout.relations()
+    splits = {name: layout.splits(name, count, entry and entry.split) for name, count in counts.items()}
+    labelled = [name for name in counts if layout.labels_of(name).is_dir()]
+    target = next(chain(filter(splits.get, labelled), labelled, counts))
+    labels = {
+        name: _labels(_Raw(layout.labels_of(name)), counts[name], None, None, None)
+        for name in labelled
+        if name != target
+    }
+    labels[target] = _labels(
+        _Raw(layout.labels_of(target)), counts[target], entry, task, _class_names(folder / "mapping")
+    )
+    reversed_too = [] if directed else [relation for relation in given if reverse_of(relation) not in given]
+    schema = Schema(counts=counts, relations=(*given, *map(reverse_of, reversed_too)), target=target)
+    with writer.relations(schema) as relations:
+        for relation in given:
+            raw = _Raw(layout.edges_of(relation))
+            _write_edges(raw, partial(relations.edges, relation, with_reverse=relation in reversed_too))
+    for name, count in counts.items():
+        if table := _Raw(layout.features_of(name)).features("node"):
+            writer.node_type(name).features(_checked(table[1], count, table[0]))
+        if name != target:
+            writer.node_type(name).annotations(labels.get(name), splits[name])
+    return labels[target], splits[target]
+
+
+def _write_edges(raw: _Raw, sorting: Callable[..., AbstractContextManager[EdgeSorter | RelationSorter]]) -> None:
+    """`sorting(num_features=...)` opens the sorter that takes them."""
+    num_edges, (where, edges) = raw.count("edge"), raw.edges()
     chunks: Iterator[tuple[np.ndarray, np.ndarray | None]] = ((pairs, None) for pairs in edges)
     width = 0
     if (table := raw.features("edge")) and (first := next(featured := _with_features(raw, table, edges), None)):
         chunks, width = chain([first], featured), first[1].shape[1]
-    with writer.edges(num_nodes, direction, num_features=width) as sorter:
+    with sorting(num_features=width) as sorter:
         count = 0
         for pairs, rows in chunks:
             sorter.add(pairs[:, 0], pairs[:, 1], None, where, rows)

@@ -20,7 +20,6 @@ class Entry:
     task: str
     classes: int
     lists_edges_once: bool
-    heterogeneous: bool
     has_edge_features: bool
 
 
@@ -42,7 +41,6 @@ def catalogue() -> dict[str, Entry]:
             task="multilabel" if int(facts["num tasks"]) > 1 else "multiclass",
             classes=int(facts["num classes"]),
             lists_edges_once=facts["add_inverse_edge"] == "True",
-            heterogeneous=facts["is hetero"] == "True",
             has_edge_features=facts["has_edge_attr"] == "True",
         )
     return entries
@@ -52,11 +50,9 @@ def look_up(name: str) -> Entry:
     entries = catalogue()
     if not entries:
         raise OptionError(f"Loading {name} by name needs the ogb package: pip install ogb.")
-    usable = [entry.name for entry in entries.values() if not entry.heterogeneous]
-    entry = entries.get(name.lower())
-    if entry is None or entry.heterogeneous:
-        why = "is heterogeneous, which is not supported" if entry else "is not one of OGB's node data sets"
-        raise OptionError(f"{name} {why}. Choose from: {', '.join(usable)}.")
+    if (entry := entries.get(name.lower())) is None:
+        known = ", ".join(one.name for one in entries.values())
+        raise OptionError(f"{name} is not one of OGB's node data sets. Choose from: {known}.")
     return entry
 
 

@@ -246,10 +246,9 @@ def test_a_zip_cannot_write_outside_its_folder(folder, tmp_path, name):
     assert not list(tmp_path.rglob("escaped"))
 
 
-@pytest.mark.parametrize(("name", "message"), [("ogbn-mag", "heterogeneous"), ("ogbl-ppa", "not one of OGB's node")])
-def test_unsupported_names(name, message):
-    with pytest.raises(sg.ScaleGNNError, match=message):
-        sg.load(name)
+def test_an_unknown_name():
+    with pytest.raises(sg.ScaleGNNError, match="not one of OGB's"):
+        sg.load("ogbn-magazine")
 
 
 def test_the_real_labels_and_splits_of_products(real_data, tmp_path, monkeypatch):
