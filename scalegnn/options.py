@@ -313,6 +313,9 @@ class TrainerOptions(Checked):
     class_weights: str | tuple[float, ...] | None = option(
         None, str, "'balanced', or one weight a class.", parse=parse_class_weights
     )
+    scale_targets: bool | None = option(
+        None, bool, "Standardise regression targets for the model (default: if they are far from that)."
+    )
     monitor: str | None = option(None, str, "The metric that picks the best epoch (default: the task's).")
     minimize: bool | None = option(None, bool, "Whether lower is better for that metric.", flag=False)
     eval_fanout: tuple[int, ...] | None = option(

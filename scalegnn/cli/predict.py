@@ -120,7 +120,7 @@ def predict(
         saved = open_run(run)
         graph = _graph_for(saved, run, source, split, {"cache_dir": cache_dir, "cache_size": cache_size})
         options = TrainerOptions(device=device, memory=memory, correct_and_smooth=saved.smoothing)  # type: ignore[arg-type]
-        predictor = Predictor.for_model(saved.model, graph, options)
+        predictor = Predictor.for_model(saved.model, graph, options, saved.target_scale)
         asked, names = None if nodes is None else _listed(nodes, graph), saved.class_names
         count = write_predictions(
             path, predictor, asked, task=saved.task, class_names=names, embeddings=embeddings, show=True

@@ -13,7 +13,7 @@ from scalegnn.graph.labels import Labels, make_labels
 from scalegnn.graph.names import NodeNames
 from scalegnn.graph.splits import KEYS, Split, find_splits, random_split
 from scalegnn.options import SourceOptions
-from scalegnn.progress import say
+from scalegnn.progress import say, warn
 
 Annotations = tuple[Labels | None, list[Split]]
 
@@ -24,7 +24,10 @@ def annotate(
     """A source's labels and splits, with the user's task and split put in their place."""
     (labels, splits), split = found, options.split
     if labels is not None and options.task not in (None, labels.task):
-        labels = make_labels(labels.values, num_nodes, name, task=options.task, class_names=labels.class_names)
+        values, class_names = labels.values, labels.class_names
+        if options.task == "regression" and labels.has_classes and class_names:
+            values, class_names = _values_of_classes(labels, name), None
+        labels = make_labels(values, num_nodes, name, task=options.task, class_names=class_names)
     if not splits and labels is not None and split in (None, 0, "0"):
         labelled = labels.labelled(np.arange(num_nodes))
         if len(labelled):
@@ -53,6 +56,22 @@ def annotate(
     from scalegnn.datasets.split_files import read_splits
 
     return labels, read_splits(Path(split).expanduser(), num_nodes)
+
+
+def _values_of_classes(labels: Labels, name: str) -> np.ndarray:
+    """Each node's class as the number that it is named for, or else as its position. NaN for no label."""
+    assert labels.class_names is not None
+    try:
+        values = np.array(labels.class_names, np.float64)
+    except ValueError:
+        values = np.full(labels.width, np.nan)
+    if not np.isfinite(values).all():
+        values = np.arange(labels.width)
+        warn(
+            f"The classes of {name} are not named by numbers, so regression fits their positions: 0 for "
+            f"{labels.class_names[0]!r}, 1 for {labels.class_names[1]!r}, and so on."
+        )
+    return np.append(values, np.nan)[labels.read(np.arange(len(labels.values)))]
 
 
 def keeps_split(options: SourceOptions) -> bool:

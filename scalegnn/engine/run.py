@@ -27,6 +27,7 @@ from scalegnn.sampling.protocol import Request, Sampler, Schedule
 from scalegnn.sampling.streaming import schedule_for
 from scalegnn.tasks.nodes import NodeTask
 from scalegnn.tasks.protocol import Loss, Metric, Task
+from scalegnn.tasks.scaling import TargetScale
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,6 +37,7 @@ class Run:
     program: Program  # with its Input, for the model in training
     sampler: Sampler
     task: Task
+    target_scale: TargetScale | None = None  # if the model's outputs are scaled regression targets
     options: TrainerOptions
     device: torch.device = field(default=torch.device("cpu"))
     setup: Setup = field(default_factory=Setup)  # placement, precision and micro-batches, which the planner fits
@@ -77,9 +79,14 @@ class Run:
             return None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they were given for the coarse graph
-            return replace(
-                self.build_on(graph, replace(self.options, coarsen=None)), given=self.given, device=self.device
-            )
+            run = self.build_on(graph, replace(self.options, coarsen=None)).with_target_scale(self.target_scale)
+        return replace(run, given=self.given, device=self.device)
+
+    def with_target_scale(self, scale: TargetScale | None) -> "Run":
+        if scale == self.target_scale:
+            return self
+        assert isinstance(self.task, NodeTask)
+        return replace(self, task=self.task.with_scale(scale), target_scale=scale)
 
     def variant(self, sampler: Sampler | None = None, options: TrainerOptions | None = None) -> "Run":
         """The same with another sampler or other options."""

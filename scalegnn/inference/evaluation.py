@@ -36,7 +36,7 @@ class Evaluation:
         fallback = None
         if isinstance(run.sampler, Neighbor | Labor):
             fallback = Neighbor(run.sampler.fanout, batch_size=run.sampler.batch_size)
-        return Predictor(run.graph, run.program, run.options, placement, self._world, fallback)
+        return Predictor(run.graph, run.program, run.options, placement, self._world, fallback, run.target_scale)
 
     @property
     def original(self) -> Run:

@@ -42,6 +42,8 @@ from scalegnn.progress import Progress, format_bytes, warn
 from scalegnn.sampling import Full, Neighbor
 from scalegnn.sampling.protocol import Schedule
 from scalegnn.sampling.streaming import schedule_for
+from scalegnn.tasks.metrics import chunks
+from scalegnn.tasks.scaling import TargetScale
 
 # A block and the matrix that a layer makes of it, for each of its edges and targets.
 _KEPT_EDGE_BYTES = 32
@@ -58,9 +60,10 @@ class Predictor:
         placement: Placement,
         world: World = ALONE,
         fallback: Neighbor | None = None,
+        target_scale: TargetScale | None = None,
     ) -> None:
         self.graph, self.program, self._options = graph, program, options
-        self._placement, self._world = placement, world
+        self._placement, self._world, self._target_scale = placement, world, target_scale
         self.fallback = fallback or Neighbor(default_fanout(program.depth))
         self.has_sampled, self.spilled_bytes = False, 0
         self.spreading = LabelSpreading(graph) if options.correct_and_smooth or not program.trains else None
@@ -70,12 +73,15 @@ class Predictor:
         self._samples: dict[object, list[Sample]] = {}
 
     @classmethod
-    def for_model(cls, model: nn.Module, graph: GraphData, options: TrainerOptions) -> "Predictor":
+    def for_model(
+        cls, model: nn.Module, graph: GraphData, options: TrainerOptions, target_scale: TargetScale | None
+    ) -> "Predictor":
         """For one that is not being trained."""
         program = Compiler(model, graph, options).in_mode(training=False)
         device = choose_device(options.device if program.trains else "cpu", model)
         model.to(device)
-        return cls(graph, program, options, passing_placement(program.edges.graph.topology, device))
+        placement = passing_placement(program.edges.graph.topology, device)
+        return cls(graph, program, options, placement, target_scale=target_scale)
 
     @property
     def returns(self) -> Outputs:
@@ -92,9 +98,12 @@ class Predictor:
         return Workspace(memory, self.graph.num_nodes, frugal=frugal)
 
     def predict_ids(self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
-        """`predict` for the user's own checked ids, or for all of them."""
+        """`predict` for the user's own checked ids, or for all of them, and in the user's own units."""
         rows = self.graph.to_rows(np.arange(self.graph.num_nodes) if ids is None else ids)
         out = self.predict(rows, fanout, show=show)
+        if self._target_scale is not None:
+            for some in chunks(out):
+                out[some] = self._target_scale.to_user_units(torch.from_numpy(out[some])).numpy()
         return out if out.shape[1] == self.program.outputs else np.ascontiguousarray(out[:, : self.program.outputs])
 
     def follow(self) -> Program:

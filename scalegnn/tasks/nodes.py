@@ -1,5 +1,6 @@
 """The task of predicting node labels: classes, several labels a node, or numbers."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
@@ -17,6 +18,7 @@ from scalegnn.graph.splits import KEYS, PARTS
 from scalegnn.progress import warn
 from scalegnn.tasks import metrics
 from scalegnn.tasks.protocol import Loss, Metric, Targets
+from scalegnn.tasks.scaling import TargetScale
 
 # Each task's scoring function, and the names that it returns. The first picks the best epoch.
 _METRICS = {
@@ -34,6 +36,11 @@ def probabilities(task: str, out: Tensor) -> Tensor:
     if task == "multilabel":
         return out.sigmoid()
     return torch.cat([(-out).sigmoid(), out.sigmoid()], dim=1) if out.shape[1] == 1 else out.softmax(1)
+
+
+def _mean_where_known(each: Tensor, y: Tensor, targets: Targets) -> Tensor:
+    each = each if targets.weights is None else each * targets.weights[:, None]
+    return each.masked_fill(y.isnan(), 0).sum() / (targets.total_weight or 1)
 
 
 class NodeTask:
@@ -58,12 +65,19 @@ class NodeTask:
         self._extra_metrics, self._asked_weights = dict(extra_metrics or {}), class_weights
         self._items: dict[str, NodeItems] = {}
         self._placed_weights: dict[torch.device, Tensor] = {}
+        self._scale: TargetScale | None = None
         self.name = labels.task
         # More classes than the labels have are harmless; a custom loss may read the outputs any way it likes.
         spare_classes = self.name == "multiclass" and outputs > labels.width
         self._standard = outputs == labels.width or spare_classes or (self.name == "binary" and outputs == 1)
         usual = _METRICS[self.name][1] if self._standard else ()
         self.metric_names = tuple(dict.fromkeys([*self._extra_metrics, *usual, "loss"]))
+
+    def with_scale(self, scale: TargetScale | None) -> "NodeTask":
+        """The same for a model whose outputs are scaled targets. Losses and scores stay in the user's units."""
+        task = copy.copy(self)
+        task._scale = scale
+        return task
 
     def check(self) -> None:
         labels = self._labels
@@ -146,31 +160,40 @@ class NodeTask:
             return int(np.count_nonzero(~np.isnan(y)))
         return len(y) if self.class_weights is None else float(self.class_weights[torch.from_numpy(y)].sum())
 
+    def _in_user_units(self, out: Tensor) -> Tensor:
+        return out if self._scale is None else self._scale.to_user_units(out)
+
     def _scores(self, out: Tensor, returns: Outputs) -> Tensor:
         """Logits, even of a model that ends with a softmax or a sigmoid; or in regression, the values."""
         if self.name == "regression":
-            return returns.prediction(out)
+            return self._in_user_units(returns.prediction(out))
         return returns.logits(out, independent=self.name == "multilabel")
 
     def loss(self, out: Tensor, targets: Targets, returns: Outputs) -> Tensor:
         y = targets.y if targets.distributions is None else targets.distributions
         if self._custom_loss is not None:
-            loss = self._custom_loss(returns.unpacked(out), y)
+            loss = self._custom_loss(returns.unpacked(self._in_user_units(out)), y)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise OptionError("`loss` must return the batch's mean, as a tensor with one element.")
             return loss
+        if self.name == "regression":
+            return self._squared_error(returns.prediction(out), y, targets)
         out, class_weights, weights = self._scores(out, returns), self._weights_on(out.device), targets.weights
         if self._labels.has_classes:
             logits = out if out.shape[1] > 1 else F.pad(out, (1, 0))
             y = F.pad(y, (0, logits.shape[1] - y.shape[1])) if y.dim() == 2 else y
             each = F.cross_entropy(logits, y, class_weights, reduction="none")
             return (each if weights is None else each * weights).sum() / (targets.total_weight or 1)
-        if self.name == "regression":
-            each = (out - y.nan_to_num()) ** 2
-        else:
-            each = F.binary_cross_entropy_with_logits(out, y.nan_to_num(), pos_weight=class_weights, reduction="none")
-        each = each if weights is None else each * weights[:, None]
-        return each.masked_fill(y.isnan(), 0).sum() / (targets.total_weight or 1)
+        each = F.binary_cross_entropy_with_logits(out, y.nan_to_num(), pos_weight=class_weights, reduction="none")
+        return _mean_where_known(each, y, targets)
+
+    def _squared_error(self, out: Tensor, y: Tensor, targets: Targets) -> Tensor:
+        """Its value is in the user's units, and its gradient is that of the error in the model's."""
+        if self._scale is None:
+            return _mean_where_known((out - y.nan_to_num()) ** 2, y, targets)
+        scaled = _mean_where_known((out - self._scale.to_model_units(y).nan_to_num()) ** 2, y, targets)
+        reported = _mean_where_known((self._scale.to_user_units(out.detach()) - y.nan_to_num()) ** 2, y, targets)
+        return reported + (scaled - scaled.detach())
 
     @cached_property
     def _validation_labels(self) -> np.ndarray:
@@ -189,7 +212,7 @@ class NodeTask:
         )
         scores |= {"loss": loss_sum / (total_weight or 1)}
         for name, metric in self._extra_metrics.items():
-            value = metric(returns.prediction(torch.from_numpy(out)), torch.tensor(y))
+            value = metric(self._in_user_units(returns.prediction(torch.from_numpy(out))), torch.tensor(y))
             try:
                 scores[name] = float(value)
             except (TypeError, ValueError, RuntimeError) as error:

@@ -17,6 +17,8 @@ def announcement(run: Run, ranks: int, chunk_bytes: int) -> Iterator[str]:
     program, graph, facts = run.program, run.graph, run.schedule.facts
     if graph.coarsening:
         yield f"Training on {graph.num_nodes:,} coarse nodes. Scores come from the original graph."
+    if run.target_scale:
+        yield "The model learns scaled targets. Losses, scores and predictions are in your own units."
     if program.trains:
         batches = run.sampler if program.blocks != 0 else f"{len(run.schedule):,} steps an epoch"
         yield f"{type(run.model).__name__} runs on {program.path}, with {batches}."
@@ -49,6 +51,7 @@ def configuration(run: Run, options: object, fit: FitOptions | None) -> State:
                 "outputs": run.program.outputs,
                 "options": rebuilt and vars(rebuilt),
                 "path": run.program.path,
+                "target_scale": run.target_scale and run.target_scale.stored(),
             },
             "sampler": {"class": type(sampler).__name__, **vars(sampler), "facts": dict(run.schedule.facts)},
             "trainer": vars(options),

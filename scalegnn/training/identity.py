@@ -20,7 +20,7 @@ from scalegnn.training.weights import weights_of
 Identity = dict[str, dict[str, object]]
 _DECISIVE = (
     *("seed", "lr", "weight_decay", "optimizer", "scheduler", "scheduler_interval", "clip", "class_weights"),
-    *("monitor", "minimize", "eval_fanout", "preaggregate", "jitter", "node_embeddings"),
+    *("monitor", "minimize", "eval_fanout", "preaggregate", "jitter", "node_embeddings", "scale_targets"),
 )
 _INCIDENTAL = ("optimizer", "last_epoch", "fused", "foreach", "capturable")
 _HASHED = ("edges or features", "labels", "training or validation nodes", "layers and their settings")

@@ -17,6 +17,7 @@ from scalegnn.checks import whole_number
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.files import JsonObject, PathLike, check_replaceable, parse_document
 from scalegnn.options import TASKS, ModelOptions
+from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.result import jsonable
 from scalegnn.training.run_store import CONFIG, Bucket, Files, Folder, checksum, is_leftover, run_store_at, staged_name
@@ -156,6 +157,7 @@ class SavedRun:
     labels: str | None  # a hash of the training labels, if predictions are made from them
     class_names: list[str] | None
     encoding: State | None  # how columns became its features
+    target_scale: TargetScale | None
 
 
 def open_run(place: PathLike) -> SavedRun:
@@ -170,7 +172,10 @@ def open_run(place: PathLike) -> SavedRun:
         model = build_model(ModelOptions(**described["options"]), graph["features"], described["outputs"])
         smoothing = config["trainer"].get("correct_and_smooth") or None
         known = graph["origin"], graph["fingerprint"], smoothing, graph.get("training_labels")
-        run = SavedRun(model, graph["task"], graph["features"], *known, graph.get("class_names"), graph.get("encoding"))
+        scale = TargetScale.from_stored(described.get("target_scale"), described["outputs"])
+        run = SavedRun(
+            model, graph["task"], graph["features"], *known, graph.get("class_names"), graph.get("encoding"), scale
+        )
         _check_types(run)
     except DataError:
         raise

@@ -35,6 +35,7 @@ from scalegnn.planning.cost import Cost, count_cost
 from scalegnn.progress import say
 from scalegnn.public_graph import data_of
 from scalegnn.tasks.protocol import Loss, Metric
+from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training import checks
 from scalegnn.training.callbacks import Hooks, TensorBoard
 from scalegnn.training.checkpoints import Checkpoints
@@ -46,6 +47,7 @@ from scalegnn.training.saved_runs import save_run
 from scalegnn.training.serialization import State
 from scalegnn.training.settling import fitted_to_machine, must_resume_whole, with_sampler_and_precision
 from scalegnn.training.state import History, Position, best_weights, earlier_fit
+from scalegnn.training.target_scale import choose_target_scale
 from scalegnn.training.weights import load_weights, weights_of
 
 _FINISHED = "This Trainer has moved on to the original graph already. To train more there, give `epochs`."
@@ -128,7 +130,9 @@ class Trainer:
                 self._identify(run)
                 checks.check_schedule(run, has_custom_loss=loss is not None)
             self._move_model(run)
-            self._drive(run)
+            with self._history.preprocessing.section("all"):
+                scale = choose_target_scale(run, self._world, self._saved, has_custom_loss=loss is not None)
+            self._drive(run.with_target_scale(scale))
             self._predictor_of_given = self._evaluation.on_training_graph if run.options.coarsen is None else None
             if self._optimization and (self._checkpoints or run.given.traffic):
                 self._history.identity["training"] |= identity_of_objects(
@@ -215,6 +219,11 @@ class Trainer:
         A plain graph's type is "nodes". A large copy is mapped from disk.
         """
         return {node_type: table.snapshot(by_id=True) for node_type, table in self._run.embeddings.items()}
+
+    @property
+    def target_scale(self) -> TargetScale | None:
+        """None unless the model learns scaled regression targets. A prediction is then `output * scale + shift`."""
+        return self._run.target_scale
 
     @property
     def result(self) -> Result | None:
@@ -424,6 +433,7 @@ class Trainer:
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.
 
+        In regression they are predictions, in the units of `batch.y`.
         With several ranks, the backward pass of their mean loss gives the gradient of the whole step.
         """
         if not isinstance(batch, Batch) or batch._maker is not self._training.run.schedule:
@@ -433,7 +443,8 @@ class Trainer:
             if not len(batch.seeds):
                 return torch.zeros(0, self._run.program.outputs, device=self.device)
             with self._run.precision.step():
-                return self._training.forward_as_it_is(batch._work)
+                out = self._training.forward_as_it_is(batch._work)
+            return self.target_scale.to_user_units(out) if self.target_scale else out
 
         replica = self._training.replica
         return replica.forward(compute, batch._share) if replica and torch.is_grad_enabled() else compute()

@@ -22,6 +22,19 @@ _NAMES_OF_FEATURES = ("x", "input", "inputs", "features")
 _RESHAPES = ("Squeeze", "Unsqueeze", "View", "Reshape", "Clone", "Alias")
 _LEAST_PROBABILITY = 1e-7  # float32 holds no number much nearer to 1 than 1 less this
 _ENDINGS = {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax", "LogSoftmaxBackward0": "log_softmax"}
+# The last steps that limit the range of a prediction.
+_ACTIVATIONS = (
+    "Sigmoid",
+    "Softmax",
+    "LogSoftmax",
+    "Tanh",
+    "Hardtanh",
+    "Relu",
+    "Softplus",
+    "ExpBackward",
+    "Abs",
+    "Clamp",
+)
 
 
 class Arguments(NamedTuple):
@@ -40,6 +53,7 @@ class Outputs:
     structure: TreeSpec
     shapes: tuple[tuple[int, ...] | None, ...]  # -1 stands for the nodes; None for something that is left out
     ending: str | None  # "sigmoid", "softmax" or "log_softmax", if the prediction went through one
+    activation: str | None = None  # the same for anything that limits its range, such as "relu" or "tanh"
 
     @classmethod
     def plain(cls, width: int) -> "Outputs":
@@ -206,7 +220,9 @@ def outputs_of(returned: object, nodes: int, edges: int, *, keeps_all: bool) -> 
     step = prediction.grad_fn
     while step is not None and step.name().startswith(_RESHAPES):
         step = step.next_functions[0][0]
-    return Outputs(structure, tuple(shapes), None if step is None else _ENDINGS.get(step.name()))
+    name = "" if step is None else step.name()
+    activation = name.partition("Backward")[0].lower() if name.startswith(_ACTIVATIONS) else None
+    return Outputs(structure, tuple(shapes), _ENDINGS.get(name), activation)
 
 
 def packed(returned: object, prediction: Tensor, outputs: Outputs) -> Tensor:
