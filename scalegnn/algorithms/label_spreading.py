@@ -1,10 +1,11 @@
 """Label propagation (Zhu and Ghahramani 2002) and Correct and Smooth (Huang et al. 2021), as PyG defines them.
 
-They hold at most three matrices of [nodes, classes], which spill to disk like activations. With edge weights
-the matrix is D^-1/2 W D^-1/2, where PyG would take the weights as normalised already.
+They hold at most three matrices of [nodes, classes], which spill to disk like activations, and nothing else as
+wide. With edge weights the matrix is D^-1/2 W D^-1/2, where PyG would take the weights as normalised already.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ _LEAST_SCORE = np.float32(1e-30)
 
 # Changes a chunk of P @ state, in place, into those nodes' next state.
 _Update = Callable[[np.ndarray, np.ndarray], None]
+# Makes the rows of some known nodes, from their places among all known nodes.
+_KnownRows = Callable[[np.ndarray], np.ndarray]
 
 
 class LabelSpreading:
@@ -47,12 +50,18 @@ class LabelSpreading:
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(np.concatenate([self._known, self._classes]).data)
 
-    def _truth(self, width: int) -> np.ndarray:
+    def _check_width(self, width: int) -> None:
         if self._classes.max(initial=0) >= width:
             raise OptionError(f"The model has {width} classes, and {self._graph.name} has class {self._classes.max()}.")
-        truth = np.zeros((len(self._known), width), np.float32)
-        truth[np.arange(len(truth)), self._classes] = 1
+
+    def _truth(self, places: np.ndarray, width: int) -> np.ndarray:
+        """The one-hot rows of the known nodes at these places."""
+        truth = np.zeros((len(places), width), np.float32)
+        truth[np.arange(len(truth)), self._classes[places]] = 1
         return truth
+
+    def _known_in_chunks(self, width: int) -> list[np.ndarray]:
+        return np.array_split(np.arange(len(self._known)), 1 + len(self._known) * width // _CHUNK_ELEMENTS)
 
     def _symmetric(self) -> Propagation:
         return Propagation.gcn(self._graph, Normalisation.of(self._graph, None))
@@ -74,28 +83,28 @@ class LabelSpreading:
                 progress.advance()
         return state, spare
 
-    def _from_known(self, start: np.ndarray, alpha: float, bounds: tuple[int, int] | None) -> _Update:
+    def _from_known(self, start: _KnownRows, alpha: float, bounds: tuple[int, int] | None) -> _Update:
         """The step whose starting state is `start` on the known nodes, and zero elsewhere. No bounds: they stay."""
-        place = np.full(self._graph.num_nodes, -1, np.int32 if len(start) < 2**31 else np.int64)
-        place[self._known] = np.arange(len(start))
+        place = np.full(self._graph.num_nodes, -1, np.int32 if len(self._known) < 2**31 else np.int64)
+        place[self._known] = np.arange(len(self._known))
 
         def update(nodes: np.ndarray, rows: np.ndarray) -> None:
             here = np.flatnonzero(place[nodes] >= 0)
             rows *= np.float32(alpha)
             if bounds is None:
-                rows[here] = start[place[nodes[here]]]
+                rows[here] = start(place[nodes[here]])
             else:
-                rows[here] += np.float32(1 - alpha) * start[place[nodes[here]]]
+                rows[here] += np.float32(1 - alpha) * start(place[nodes[here]])
                 np.clip(rows, *bounds, out=rows)
 
         return update
 
     def propagate(self, model: LabelPropagation, space: Workspace, *, show: bool) -> np.ndarray:
         """The logarithm of every node's scores."""
-        truth = self._truth(self._graph.num_classes)
-        state, spare = self._zeros(truth.shape[1], space), self._zeros(truth.shape[1], space)
-        state[self._known] = truth
-        update = self._from_known(truth, model.alpha, (0, 1))
+        self._check_width(width := self._graph.num_classes)
+        state, spare = self._zeros(width, space), self._zeros(width, space)
+        state[self._known, self._classes] = 1
+        update = self._from_known(partial(self._truth, width=width), model.alpha, (0, 1))
         title = "Label propagation" if show else None
         return _logarithm(self._iterate(title, self._symmetric(), state, spare, model.num_layers, update)[0])
 
@@ -108,19 +117,25 @@ class LabelSpreading:
         for rows in _slices(scores):
             scores[rows] = torch.from_numpy(scores[rows]).softmax(1).numpy()
         width, matrix, autoscale = scores.shape[1], self._symmetric(), options.correct_scale is None
-        truth = self._truth(width)
-        errors = truth - scores[self._known]
-        state, spare = self._zeros(width, space), self._zeros(width, space)
-        state[self._known] = errors
+        self._check_width(width)
+
+        def errors(places: np.ndarray) -> np.ndarray:
+            return self._truth(places, width) - scores[self._known[places]]
+
+        state, spare, total_error = self._zeros(width, space), self._zeros(width, space), 0.0
+        for places in self._known_in_chunks(width):
+            state[self._known[places]] = some = errors(places)
+            total_error += np.abs(some).sum(dtype=np.float64)
         update = self._from_known(errors, options.correct_alpha, (-1, 1) if autoscale else None)
         state, spare = self._iterate(
             "Correcting" if show else None, matrix, state, spare, options.correct_steps, update
         )
-        usual = np.float32(np.abs(errors).sum(dtype=np.float64) / len(errors))
+        usual = np.float32(total_error / len(self._known))
         for rows in _slices(scores):
             scores[rows] += state[rows] * (_autoscale(state[rows], usual) if autoscale else options.correct_scale)
-        scores[self._known] = truth
-        del truth, errors, update
+        scores[self._known] = 0
+        scores[self._known, self._classes] = 1
+        del update
         state[:] = scores
         scores *= np.float32(1 - options.smooth_alpha)
 

@@ -90,7 +90,7 @@ def _write(graph: GraphData, labelled: np.ndarray, count: int, chosen: Coarsenin
         labels, counts, distribution = pooled_labels(graph.labels, labelled, groups)
         splits = [{"train": np.flatnonzero(counts), "valid": labelled[:0], "test": labelled[:0]}]
         if labels.has_classes:
-            purity = float(np.nan_to_num(distribution).max(1) @ counts / counts.sum())
+            purity = float(np.nan_to_num(distribution.max(1)) @ counts / counts.sum())
     kept = graph.features.format  # a mean of sparse rows is less sparse, and one of codes needs finer steps
     with graph_writer(path, f"{graph.name}, coarsened", kept if kept in ("fp16", "bf16") else "fp32") as writer:
         writer.topology(groups.edges(graph.topology))

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from scalegnn.graph.arrays import scratch_array
 from scalegnn.graph.edge_features import RowSource
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
 from scalegnn.graph.labels import Labels
@@ -17,6 +18,7 @@ from scalegnn.kernels.merging import contract
 from scalegnn.kernels.sample import offsets_of, sample_rows, take
 
 _EDGES_AT_ONCE, _VALUES_AT_ONCE = 1 << 22, 1 << 23
+_LABELS_AT_ONCE = 1 << 20
 
 
 class Groups:
@@ -89,22 +91,35 @@ class Groups:
         return np.sqrt((gaps**2).sum(0) / max(1, 2 * len(places))).astype(np.float32)
 
 
-def pooled_labels(labels: Labels, labelled: np.ndarray, groups: Groups) -> tuple[Labels, np.ndarray, np.ndarray]:
-    """From the labels of `labelled` alone: each group's most likely ones, how many there are, and their mean."""
-    labelled = labelled[take(groups.mapping, labelled) >= 0]
-    owners, y, shape = groups.mapping[labelled].astype(np.int64), labels.read(labelled), (groups.count, labels.width)
-    counts = np.bincount(owners, minlength=groups.count)
+def _mean_labels(labels: Labels, labelled: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
+    """[count, classes or targets], with NaN where none of a group's nodes has a label."""
+    y, shape = labels.read(labelled), (count, labels.width)
     sums = np.zeros(shape, np.float32 if labels.has_classes else np.float64)
     if labels.has_classes:
-        seen = counts[:, None]
+        seen = np.bincount(owners, minlength=count)[:, None]
         np.add.at(sums, (owners, y), 1)
     else:
         seen = np.zeros(shape, np.int32)
         np.add.at(sums, owners, np.nan_to_num(y))
         np.add.at(seen, owners, ~np.isnan(y))
-    mean = np.divide(sums, seen, out=np.full(shape, np.nan, np.float32), where=seen > 0, casting="unsafe")
+    return np.divide(sums, seen, out=np.full(shape, np.nan, np.float32), where=seen > 0, casting="unsafe")
+
+
+def pooled_labels(labels: Labels, labelled: np.ndarray, groups: Groups) -> tuple[Labels, np.ndarray, np.ndarray]:
+    """From the labels of `labelled` alone: each group's most likely ones, how many there are, and their mean."""
+    labelled = labelled[take(groups.mapping, labelled) >= 0]
+    starts, order = group(groups.mapping[labelled], groups.count)
+    labelled, counts, step = labelled[order], np.diff(starts).astype(np.int64), max(1, _LABELS_AT_ONCE // labels.width)
+    mean = scratch_array(groups.count * labels.width, np.float32).reshape(groups.count, -1)
     if labels.has_classes:
-        values = np.where(counts > 0, sums.argmax(1), -1)
+        values = np.empty(groups.count, np.int64)
     else:
-        values = (mean if labels.task == "regression" else mean.round()).reshape(-1, *labels.values.shape[1:])
-    return replace(labels, values=values), counts, mean
+        values = scratch_array(mean.size, np.float32).reshape(mean.shape)
+    for first, stop in pairwise([*range(0, groups.count, step), groups.count]):
+        some, rows = labelled[starts[first] : starts[stop]], slice(first, stop)
+        mean[rows] = _mean_labels(labels, some, groups.mapping[some].astype(np.int64) - first, stop - first)
+        if labels.has_classes:
+            values[rows] = np.where(counts[rows] > 0, mean[rows].argmax(1), -1)
+        else:
+            values[rows] = mean[rows] if labels.task == "regression" else mean[rows].round()
+    return replace(labels, values=values.reshape(-1, *labels.values.shape[1:])), counts, mean

@@ -58,6 +58,11 @@ class Workspace:
             release_idle()
         return resident_bytes()[0] + size <= self._ceiling
 
+    def reserve(self, size: int) -> bool:
+        """Keep room for one chunk that is this large, so that matrices spill sooner. Returns whether there is any."""
+        self._ceiling -= max(0, size - _CHUNKS_IN_RESERVE * self.chunk_bytes)
+        return size <= _CHUNKS_IN_RESERVE * self.chunk_bytes or self.fits(0)
+
     def matrices(self, rows: int, *widths: int) -> list[np.ndarray]:
         """Float32 matrices to fill. Fill them before asking for more: untouched pages are not yet counted."""
         size = 4 * rows * sum(widths)

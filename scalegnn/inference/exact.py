@@ -24,6 +24,7 @@ from scalegnn.graph.blocks import Block, incoming
 from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource
 from scalegnn.hardware.placement import Activations, Placement
 from scalegnn.hardware.workspace import Workspace
+from scalegnn.inference.hubs import edge_bytes
 from scalegnn.inference.plan import InferencePlan
 from scalegnn.kernels.index_ops import Array, is_tensor
 from scalegnn.kernels.sample import take
@@ -125,8 +126,6 @@ class ExactInference:
         if not layers:
             return list(self._slices(self._own(len(self._nodes[sweep.level])), self._row_bytes(sweep)))
         per_row, per_edge = map(max, zip(*map(self._bytes_of, layers), strict=True))
-        if (features := self._program.edges.features) is not None:
-            per_edge += 16 + 8 * features.shape[1]
         sizes = sweep.level, per_row + self._row_bytes(sweep), per_edge
         return self._plan.part(("cuts", *sizes), partial(self._cuts, *sizes))
 
@@ -134,8 +133,9 @@ class ExactInference:
         """What a layer takes for each target and for each edge, with what is sent to the device for it."""
         z, edge_width = self._sources_of(layer), self._stages[layer.makes].edge_width
         sources = max(map(len, z), default=0)
-        per_row, per_edge = self._program.representation.chunk_bytes(sources * edge_width, self._width)
-        per_edge += 4 * edge_width + 16 + 4 * sum(x.shape[1] for x in z if isinstance(x, CachedFeatures))
+        per_row = self._program.representation.chunk_bytes(sources * edge_width, self._width)[0]
+        per_edge = edge_bytes(self._program, edge_width, self._width)
+        per_edge += 4 * sum(x.shape[1] for x in z if isinstance(x, CachedFeatures))
         return per_row + 4 * edge_width, per_edge + (64 if is_tensor(self._placement.topology.indptr) else 0)
 
     def _cuts(self, level: int, per_row: int, per_edge: int) -> list[slice]:

@@ -24,6 +24,7 @@ from scalegnn.distributed.world import ALONE, World
 from scalegnn.embeddings.features import tables_of
 from scalegnn.engine.feed import placed_inputs
 from scalegnn.engine.run import request_for
+from scalegnn.errors import BudgetError
 from scalegnn.files import spill_folder
 from scalegnn.graph.arrays import checksums
 from scalegnn.graph.blocks import Sample
@@ -34,6 +35,7 @@ from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.inference.exact import ExactInference
+from scalegnn.inference.hubs import largest_hub
 from scalegnn.inference.plan import InferencePlan
 from scalegnn.kernels import products
 from scalegnn.kernels.random import derive_key
@@ -141,7 +143,10 @@ class Predictor:
         if self.program.trains:
             scores = self.unsmoothed(np.arange(self.graph.num_nodes), fanout, show=show)
             if not self.program.returns.is_plain:
-                scores = self.program.returns.logits(torch.from_numpy(scores)).contiguous().numpy()
+                outputs, (scores,) = scores, space.matrices(len(scores), self.program.outputs)
+                for rows in chunks(outputs):
+                    scores[rows] = self.program.returns.logits(torch.from_numpy(outputs[rows])).numpy()
+                del outputs
         else:
             scores = spreading.propagate(model, space, show=show)
         if smoothing := self._options.correct_and_smooth:
@@ -183,6 +188,7 @@ class Predictor:
             if fanout is None and any(world.sum([not self._can_be_exact(plan, space)])):
                 plan, fanout = None, self.fallback.fanout
             if plan is not None:
+                self._make_room_for_hub(nodes, space)
                 inference = ExactInference(plan, self._placement, world, space)
                 with Progress("Inference", inference.rows, unit="row", show=show) as progress:
                     out = inference.run(progress.advance)
@@ -192,6 +198,15 @@ class Predictor:
         out = out if order is None else _gathered(out, order, space)
         self.spilled_bytes = max(self.spilled_bytes, space.spilled_bytes)
         return out
+
+    def _make_room_for_hub(self, nodes: np.ndarray, space: Workspace) -> None:
+        if not self._options.memory or self._placement.device.type != "cpu":
+            return
+        if (hub := largest_hub(self.program, nodes)) and not space.reserve(hub.bytes):
+            raise BudgetError(
+                f"{hub.describe()}, which a memory budget of {format_bytes(self._options.memory)} has no room for. "
+                "Raise `memory`, or sample with `fanout` or `eval_fanout`."
+            )
 
     def _plan_for(self, nodes: np.ndarray) -> InferencePlan:
         if nodes is not self._repeated:

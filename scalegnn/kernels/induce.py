@@ -1,5 +1,7 @@
 """The entries of a square CSR matrix that lie among some of its rows, and random walks over it."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from scalegnn.kernels.csr import Csr
@@ -12,6 +14,8 @@ from scalegnn.kernels.threads import run_parallel
 
 # Most lookups miss, and in a table this empty a miss is one predictable branch.
 _SLOTS_PER_NODE = 16
+# Each run of nodes needs room for all their entries, and a hub can be in every run. So runs take turns.
+_ENTRIES_AT_ONCE = 1 << 21
 
 
 @inline
@@ -66,6 +70,22 @@ def induce(
     nodes = nodes.astype(np.int64, copy=False)
     groups = np.array([0, len(nodes)]) if groups is None else groups
     (firsts, _, room), _ = row_extents(indptr, nodes, -1)
+    cuts = np.union1d(np.searchsorted(room[groups], np.arange(0, room[-1], _ENTRIES_AT_ONCE)), [0, len(groups) - 1])
+    if len(cuts) <= 2:
+        return _induce_runs(indices, nodes, groups, firsts, room)
+    counts, numbers, positions = [], [], []
+    for some in (groups[first : last + 1] for first, last in pairwise(cuts)):
+        low, high = some[0], some[-1]
+        found = _induce_runs(indices, nodes[low:high], some - low, firsts[low:high], room[low : high + 1] - room[low])
+        counts.append(np.diff(found[0]))
+        numbers.append(found[1] + np.int32(low))
+        positions.append(found[2])
+    return offsets_of(np.concatenate(counts)), np.concatenate(numbers), np.concatenate(positions)
+
+
+def _induce_runs(
+    indices: np.ndarray, nodes: np.ndarray, groups: np.ndarray, firsts: np.ndarray, room: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     counts = np.empty(len(nodes), np.int64)
     numbers, positions = np.empty(room[-1], np.int32), np.empty(room[-1], np.int64)
     arguments = indices, nodes, groups, firsts, room, counts, numbers, positions

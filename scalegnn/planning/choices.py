@@ -15,6 +15,8 @@ from scalegnn.planning.timing import epoch_seconds
 from scalegnn.planning.work import Work
 from scalegnn.progress import format_bytes
 from scalegnn.sampling import Full, Labor, Neighbor
+from scalegnn.sampling.hubs import varies_with_hubs
+from scalegnn.sampling.neighbor import FromItems
 
 # The share of the device that training leaves free, for inference's chunks and for error.
 _DEVICE_RESERVE = 0.15
@@ -102,7 +104,19 @@ def fit_to(work: Work, machine: Machine, held: int | None = None) -> Fitted:
         setup = replace(setup, accumulate=2 * setup.accumulate)
     host, device, placed = min(tried, key=lambda one: one[0] + one[1])
     is_the_step = device > room or memory.with_margin(held, least_room(work.counts.nodes)) < limit
-    return Fitted(placed, _problem(work, machine, host, device, limit, is_the_step), host)
+    problem = _problem(work, machine, host, device, limit, is_the_step)
+    return Fitted(placed, problem + _about_hubs(work, machine, placed, limit - held), host)
+
+
+def _about_hubs(work: Work, machine: Machine, setup: Setup, spare: int) -> str:
+    """Smaller batches do not help with one node's edges, so a refusal says what does."""
+    if (hub := memory.evaluation_hub(work, machine)) and 2 * hub.bytes > spare:
+        return f" {hub.describe()}: `eval_fanout` samples them instead."
+    sampler = work.run.sampler
+    if work.run.program.blocks != 0 and isinstance(sampler, FromItems) and varies_with_hubs(sampler.fanout):
+        edges = max(block.edges for block in work.largest(setup.accumulate * machine.processes).blocks)
+        return f" Smaller fan-outs would help too: with {list(sampler.fanout)}, a layer has up to {edges:,} edges."
+    return ""
 
 
 def _problem(work: Work, machine: Machine, host: int, device: int, limit: int, is_the_step: bool) -> str:

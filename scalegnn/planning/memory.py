@@ -13,6 +13,7 @@ from scalegnn.engine.setup import Setup
 from scalegnn.graph.blocks import Size
 from scalegnn.hardware.memory import resident_bytes
 from scalegnn.hardware.workspace import Limits, least_room
+from scalegnn.inference.hubs import Hub
 from scalegnn.kernels import buffers
 from scalegnn.kernels.ledger import Ledger
 from scalegnn.planning.machines import Machine
@@ -27,6 +28,8 @@ _NOT_YET_LOADED = 15 * MIB  # compiled kernels, and threads' heaps
 _MALLOC_SLACK = 1.0  # what glibc keeps of the blocks that it reuses, over their peak
 _SAMPLE_EDGE_BYTES, _SCANNED_BYTES = 16, 1
 _CHUNK_COPIES, _ROW_ID_BYTES = 1.35, 48
+# A sample that reaches a hub, with the sampler's temporaries; and what cross-entropy makes of labels that are rows.
+_HUB_SAMPLE_COPIES, _LOSS_COPIES = 8, 3
 # These two are assumed: they have not been measured on a GPU.
 _CUDA_HOST_BYTES = 1200 * MIB  # half for the driver, and half for cuBLAS and Triton, which load later
 _CUDA_SLACK = 1.4  # rounding in torch's allocator, and blocks that wait for another stream
@@ -54,11 +57,24 @@ def _on_host(ledger: Ledger) -> float:
 def _samples(work: Work, shares: int) -> float:
     """Those made ahead, the one in use, and the sampler's temporaries."""
     batches = work.batches(shares)
-    each = sum(4 * edges + 28 * targets for _, targets, edges in batches.size.blocks)
+    each, largest = (
+        sum(4 * edges + 28 * targets for _, targets, edges in size.blocks)
+        for size in (batches.size, work.largest(shares))
+    )
     if not batches.sampled:  # the whole graph, which is not copied
         return 0 if batches.size.is_whole else 3 * each
     temporary = (_SAMPLE_EDGE_BYTES * batches.sampled + _SCANNED_BYTES * batches.scanned) / shares
-    return shares * each * (min(work.run.options.prefetch, batches.steps - 1) + 1) + temporary
+    held = shares * each * (min(work.run.options.prefetch, batches.steps - 1) + 1)
+    return held + temporary + _HUB_SAMPLE_COPIES * (largest - each)
+
+
+def _label_distributions(work: Work, shares: int) -> float:
+    """A coarse node's label is as wide as the output. Those of the steps made ahead, and the loss's copies."""
+    if work.run.graph.coarsening is None:
+        return 0
+    batches = work.batches(shares)
+    copies = shares * (min(work.run.options.prefetch, batches.steps - 1) + 2) + _LOSS_COPIES
+    return 4 * batches.size.seeds * work.run.graph.num_classes * copies
 
 
 def embeddings_on_host(work: Work, machine: Machine, setup: Setup) -> int:
@@ -78,9 +94,9 @@ def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int
     if not work.run.program.trains:
         return 0, 0
     shares, prefetch = setup.accumulate * machine.processes, work.run.options.prefetch
-    size = work.batches(shares).size
+    size = work.largest(shares)
     ledger = work.ledger(size, autocast=machine.kind == "cpu" and setup.precision == "bf16")
-    samples = _samples(work, shares) / machine.processes
+    samples = (_samples(work, shares) + _label_distributions(work, shares)) / machine.processes
     if machine.neighbours == 1:
         samples += work.buffer_bytes / 2  # one of a streamed graph's two windows is held already
     if setup.placement == "host":
@@ -211,8 +227,17 @@ def with_margin(held: int, estimated: int) -> float:
     return 1.05 * held + 1.15 * estimated
 
 
+def evaluation_hub(work: Work, machine: Machine) -> Hub | None:
+    """The node that exact validation or testing needs most memory for, if that is more than a chunk's."""
+    if not (work.is_real and work.run.options.memory) or work.run.options.eval_fanout or machine.kind != "cpu":
+        return None
+    return work.hub
+
+
 def least_host_bytes(work: Work, machine: Machine, setup: Setup, held: int) -> int:
     """The smallest budget to allow, with a margin for the estimate's error."""
     evaluation = least_room(max(work.counts.nodes, work.run.given.num_nodes)) + 4 * work.parameter_bytes
     held += embeddings_on_host(work, machine, setup)
+    if hub := evaluation_hub(work, machine):
+        evaluation += hub.bytes
     return math.ceil(with_margin(held, max(training_bytes(work, machine, setup)[0], evaluation)))

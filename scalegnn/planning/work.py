@@ -11,10 +11,11 @@ from torch.nn.parameter import is_lazy
 
 from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.program import Program
-from scalegnn.algorithms.recording.probes import in_mode
+from scalegnn.algorithms.recording.probes import evaluating, in_mode
 from scalegnn.algorithms.sweeps import level_nodes, level_sizes
 from scalegnn.engine.run import Run
 from scalegnn.graph.blocks import Size
+from scalegnn.inference.hubs import Hub, largest_hub
 from scalegnn.kernels.ledger import Ledger, counting
 from scalegnn.planning.cost import drawn_size
 from scalegnn.planning.counts import counts_of
@@ -33,6 +34,7 @@ class Work:
         if counts is not None:
             self.counts = counts
         self._batches: dict[int, Batches] = {}
+        self._largest: dict[int, StepSize] = {}
         self._ledgers: dict[object, Ledger] = {}
         self._inference: dict[str, list[Size]] = {}
 
@@ -41,11 +43,12 @@ class Work:
         other = copy.copy(self)
         other.run = self.run.variant(sampler, replace(self.run.options, **changes))  # type: ignore[arg-type]
         vars(other).pop("_on_original", None)
+        vars(other).pop("hub", None)
         if other.run.program is not self.run.program:
             other._inference = {}
             vars(other).pop("evaluated", None)
         if other.run.make_schedule is not self.run.make_schedule:
-            other._draws, other._batches, other._ledgers = self._draws and draws, {}, {}
+            other._draws, other._batches, other._largest, other._ledgers = self._draws and draws, {}, {}, {}
         return other
 
     @property
@@ -96,6 +99,16 @@ class Work:
         with in_mode(self.run.model, training=False):
             return self.run.program.current()
 
+    @cached_property
+    def hub(self) -> Hub | None:
+        """The largest that the exact inference of the validation and test nodes meets."""
+        if (scored := self.scored) is None:
+            return None
+        task = scored.run.task
+        nodes = [task.items(split).nodes for split in ("valid", "test") if task.has(split)]
+        with evaluating(scored.run.model):
+            return largest_hub(scored.evaluated, np.unique(np.concatenate(nodes))) if nodes else None
+
     def batches(self, shares: int) -> Batches:
         """Steps that are cut into so many shares: ranks times micro-batches."""
         run = self.run
@@ -107,6 +120,17 @@ class Work:
                 next(run.schedule.epoch(0, micro_batches=shares))
             self._batches[shares] = Batches(size, len(run.schedule), ledger.counts["sampled"], ledger.counts["scanned"])
         return self._batches[shares]
+
+    def largest(self, shares: int) -> StepSize:
+        """The share that a budget must hold. It is larger than the usual one if only some steps reach a hub."""
+        usual = self.batches(shares).size
+        if not (self._draws and (self.run.options.memory or self.run.options.device_memory)):
+            return usual
+        if shares not in self._largest:
+            sample = self.run.schedule.largest_share(shares)
+            found = usual if sample is None else StepSize.of([sample], self.run.graph.num_nodes)
+            self._largest[shares] = max(usual, found, key=lambda size: sum(map(sum, size.blocks)))
+        return self._largest[shares]
 
     def ledger(self, size: StepSize, *, train: bool = True, autocast: bool = False) -> Ledger:
         if (key := (size, train, autocast)) not in self._ledgers:

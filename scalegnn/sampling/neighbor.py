@@ -4,28 +4,36 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
+from scalegnn import ranks
 from scalegnn.checks import parse_fanout, whole_number
-from scalegnn.errors import OptionError
+from scalegnn.errors import BudgetError, OptionError
 from scalegnn.graph.blocks import Block, Sample, Size, bare, chosen_block
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
+from scalegnn.hardware.memory import resident_bytes
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.index_ops import Array, like
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import sample_rows, take
 from scalegnn.options import DEFAULT_BATCH_SIZE, default_fanout
+from scalegnn.progress import format_bytes
 from scalegnn.sampling.estimates import Batches, Counts, StepSize, hop_sizes, subgraph_size
 from scalegnn.sampling.frontier import Chooser, grow
+from scalegnn.sampling.hubs import expected_reach, varies_with_hubs
 from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule, in_batches
 from scalegnn.sampling.subgraphs import Subgraph
 
 # Gives the Chooser for a copy of the edges. That takes a random key where others take the hop.
 _Method = Callable[[Topology], Chooser]
+# The largest step is looked for in so many epochs, unless they have more items than this.
+_EPOCHS_TO_SEARCH, _ITEMS_TO_SEARCH = 20, 1 << 20
+# What making a step's subgraphs takes for each of their nodes, with the earlier steps that are still held.
+_SUBGRAPH_NODE_BYTES = 400
 
 
 def _uniformly(graph: GraphData, topology: Topology) -> Chooser:
@@ -156,13 +164,32 @@ class Shadow(FromItems):
 class _ItemBatches(UnitSchedule):
     divisible = True
 
-    def __init__(self, sampler: FromItems, request: Request, method: _Method, *, same_key: bool = False) -> None:
+    def __init__(
+        self, sampler: FromItems, request: Request, method: _Method, fanout: Sequence[int], *, same_key: bool = False
+    ) -> None:
         self._sampler, self._request, self._method, self._same_key = sampler, request, method, same_key
         self._topology, self._choose = request.graph.topology, method(request.graph.topology)
+        self._fanout = fanout
 
     def steps(self, epoch: int) -> list[np.ndarray]:
         random = self._request.random("shuffle", epoch) if self._sampler.shuffle else None
         return in_batches(self._request.items.in_order(random), self._sampler.batch_size)
+
+    @cached_property
+    def _largest_step(self) -> tuple[np.ndarray, np.ndarray]:
+        """Its items, and the number of nodes that each is expected to reach."""
+        items, reach = self._request.items, expected_reach(self._request.graph.topology, self._fanout)
+        epochs = min(_EPOCHS_TO_SEARCH, 1 + _ITEMS_TO_SEARCH // len(items))
+        steps = (units for epoch in range(epochs) for units in self.steps(epoch))
+        largest = max(steps, key=lambda units: reach[items.nodes_of(units)].sum())
+        return largest, np.array([reach[items.nodes_of(item)].sum() for item in largest[:, None]])
+
+    def largest_share(self, shares: int) -> Sample | None:
+        if self._request.layers == 0 or not varies_with_hubs(self._fanout):
+            return None
+        units, reach = self._largest_step
+        places = max(np.array_split(np.arange(len(units)), shares), key=lambda some: reach[some].sum())
+        return self.sample(units[places], 0, 0)
 
     def move_to(self, topology: Topology) -> None:
         if self._sampler.runs_on_device:
@@ -182,20 +209,19 @@ class _ItemBatches(UnitSchedule):
 
 class _Hops(_ItemBatches):
     def __init__(self, sampler: FromItems, request: Request, method: _Method, *, same_key: bool = False) -> None:
-        self._fanout, layers = sampler.fanout, request.hops
+        fanout, layers = sampler.fanout, request.hops
         if request.preaggregated and request.hops is not None:
             layers = request.hops + 1
             if len(sampler.fanout) == layers:
-                self._fanout = sampler.fanout[:-1]
-        if request.hops not in (None, len(self._fanout)):
+                fanout = sampler.fanout[:-1]
+        if request.hops not in (None, len(fanout)):
             raise OptionError(
                 f"There are {len(sampler.fanout)} fan-outs, and the model has {layers} layers. "
                 "Give one fan-out for each layer."
             )
         # Fan-outs beyond the model's hops would change nothing. With too few, its layers share one subgraph, as in PyG.
-        self._fanout = self._fanout[: request.layers]
+        super().__init__(sampler, request, method, fanout[: request.layers], same_key=same_key)
         self._as_subgraph = request.layers is None or len(self._fanout) < request.layers
-        super().__init__(sampler, request, method, same_key=same_key)
         self.exact = request.layers == 0 or (max(self._fanout) < 0 and len(self._fanout) >= (request.layers or 0))
 
     def move_to(self, topology: Topology) -> None:
@@ -218,8 +244,23 @@ class _Hops(_ItemBatches):
 
 
 class _Scopes(_ItemBatches):
+    def __init__(self, sampler: FromItems, request: Request, method: _Method) -> None:
+        super().__init__(sampler, request, method, sampler.fanout)
+        if request.memory and varies_with_hubs(sampler.fanout):
+            self._check_budget(request.memory)
+
+    def _check_budget(self, budget: int) -> None:
+        """Each seed has its own copy of a hub's neighbours, so even drawing a step to measure it can take too much."""
+        nodes = round(float(self._largest_step[1].sum()))
+        if (needed := ranks.local_size() * resident_bytes()[0] + _SUBGRAPH_NODE_BYTES * nodes) > budget:
+            raise BudgetError(
+                f"With the fan-outs {list(self._fanout)}, the subgraphs of one step hold up to {nodes:,} nodes. Making "
+                f"them needs about {format_bytes(needed)}, and the budget is {format_bytes(budget)}. To go on, use "
+                "smaller fan-outs or batches, or raise `memory`."
+            )
+
     def _around(self, seeds: Array, choose: Chooser) -> Sample:
-        growth = grow(self._topology, seeds, self._sampler.fanout, choose, disjoint=True)
+        growth = grow(self._topology, seeds, self._fanout, choose, disjoint=True)
         assert growth.owners is not None
         starts, order = group(growth.owners, len(seeds))
         return Subgraph.induced(self._topology, growth.subgraph.nodes[order], starts).sample(self._request, starts[:-1])

@@ -68,6 +68,10 @@ class Schedule(Protocol):
     ) -> Generator[list[Sample], None, None]:
         """For each step from `start` on, a rank's share of it, in up to so many samples. One may have no seed."""
 
+    def largest_share(self, shares: int) -> Sample | None:
+        """About the largest of the samples that its steps are cut into. None if they are all of about one size."""
+        return None
+
     def move_to(self, topology: Topology) -> None:
         """From now on, sample from this copy of the edges on a device, with the same result; or else stay."""
         return

@@ -27,6 +27,7 @@ _METRICS = {
     "multilabel": (metrics.multilabel, ("rocauc", "f1")),
     "regression": (metrics.regression, ("r2", "rmse", "mae")),
 }
+_LABELS_AT_ONCE = 1 << 20
 
 
 def probabilities(task: str, out: Tensor) -> Tensor:
@@ -135,18 +136,26 @@ class NodeTask:
         if self.name == "regression" or self._custom_loss is not None:
             raise OptionError("class_weights goes with the built-in classification losses only. Leave it out.")
         width, seeds = self._labels.width, self.items("train").nodes
-        y, pooled, ids = self._labels.read(seeds), self._graph.coarsening, self._graph.to_ids(seeds)
-        nodes, means = (pooled.label_counts[ids], pooled.label_distribution[ids]) if pooled else (np.ones(len(y)), y)
         if not isinstance(given, str):
             if len(given) != width:
                 raise OptionError(f"There are {len(given)} class weights for {width} classes.")
             weights = np.array(given)
         elif self.name == "multilabel":  # the weight of each target's positives
-            weights = np.maximum(nodes @ np.nan_to_num(1 - means), 1) / np.maximum(nodes @ np.nan_to_num(means), 1)
+            weights = np.maximum(self._counted(lambda means: 1 - means), 1) / np.maximum(self._counted(np.asarray), 1)
         else:
-            counts = nodes @ means if pooled else np.bincount(y, minlength=width)
-            weights = np.where(counts, nodes.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 1)
+            is_coarse = self._graph.coarsening is not None
+            counts = self._counted(np.asarray) if is_coarse else np.bincount(self._labels.read(seeds), minlength=width)
+            weights = np.where(counts, counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 1)
         return F.pad(torch.tensor(weights, dtype=torch.float32), (0, max(0, self._outputs - width)))
+
+    def _counted(self, what: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """The sum over the training nodes of `what` of their rows of labels. A coarse node counts for its members."""
+        seeds, pooled, total = self.items("train").nodes, self._graph.coarsening, np.zeros(self._labels.width)
+        for some in np.array_split(seeds, 1 + len(seeds) * len(total) // _LABELS_AT_ONCE):
+            ids = self._graph.to_ids(some)
+            means = pooled.label_distribution[ids] if pooled else self._labels.read(some)
+            total += (pooled.label_counts[ids] if pooled else np.ones(len(ids))) @ np.nan_to_num(what(means))
+        return total
 
     def _weights_on(self, device: torch.device) -> Tensor | None:
         if self.class_weights is not None and device not in self._placed_weights:
