@@ -94,7 +94,8 @@ def load_data(source: object, **options: object) -> GraphData:
 
 def _within_cache(graph: GraphData, options: SourceOptions) -> GraphData:
     """A local graph that is larger than `cache_size` is streamed like a remote one, from a copy by partition."""
-    if graph.traffic is not None or graph.nbytes <= (options.cache_size or graph.nbytes):
+    size = graph.nbytes + (graph.edge_feature_bytes if graph.stored else 0)  # a Data's are in memory either way
+    if graph.traffic is not None or size <= (options.cache_size or size):
         return graph
     from scalegnn.storage.upload import parts_for_streaming, stored_copy
 

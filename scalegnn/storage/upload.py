@@ -27,7 +27,8 @@ _LEAST_BYTES_TO_ORDER = 16 << 20
 
 
 def parts_for_streaming(graph: GraphData) -> int:
-    return min(-(-graph.num_nodes // _LEAST_PART_NODES), max(_LEAST_PARTS, graph.nbytes // _PART_BYTES))
+    size = graph.nbytes + graph.edge_feature_bytes
+    return min(-(-graph.num_nodes // _LEAST_PART_NODES), max(_LEAST_PARTS, size // _PART_BYTES))
 
 
 def stored_copy(graph: GraphData, parts: int | None, partitioner: str = "fast", folder: str = "ordered") -> Path:
