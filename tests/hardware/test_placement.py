@@ -152,14 +152,16 @@ def test_the_plan_places_by_what_fits(simulation):
     data = learnable(20_000)
     data.x = torch.randn(20_000, 512)  # 39 MiB
 
-    def setup(budget):
-        trainer = sage_trainer(data, device_memory=budget, batch_size=128)
+    def setup(budget, prefetch=0):
+        trainer = sage_trainer(data, device_memory=budget, prefetch=prefetch, batch_size=128)
         return trainer._run.setup.placement, trainer._run.setup.cached_rows, trainer._run.setup.accumulate
 
     assert setup("1GiB") == ("device", 0, 1)
     kind, rows, parts = setup("45MiB")
     assert (kind, parts) == ("cached", 1)
     assert 0 < rows < 20_000
+    # A step reads 5 MiB of features. Those of the steps that are fetched ahead need room too.
+    assert setup("45MiB", prefetch=2)[::2] == ("cached", 2)
     assert setup("12MiB")[2] > 1
     with pytest.raises(sg.ScaleGNNError, match=r"at least \d+MiB of device memory.*raise `device_memory`"):
         setup("100KiB")
