@@ -125,7 +125,9 @@ def test_the_kept_share_of_edges_is_reported(capsys):
     assert "batches 100.0%" in capsys.readouterr().err
 
 
-def test_shadow_runs_a_deep_model_inside_each_seeds_own_subgraph():
+@pytest.mark.parametrize("entries_at_once", [1 << 21, 40])
+def test_shadow_runs_a_deep_model_inside_each_seeds_own_subgraph(entries_at_once, monkeypatch):
+    monkeypatch.setattr("scalegnn.kernels.induce._ENTRIES_AT_ONCE", entries_at_once)
     data, model = awkward(), GraphSAGE(20, 16, 3, 4)
     trainer = sg.Trainer(model, data, sampler=Shadow([-1], batch_size=20))
     batch = next(trainer.batches())

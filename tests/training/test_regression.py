@@ -161,3 +161,9 @@ def test_classes_that_are_words_are_fitted_by_position_with_a_warning():
     graph = sg.datasets.from_tables([("a", "b")], nodes, label="sold", quiet=True)
     with pytest.warns(sg.ScaleGNNWarning, match="0 for 'no', 1 for 'yes'"):
         np.testing.assert_array_equal(sg.load(graph, task="regression").to_pyg().y, [1, np.nan, 0])
+
+
+def test_learned_embeddings_train_on_scaled_targets():
+    torch.manual_seed(0)
+    trainer = sg.Trainer(GraphSAGE(12, 16, 2, 1), priced(*PRICES), node_embeddings={"nodes": 4}, lr=0.02, quiet=True)
+    assert trainer.fit(epochs=25).valid > 0.7
