@@ -1,5 +1,6 @@
 """Attention layers on fused kernels. They hold a few numbers for each edge and head, never a message."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,11 +11,14 @@ from torch import Tensor
 from scalegnn.algorithms.row_steps import Dense
 from scalegnn.algorithms.stage import GATHER_COST, LayerContext, Stage
 from scalegnn.graph.blocks import Block, Size
+from scalegnn.kernels.index_ops import lengths, rows_of
 from scalegnn.sparse import operators
 from scalegnn.sparse.attention import attend, entries_for_heads, for_heads, pair_scores
 from scalegnn.sparse.dense import by_heads, dense
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, dot_products, select_rows
 from scalegnn.sparse.tensors import to_tensor
+
+_NO_EDGES = -1e30  # stands for the logarithm of 0, so that a node without any edge gets no NaN
 
 
 def _dropped(alpha: Tensor, conv: pyg.MessagePassing) -> Tensor:
@@ -128,23 +132,68 @@ class GatV2(_Attention):
         return self._stage(self._project, self._heads)
 
 
-class DotProductAttention:
-    """TransformerConv's. It takes keys and values for its sources, and queries for its targets."""
+class _OfRows(ABC):
+    """Attention over rows that were projected beforehand, so that sources and targets may be of two types."""
 
     fused, complexity = True, _Attention.complexity
 
-    def __init__(self, conv: pyg.TransformerConv, context: LayerContext) -> None:
+    def __init__(self, conv: pyg.MessagePassing, context: LayerContext) -> None:
         self._conv, self._representation = conv, context.representation
 
     def projects(self, size: Size) -> bool:
         return False
 
+    @abstractmethod
+    def _heads(self, z: Sequence[Tensor], matrix: Matrix) -> Tensor:
+        """[targets * heads, width], from z with a row for each node and head."""
+
     def _propagate(self, z: tuple[Rows, ...], block: Block) -> Tensor:
-        conv, heads, width = self._conv, self._conv.heads, self._conv.out_channels
-        keys, values, queries = (as_tensor(x).reshape(-1, width) for x in z)
-        matrix = block.derived((DotProductAttention, heads), lambda: for_heads(operators.weighted(block), heads))
-        alpha = _dropped(_softmax(matrix, dot_products(matrix, queries, keys) / width**0.5), conv)
-        return self._representation.multiply(matrix, values, alpha).view(-1, heads * width)
+        heads = self._conv.heads
+        matrix = block.derived((_OfRows, heads), lambda: for_heads(operators.weighted(block), heads))
+        by_head = [rows.reshape(len(rows) * heads, rows.shape[1] // heads) for rows in map(as_tensor, z)]
+        return self._heads(by_head, matrix).reshape(len(block.targets), -1)
 
     def stage(self, size: Size) -> Stage:
         return Stage(propagate=self._propagate, edge_width=4 + 4 * self._conv.heads)
+
+
+class DotProductAttention(_OfRows):
+    """TransformerConv's. It takes keys and values for its sources, and queries for its targets."""
+
+    def _heads(self, z: Sequence[Tensor], matrix: Matrix) -> Tensor:
+        keys, values, queries = z
+        alpha = _softmax(matrix, dot_products(matrix, queries, keys) / keys.shape[1] ** 0.5)
+        return self._representation.multiply(matrix, values, _dropped(alpha, self._conv))
+
+
+class PartOfAttention(_OfRows):
+    """Like that, for one of several relations that share a softmax, as in HGTConv.
+
+    After each head's row comes the logarithm of its summed exponentials, which tells the relation's share.
+    """
+
+    def _heads(self, z: Sequence[Tensor], matrix: Matrix) -> Tensor:
+        keys, values, queries = z
+        scores = dot_products(matrix, queries, keys)
+        alpha, rows = _softmax(matrix, scores), to_tensor(rows_of(matrix.indptr, len(matrix.indices)))
+        # This sum has the value of logsumexp(scores), and its gradient.
+        terms = alpha.detach() * scores - torch.xlogy(alpha, alpha).detach()
+        floor = torch.where(to_tensor(lengths(matrix.indptr)) == 0, _NO_EDGES, 0.0)
+        logarithms = floor.index_add(0, rows, terms.float())
+        return torch.cat([self._representation.multiply(matrix, values, alpha).float(), logarithms[:, None]], dim=1)
+
+
+class AdditiveAttention(_OfRows):
+    """GATConv's and HANConv's. It takes rows and a score a head for its sources, and a score a head for its targets."""
+
+    def _heads(self, z: Sequence[Tensor], matrix: Matrix) -> Tensor:
+        alpha = attend(matrix, z[1].flatten(), z[2].flatten(), None, self._conv.negative_slope)
+        return self._representation.multiply(matrix, z[0], _dropped(alpha, self._conv))
+
+
+class PairAttention(_OfRows):
+    """GATv2Conv's. It takes rows for its sources, and rows for its targets."""
+
+    def _heads(self, z: Sequence[Tensor], matrix: Matrix) -> Tensor:
+        alpha = _softmax(matrix, pair_scores(matrix, z[0], z[1], self._conv.att[0], self._conv.negative_slope))
+        return self._representation.multiply(matrix, z[0], _dropped(alpha, self._conv))

@@ -1,6 +1,6 @@
 """From a model to its Program: record the forward pass, make operations of it, and verify them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import cast
@@ -13,6 +13,7 @@ from scalegnn.algorithms.explaining import complexity_of, path_of
 from scalegnn.algorithms.fitting import (
     STOCK_CLASSES,
     Fit,
+    as_the_model_takes,
     check_model,
     fit_of,
     fit_with_matrix,
@@ -21,11 +22,13 @@ from scalegnn.algorithms.fitting import (
 )
 from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.lowering import Analysis, Lowering, OnGraph, rows_needed
+from scalegnn.algorithms.neighbour_means import with_neighbour_means
 from scalegnn.algorithms.program import Program
 from scalegnn.algorithms.recording.calling import Convention, Outputs, unwrapped
-from scalegnn.algorithms.recording.calls import ObstacleError, Value
+from scalegnn.algorithms.recording.calls import Kind, ObstacleError, Recording, Value
 from scalegnn.algorithms.recording.follower import RealSizes, departure
-from scalegnn.algorithms.recording.probes import in_mode, probe_graph, probe_sizes, steady, untouched
+from scalegnn.algorithms.recording.probe_graphs import probe_graph, probe_sizes
+from scalegnn.algorithms.recording.probes import in_mode, lively, steady, untouched
 from scalegnn.algorithms.recording.recorder import record
 from scalegnn.algorithms.recording.watching import is_from
 from scalegnn.algorithms.verifying import verify
@@ -33,6 +36,7 @@ from scalegnn.algorithms.whole_model import WholeModel
 from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import FeatureSource
+from scalegnn.graph.sets import NODES
 from scalegnn.hardware.devices import is_out_of_memory
 from scalegnn.options import DEFAULT_FANOUT, TrainerOptions
 from scalegnn.sparse.representations import Representation
@@ -51,7 +55,8 @@ class Compiler:
     """Gives the program for a model as it is now: in its present mode, and after any change that a callback made.
 
     Of the options, `representation` and `preaggregate` decide. With `all_outputs`, a program's result holds all that
-    the model returns. With an `obstacle`, the model runs whole for that reason.
+    the model returns. With an `obstacle`, the model runs whole for that reason. It predicts for the `node_types`, which
+    are by default the graph's target type.
     """
 
     def __init__(
@@ -62,29 +67,64 @@ class Compiler:
         *,
         all_outputs: bool = False,
         obstacle: str | None = None,
+        node_types: Sequence[str] = (),
         original: "Compiler | None" = None,
     ) -> None:
+        self._given: GraphData = graph
+        self._graph: GraphData
+        if original is not None and graph is original._given:
+            graph = original._graph
         check_model(model, graph)
+        if graph.schema is not None and original is None:
+            graph = as_the_model_takes(model, with_neighbour_means(graph, quiet=options.quiet), node_types)
         self.model, self._graph, self._options, self._all_outputs = model, graph, options, all_outputs
         self._obstacle, self._original, self._by_mode = obstacle, original, dict[bool, _Compiled]()
         self._on = OnGraph(graph, Representation(options.representation or "csr"), quiet=options.quiet)
-        self._real: RealSizes = (
-            original._real if original else RealSizes(graph.num_nodes, graph.num_edges, cache(self._ends_with_edges))
-        )
-        self._fit = cache(partial(fit_of, model, graph))
+        self._real: RealSizes = original._real if original else RealSizes(graph)
+        self._node_types = tuple(node_types) if node_types and graph.schema else (graph.target,)
+        self._fit = cache(partial(fit_of, model, graph, "coo", self._node_types[0]))
+        self._for_type = cache(self._compiler_for)
 
     def again(self, model: nn.Module, graph: GraphData, options: TrainerOptions, training: bool) -> Program:
         """For this model or a copy of it, on this graph or a miniature of it. Nothing is verified a second time."""
         whole = self.in_mode(training=training).whole_model
         obstacle = whole.obstacle if whole else None
-        other = Compiler(model, graph, options, all_outputs=self._all_outputs, obstacle=obstacle, original=self)
+        other = Compiler(
+            model,
+            graph,
+            options,
+            all_outputs=self._all_outputs,
+            obstacle=obstacle,
+            node_types=self._node_types,
+            original=self,
+        )
         return other.in_mode(training=training)
 
-    def _ends_with_edges(self) -> bool:
-        topology, last = self._graph.topology, self._graph.num_nodes - 1
-        if self._graph.why_streamed or self._graph.layout or not topology.num_edges:
-            return False
-        return bool(topology.indptr[last] < topology.num_edges and topology.indices.max() == last)
+    def _compiler_for(self, node_type: str) -> "Compiler":
+        other = Compiler(self.model, self._graph, self._options, obstacle=self._obstacle, node_types=[node_type])
+        other._on, other._given = self._on, self._given
+        return other
+
+    def of_type(self, node_type: str, hidden: bool) -> Program:
+        """For evaluation. A type that the model returns nothing for has hidden rows all the same: its last."""
+        node_type = node_type if self._graph.schema else NODES
+        try:
+            program = (self if self._node_types == (node_type,) else self._for_type(node_type)).in_mode(training=False)
+        except OptionError:
+            self.in_mode(training=False)
+            if not hidden or (analysis := self._by_mode[False].analysis) is None:
+                raise
+            return self._last_rows(analysis.recording, node_type)
+        return program.embedder() if hidden else program
+
+    def _last_rows(self, recording: Recording, node_type: str) -> Program:
+        made = [*recording.inputs, *(value for call in recording.calls for value in call.results)]
+        last = [one for one in made if one.kind is Kind.ROWS and one.is_matrix and one.node_type == node_type][-1]
+        with in_mode(self.model, training=False), lively(self.model), untouched(self.model), steady(), torch.no_grad():
+            analysis = Analysis.of(recording, [last])
+        program = self._program(analysis, {node_type: last}, Outputs.plain(last.width), self._on)
+        fixed: Program = replace(program, current=lambda: fixed)
+        return fixed
 
     def in_mode(self, *, training: bool) -> Program:
         with in_mode(self.model, training=training):
@@ -139,45 +179,57 @@ class Compiler:
         return _Compiled(self._whole(obstacles[0]))
 
     def _recorded(self, fit: Fit, attempt: int, closed: frozenset[nn.Module]) -> _Compiled:
-        sizes = probe_sizes(self.model, self._graph)[2 * attempt :]
         returns = fit.outputs(self.model, keeps_all=self._all_outputs)
+        with lively(self.model):
+            analysis, results = self._verified(fit, returns, attempt, closed)
+        if obstacle := departure(self.model, analysis.recording, fit.convention, returns, self._real):
+            raise obstacle
+        program = self._program(analysis, results, returns, self._on)
+        self._check_options(program)
+        return _Compiled(program, analysis)
+
+    def _verified(
+        self, fit: Fit, returns: Outputs, attempt: int, closed: frozenset[nn.Module]
+    ) -> tuple[Analysis, dict[str, Value]]:
+        sizes = [probe_sizes(self.model, self._graph, 2 * attempt + k) for k in range(2)]
         probe = probe_graph(self._graph, sizes[0], tame=fit.tame)
-        recording = record(self.model, probe, fit.convention, returns, closed)
+        recording = record(self.model, probe, fit.convention, returns, self._node_types, closed)
         if obstacle := departure(self.model, recording, fit.convention, returns, self._real):
             raise obstacle
+        results = {node_type: result for node_type, (_, result) in recording.results.items()}
         with untouched(self.model), steady(), torch.no_grad():
-            analysis = Analysis.of(recording)
+            analysis = Analysis.of(recording, results.values())
         if self._original is None:
             second = probe_graph(self._graph, sizes[1], tame=fit.tame)
             on_probe = OnGraph(second, Representation(), quiet=True)
-            program = self._program(analysis, recording.result, returns, on_probe)
+            program = self._program(analysis, results, returns, on_probe)
             # Noise and the statistics of PyG's norms are the model's own only if all nodes are there.
             has_noise = any(call.is_noisy for call in recording.calls)
             has_norms = any(is_from(part, "torch_geometric.nn.norm") for part in self.model.modules())
             across = any(getattr(one, "across_nodes", False) for one in program.operations)
             verify(program, fit.convention, second, on_all_nodes=has_noise or has_norms or across)
-        program = self._program(analysis, recording.result, returns, self._on)
-        self._check_options(program)
-        return _Compiled(program, analysis)
+        return analysis, results
 
-    def _program(self, analysis: Analysis, result: Value, returns: Outputs, on: OnGraph) -> Program:
+    def _program(self, analysis: Analysis, results: Mapping[str, Value], returns: Outputs, on: OnGraph) -> Program:
         model, graph, is_real = unwrapped(self.model), on.graph, on is self._on
-        table = _node_table(graph, self._fit().convention)
+        tables, is_plain = _node_tables(graph, self._fit().convention), is_real and self._given.schema is None
         # Propagating once needs all edges at hand. A stock class says so, and another model is sampled instead.
-        may_propagate = is_real and (isinstance(model, STOCK_CLASSES) or not graph.why_streamed)
-        lowered = Lowering(model, analysis, result, on, table).lowered(
-            propagates_once=may_propagate, preaggregates=is_real and self._options.preaggregate
+        may_propagate = is_plain and (isinstance(model, STOCK_CLASSES) or not graph.why_streamed)
+        lowered = Lowering(model, analysis, results, on, tables).lowered(
+            propagates_once=may_propagate, preaggregates=is_plain and self._options.preaggregate
         )
         blocks = lowered.operations[-1].level
         depth = blocks + 1 if lowered.is_preaggregated else blocks
         widths = [one.width for one in lowered.operations[1:-1]]
         return Program(
             model=self.model,
+            graph=graph,
             input=lowered.input,
             edges=lowered.edges,
             returns=returns,
             operations=lowered.operations,
-            width=result.width,
+            results=lowered.results,
+            width=next(iter(results.values())).width,
             depth=max(1, depth),
             hops=blocks if layers_by_class(model) == depth and type(model) in STOCK_CLASSES else None,
             is_preaggregated=lowered.is_preaggregated,
@@ -191,18 +243,24 @@ class Compiler:
             current=self.current,
             again=self.again,
             embedder=cache(partial(self._embedder, analysis)),
+            of_type=self.of_type,
         )
 
     def _embedder(self, analysis: Analysis) -> Program:
-        needed = rows_needed(analysis.recording.prediction, analysis.tallies)
-        head = next((one.call.head for one in needed[::-1] if one.call and one.call.head), None)
-        if head is None or (head.is_graph_layer and head.takes.call is None):
-            raise OptionError("A model of one layer has no hidden rows, and so no embeddings.")
-        program = self._program(analysis, head.takes, Outputs.plain(head.takes.width), self._on)
+        hidden = {}
+        for node_type, (prediction, _) in analysis.recording.results.items():
+            heads = [one.call.head for one in rows_needed([prediction], analysis.tallies) if one.call and one.call.head]
+            taken = [(head, one) for head in heads for one in head.takes if one.node_type == node_type]
+            if not taken or (taken[-1][0].is_graph_layer and taken[-1][1].call is None):
+                raise OptionError("A model of one layer has no hidden rows, and so no embeddings.")
+            hidden[node_type] = next(one for head, one in taken if head is taken[-1][0])
+        program = self._program(analysis, hidden, Outputs.plain(next(iter(hidden.values())).width), self._on)
         return replace(program, hops=None, current=lambda: self.current().embedder())
 
     def _check_options(self, program: Program) -> None:
         name, representation = type(self.model).__name__, self._options.representation
+        if self._options.preaggregate and self._given.schema is not None:
+            raise OptionError("`preaggregate` sums over all of a node's edges, and a typed graph's have several types.")
         if program.propagated_hops:
             self._graph.verify("Propagating features once")
         if representation not in (None, "csr", "coo") and not all(layer.kernel.fused for layer in program.layers):
@@ -222,6 +280,10 @@ class Compiler:
 
     def _whole(self, obstacle: str) -> Program:
         model, graph, name = self.model, self._graph, self._options.representation or "coo"
+        if graph.schema is not None and name != "coo":
+            raise OptionError(
+                f"A typed model that runs whole takes edge_index only. This one does, because {obstacle}."
+            )
         if name == "coo":
             fit = self._fit()
         else:  # a miniature may have repeated edges where the real graph has none
@@ -237,12 +299,20 @@ class Compiler:
             obstacle=f"its {per_item} has an entry for each node or edge" if per_item else obstacle,
             needs_whole_graph=bool(per_item),
             edge_order=graph.edge_order() if per_item and name == "coo" else None,
+            relations=graph.schema.relations if graph.schema else (),
         )
         hops = layers_by_class(unwrapped(model)) if type(unwrapped(model)) in STOCK_CLASSES else None
         program = Program(
             model=model,
-            input=(_node_table(graph, fit.convention),),
-            edges=self._on.edges(incoming=True, outgoing=False, with_features=fit.convention.uses_edge_features),
+            graph=graph,
+            input=tuple(_node_tables(graph, fit.convention).values()),
+            results=dict.fromkeys(self._node_types, 0),
+            edges=self._on.edges(
+                incoming=True,
+                outgoing=False,
+                with_features=fit.convention.uses_edge_features,
+                with_types=fit.convention.passes("types"),
+            ),
             returns=whole.returns,
             whole_model=whole,
             width=sum(whole.returns.widths),
@@ -255,6 +325,7 @@ class Compiler:
             current=self.current,
             again=self.again,
             embedder=lambda: embedder(),
+            of_type=self.of_type,
         )
         embedder: Callable[[], Program] = cache(partial(_whole_embedder, program, fit))
         self._check_options(program)
@@ -266,6 +337,7 @@ class Compiler:
 
         program = Program(
             model=self.model,
+            graph=self._graph,
             input=(StoredFeatures(self._graph.features),),
             edges=self._on.edges(incoming=True, outgoing=False, with_features=False),
             returns=Outputs.plain(self._graph.num_classes),
@@ -276,21 +348,26 @@ class Compiler:
             current=self.current,
             again=self.again,
             embedder=no_embeddings,
+            of_type=self.of_type,
         )
         self._check_options(program)
         return program
 
 
-def _node_table(graph: GraphData, convention: Convention) -> StoredFeatures:
+def _node_tables(graph: GraphData, convention: Convention) -> dict[str, StoredFeatures]:
     """Integers are read through the same methods as features."""
-    return StoredFeatures(cast(FeatureSource, graph.integer_features) if convention.integers else graph.features)
+    tables = {}
+    for node_type, nodes in graph.node_sets.items():
+        integers = cast(FeatureSource | None, nodes.integer_features) if convention.integers else None
+        tables[node_type] = StoredFeatures(nodes.features if integers is None else integers, node_type)
+    return tables
 
 
 def _whole_embedder(program: Program, fit: Fit) -> Program:
     assert program.whole_model is not None
     whole = replace(program.whole_model, embeds=True)
     with in_mode(program.model, training=False), untouched(program.model), torch.no_grad():
-        width = whole(fit.arguments(program.model)).shape[1]
+        width = whole(fit.arguments(program.model), list(program.results)).shape[1]
     embedder = replace(program, whole_model=whole, width=width, returns=Outputs.plain(width), current=lambda: embedder)
     return embedder
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
-from scalegnn.algorithms.operations import GraphLayer, Lookup
+from scalegnn.algorithms.operations import Lookup
 from scalegnn.algorithms.program import Inputs, Program
 from scalegnn.graph.blocks import Block, Sample, Size
-from scalegnn.graph.features import ArrayFeatures, RemoteFeatures
+from scalegnn.graph.features import ArrayFeatures, FeatureSource, RemoteFeatures
+from scalegnn.graph.typed_blocks import TypedBlock, places_by_type
+from scalegnn.graph.untyped import JoinedFeatures
 from scalegnn.hardware.features import DeviceFeatures, RowSource
+from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.index_ops import Array, arange
+from scalegnn.kernels.sample import take
 from scalegnn.sparse.inputs import projection_share, read_rows, rows_to_project
 from scalegnn.sparse.matrix import Rows
 
@@ -25,17 +29,38 @@ def in_place(program: Program, features: RowSource) -> ArrayFeatures | DeviceFea
     return features if isinstance(features, ArrayFeatures | DeviceFeatures) and program.representation.fused else None
 
 
+def placed_tables(program: Program, placement: Placement) -> list[RowSource]:
+    """The program's Input, as the placement delivers it."""
+
+    def placed(features: FeatureSource, first_row: int) -> RowSource:
+        if isinstance(features, JoinedFeatures):
+            return JoinedFeatures(tuple(map(placed, features.parts, features.starts)))  # type: ignore[arg-type]
+        return placement.source(features, first_row)
+
+    return [placed(table.source, program.graph.rows_of_type(table.node_type).start) for table in program.input]
+
+
 def fetch(program: Program, sample: Sample, tables: Sequence[RowSource]) -> Inputs:
     """This runs on the prefetch thread, so it must not touch the model's weights."""
-    blocks = [program.edges.attached(block) for block in sample.blocks] if program.blocks != 0 else [*sample.blocks]
+    schema, blocks, seeds = program.edges.graph.schema, list[Block | TypedBlock](sample.blocks), sample.rows
+    if program.blocks != 0 or schema is not None:
+        blocks = list(map(program.edges.attached, sample.blocks, program.relations))
+    if schema is not None and (seeds is not None or len(program.results) > 1):
+        places = places_by_type(sample.blocks[-1].targets, schema, program.results)
+        seeds = places if seeds is None else take(places, seeds)
     if program.whole_model:
-        x: tuple[Rows, ...] = tuple(program.whole_model.arguments(blocks[0], tables[0]))  # type: ignore[arg-type]
-        return Inputs(blocks=(), x=x, size=blocks[0].size, rows=sample.rows)
-    outermost = [lookup for lookup in program.lookups if lookup.level == 0]
-    blocks[0], size, rows = _outermost(program, outermost, blocks[0], tables)
-    for lookup in program.lookups[len(outermost) :]:
-        rows.append(_rows(program, lookup, blocks[lookup.level - 1].targets, tables, sparse_for_layers=False))
-    return Inputs(blocks=tuple(blocks), x=tuple(rows), size=size, rows=sample.rows)
+        by_type = {table.node_type: source for table, source in zip(program.input, tables, strict=True)}
+        if seeds is None:
+            seeds = arange(len(sample.blocks[0].targets), sample.blocks[0].targets)
+        return Inputs(blocks=(), x=tuple(program.whole_model.arguments(blocks[0], by_type)), sizes={}, rows=seeds)
+    rows, sizes = dict[Lookup, Rows](), dict[int, Size]()
+    for node_type in dict.fromkeys(one.node_type for one in program.operations if one.level == 0):
+        blocks[0] = _outermost(program, node_type, blocks[0], tables, rows, sizes)
+    for lookup in program.lookups:
+        if lookup.level:
+            ids = blocks[lookup.level - 1].of_type(lookup.node_type).targets
+            rows[lookup] = _rows(program, lookup, ids, tables, sparse_for_layers=False)
+    return Inputs(blocks=tuple(blocks), x=tuple(rows[lookup] for lookup in program.lookups), sizes=sizes, rows=seeds)
 
 
 def _local(block: Block) -> Block:
@@ -51,31 +76,52 @@ def _rows(
 
 
 def _outermost(
-    program: Program, lookups: Sequence[Lookup], block: Block, tables: Sequence[RowSource]
-) -> tuple[Block, Size, list[Rows]]:
-    """The first block, its size for the input layer, and the rows of its sources."""
-    layers: list[GraphLayer] = [layer for layer in program.layers if layer.level == 1 and program.takes_table(layer)]
+    program: Program,
+    node_type: str,
+    first: Block | TypedBlock,
+    tables: Sequence[RowSource],
+    rows: dict[Lookup, Rows],
+    sizes: dict[int, Size],
+) -> Block | TypedBlock:
+    """Put the rows of the first block's sources of a type in `rows`, and the sizes for their layers in `sizes`.
+
+    Returns that block, with those sources renumbered if their rows were gathered.
+    """
+    at_start = [one for one in program.operations if one.level == 0 and one.node_type == node_type]
+    lookups = [one for one in at_start if isinstance(one, Lookup)]
+    layers = [
+        one for one in program.layers if one.level == 1 and one.source_type == node_type and program.takes_table(one)
+    ]
+    block = read = first.reading(node_type) if isinstance(first, TypedBlock) else first
+
+    def all_sized(sources: int) -> list[bool]:
+        """Whether each layer projects first, if it gets so many rows."""
+        for layer in layers:
+            size = first.of_relation(layer.relation).size._replace(sources=sources)
+            sizes[layer.makes] = input_size(size, tables[lookups[0].table])
+        return [layer.kernel.projects(sizes[layer.makes]) for layer in layers]
+
+    def finished(block: Block, found: Sequence[Rows]) -> Block | TypedBlock:
+        rows.update(zip(lookups, found, strict=True))
+        if not isinstance(first, TypedBlock):
+            return block
+        return first if block is read else first.with_sources(node_type, block)
+
     sources, targets, edges = block.size
-
-    def for_layers(size: Size) -> Size:
-        return input_size(size, tables[lookups[0].table]) if layers else size
-
-    size = for_layers(Size(min(sources, targets + edges), targets, edges))
-    only_adds_up = sum(one.level == 0 for one in program.operations) == len(lookups) == 1 and program.blocks
-    if block.sources is None and only_adds_up and not any(layer.kernel.projects(size) for layer in layers):
+    projecting = all_sized(min(sources, targets + edges))
+    only_adds_up = len(at_start) == len(lookups) == 1 and program.blocks
+    if block.sources is None and only_adds_up and not any(projecting):
         features = tables[lookups[0].table]
         if (stored := in_place(program, features)) is not None:
-            return block, size, [stored]
+            return finished(block, [stored])
         if isinstance(features, RemoteFeatures) and program.representation.fused:
             # Kernels read what has arrived as they would a local array, with the same result.
             block = _local(block)
-            assert block.sources is not None
-            return block, size, [features.rows(block.sources)]  # type: ignore[list-item]
+            return finished(block, [features.rows(block.sources)])  # type: ignore[list-item, arg-type]
     if block.sources is None and sources > _NEARLY_ALL * targets:
         block = _local(block)
-        size = for_layers(block.size)
+        projecting = all_sized(block.num_sources)
     ids = block.sources
     if ids is None and not only_adds_up:  # a row operation gets rows of its own, and never the stored ones
         ids = arange(sources, block.target_rows)
-    projects = all(layer.kernel.projects(size) for layer in layers)
-    return block, size, [_rows(program, lookup, ids, tables, sparse_for_layers=projects) for lookup in lookups]
+    return finished(block, [_rows(program, one, ids, tables, sparse_for_layers=all(projecting)) for one in lookups])

@@ -1,5 +1,7 @@
 """Finding out how a model wants to be called, by trying."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -9,19 +11,21 @@ from torch.nn.parameter import is_lazy
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from scalegnn.algorithms.modules import SIGN, ResidualGNN
-from scalegnn.algorithms.recording.calling import Arguments, Convention, Outputs, conventions, outputs_of, prediction_of
-from scalegnn.algorithms.recording.probes import (
-    agree,
-    arguments_of,
-    device_of,
-    in_mode,
-    probe_graph,
-    probe_sizes,
-    steady,
-    untouched,
+from scalegnn.algorithms.recording.calling import (
+    Arguments,
+    Convention,
+    Outputs,
+    conventions,
+    of_type,
+    outputs_of,
+    prediction_of,
 )
+from scalegnn.algorithms.recording.probe_graphs import arguments_of, probe_graph, probe_sizes
+from scalegnn.algorithms.recording.probes import agree, device_of, in_mode, steady, untouched
 from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.typed import edge_counts
+from scalegnn.graph.untyped import untyped
 from scalegnn.kernels.csr import NO_VALUES, row_sums
 from scalegnn.kernels.priority import repeated_entries
 
@@ -36,6 +40,7 @@ class Fit:
     graph: GraphData  # a probe; or the real one, if the model has a parameter for each node or edge
     tame: bool = False
     representation: str = "coo"
+    node_type: str | None = None  # whose outputs are wanted; None: the graph's target type
 
     def arguments(self, model: nn.Module) -> Arguments:
         integers, name = self.convention.integers, self.representation
@@ -47,11 +52,18 @@ class Fit:
 
     def prediction(self, model: nn.Module) -> torch.Tensor:
         with in_mode(model, training=False):
-            return prediction_of(self.returned(model), self.graph.num_nodes).detach().cpu()
+            return prediction_of(*self._of_type(model)).detach().cpu()
 
     def outputs(self, model: nn.Module, *, keeps_all: bool) -> Outputs:
         """In the model's present mode."""
-        return outputs_of(self.returned(model), self.graph.num_nodes, self.graph.num_edges, keeps_all=keeps_all)
+        return outputs_of(*self._of_type(model), self.graph.num_edges, keeps_all=keeps_all)
+
+    def _of_type(self, model: nn.Module) -> tuple[object, int]:
+        counts, node_type = (
+            {name: len(nodes) for name, nodes in self.graph.node_sets.items()},
+            self.node_type or self.graph.target,
+        )
+        return of_type(self.returned(model), node_type, counts), counts[node_type]
 
 
 def check_model(model: nn.Module, graph: GraphData) -> None:
@@ -61,7 +73,12 @@ def check_model(model: nn.Module, graph: GraphData) -> None:
         if parameter.dtype != torch.float32:
             raise OptionError(f"The model's {name} is {parameter.dtype}. Call model.float(), and set `precision`.")
     inputs = getattr(model, "in_channels", None)
-    if isinstance(model, STOCK_CLASSES) and isinstance(inputs, int) and inputs not in (-1, graph.num_features):
+    if (
+        isinstance(model, STOCK_CLASSES)
+        and not graph.schema
+        and isinstance(inputs, int)
+        and inputs not in (-1, graph.num_features)
+    ):
         raise OptionError(f"The model takes {inputs} features, and the graph has {graph.num_features}.")
 
 
@@ -71,24 +88,29 @@ def layers_by_class(model: nn.Module) -> int | None:
 
 def per_item_tensor(model: nn.Module, graph: GraphData) -> str | None:
     """The name of a tensor that has one entry for each node or edge, and is no layer's weight."""
+    sizes = {*map(len, graph.node_sets.values()), *edge_counts(graph).values()}
     for prefix, part in model.named_modules():
-        if isinstance(part, nn.Embedding) or not type(part).__module__.startswith(("torch.", "torch_geometric.")):
+        if isinstance(part, nn.Embedding | nn.ParameterDict) or not type(part).__module__.startswith(
+            ("torch.", "torch_geometric.")
+        ):
             for name, tensor in (part._parameters | part._buffers | vars(part)).items():
                 shape = tensor.shape if isinstance(tensor, torch.Tensor) and not is_lazy(tensor) else ()
-                if {graph.num_nodes, graph.num_edges} & {*shape[:1], *shape[-1:]}:
+                if sizes & {*shape[:1], *shape[-1:]}:
                     return f"{prefix}.{name}".lstrip(".")
     return None
 
 
-def fit_of(model: nn.Module, graph: GraphData, representation: str = "coo", **quirks: bool) -> Fit:
+def fit_of(
+    model: nn.Module, graph: GraphData, representation: str = "coo", node_type: str | None = None, **quirks: bool
+) -> Fit:
     """The first way that works, on the hardest probe on which it does. Lazy parameters are made here."""
-    nodes, errors, not_finite = probe_sizes(model, graph)[0], list[Exception](), None
+    sizes, errors, not_finite = probe_sizes(model, graph), list[Exception](), None
     probes = dict[bool, GraphData]()
     for convention in conventions(model, graph):
         for tame in (False, True):
             if tame not in probes:
-                probes[tame] = probe_graph(graph, nodes, tame=tame, **quirks)
-            fit = Fit(convention, probes[tame], tame, representation)
+                probes[tame] = probe_graph(graph, sizes, tame=tame, **quirks)
+            fit = Fit(convention, probes[tame], tame, representation, node_type)
             try:
                 if fit.prediction(model).isfinite().all():
                     return fit
@@ -103,7 +125,7 @@ def fit_of(model: nn.Module, graph: GraphData, representation: str = "coo", **qu
         graph.verify("A model with a parameter for each node or edge")
         for convention in conventions(model, graph):
             try:
-                (fit := Fit(convention, graph, True, representation)).prediction(model)
+                (fit := Fit(convention, graph, True, representation, node_type)).prediction(model)
                 return fit
             except Exception as error:
                 errors.insert(0, error)
@@ -114,10 +136,31 @@ def fit_of(model: nn.Module, graph: GraphData, representation: str = "coo", **qu
     form = next(conventions(model, graph)).form
     second = "edge_index" if representation == "coo" else f"a {representation} matrix"
     call = {"graph": f"model(x, {second})", "data": "model(data)", "rows": "model(x)"}[form]
+    features = f"{graph.num_features} features"
+    if graph.schema is not None:
+        call = call.replace("x", "x_dict")
+        features = "the features " + ", ".join(
+            f"{name}: {one.features.shape[1]}" for name, one in graph.node_sets.items()
+        )
     raise OptionError(
-        f"The model fails as {call} on a small graph with {graph.num_features} features: "
-        f"{type(cause).__name__}: {cause}"
+        f"The model fails as {call} on a small graph with {features}: {type(cause).__name__}: {cause}"
     ) from cause
+
+
+def as_the_model_takes(model: nn.Module, graph: GraphData, node_types: Sequence[str]) -> GraphData:
+    """A typed graph as it is; or without its types, for a model that takes only tensors."""
+    try:
+        fit_of(model, graph, "coo", next(iter(node_types), None))
+    except OptionError as error:
+        if (plain := untyped(graph)) is not None:
+            with suppress(OptionError):
+                fit_of(model, plain)
+                return plain
+        if plain is not None or not str(error).startswith("The model fails"):
+            raise
+        advice = "If it knows no types, make it typed with `to_hetero(model, graph.metadata())`."
+        raise OptionError(f"{str(error).rstrip('.')}. {advice}") from error
+    return graph
 
 
 def fit_with_matrix(model: nn.Module, graph: GraphData, representation: str) -> Fit:
@@ -128,7 +171,7 @@ def fit_with_matrix(model: nn.Module, graph: GraphData, representation: str) -> 
         "repeats": bool(repeated_entries(indptr, indices).any()),
         "loops": bool(row_sums(indptr, indices, NO_VALUES, 0.0)[1].any()),
     }
-    fit = fit_of(model, graph, representation, **quirks)
+    fit = fit_of(model, graph, representation, None, **quirks)
     try:
         same = agree(Fit(fit.convention, fit.graph).prediction(model), fit.prediction(model))
     except Exception:  # it takes only matrices, so there is nothing to compare with

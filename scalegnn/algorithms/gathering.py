@@ -1,6 +1,6 @@
 """Recorded calls that gather edges into nodes, made again on a block. What they read is measured on the probe."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,16 +12,17 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from scalegnn.algorithms.directions import SampledEdges
-from scalegnn.algorithms.recording.calls import Given, ObstacleError, Value
+from scalegnn.algorithms.recording.calls import Kind, NodeCount, ObstacleError, Value
 from scalegnn.algorithms.recording.probes import agree
 from scalegnn.algorithms.recording.replay import Replay
-from scalegnn.graph.blocks import Block, incoming
+from scalegnn.graph.blocks import Block
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.sets import NODES
 from scalegnn.kernels.index_ops import rows_of
 from scalegnn.kernels.sample import offsets_of
 from scalegnn.sparse.tensors import to_tensor
 
-_FAILURES = (RuntimeError, IndexError, ValueError, AssertionError)
+_FAILURES = (RuntimeError, LookupError, ValueError, AssertionError)
 
 
 def edge_tensors(replay: Replay, block: Block, *, outgoing: bool, device: torch.device) -> dict[Value, Tensor]:
@@ -35,9 +36,9 @@ def edge_tensors(replay: Replay, block: Block, *, outgoing: bool, device: torch.
     def tensor(name: str) -> Tensor:
         if name == "edge_index":
             return block.derived(("edge_index", outgoing), edge_index)
-        array = block.weights if name == "edge_weight" else block.edge_features
+        array = {"edge_weight": block.weights, "edge_attr": block.edge_features, "edge_type": block.edge_types}[name]
         assert array is not None
-        return to_tensor(array).to(device)
+        return to_tensor(array).to(device, torch.int64 if name == "edge_type" else None)
 
     return {value: tensor(value.name) for value in replay.edges}
 
@@ -48,6 +49,8 @@ class Gathering:
 
     value: Value
     outgoing: bool = False  # it reads the edges that leave a node
+    relation: int | None = None  # in a typed graph, as the blocks number it
+    source_type: str = NODES
     of_targets: tuple[Value, ...] = ()  # rows that it reads only for the nodes that it computes
     is_sum: bool = False  # its result is a constant plus a term for each edge
 
@@ -57,7 +60,7 @@ class Gathering:
         call = self.value.call
         assert call is not None
         args, kwargs = call.arguments
-        is_usual = kwargs.get("ptr") is None and kwargs.get("dim_size") is Given.NODES and len(args) == 1
+        is_usual = kwargs.get("ptr") is None and isinstance(kwargs.get("dim_size"), NodeCount) and len(args) == 1
         if not (isinstance(call.module, pyg.Aggregation) and is_usual and len(call.reads) == 2):
             return None
         messages, index = args[0], kwargs.get("index")
@@ -76,12 +79,13 @@ class Gathering:
     def replayed(
         self, replay: Replay, rows: Mapping[Value, Tensor], block: Block, device: torch.device
     ) -> list[Tensor]:
-        """The block is local, and taken for a square graph. `rows` are matrices for its sources or its targets."""
+        """The block is local, and within one type taken for a square graph. `rows` are for its sources or targets."""
         given = edge_tensors(replay, block, outgoing=self.outgoing, device=device)
+        nodes = {self.value.node_type: len(block.targets), self.source_type: block.num_sources}
         for value in replay.rows:
-            missing = block.num_sources - len(rows[value])
+            missing = nodes[value.node_type] - len(rows[value])
             given[value] = value.from_matrix(F.pad(rows[value], (0, 0, 0, missing)) if missing else rows[value])
-        return replay(given, block.num_sources, device, len(block.targets))
+        return replay(given, nodes, device, len(block.targets))
 
     def __call__(self, rows: Mapping[Value, Tensor], block: Block, device: torch.device) -> Tensor:
         """[targets, width]"""
@@ -96,8 +100,11 @@ class Gathering:
 def _on_probe(gathering: Gathering, block: Block) -> Tensor:
     block, nodes = block.local()
     device = gathering.value.sample.device
-    rows = {value: value.as_matrix(value.sample)[nodes] for value in gathering.replay.rows}
-    rows |= {value: rows[value][: len(block.targets)] for value in gathering.of_targets}
+    rows = {value: value.as_matrix(value.sample)[nodes] for value in gathering.of_sources}
+    for value in gathering.of_targets:
+        rows[value] = own = value.as_matrix(value.sample)[block.targets]
+        if not block.is_bipartite and own.is_floating_point():  # NaN shows a read even if it is multiplied by 0
+            rows[value] = F.pad(own, (0, 0, 0, len(nodes) - len(own)), value=torch.nan)
     # This is checked here because on a GPU, an index that is out of range would end the process.
     if (
         gathering.aggregation
@@ -125,18 +132,38 @@ def _is_sum(gathering: Gathering, block: Block) -> bool:
     return False
 
 
+def _candidates(value: Value, probe: GraphData) -> Iterator[Gathering]:
+    """Along the edges, and against them. In a typed graph, only those that end in the value's type."""
+    if (schema := probe.schema) is None:
+        yield from (Gathering(value=value), Gathering(value=value, outgoing=True))
+    elif (number := (replay := Gathering(value=value).replay).relation) is not None:
+        for outgoing, (source, _, target) in (
+            (False, schema.relations[number]),
+            (True, schema.relations[number][::-1]),
+        ):
+            if target == value.node_type and {one.node_type for one in replay.rows} <= {source, target}:
+                own = tuple(one for one in replay.rows if one.node_type != source)
+                relation = number + len(schema.relations) if outgoing else number
+                yield Gathering(value=value, outgoing=outgoing, relation=relation, source_type=source, of_targets=own)
+
+
 def measured(value: Value, probe: GraphData) -> Gathering:
     """Find the direction in which one hop gives the recorded rows, and what it needs only of its targets."""
     assert value.call is not None
-    nodes = probe.num_nodes
+    if any(one.kind is Kind.EDGES and not one.sample.numel() for one in Replay([value]).values):
+        raise ObstacleError("picks out edges of which a small graph has none, so it cannot be tried", value.call.place)
+    nodes = len(probe.rows_of_type(value.node_type))
     # Many targets; the hub; one with a self-loop and one without; and one that may have no edge.
     chosen = [np.arange(nodes - 1, 0, -3), *np.array([[0], [3], [nodes // 2], [nodes - 2]])]
-    for outgoing in (False, True):
-        edges = SampledEdges.of(probe, incoming=False, outgoing=outgoing, with_features=True)
-        blocks = [edges.attached(incoming(edges.graph.topology, some, with_edge_ids=True)) for some in chosen]
-        if _is_exact(gathering := Gathering(value=value, outgoing=outgoing), blocks):
+    for gathering in _candidates(value, probe):
+        edges = SampledEdges.of(probe, incoming=False, outgoing=gathering.outgoing, with_features=True, with_types=True)
+        blocks = [edges.incoming(gathering.relation, some) for some in chosen]
+        if not _is_exact(gathering, blocks):
+            continue
+        if gathering.source_type == value.node_type:
             own = [one for one in gathering.replay.rows if _is_exact(replace(gathering, of_targets=(one,)), blocks[:1])]
-            if not _is_exact(replace(gathering, of_targets=tuple(own)), blocks[:2]):
-                own = []
-            return replace(gathering, of_targets=tuple(own), is_sum=_is_sum(gathering, blocks[0]))
-    raise ObstacleError("needs more than each node's incoming edges, or its outgoing ones", value.call.place)
+            if _is_exact(sparing := replace(gathering, of_targets=tuple(own)), blocks[:2]):
+                return replace(sparing, is_sum=_is_sum(gathering, blocks[0]))
+        return replace(gathering, is_sum=_is_sum(gathering, blocks[0]))
+    edges_of = "" if probe.schema is None else " of one relation"
+    raise ObstacleError(f"needs more than each node's incoming edges{edges_of}, or its outgoing ones", value.call.place)

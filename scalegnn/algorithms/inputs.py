@@ -1,4 +1,4 @@
-"""The Input: the tables that give a program its rows. Each has a row for every node."""
+"""The Input: the tables that give a program its rows. Each has a row for every node of one type."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import numpy as np
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.derived import derived_matrix
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.sets import NODES
 from scalegnn.kernels import products
 from scalegnn.progress import Progress
 from scalegnn.sparse.propagation import Propagation
@@ -27,6 +28,9 @@ class Table(Protocol):
     def width(self) -> int: ...
 
     @property
+    def node_type(self) -> str: ...
+
+    @property
     def source(self) -> FeatureSource:
         """The first call may have to compute it."""
 
@@ -41,6 +45,7 @@ class StoredFeatures:
     """A table that exists already: usually the graph's features."""
 
     source: FeatureSource
+    node_type: str = NODES
     hops = 0
 
     @property
@@ -58,6 +63,7 @@ class PropagatedFeatures:
     propagation: Callable[[], Propagation]
     fingerprint: Callable[[], str]
     quiet: bool
+    node_type = NODES
 
     @classmethod
     def after(

@@ -7,94 +7,36 @@ the maximum of weighted rows, as GraphConv's does: see `replayed_layers.py`.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Protocol, cast
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from scalegnn.algorithms.attention_layer import DotProductAttention, Gat, GatV2
+from scalegnn.algorithms.layer_calls import LayerCall, Tape
 from scalegnn.algorithms.linear_layers import Gcn, Hop, Sage
 from scalegnn.algorithms.modules import SIGN
 from scalegnn.algorithms.nonlinear_layers import Gine
-from scalegnn.algorithms.recording.calls import Kind, Value
+from scalegnn.algorithms.recording.calls import Kind
 from scalegnn.algorithms.row_steps import has_hooks, is_plain_linear
-from scalegnn.algorithms.stage import LayerKernel
+from scalegnn.algorithms.typed_layers import gat_of_pair, gat_v2_of_pair, han, hgt, rgcn
+from scalegnn.graph.sets import NODES
 
 _LINEAR_PARTS = ("lin", "lin_l", "lin_r", "lin_edge", "res")
 _BEHAVIOUR = ("forward", "message", "aggregate", "update", "edge_update")
 
 
-class Tape(Protocol):
-    """What is watching the forward pass."""
-
-    def value_of(self, tensor: object) -> Value | None: ...
-
-    def fuse(
-        self,
-        kernel: Callable[..., object],
-        module: nn.Module,
-        *tensors: Tensor,
-        width: int,
-        weighted: bool = False,
-        of_targets: int = 0,
-        **settings: Hashable,
-    ) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class LayerCall:
-    """A layer has been called with rows `x`, the graph's own edge_index, and either its own weights or none."""
-
-    layer: nn.Module
-    x: Tensor
-    others: dict[str, object]  # the arguments that are not None, but for those three
-    edge_index: Tensor
-    edge_weight: Tensor | None
-    tape: Tape
-
-    @property
-    def weighted(self) -> bool:
-        return self.edge_weight is not None
-
-    def through(
-        self,
-        kernel: Callable[..., LayerKernel],
-        *rows: Tensor,
-        width: int | None = None,
-        weighted: bool | None = None,
-        of_targets: int = 0,
-        **settings: Hashable,
-    ) -> Tensor:
-        """One hop, by `kernel(layer, context, **settings)`. Unless it is `weighted`, it sees no edge weights.
-
-        It gets `rows` for a block's sources, but the last `of_targets` of them only for the targets.
-        """
-        weighted, width = self.weighted if weighted is None else weighted, width or rows[0].shape[1]
-        return self.tape.fuse(
-            kernel, self.layer, *rows, width=width, weighted=weighted, of_targets=of_targets, **settings
-        )
-
-    def normalised(self, x: Tensor, *, loops: bool, normalize: bool = True) -> Tensor:
-        """D^-1/2 A D^-1/2 x, with or without added self-loops."""
-        return self.through(Hop.normalised, x, normalize=normalize, fill=1.0 if loops else None)
-
-    def is_weights(self, name: str) -> bool:
-        """Whether that argument is the graph's weights, in any shape."""
-        value = self.tape.value_of(self.others.get(name))
-        return value is not None and value.name == "edge_weight"
-
-    @property
-    def sums(self) -> bool:
-        return type(self.layer.aggr_module) is pyg.SumAggregation
-
-
 def _sage(conv: pyg.SAGEConv, call: LayerCall) -> Tensor | None:
     if conv.project or type(conv.aggr_module) not in (pyg.MeanAggregation, pyg.SumAggregation):
         return None
+    if call.x_of_targets is not None:
+        out = conv.lin_l(call.through(Hop.plain, call.x, mean=not call.sums))
+        out = out + conv.lin_r(call.x_of_targets) if conv.root_weight else out
+        return F.normalize(out, dim=-1) if conv.normalize else out
     return call.through(Sage, call.x, width=conv.out_channels, weighted=True)  # a coarse graph's weights count edges
 
 
@@ -124,12 +66,13 @@ def _gine(conv: pyg.GINEConv, call: LayerCall) -> Tensor | None:
 def _transformer(conv: pyg.TransformerConv, call: LayerCall) -> Tensor | None:
     if not call.sums or "edge_attr" in call.others:
         return None
-    rows = conv.lin_key(call.x), conv.lin_value(call.x), conv.lin_query(call.x)
+    x = call.x if call.x_of_targets is None else call.x_of_targets
+    rows = conv.lin_key(call.x), conv.lin_value(call.x), conv.lin_query(x)
     out = call.through(DotProductAttention, *rows, of_targets=1)
     out = out if conv.concat else out.view(-1, conv.heads, conv.out_channels).mean(1)
     if not conv.root_weight:
         return out
-    own = conv.lin_skip(call.x)
+    own = conv.lin_skip(x)
     if conv.lin_beta is None:
         return out + own
     gate = conv.lin_beta(torch.cat([out, own, out - own], dim=1)).sigmoid()
@@ -143,7 +86,9 @@ def _attention_width(conv: pyg.GATConv | pyg.GATv2Conv) -> int:
 def _gat(conv: pyg.GATConv, call: LayerCall) -> Tensor | None:
     weighted = "edge_attr" in call.others and conv.lin_edge is not None
     fills_loops = isinstance(conv.fill_value, int | float) or conv.fill_value == "mean"
-    if not call.sums or conv.lin is None or (weighted and not (call.is_weights("edge_attr") and fills_loops)):
+    if call.x_of_targets is not None or conv.lin is None:
+        return gat_of_pair(conv, call) if call.sums and not conv.add_self_loops and not weighted else None
+    if not call.sums or (weighted and not (call.is_weights("edge_attr") and fills_loops)):
         return None
     return call.through(Gat, call.x, width=_attention_width(conv), weighted=weighted)
 
@@ -151,6 +96,8 @@ def _gat(conv: pyg.GATConv, call: LayerCall) -> Tensor | None:
 def _gat_v2(conv: pyg.GATv2Conv, call: LayerCall) -> Tensor | None:
     if not call.sums or "edge_attr" in call.others:
         return None
+    if call.x_of_targets is not None:
+        return None if conv.add_self_loops else gat_v2_of_pair(conv, call)
     return call.through(GatV2, call.x, width=_attention_width(conv))
 
 
@@ -224,7 +171,7 @@ def _sign(model: SIGN, call: LayerCall) -> Tensor:
     return model.classify(xs)
 
 
-KERNELS: dict[type, Callable[..., Tensor | None]] = {
+KERNELS: dict[type, Callable[..., object]] = {
     pyg.SAGEConv: _sage,
     pyg.GCNConv: _gcn,
     pyg.GINConv: _gin,
@@ -239,7 +186,13 @@ KERNELS: dict[type, Callable[..., Tensor | None]] = {
     pyg.GCN2Conv: _gcn2,
     pyg.LGConv: _light,
     SIGN: _sign,
+    pyg.RGCNConv: rgcn,
+    pyg.FastRGCNConv: rgcn,
+    pyg.HGTConv: hgt,
+    pyg.HANConv: han,
 }
+# These entries take a pair of rows, for sources and targets. The second ones take a dict of rows and a dict of edges.
+_TAKE_PAIRS, _TAKE_DICTS = (pyg.SAGEConv, pyg.GATConv, pyg.GATv2Conv, pyg.TransformerConv), (pyg.HGTConv, pyg.HANConv)
 
 
 def _registered_class(kind: type) -> type | None:
@@ -265,22 +218,44 @@ def _is_as_shipped(layer: nn.Module) -> bool:
     return is_plain and layer.flow == "source_to_target" and not layer.explain
 
 
-def through_kernels(layer: nn.Module, tape: Tape, args: Sequence[object], kwargs: dict[str, object]) -> Tensor | None:
+def through_kernels(layer: nn.Module, tape: Tape, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """The layer's result, or None if no kernel covers this call of it."""
     if (kind := _registered_class(type(layer))) is None or not _is_as_shipped(layer):
         return None
     given = dict(zip(_parameter_names(kind), args, strict=False)) | kwargs
     others = {name: argument for name, argument in given.items() if argument is not None}
-    x = others.pop("x", None)
-    if isinstance(x, tuple) and len(x) == 2 and x[0] is x[1]:
-        x = x[0]
-    edge_index, edge_weight = others.pop("edge_index", None), others.pop("edge_weight", None)
-    rows, edges, weights = map(tape.value_of, (x, edge_index, edge_weight))
-    if rows is None or rows.kind is not Kind.ROWS or not rows.is_matrix or edges is None or edges.name != "edge_index":
+    if kind in _TAKE_DICTS:
+        x_dict, edges_by_relation = (
+            cast(dict[Any, Tensor], others.pop(name)) for name in ("x_dict", "edge_index_dict")
+        )
+        calls = {
+            key: _layer_call(layer, tape, {"x": (x_dict.get(key[0]), x_dict.get(key[2])), "edge_index": edges})
+            for key, edges in edges_by_relation.items()
+        }
+        return KERNELS[kind](layer, x_dict, calls) if all(calls.values()) and not any(others.values()) else None
+    call = _layer_call(layer, tape, others)
+    if call is None or (call.x_of_targets is not None and kind not in _TAKE_PAIRS):
         return None
-    if (edge_weight is not None) != (weights is not None and weights.name == "edge_weight"):
+    return KERNELS[kind](layer, call)
+
+
+def _layer_call(layer: nn.Module, tape: Tape, others: dict[str, Any]) -> LayerCall | None:
+    """None unless the layer has got plain rows, the graph's own edges, and their own weights or none."""
+    x, edge_index, edge_weight = (others.pop(name, None) for name in ("x", "edge_index", "edge_weight"))
+    pair = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+    edges, weights = tape.value_of(edge_index), tape.value_of(edge_weight)
+    if edges is None or edges.name != "edge_index" or "return_attention_weights" in others:
         return None
-    if "return_attention_weights" in others or rows.sample.dtype != torch.float32:
+    ends = (
+        (NODES, NODES) if tape.schema is None or edges.relation is None else tape.schema.relations[edges.relation][::2]
+    )
+    for rows, node_type in zip(map(tape.value_of, pair), ends, strict=True):
+        if rows is None or rows.kind is not Kind.ROWS or not rows.is_matrix or rows.node_type != node_type:
+            return None
+        if rows.sample.dtype != torch.float32:
+            return None
+    are_its_own = weights is not None and weights.name == "edge_weight" and weights.relation == edges.relation
+    if (edge_weight is not None) != are_its_own:
         return None
-    x, edge_index, edge_weight = cast(tuple[Tensor, Tensor, Tensor | None], (x, edge_index, edge_weight))
-    return KERNELS[kind](layer, LayerCall(layer, x, others, edge_index, edge_weight, tape))
+    of_targets = None if pair[0] is pair[1] else pair[1]
+    return LayerCall(layer, pair[0], others, edge_index, edge_weight, tape, of_targets, edges.relation)

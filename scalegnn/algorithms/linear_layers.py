@@ -70,6 +70,10 @@ class Hop:
         return cls(_product(context, operators.neighbours, mean=mean))
 
     @classmethod
+    def plain(cls, layer: nn.Module, context: LayerContext, *, mean: bool) -> "Hop":
+        return cls.of_neighbours(context, mean=mean, weighted=False)
+
+    @classmethod
     def with_own_row(cls, conv: pyg.GINConv, context: LayerContext) -> "Hop":
         """GIN's. Sums are not rescaled for sampling: that was seen to wreck training."""
         product = _product(context, operators.neighbours_plus_self)

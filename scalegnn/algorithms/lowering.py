@@ -1,7 +1,7 @@
 """From a recording to a program's operations and its Input."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -25,9 +25,12 @@ from scalegnn.algorithms.row_calls import joined, module_of, step_of
 from scalegnn.algorithms.row_steps import RowStep, is_plain_linear
 from scalegnn.algorithms.stage import LayerContext
 from scalegnn.algorithms.tallies import Tallies, is_tally
+from scalegnn.algorithms.typed_layers import Relational
 from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.graph.blocks import Size
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.topology import Topology
+from scalegnn.graph.typed import relation_topology
 from scalegnn.sparse.matrix import Rows, as_tensor
 from scalegnn.sparse.operators import Normalisation
 from scalegnn.sparse.representations import Representation
@@ -45,11 +48,17 @@ class OnGraph:
         self.propagated = cache(self._propagated)
         self._propagations: dict[tuple[bool, object], Hop | Sage | Gcn] = {}
 
-    def _context(self, weighted: bool) -> LayerContext:
-        graph = self.graph
-        if not weighted and graph.topology.weights is not None:
-            graph = graph.with_topology(replace(graph.topology, weights=None))
-        return LayerContext(graph, self.representation, cache(partial(Normalisation.of, graph)))
+    def _context(self, weighted: bool, relation: int | None = None) -> LayerContext:
+        def as_seen(topology: Topology) -> GraphData:
+            return self.graph.with_topology(topology if weighted else replace(topology, weights=None))
+
+        def normalisation(fill: float | None) -> Normalisation:
+            return Normalisation.of(
+                graph if relation is None else as_seen(relation_topology(self.graph, relation)), fill
+            )
+
+        graph = self.graph if weighted or self.graph.topology.weights is None else as_seen(self.graph.topology)
+        return LayerContext(graph, self.representation, cache(normalisation))
 
     def after_hop(self, table: Table, kernel: Hop | Sage | Gcn, *, weighted: bool) -> Table:
         assert kernel.whole_graph is not None
@@ -59,7 +68,7 @@ class OnGraph:
     def _propagated(self, table: Table, weighted: bool, kind: object) -> Table:
         whole_graph = self._propagations[weighted, kind].whole_graph
         assert whole_graph is not None
-        graph = self.context(weighted).graph
+        graph = self.context(weighted, None).graph
         return PropagatedFeatures.after(table, graph, whole_graph.kind, whole_graph.propagation, quiet=self.quiet)
 
 
@@ -69,9 +78,9 @@ def _rows_read(value: Value) -> list[Value]:
     return value.call.reads if isinstance(value.call.function, Fused) else Replay([value]).rows
 
 
-def rows_needed(result: Value, stop: set[Value] | frozenset[Value] = frozenset()) -> list[Value]:
-    """`result` and the rows that it depends on, in the order in which they were made."""
-    found, waiting = set(), [result]
+def rows_needed(results: Iterable[Value], stop: set[Value] | frozenset[Value] = frozenset()) -> list[Value]:
+    """`results` and the rows that they depend on, in the order in which they were made."""
+    found, waiting = set(), list(results)
     while waiting:
         if (value := waiting.pop()) not in found:
             found.add(value)
@@ -88,9 +97,9 @@ class Analysis:
     gatherings: dict[Value, Gathering]
 
     @classmethod
-    def of(cls, recording: Recording) -> "Analysis":
+    def of(cls, recording: Recording, results: Iterable[Value]) -> "Analysis":
         analysis = cls(recording, set(), {})
-        for value in rows_needed(recording.result):
+        for value in rows_needed(results):
             if value.call is not None and value.call.reads_edges and not isinstance(value.call.function, Fused):
                 if is_tally(value, recording.graph, analysis.tallies):
                     analysis.tallies.add(value)
@@ -103,6 +112,7 @@ class Analysis:
 class Lowered:
     input: Input
     operations: tuple[Operation, ...]
+    results: dict[str, int]
     edges: SampledEdges
     is_preaggregated: bool
 
@@ -117,41 +127,58 @@ def _side_by_side(rows: Sequence[Rows], count: int) -> Tensor:
 
 
 class Lowering:
-    """Makes the operations that compute `result` on a graph."""
+    """Makes the operations that compute `results` from `features`. Both have an entry for each of some node types."""
 
-    def __init__(self, model: nn.Module, analysis: Analysis, result: Value, on: OnGraph, features: Table) -> None:
-        self._model, self._analysis, self._on, self._result = model, analysis, on, result.number
-        self._needed = {value.number: value for value in rows_needed(result, analysis.tallies)}
+    def __init__(
+        self,
+        model: nn.Module,
+        analysis: Analysis,
+        results: Mapping[str, Value],
+        on: OnGraph,
+        features: Mapping[str, Table],
+    ) -> None:
+        self._model, self._analysis, self._on = model, analysis, on
+        self._results = {node_type: value.number for node_type, value in results.items()}
+        self._needed = {value.number: value for value in rows_needed(results.values(), analysis.tallies)}
         self._tables: dict[int, Table] = {}  # by the number of the result that each one is
         self._operations: dict[int, Operation] = {}
         self._has_tallies = not analysis.tallies.isdisjoint(self._needed.values())
         for number, value in self._needed.items():
             if value.call is None or value in analysis.tallies:
-                self._tables[number] = on.tallies.table_of(value) if value.call else features
+                self._tables[number] = on.tallies.table_of(value) if value.call else features[value.node_type]
             else:
-                self._operations[number] = self._operation(value, value.call)
+                self._operations[number] = replace(self._operation(value, value.call), node_type=value.node_type)
 
     def lowered(self, *, propagates_once: bool, preaggregates: bool) -> Lowered:
         if propagates_once:
             self._propagate_once()
         is_preaggregated = preaggregates and self._preaggregate()
-        if self._result in self._tables:
-            width = self._tables[self._result].width
-            self._operations[0] = RowOperation(makes=0, width=width, reads=(self._result,), join=_only)
-            self._result = 0
+        self._end_with_results()
         self._chain()
         operations, tables = self._by_level()
         layers = [one for one in operations if isinstance(one, GraphLayer)]
         gatherings = [
             self._analysis.gatherings[one] for one in self._needed.values() if one in self._analysis.gatherings
         ]
+        taken = {value.name for one in gatherings for value in one.replay.edges}
         edges = self._on.edges(
             incoming=any(not layer.outgoing for layer in layers),
             outgoing=any(layer.outgoing for layer in layers),
-            with_features=any(value.name == "edge_attr" for one in gatherings for value in one.replay.edges)
-            or any(isinstance(layer.kernel, Gine) for layer in layers),
+            with_features="edge_attr" in taken or any(isinstance(layer.kernel, Gine) for layer in layers),
+            with_types="edge_type" in taken or any(isinstance(layer.kernel, Relational) for layer in layers),
         )
-        return Lowered(tables, operations, edges, is_preaggregated)
+        return Lowered(tables, operations, self._results, edges, is_preaggregated)
+
+    def _end_with_results(self) -> None:
+        """A result must be made at the last level. One that is a table, or is read again, is handed on once more."""
+        read = {number for one in self._operations.values() for number, _ in one.needs}
+        for node_type, number in self._results.items():
+            if number in self._tables or number in read:
+                makes = self._results[node_type] = 1 + max(*self._needed, *self._results.values())
+                width = self._needed[number].width
+                self._operations[makes] = RowOperation(
+                    makes=makes, width=width, node_type=node_type, reads=(number,), join=_only
+                )
 
     @cached_property
     def _names(self) -> dict[nn.Module, str]:
@@ -166,15 +193,20 @@ class Lowering:
     def _operation(self, value: Value, call: Call) -> Operation:
         device, makes, width = partial(device_of, self._model), value.number, value.width
         if isinstance(fused := call.function, Fused):
-            kernel = fused.kernel(fused.module, self._on.context(fused.weighted), **dict(fused.settings))
-            has_own = isinstance(kernel, Sage | Gcn | Gat | GatV2)  # the other layers' linear maps are row operations
+            kernel = fused.kernel(
+                fused.module, self._on.context(fused.weighted, fused.relation), **dict(fused.settings)
+            )
+            has_own = isinstance(
+                kernel, Sage | Gcn | Gat | GatV2 | Relational
+            )  # the other layers' linear maps are row operations
             own = sum(one.numel() for one in fused.module.parameters()) if has_own else 0
             layer = GraphLayer(makes=makes, width=width, kernel=kernel, sources=(), in_width=0, parameters=own)  # type: ignore[arg-type]
             count = len(call.reads) - fused.of_targets
+            layer = replace(layer, source_type=call.reads[0].node_type, relation=fused.relation)
             layer = replace(layer, weighted=fused.weighted, reads=tuple(one.number for one in call.reads[count:]))
             return self._reading(layer, call.reads[:count], call)
         if gathering := self._analysis.gatherings.get(value):
-            probe, context = self._analysis.recording.graph, self._on.context(True)
+            probe, context = self._analysis.recording.graph, self._on.context(True, None)
             layer = GraphLayer(
                 makes=makes,
                 width=width,
@@ -183,6 +215,8 @@ class Lowering:
                 kernel=kernel_of(gathering, probe, context, device, scales_up=self._has_tallies),
                 sources=(),
                 in_width=0,
+                source_type=gathering.source_type,
+                relation=gathering.relation,
                 outgoing=gathering.outgoing,
             )
             return self._reading(layer, gathering.of_sources, call)
@@ -249,7 +283,7 @@ class Lowering:
         """Join each row step to the operation before it, if nothing else reads that one, so that they can fuse."""
         readers = Counter(number for one in self._operations.values() for number, _ in one.needs)
         for step in list(self._operations.values()):
-            if not isinstance(step, RowOperation) or step.join is not _only or step.across_nodes:
+            if not isinstance(step, RowOperation) or step.join is not _only or step.across_nodes or not step.then:
                 continue
             if (before := self._operations.get(step.reads[0])) is None or readers[before.makes] > 1:
                 continue
@@ -281,7 +315,11 @@ class Lowering:
         tables = tuple(dict.fromkeys(self._tables[number] for number in sorted({number for number, _ in wanted})))
         lookups = [
             Lookup(
-                makes=number, level=level, width=self._tables[number].width, table=tables.index(self._tables[number])
+                makes=number,
+                level=level,
+                node_type=self._tables[number].node_type,
+                width=self._tables[number].width,
+                table=tables.index(self._tables[number]),
             )
             for number, level in wanted
         ]

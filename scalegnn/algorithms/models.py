@@ -12,7 +12,7 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 from scalegnn.algorithms.fitting import Fit
 from scalegnn.algorithms.modules import SIGN, ResidualGNN
 from scalegnn.algorithms.recording.calling import conventions
-from scalegnn.algorithms.recording.probes import probe_graph
+from scalegnn.algorithms.recording.probe_graphs import probe_graph
 from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
@@ -140,6 +140,8 @@ def describe_model(model: BasicGNN, inputs: int) -> ModelOptions | None:
     if not all(parameter.is_cpu for parameter in model.parameters()):  # a device rounds in its own way
         model = copy.deepcopy(model).cpu()
     no_edges = Topology(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
-    probe = probe_graph(GraphData.of(no_edges, ArrayFeatures(np.zeros((1, inputs), np.float32)), name=""), _PROBE_NODES)
+    probe = probe_graph(
+        GraphData.of(no_edges, ArrayFeatures(np.zeros((1, inputs), np.float32)), name=""), [_PROBE_NODES]
+    )
     ours, theirs = (Fit(next(conventions(one, probe)), probe).prediction(one) for one in (twin, model))
     return options if torch.allclose(ours, theirs, atol=1e-6, equal_nan=True) else None

@@ -28,6 +28,13 @@ class Moments:
         return Moments(rows, self.mean + theirs * shift, variance)
 
 
+class ColumnMeans(nn.Module):
+    """Gives every row the mean of all rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean(0).expand_as(x)
+
+
 def _affine(norm: nn.Module, centre: Tensor, spread: Tensor) -> RowStep:
     centre, spread = centre.float(), spread.float()
     if (weight := getattr(norm, "weight", None)) is None:
@@ -63,6 +70,7 @@ _WITH_MOMENTS: dict[type, Callable[..., RowStep]] = {
     pyg.LayerNorm: _layer,
     pyg.GraphNorm: _graph,
     pyg.PairNorm: _pair,
+    ColumnMeans: lambda norm, moments: lambda x: moments.mean.float().expand_as(x),
     pyg.MeanSubtractionNorm: lambda norm, moments: _affine(norm, moments.mean, torch.ones(())),
     pyg.GraphSizeNorm: lambda norm, moments: _affine(norm, torch.zeros(()), torch.tensor(moments.rows**0.5)),
 }

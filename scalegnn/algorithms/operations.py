@@ -1,4 +1,4 @@
-"""The three kinds of operation in a Program. Each makes one matrix, with a row for each node of its level."""
+"""The three kinds of operation in a Program. Each makes one matrix, with a row for each node of its level and type."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from scalegnn.algorithms.directions import as_layer_sees
 from scalegnn.algorithms.row_steps import RowStep, fuse
 from scalegnn.algorithms.stage import LayerKernel, Stage
 from scalegnn.graph.blocks import Block, Size
+from scalegnn.graph.sets import NODES
+from scalegnn.graph.typed_blocks import TypedBlock
 from scalegnn.sparse.matrix import Rows
 
 
@@ -14,6 +16,7 @@ from scalegnn.sparse.matrix import Rows
 class Operation:
     makes: int  # the number by which others read its result
     width: int
+    node_type: str = NODES  # of the nodes that it computes
     level: int = 0  # 0: the sources of the first block; k: the targets of block k - 1
     reads: tuple[int, ...] = ()  # results that it needs for its own nodes
     # What it then does to each row. These are asked on every pass, since a callback may change a dropout rate.
@@ -53,6 +56,8 @@ class GraphLayer(Operation):
     kernel: LayerKernel
     sources: tuple[int, ...]  # results that it needs for the block's sources
     in_width: int
+    source_type: str = NODES
+    relation: int | None = None  # in a typed graph, the one whose edges it reads
     outgoing: bool = False
     weighted: bool = True
     name: str = ""  # of the model's layer that it is part of
@@ -65,5 +70,5 @@ class GraphLayer(Operation):
         stage = self.kernel.stage(size)
         return stage, fuse([*stage.steps, *(step() for step in self.then)])
 
-    def view_of(self, block: Block) -> Block:
-        return as_layer_sees(block, outgoing=self.outgoing, weighted=self.weighted)
+    def view_of(self, block: Block | TypedBlock) -> Block:
+        return as_layer_sees(block.of_relation(self.relation), outgoing=self.outgoing, weighted=self.weighted)

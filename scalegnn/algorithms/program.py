@@ -13,25 +13,29 @@ and the planner walk the same list.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from scalegnn.algorithms.directions import SampledEdges
 from scalegnn.algorithms.inputs import Input
 from scalegnn.algorithms.operations import GraphLayer, Lookup, Operation, RowOperation
 from scalegnn.algorithms.recording.calling import Arguments, Outputs
-from scalegnn.algorithms.row_steps import apply_steps
+from scalegnn.algorithms.recording.probes import device_of
+from scalegnn.algorithms.row_steps import RowStep, apply_steps
 from scalegnn.algorithms.stage import GATHER_COST
 from scalegnn.algorithms.whole_model import WholeModel
 from scalegnn.graph.blocks import Block, Size
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
+from scalegnn.graph.sets import NODES
+from scalegnn.graph.typed_blocks import TypedBlock
 from scalegnn.hardware.stopwatch import Stopwatch
-from scalegnn.kernels.index_ops import Array
+from scalegnn.kernels.index_ops import Array, joined
 from scalegnn.options import TrainerOptions
 from scalegnn.sparse.matrix import Rows, select_rows
 from scalegnn.sparse.representations import Representation
@@ -42,19 +46,22 @@ from scalegnn.sparse.tensors import to_tensor
 class Inputs:
     """A sample with its rows of the Input."""
 
-    blocks: tuple[Block, ...]
-    x: tuple[Rows, ...]  # for each Lookup; or the arguments of a whole model
-    size: Size  # the first block's, to choose the input layer's order of products by
-    rows: Array | None  # as in the sample
+    blocks: tuple[Block | TypedBlock, ...]
+    x: tuple[Any, ...]  # the Rows for each Lookup; or the arguments of a whole model
+    sizes: dict[int, Size]  # for each input layer, the size to choose its order of products by
+    rows: Array | None  # the seeds among the rows of the results, taken one type after another; None: all of those
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Program:
     model: nn.Module
+    graph: GraphData  # as the model sees it
     input: Input
     edges: SampledEdges
     returns: Outputs
-    operations: tuple[Operation, ...] = ()  # by level; the last makes the result
+    operations: tuple[Operation, ...] = ()  # by level
+    # The node types that it predicts for, each with the operation at the last level that makes its rows.
+    results: Mapping[str, int] = field(default_factory=lambda: {NODES: 0})
     whole_model: WholeModel | None = None  # in their place, if the model cannot be taken apart
     width: int  # of the result
     depth: int  # the fan-outs that a sampler gets by default
@@ -70,6 +77,7 @@ class Program:
     # The same for a copy of the model, another graph or other options; in training, or else in evaluation.
     again: Callable[[nn.Module, GraphData, TrainerOptions, bool], "Program"]
     embedder: Callable[[], "Program"]  # the one whose result is the last hidden rows
+    of_type: Callable[[str, bool], "Program"]  # the one for another type's outputs, or else its last hidden rows
 
     @property
     def trains(self) -> bool:
@@ -109,6 +117,16 @@ class Program:
         return [one for one in self.operations if isinstance(one, Lookup)]
 
     @cached_property
+    def relations(self) -> tuple[tuple[int, ...], ...]:
+        """For each block, the relations that it needs."""
+        schema = self.edges.graph.schema
+        if self.whole_model:
+            return (tuple(range(len(schema.relations))) if schema else (),)
+        read = [(layer.level, layer.relation) for layer in self.layers]
+        levels = range(1, 1 + max(1, self.blocks or 0))
+        return tuple(tuple(sorted({one for at, one in read if at == level and one is not None})) for level in levels)
+
+    @cached_property
     def _last_readers(self) -> dict[int, dict[int, Operation]]:
         """For each result and each level at which it is read, the last operation to do so."""
         readers: dict[int, dict[int, Operation]] = defaultdict(dict)
@@ -116,6 +134,12 @@ class Program:
             for number, level in operation.needs:
                 readers[number][level] = operation
         return readers
+
+    def covers(self, other: "Program") -> bool:
+        """Whether the last blocks of this one's samples hold every relation that the other needs."""
+        return all(
+            set(ours) >= set(theirs) for ours, theirs in zip(self.relations[::-1], other.relations[::-1], strict=False)
+        )
 
     def takes_table(self, layer: Operation) -> bool:
         """Whether it is a graph layer whose sources' rows all come straight from the Input."""
@@ -127,16 +151,37 @@ class Program:
         rows = min(blocks[0].sources, blocks[0].targets + blocks[0].edges)
         return [Size(rows, rows, 0), *(blocks if self.blocks != 0 else ())]
 
+    def size_of(self, operation: Operation, sizes: Sequence[Size]) -> Size:
+        """An operation's part of its level. For a typed graph that is an estimate, from the whole graph's counts."""
+        size, relation = sizes[operation.level], getattr(operation, "relation", None)
+        if self.edges.graph.schema is None:
+            return size
+        source_type, before = getattr(operation, "source_type", operation.node_type), max(0, operation.level - 1)
+        return Size(
+            round(size.sources * self.share_of(source_type, before)),
+            round(size.targets * self.share_of(operation.node_type, operation.level)),
+            0 if relation is None else round(size.edges * self.share_of_edges(relation, operation.level)),
+        )
+
+    def share_of(self, node_type: str, level: int) -> float:
+        present = {one.node_type for one in self.operations if one.level >= level} or self.edges.graph.node_sets
+        counts = {name: len(self.edges.graph.rows_of_type(name)) for name in present}
+        return counts.get(node_type, 0) / max(1, sum(counts.values()))
+
+    def share_of_edges(self, relation: int, level: int) -> float:
+        counts = {number: self.edges.counts[number] for number in self.relations[level - 1]}
+        return counts.get(relation, 0) / max(1, sum(counts.values()))
+
     def work(self, sizes: Sequence[Size]) -> float:
         """The forward pass in multiply-adds, from each level's size. It is the same on every machine."""
         if self.whole_model:
             return self.whole_model.work(sizes[-1])
         total = 0.0
         for operation in self.operations:
-            total += sizes[operation.level].targets * operation.parameters
+            total += self.size_of(operation, sizes).targets * operation.parameters
         for layer in self.layers:
             gathered = min(self.hidden_width, layer.parameters / self.hidden_width) or layer.width
-            total += GATHER_COST * sizes[layer.level].edges * gathered
+            total += GATHER_COST * self.size_of(layer, sizes).edges * gathered
         return total
 
     def check_representation(self, blocks: Sequence[Size], budget: int | None) -> None:
@@ -145,46 +190,52 @@ class Program:
         if self.whole_model:
             shapes.append((blocks[0].targets, blocks[0].targets, blocks[0].edges, self.whole_model.width))
         for layer in self.layers:
-            sources, targets, edges = blocks[layer.level - 1]
+            sources, targets, edges = self.size_of(layer, [blocks[0], *blocks])
             shapes.append((targets, sources, edges, max(1, min(layer.in_width, layer.width))))
         self.representation.check(shapes, budget)
 
     def forward(self, inputs: Inputs, watch: Stopwatch) -> Tensor:
         """What the model's own forward pass would give the seeds, from only the rows that they need."""
         if self.whole_model:
-            out = self.whole_model(Arguments(*cast(tuple[Tensor, Tensor], inputs.x)))[: inputs.size.targets]
+            out = self.whole_model(Arguments(*inputs.x), list(self.results))
         else:
             held = {(one.makes, one.level): x for one, x in zip(self.lookups, inputs.x, strict=True)}
+            results = dict.fromkeys(self.results.values())
             for operation in self.operations:
                 if not isinstance(operation, Lookup):
-                    out = self._run(operation, held, inputs, watch)
+                    made = self._run(operation, held, inputs, watch)
+                    results |= {operation.makes: made} if operation.makes in results else {}
+            out = joined(list(results.values()))
         return out if inputs.rows is None else out[to_tensor(inputs.rows)]
 
     def _run(self, operation: Operation, held: dict[tuple[int, int], Rows], inputs: Inputs, watch: Stopwatch) -> Tensor:
         """`held` has each result that is still to be read, by its number and the reader's level."""
-        level, blocks = operation.level, inputs.blocks
-        rows = tuple(held[key] for key in operation.needs)
+        level, nodes = operation.level, [block.of_type(operation.node_type) for block in inputs.blocks]
+        rows = [held[key] for key in operation.needs]
         for number, read_at in set(operation.needs):
             if self._last_readers[number][read_at] is operation:
                 del held[number, read_at]
+        count = len(nodes[level - 1].targets) if level else nodes[0].num_sources
         x: Rows
-        if isinstance(operation, GraphLayer):
-            block = operation.view_of(blocks[level - 1])
-            stage, steps = operation.prepare(inputs.size if level == 1 and self.takes_table(operation) else block.size)
+        steps: list[RowStep]
+        if not count:  # a type that this batch lacks. Many functions cannot take no rows
+            x, steps = torch.zeros(0, operation.width, device=device_of(self.model)), []
+        elif isinstance(operation, GraphLayer):
+            block = operation.view_of(inputs.blocks[level - 1])
+            stage, steps = operation.prepare(inputs.sizes.get(operation.makes, block.size))
             # Aggregating straight from the feature array is what fetches it.
             with watch.section("fetch" if any(isinstance(one, ArrayFeatures) for one in rows) else None):
-                x = stage.propagate(stage.project(rows[0]) if stage.project else rows, block)
+                x = stage.propagate(stage.project(rows[0]) if stage.project else tuple(rows), block)
         else:
             assert isinstance(operation, RowOperation)
-            x = operation.join(rows, len(blocks[level - 1].targets) if level else blocks[0].num_sources)
-            steps = operation.prepare(inputs.size)[1]
+            x, steps = operation.join(rows, count), operation.prepare(Size(count, count, 0))[1]
         del rows
         out = x = apply_steps(steps, x)
         # Rows are cut down now, so that the backward pass makes the zeros of their gradients as late as it can.
         for read_at in sorted(self._last_readers[operation.makes]):
             if level == 0 < read_at:
-                x, level = select_rows(x, blocks[0].target_rows), 1
-            if level < read_at and len(x) > (count := len(blocks[read_at - 1].targets)):
+                x, level = select_rows(x, nodes[0].target_rows), 1
+            if level < read_at and len(x) > (count := len(nodes[read_at - 1].targets)):
                 x = x[:count]  # a block's targets are the first of its sources
             held[operation.makes, read_at] = x
         return out

@@ -17,6 +17,7 @@ from scalegnn.algorithms.recording.replay import Replay
 from scalegnn.algorithms.stage import LayerContext, LayerKernel, Stage, widest
 from scalegnn.graph.blocks import Block, Size
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.typed import relation_topology
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.index_ops import is_tensor
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, select_rows
@@ -39,8 +40,14 @@ def _is_plain_maximum(gathering: Gathering, probe: GraphData) -> bool:
 
 
 def _are_the_graphs(senders: Value, receivers: Value, probe: GraphData, *, outgoing: bool) -> bool:
+    made_of = Replay([senders, receivers])
+    if made_of.rows or {one.name for one in made_of.edges} != {"edge_index"} or made_of.parameters:
+        return False  # a choice by values may keep all of the probe's edges by chance
     ends = [senders.sample.cpu().numpy(), receivers.sample.cpu().numpy()]
-    return np.array_equal(ends[::-1] if outgoing else ends, probe.topology.edge_index())
+    if probe.schema is not None and senders.relation is None:
+        return False
+    topology = probe.topology if senders.relation is None else relation_topology(probe, senders.relation)
+    return np.array_equal(ends[::-1] if outgoing else ends, topology.edge_index())
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _RELU = nn.ReLU()
 def joined(value: Value, replay: Replay, device: Callable[[], torch.device]) -> Callable[[Sequence[Rows], int], Tensor]:
     def join(rows: Sequence[Rows], count: int) -> Tensor:
         given = {read: read.from_matrix(as_tensor(x)) for read, x in zip(replay.rows, rows, strict=True)}
-        (out,) = replay(given, count, next(iter(given.values())).device if given else device())
+        (out,) = replay(given, {value.node_type: count}, next(iter(given.values())).device if given else device())
         return value.as_matrix(out)
 
     return join

@@ -7,7 +7,7 @@ and becomes a table of the Input.
 import itertools
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,33 +20,42 @@ from scalegnn.algorithms.gathering import edge_tensors
 from scalegnn.algorithms.recording.calls import EdgeCount, Kind, Value, mapped
 from scalegnn.algorithms.recording.probes import agree, in_float32
 from scalegnn.algorithms.recording.replay import Replay
-from scalegnn.graph.blocks import incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures, FeatureSource
+from scalegnn.graph.sets import NODES
+from scalegnn.kernels.sample import offsets_of
 
-_FLOATS_AT_ONCE = 1 << 25
+_FLOATS_AT_ONCE, _PROBE_EDGES_AT_ONCE = 1 << 25, 40
 _CPU = torch.device("cpu")
 
 
 def _on_whole_graph(value: Value, graph: GraphData, edges_at_once: int, tally_of: Callable[[Value], Tensor]) -> Tensor:
     """[nodes, width]. The result without any edge, plus what each run of edges adds to that."""
-    replay, nodes, topology = Replay([value]), graph.num_nodes, graph.topology
+    replay, nodes = Replay([value]), {name: len(graph.rows_of_type(name)) for name in graph.node_sets}
+    if graph.schema is not None and replay.edges and replay.relation is None:
+        raise ValueError("It reads the edges of several relations.")
     rows = {}
     for read in replay.rows:
         is_tally = read.call is not None and read.call.reads_edges
         rows[read] = read.from_matrix(tally_of(read) if is_tally else _on_whole_graph(read, graph, 0, tally_of))
-    takes_features = any(one.name == "edge_attr" for one in replay.edges)
-    edges = SampledEdges.of(graph, incoming=True, outgoing=False, with_features=takes_features)
+    if not replay.edges:
+        return value.as_matrix(replay(rows, nodes, _CPU)[0]).float()
+    names, relation = {one.name for one in replay.edges}, replay.relation
+    edges = SampledEdges.of(
+        graph, incoming=True, outgoing=False, with_features="edge_attr" in names, with_types="edge_type" in names
+    )
 
     def over(start: int, stop: int) -> Tensor:
-        block = edges.attached(incoming(topology, np.arange(start, stop), with_edge_ids=takes_features))
-        given = rows | edge_tensors(replay, block, outgoing=False, device=_CPU)
+        block = edges.incoming(relation, np.arange(start, stop))
+        given = rows | edge_tensors(replay, replace(block, target_rows=block.targets), outgoing=False, device=_CPU)
         return value.as_matrix(replay(given, nodes, _CPU)[0]).float()
 
     if not edges_at_once:
         return over(0, 0)
-    starts = np.searchsorted(topology.indptr, np.arange(edges_at_once, topology.num_edges, edges_at_once))
-    cuts, constant = np.unique([0, *starts, nodes]).tolist(), over(0, 0)
+    targets = nodes[NODES if graph.schema is None or relation is None else graph.schema.relations[relation][2]]
+    indptr = offsets_of(edges.degrees(relation, np.arange(targets)))
+    starts = np.searchsorted(indptr, np.arange(edges_at_once, indptr[-1], edges_at_once))
+    cuts, constant = np.unique([0, *starts, targets]).tolist(), over(0, 0)
     total = constant.clone()
     for start, stop in itertools.pairwise(cuts):
         part = over(start, stop)
@@ -65,7 +74,7 @@ def is_tally(value: Value, probe: GraphData, tallies: set[Value]) -> bool:
 
     if value.is_structural:
         with suppress(RuntimeError, IndexError, ValueError):
-            return agree(value.as_matrix(value.sample), _on_whole_graph(value, probe, probe.num_edges // 4, earlier))
+            return agree(value.as_matrix(value.sample), _on_whole_graph(value, probe, _PROBE_EDGES_AT_ONCE, earlier))
     return False
 
 
@@ -76,6 +85,10 @@ class Tally:
     value: Value
     tallies: "Tallies"
     hops = 0
+
+    @property
+    def node_type(self) -> str:
+        return self.value.node_type
 
     @property
     def width(self) -> int:
@@ -111,7 +124,7 @@ class Tallies:
             return self._digest(leaf) if isinstance(leaf, Value) else leaf
 
         if (call := value.call) is None:
-            return value.name
+            return f"{value.name} {value.node_type} {value.relation}"
         if value not in self._digests:
             recipe = call.function, mapped(described, call.arguments), call.results.index(value)
             self._digests[value] = xxhash.xxh3_128_hexdigest(repr(recipe).encode())

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from scalegnn.algorithms.fetching import fetch
+from scalegnn.algorithms.fetching import fetch, placed_tables
 from scalegnn.algorithms.program import Inputs, Program
-from scalegnn.algorithms.recording.calling import Convention, packed, prediction_of
+from scalegnn.algorithms.recording.calling import Convention, results_of
 from scalegnn.algorithms.recording.calls import ObstacleError
-from scalegnn.algorithms.recording.probes import agree, arguments_of, device_of, steady, untouched
+from scalegnn.algorithms.recording.probe_graphs import arguments_of
+from scalegnn.algorithms.recording.probes import agree, device_of, steady, untouched
 from scalegnn.graph.blocks import Block, Sample, bare, incoming
 from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import generator_of
@@ -20,14 +21,19 @@ from scalegnn.hardware.stopwatch import Stopwatch
 _TOLERANCE = {"cpu": 1e-3, "other": 2e-2}
 
 
-def _inputs(program: Program, seeds: np.ndarray, device: torch.device) -> Inputs:
+def _inputs(program: Program, seeds: np.ndarray, device: torch.device, *, on_all_nodes: bool) -> Inputs:
     topology, blocks, targets = program.edges.graph.topology, list[Block](), seeds
+    if on_all_nodes:
+        targets = np.arange(topology.num_nodes)
+    last = bare(targets)
     for _ in range(program.blocks or 0):
         block, targets = incoming(topology, targets, with_edge_ids=program.edges.needs_ids).local()
         blocks.insert(0, block)
     placement = passing_placement(topology, device)
-    tables = [placement.source(table.source) for table in program.input]
-    return placement.move(fetch(program, Sample(blocks=tuple(blocks) or (bare(seeds),)), tables))
+    tables = placed_tables(program, placement)
+    return placement.move(
+        fetch(program, Sample(blocks=tuple(blocks) or (last,), rows=seeds if on_all_nodes else None), tables)
+    )
 
 
 def _gradients(out: Tensor, model: nn.Module) -> list[Tensor]:
@@ -53,12 +59,14 @@ def verify(program: Program, convention: Convention, probe: GraphData, *, on_all
     """`program` is the one for `probe`. A model whose batches have statistics or noise is compared `on_all_nodes`."""
     model, device = program.model, device_of(program.model)
     tolerance = _TOLERANCE.get(device.type, _TOLERANCE["other"])
-    seeds = np.arange(probe.num_nodes) if on_all_nodes else np.arange(probe.num_nodes - 2, -1, -4)
-    inputs = _inputs(program, seeds, device)
+    rows = np.concatenate([probe.rows_of_type(node_type) for node_type in program.results])
+    places = np.arange(len(rows)) if on_all_nodes else np.arange(len(rows) - 2, -1, -4)
+    inputs = _inputs(program, rows[places], device, on_all_nodes=on_all_nodes)
     with untouched(model), steady():
         generator_of(device).manual_seed(0)
-        returned = convention(model, arguments_of(probe, device, integers=convention.integers))
-        theirs = packed(returned, prediction_of(returned, probe.num_nodes), program.returns)[seeds.tolist()]
+        arguments = arguments_of(probe, device, integers=convention.integers)
+        results = results_of(convention(model, arguments), arguments.counts, list(program.results), program.returns)
+        theirs = torch.cat([result for _, result in results.values()])[places.tolist()]
         their_gradients = _gradients(theirs, model)
         generator_of(device).manual_seed(0)
         ours = program.forward(inputs, Stopwatch())

@@ -1,5 +1,6 @@
 """A model that cannot be taken apart runs as it is, on a subgraph."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,12 +9,16 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from scalegnn.algorithms.recording.calling import Arguments, Convention, Outputs, packed, prediction_of
+from scalegnn.algorithms.recording.calling import Arguments, Convention, Outputs, results_of
 from scalegnn.algorithms.stage import GATHER_COST, widest
 from scalegnn.errors import OptionError
 from scalegnn.graph.blocks import Block, Size
+from scalegnn.graph.schema import Relation
+from scalegnn.graph.sets import NODES
 from scalegnn.graph.topology import Topology
+from scalegnn.graph.typed_blocks import TypedBlock
 from scalegnn.hardware.features import RowSource
+from scalegnn.kernels.index_ops import joined
 from scalegnn.sparse.conversion import from_topology
 from scalegnn.sparse.inputs import read_rows
 from scalegnn.sparse.representations import Representation
@@ -29,6 +34,7 @@ class WholeModel:
     obstacle: str  # why, as a clause
     needs_whole_graph: bool = False  # it has a parameter for each node or edge
     edge_order: np.ndarray | None = None  # then, where each of the user's edges lies in the topology
+    relations: tuple[Relation, ...] = ()  # a typed graph's
     embeds: bool = False  # its result is what its last linear map or graph layer takes
 
     @cached_property
@@ -50,31 +56,53 @@ class WholeModel:
         matrix = self.representation.step_bytes([(nodes, nodes, edges, 0)])
         return matrix + (edges + nodes) * (44 + 3 * 4 * self.width) + nodes * 4 * 4 * self.width
 
-    def arguments(self, block: Block, features: RowSource) -> Arguments:
+    def arguments(self, block: Block | TypedBlock, features: Mapping[str, RowSource]) -> Arguments:
         """Those for a square block. A matrix holds the edges' weights itself."""
-        x, indptr, name = read_rows(features, block.targets), block.indptr, self.representation.name
+        if isinstance(block, TypedBlock):
+            return self._typed_arguments(block, features)
+        x, indptr, name = read_rows(features[NODES], block.targets), block.indptr, self.representation.name
         if len(x) == 1:  # batch norm cannot train on one row, so a lone seed gets an unconnected twin
             x, indptr = x.repeat(2, 1), indptr[[0, 1, 1]]
         if name != "coo":
             self.representation.check([(len(x), len(x), len(block.indices), 0)])
         edges = from_topology(Topology(indptr, block.indices, block.weights), name)
         edge_attr = None if block.edge_features is None else to_tensor(block.edge_features).clone()
-        of_edges = [*edges, edge_attr] if name == "coo" else [edges, None, edge_attr]
+        edge_type = None if block.edge_types is None else to_tensor(block.edge_types).long()
+        of_edges = [*(edges if name == "coo" else (edges, None)), edge_attr, edge_type]
         if (order := self.edge_order) is not None:
             of_edges = [edges[0][:, order], *(None if one is None else one[order] for one in of_edges[1:])]
         return Arguments(x, *of_edges)
 
-    def __call__(self, arguments: Arguments) -> Tensor:
-        if self.embeds:
-            return self._embeddings(arguments)
-        returned = self.convention(self.model, arguments)
-        return packed(returned, prediction_of(returned, len(arguments.x)), self.returns)
+    def _typed_arguments(self, block: TypedBlock, features: Mapping[str, RowSource]) -> Arguments:
+        arguments = Arguments(
+            {name: read_rows(rows, block.nodes[name].targets) for name, rows in features.items()}, {}, {}, {}
+        )
+        for number, edges in block.relations.items():
+            relation = self.relations[number]
+            arguments.edge_index[relation], weights = from_topology(
+                Topology(edges.indptr, edges.indices, edges.weights), "coo"
+            )
+            if weights is not None:
+                arguments.edge_weight[relation] = weights
+            if edges.edge_features is not None:
+                arguments.edge_attr[relation] = to_tensor(edges.edge_features).clone()
+        return arguments
 
-    def _embeddings(self, arguments: Arguments) -> Tensor:
+    def __call__(self, arguments: Arguments, node_types: Sequence[str]) -> Tensor:
+        """The rows of all nodes of these types, one type after another."""
+        if self.embeds:
+            return joined([self._embeddings(arguments, node_type) for node_type in node_types])
+        results = results_of(self.convention(self.model, arguments), arguments.counts, node_types, self.returns)
+        return joined([result for _, result in results.values()])
+
+    def _embeddings(self, arguments: Arguments, node_type: str) -> Tensor:
         taken: list[Tensor] = []
 
         def keep(_layer: nn.Module, args: tuple[object, ...]) -> None:
-            if args and isinstance(x := args[0], Tensor) and x.dim() == 2 and len(x) == len(arguments.x):
+            x = args[0] if args else None
+            if isinstance(x, Mapping | tuple) and len(arguments.counts) > 1:  # a pair ends with the targets
+                x = x.get(node_type) if isinstance(x, Mapping) else x[-1]
+            if isinstance(x, Tensor) and x.dim() == 2 and len(x) == arguments.counts[node_type]:
                 taken[:] = [x.float()]
 
         hooks = [layer.register_forward_pre_hook(keep) for layer in _weighted_layers(self.model)]

@@ -98,6 +98,9 @@ def predict(
     nodes: Annotated[
         str | None, typer.Option("--nodes", help="A file of ids: predict only those, in its order.")
     ] = None,
+    node_type: Annotated[
+        str | None, typer.Option("--node-type", help="On a typed graph: whose nodes (default: the labelled type).")
+    ] = None,
     embeddings: Annotated[bool, typer.Option("--embeddings", help="Also write each node's last hidden row.")] = False,
     memory: Annotated[str | None, typer.Option("--memory", help="Private memory to stay within, such as 4GiB.")] = None,
     split: Annotated[
@@ -121,9 +124,16 @@ def predict(
         graph = _graph_for(saved, run, source, split, {"cache_dir": cache_dir, "cache_size": cache_size})
         options = TrainerOptions(device=device, memory=memory, correct_and_smooth=saved.smoothing)  # type: ignore[arg-type]
         predictor = Predictor.for_model(saved.model, graph, options, saved.target_scale)
-        asked, names = None if nodes is None else _listed(nodes, graph), saved.class_names
+        asked, names = None if nodes is None else _listed(nodes, graph.of_type(node_type)), saved.class_names
         count = write_predictions(
-            path, predictor, asked, task=saved.task, class_names=names, embeddings=embeddings, show=True
+            path,
+            predictor,
+            asked,
+            node_type=node_type,
+            task=saved.task,
+            class_names=names,
+            embeddings=embeddings,
+            show=True,
         )
     document = {
         "path": str(out),

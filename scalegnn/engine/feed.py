@@ -8,7 +8,7 @@ from itertools import count
 
 import numpy as np
 
-from scalegnn.algorithms.fetching import fetch
+from scalegnn.algorithms.fetching import fetch, placed_tables
 from scalegnn.algorithms.inputs import Table
 from scalegnn.algorithms.program import Inputs, Program
 from scalegnn.coarsening.jitter import Jitter
@@ -17,6 +17,7 @@ from scalegnn.engine.run import Run
 from scalegnn.graph.blocks import Sample, Window, bare
 from scalegnn.graph.edge_features import EdgeFeatures
 from scalegnn.graph.features import ArrayFeatures, FeatureSource, RemoteFeatures
+from scalegnn.graph.sets import NODES
 from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.features import RowSource
 from scalegnn.hardware.link import Mark
@@ -45,7 +46,9 @@ def placed_inputs(program: Program, sample: Sample, tables: Sequence[RowSource],
     """A sample with its rows of `tables`, all where the model is."""
     if (window := sample.window) is not None:
         inputs = fetch(program, sample, [placement.passing(_in_window(program, one, window)) for one in program.input])
-        return placement.move(replace(inputs, blocks=tuple(map(window.in_graph, inputs.blocks))))
+        return placement.move(
+            replace(inputs, blocks=tuple(window.in_graph(one.of_type(NODES)) for one in inputs.blocks))
+        )
     if placement.name == "device" and program.blocks:  # otherwise, features are looked up by ids on the host
         sample = replace(sample, blocks=placement.move(sample.blocks))
     return placement.move(fetch(program, sample, tables))
@@ -71,7 +74,7 @@ class Feed:
             self._jitter = Jitter(run.graph, run.options.seed, placement.device)
 
     def _tables(self) -> list[RowSource]:
-        return [self._placement.source(table.source) for table in self._run.program.input]
+        return placed_tables(self._run.program, self._placement)
 
     def prepare(self) -> None:
         """Propagate and upload, once. Both streams may use the result."""

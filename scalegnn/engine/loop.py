@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from scalegnn.algorithms.explaining import cost_of_running_whole
+from scalegnn.algorithms.fetching import placed_tables
 from scalegnn.distributed.replica import Replica
 from scalegnn.distributed.world import World
 from scalegnn.engine.feed import Feed, MicroBatch, placed_inputs
@@ -102,12 +103,13 @@ class Loop:
         if program is made_for:
             return program.returns.prediction(self.forward(batch, Stopwatch()))
         sample, (ours, theirs) = batch.sample, (program.blocks, made_for.blocks)
-        if ours is not None and theirs is None:  # a subgraph serves any mode of a model that was run whole
+        if theirs is None:  # a subgraph serves any mode of a model that was run whole
             return made_for.returns.prediction(self.forward(batch, Stopwatch()))
-        if ours is None or theirs is None or ours > theirs or program.edges is not made_for.edges:
+        is_covered = ours is not None and ours <= theirs and program.edges is made_for.edges
+        if not (is_covered and made_for.covers(program)):
             raise OptionError("The model has changed, and needs other batches than this one. Call `batches()` again.")
         blocks = sample.blocks[-ours:] if ours else (bare(sample.blocks[-1].targets),)
-        tables = [self._placement.source(table.source) for table in program.input]
+        tables = placed_tables(program, self._placement)
         inputs = placed_inputs(program, replace(sample, blocks=blocks), tables, self._placement)
         with self.run.precision.forward():
             return program.returns.prediction(program.forward(inputs, Stopwatch()).float())

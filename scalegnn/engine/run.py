@@ -100,7 +100,7 @@ class Run:
     def following(self, program: Program) -> "Run":
         """The same for a model that has changed. Its samples stay as they are if they can."""
         old, sampler = self.program, self.sampler
-        if (program.blocks, program.edges) == (old.blocks, old.edges):
+        if (program.blocks, program.edges, program.relations) == (old.blocks, old.edges, old.relations):
             return replace(self, program=program)
         if sampler == self.default_sampler(old):
             sampler = self.default_sampler(program)
@@ -118,6 +118,8 @@ def request_for(program: Program, items: Items, seed: int, memory: int | None = 
         memory=memory,
         preaggregated=program.is_preaggregated,
         edge_ids=program.edges.needs_ids,
+        runs=program.edges.runs if program.edges.graph.schema else None,
+        relations=None if program.whole_model else program.relations[::-1],
     )
 
 
@@ -150,6 +152,17 @@ def _check_embeddings(graph: GraphData, options: TrainerOptions) -> None:
         )
 
 
+def _check_typed(options: TrainerOptions, sampler: object, *, spreads_labels: bool) -> None:
+    if options.coarsen is not None:
+        raise OptionError("`coarsen` merges neighbours, and in a typed graph those are of other types. Leave it out.")
+    if spreads_labels or options.correct_and_smooth:
+        raise OptionError("Spreading labels takes neighbours to have like labels, and in a typed graph most have none.")
+    if is_loader(sampler):
+        raise OptionError(
+            "On a typed graph, give `sampling.Neighbor` in place of a loader. It takes the same fan-outs."
+        )
+
+
 def build_run(
     model: nn.Module,
     given: GraphData,
@@ -167,7 +180,9 @@ def build_run(
     if options.node_embeddings and not spreads_labels:
         _check_embeddings(graph, options)
         graph = with_embeddings(graph, options.node_embeddings, options.seed)
-    check_trainable(graph, needs_features=not spreads_labels)
+    check_trainable(graph, needs_features=not spreads_labels and graph.schema is None)
+    if graph.schema is not None:
+        _check_typed(options, sampler, spreads_labels=spreads_labels)
     if options.coarsen is not None:
         if spreads_labels or is_loader(sampler):
             clash = "a loader" if is_loader(sampler) else "label propagation"

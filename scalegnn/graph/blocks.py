@@ -13,7 +13,7 @@ from scalegnn.kernels.index_ops import Array, arange, cast, full, lengths, rows_
 from scalegnn.kernels.sample import relabel, sample_rows, take
 
 _Derived = TypeVar("_Derived")
-_OF_EDGES = ("indices", "edge_ids", "weights", "edge_features", "is_outgoing", "probabilities")
+_OF_EDGES = ("indices", "edge_ids", "weights", "edge_features", "edge_types", "is_outgoing", "probabilities")
 
 
 class Size(NamedTuple):
@@ -44,6 +44,7 @@ class Block:
     edge_ids: Array | None = None  # each edge's position in the graph's topology, if the sampler was asked for that
     weights: Array | None = None  # the graph's weight of each edge
     edge_features: Array | None = None  # [edges, width], once a model that takes them has fetched the block
+    edge_types: Array | None = None  # likewise, a plain graph's `edge_type`
     is_outgoing: Array | None = None  # for a model that reads both directions: the edges that are turned around here
     scale: Array | None = None  # each target's edges in the graph over its edges here; None: 1
     # If its edges were not equally likely, the probability of each. GCN divides by it, in place of using `scale`.
@@ -51,12 +52,20 @@ class Block:
     unbiased_mean: bool = False  # and so does a mean
     counted: bool = False  # as in a coarse graph, a weight counts edges, so a mean is weighted too
     targets_repeat: bool = False  # as in separate subgraphs that hold the same node
+    is_bipartite: bool = False  # its targets are of another type than its sources, and `target_rows` only counts them
     is_reused: bool = False  # as in validation, so that more of what is made of it is worth keeping
     _derived: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def size(self) -> Size:
         return Size(self.num_sources, len(self.targets), len(self.indices))
+
+    def of_type(self, node_type: str) -> "Block":
+        """As for a TypedBlock. A plain graph has one type and one relation."""
+        return self
+
+    def of_relation(self, relation: int | None) -> "Block":
+        return self
 
     def derived(self, key: Hashable, make: Callable[[], _Derived]) -> _Derived:
         """Compute something once for this block, which full-graph training meets at every layer and step."""
@@ -66,7 +75,9 @@ class Block:
 
     def local(self) -> "tuple[Block, Array]":
         """This block with only the input rows that it reads, targets first; and those rows."""
-        rows, indices = relabel(self.target_rows, self.indices, self.num_sources)
+        rows, indices = relabel(
+            self.target_rows[:0] if self.is_bipartite else self.target_rows, self.indices, self.num_sources
+        )
         if self.targets_repeat:  # a self-loop must point at its own row, and not at the node's first
             ends = cast(rows_of(self.indptr, len(indices)), indices.dtype)
             indices = where(self.indices == take(self.target_rows, ends), ends, indices)

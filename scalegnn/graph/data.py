@@ -120,6 +120,14 @@ class GraphData:
         self.schema.rows(node_type)
         return self.node_sets[node_type]
 
+    def of_type(self, node_type: str | None) -> "GraphData":
+        """A plain graph of one type's nodes without edges, for their ids and names. None: this graph's own `nodes`."""
+        nodes = self.nodes_of_type(node_type)
+        if self.schema is None:
+            return self
+        edges = EdgeSet(Topology(np.broadcast_to(np.int64(0), len(nodes) + 1), np.empty(0, np.int32)))
+        return GraphData(f"{self.name}'s type {node_type or self.target!r}", {NODES: nodes}, edges)
+
     def rows_of_type(self, node_type: str) -> range:
         return range(self.num_nodes) if self.schema is None else self.schema.rows(node_type)
 

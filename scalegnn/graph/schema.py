@@ -31,6 +31,7 @@ class Schema:
     relations: tuple[Relation, ...]
     target: str
     weighted: frozenset[Relation] = frozenset()  # if the topology has weights, those of all other relations are 1
+    turned: int = 0  # so many of the last relations are not the user's, but the first ones turned around
 
     @cached_property
     def by_row(self) -> tuple[str, ...]:
@@ -51,6 +52,10 @@ class Schema:
     def into(self, node_type: str) -> list[int]:
         """The numbers of the relations that end in this type."""
         return [number for number, relation in enumerate(self.relations) if relation[2] == node_type]
+
+    def as_given(self, number: int) -> int:
+        """The user's relation that this one is, or is turned from."""
+        return number % (len(self.relations) - self.turned)
 
     def number_of(self, relation: object) -> int:
         """A relation is given whole, as "source__name__target", or by its name if no other has that."""

@@ -15,6 +15,7 @@ from scalegnn.graph.schema import Relation, Schema
 from scalegnn.graph.sets import EdgeSet, NodeSet
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import csr
+from scalegnn.kernels.relations import count_relation
 from scalegnn.kernels.sample import offsets_of
 
 _CHUNK_EDGES = 1 << 21
@@ -67,6 +68,16 @@ def typed_graph(
     return GraphData(name, dict(node_sets), edge_set, schema)
 
 
+def edge_counts(graph: GraphData) -> dict[int | None, int]:
+    """The edges of each relation by its number, and under None all edges."""
+    counts: dict[int | None, int] = {None: graph.num_edges}
+    if graph.schema is not None and (types := graph.edges.types) is not None:
+        pieces = (types[start : start + _CHUNK_EDGES] for start in range(0, len(types) or 1, _CHUNK_EDGES))
+        each = np.sum([np.bincount(piece, minlength=len(graph.schema.relations)) for piece in pieces], axis=0)
+        counts.update(enumerate(each.tolist()))
+    return counts
+
+
 def relation_topology(graph: GraphData, number: int) -> Topology:
     """A copy of one relation's edges, with a row for each node of its target type. Sources count within their type."""
     schema, topology, types = graph.schema, graph.topology, graph.edges.types
@@ -75,9 +86,12 @@ def relation_topology(graph: GraphData, number: int) -> Topology:
     sources, targets = schema.rows(relation[0]), schema.rows(relation[2])
     indptr = topology.indptr[targets.start : targets.stop + 1]
     span = slice(indptr[0], indptr[-1])
-    is_kept = types[span] == number
+    is_kept, counts = types[span] == number, np.empty(len(targets), np.int64)
+    count_relation(indptr, types, number, counts)
     weights = topology.weights[span][is_kept] if topology.weights is not None and relation in schema.weighted else None
-    return Topology(offsets_of(is_kept)[indptr - indptr[0]], topology.indices[span][is_kept] - sources.start, weights)
+    indices = topology.indices[span][is_kept]
+    indices -= sources.start
+    return Topology(offsets_of(counts), indices, weights)
 
 
 def relation_edges(graph: GraphData, number: int) -> RelationEdges:
@@ -87,6 +101,17 @@ def relation_edges(graph: GraphData, number: int) -> RelationEdges:
     source = graph.edges.features_by_relation.get(graph.schema.relations[number])
     features = None if source is None else as_given(source, np.arange(topology.num_edges))
     return RelationEdges(topology.edge_index().astype(np.int64, copy=False), topology.weights, features)
+
+
+def with_turned_relations(graph: GraphData) -> GraphData:
+    """A copy in memory that also has each relation turned around, as a relation of its own after the others."""
+    assert graph.schema is not None
+    relations = {relation: relation_edges(graph, number) for number, relation in enumerate(graph.schema.relations)}
+    for (source, name, target), edges in list(relations.items()):
+        relations[target, f"{name}, turned around", source] = replace(edges, edge_index=edges.edge_index[::-1])
+    both = typed_graph(graph.name, graph.node_sets, relations, graph.target)
+    assert both.schema is not None
+    return replace(both, schema=replace(both.schema, turned=len(graph.schema.relations)))
 
 
 def with_target(graph: GraphData, target: str) -> GraphData:

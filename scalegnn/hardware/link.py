@@ -60,6 +60,8 @@ class Link:
             return thing
         if isinstance(thing, tuple):
             return tuple(moved[id(part)] for part in thing)
+        if isinstance(thing, dict):
+            return {key: moved[id(part)] for key, part in thing.items()}
         return dataclasses.replace(thing, **{str(name): moved[id(part)] for name, part in parts.items()})
 
     def drain(self) -> None:
@@ -92,6 +94,8 @@ class Link:
 
 
 def _parts(thing: object) -> dict[str, object]:
+    if isinstance(thing, dict):
+        return thing
     if not dataclasses.is_dataclass(thing):
         return {}
     return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing) if field.init}

@@ -49,8 +49,11 @@ class Placement:
         """Drop what is on the device, and hold less there from now on. False if there is no less."""
         return False
 
-    def source(self, features: FeatureSource) -> RowSource:
-        """Ask anew for each pass: how learned features are read depends on whether it has gradients."""
+    def source(self, features: FeatureSource, first_row: int = 0) -> RowSource:
+        """`features` are those of the graph's rows from `first_row` on.
+
+        Ask anew for each pass: how learned features are read depends on whether it has gradients.
+        """
         if isinstance(features, LearnedFeatures) and features.is_read_in_place:
             return ArrayFeatures(features.table.values.numpy())
         return features
@@ -116,26 +119,29 @@ class DevicePlacement(Placement):
             vars(self).pop(made, None)
         return before > 0
 
-    def source(self, features: FeatureSource) -> RowSource:
+    def source(self, features: FeatureSource, first_row: int = 0) -> RowSource:
         if _is_integer(features):
             return SentRows(features, self.link)
         if isinstance(features, LearnedFeatures):
-            return self._learned_source(features)
+            return self._learned_source(features, first_row)
         if features not in self._sources:
-            if self.cached_rows >= features.shape[0]:
+            if self.cached_rows >= self._topology.num_nodes:
                 self._sources[features] = DeviceFeatures(features, np.arange(features.shape[0]), self.link)
             else:
-                self._sources[features] = CachedFeatures(features, self._hottest, self.link)
+                start, stop = np.searchsorted(self._hottest, [first_row, first_row + features.shape[0]])
+                self._sources[features] = CachedFeatures(features, self._hottest[start:stop] - first_row, self.link)
         return self._sources[features]
 
-    def _learned_source(self, features: LearnedFeatures) -> RowSource:
+    def _learned_source(self, features: LearnedFeatures, first_row: int) -> RowSource:
         """A table changes with every step, so none of it is cached: it lies on the device, or else on the host."""
         table = features.table
         if self.name == "device":
             self._learned.add(table)
             table.move_to(self.device)
         if not features.is_read_in_place:
-            return LearnedRows(features, None if features.stored is None else self.source(features.stored), self.link)
+            return LearnedRows(
+                features, None if features.stored is None else self.source(features.stored, first_row), self.link
+            )
         if table.device.type == self.device.type:
             return DeviceFeatures.sharing(table.values, self.link)
         return self.passing(ArrayFeatures(table.values.numpy()))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegnn.algorithms.fetching import in_place, input_size
+from scalegnn.algorithms.fetching import in_place, input_size, placed_tables
 from scalegnn.algorithms.norms import Moments, with_moments
 from scalegnn.algorithms.operations import GraphLayer, Operation, RowOperation
 from scalegnn.algorithms.recording.calls import as_floats
@@ -20,7 +20,7 @@ from scalegnn.algorithms.row_steps import apply_steps
 from scalegnn.algorithms.stage import widest
 from scalegnn.algorithms.sweeps import Kept, Sweep, sweeps_of
 from scalegnn.distributed.world import ALONE, World
-from scalegnn.graph.blocks import Block, incoming
+from scalegnn.graph.blocks import Block, Size
 from scalegnn.hardware.features import CachedFeatures, DeviceFeatures, RowSource
 from scalegnn.hardware.placement import Activations, Placement
 from scalegnn.hardware.workspace import Workspace
@@ -36,6 +36,8 @@ _ROW_COPIES = 4
 # Fewer rows are computed sooner than they are sent.
 _LEAST_ROWS_A_RANK = 16
 
+_Nodes = tuple[int, str]  # those of a level and a type
+
 
 class ExactInference:
     """One pass through a plan. Make and run it in evaluation mode."""
@@ -43,9 +45,15 @@ class ExactInference:
     def __init__(self, plan: InferencePlan, placement: Placement, world: World, space: Workspace) -> None:
         self._plan, self._placement, self._world, self._space = plan, placement, world, space
         program = self._program = plan.program
-        sources = [placement.source(table.source) for table in program.input]
+        sources = placed_tables(program, placement)
         self._tables: dict[int, RowSource] = {lookup.makes: sources[lookup.table] for lookup in program.lookups}
-        self._width = max(widest(program.model), sum(table.width for table in program.input))
+        widths = [
+            sum(table.width for table in program.input if table.node_type == name) for name in plan.graph.node_sets
+        ]
+        self._width, self._type_of = (
+            max(widest(program.model), *widths),
+            {one.makes: one.node_type for one in program.operations},
+        )
         self._chunk_bytes = placement.chunk_bytes(space)
         if plan.is_kept:  # what is free changes a little between validations, and the chunks should not
             self._chunk_bytes = 1 << (self._chunk_bytes.bit_length() - 1)
@@ -54,7 +62,7 @@ class ExactInference:
 
         self._stages, self._steps, self._in_place = {}, {}, set[int]()
         for operation in program.operations:
-            size, tables = plan.sizes[operation.level], list[RowSource]()
+            size, tables = self._size_of(operation), list[RowSource]()
             if isinstance(operation, GraphLayer) and program.takes_table(operation):
                 tables = [self._tables[number] for number in operation.sources]
                 size = input_size(size, tables[0])
@@ -66,7 +74,16 @@ class ExactInference:
         projecting = {number for number, stage in self._stages.items() if stage.project}
         self._sweeps = sweeps_of(program, projecting, self._in_place)
         self._kept: dict[Kept, list[Activations]] = {}
-        self._positions: dict[tuple[int, bool], Array] = {}
+        self._positions: dict[tuple[_Nodes, bool], Array] = {}
+
+    def _size_of(self, operation: Operation) -> Size:
+        if not isinstance(operation, GraphLayer) or operation.relation is None:
+            return self._plan.sizes[operation.level]
+        targets = self._nodes[operation.level, operation.node_type]
+        edges = self._plan.part(
+            ("edges", operation.makes), lambda: int(self._program.edges.degrees(operation.relation, targets).sum())
+        )
+        return Size(len(self._nodes[operation.level - 1, operation.source_type]), len(targets), edges)
 
     def _is_at_hand(self, table: RowSource) -> bool:
         return isinstance(table, CachedFeatures) or in_place(self._program, table) is not None
@@ -74,37 +91,49 @@ class ExactInference:
     @property
     def rows(self) -> int:
         """The rows that this rank computes, over all sweeps."""
-        runs = [self._own(len(self._nodes[sweep.level])) for sweep in self._sweeps.sweeps]
+        runs = [self._own(len(self._nodes[sweep.nodes])) for sweep in self._sweeps.sweeps]
         return sum(run.stop - run.start for run in runs)
 
     def run(self, advance: Callable[[int], None]) -> np.ndarray:
-        wanted, out = self._plan.wanted, list[Activations]()
+        (out,) = Placement(self._plan.graph.topology).matrices(self._space, len(self._plan.wanted), self._program.width)
+        out = _tensor_of(out)  # it stays on the host
         for sweep in self._sweeps.sweeps:
-            count, is_last = len(self._nodes[sweep.level]), sweep is self._sweeps.sweeps[-1]
-            world, is_picked = self._sharing(count), self._nodes[sweep.level] is not wanted
-            self._take_moments(sweep)
+            count, result = len(self._nodes[sweep.nodes]), self._program.results.get(sweep.node_type)
+            world, delivered = self._sharing(count), None
+            if any(operation.makes == result for operation in sweep.operations):
+                wanted = self._plan.wanted_of[sweep.node_type]
+                start = int(np.searchsorted(self._plan.wanted, self._plan.graph.rows_of_type(sweep.node_type).start))
+                delivered, is_picked = out[start : start + len(wanted)], self._nodes[sweep.nodes] is not wanted
+                if is_picked and world.size > 1:  # a rank's rows lie anywhere, and zeros stand for the others'
+                    delivered.zero_()
+            if count:
+                self._take_moments(sweep)
             for rows in self._chunks(sweep):
                 results = self._results(sweep, rows)
                 for kept in sweep.keeps:
                     self._keep(kept, self._rows_to_keep(kept, results, rows), rows, count)
-                if is_last:
-                    x = results[self._program.operations[-1].makes]
-                    if not out:  # it stays on the host
-                        out = Placement(self._plan.graph.topology).matrices(self._space, len(wanted), x.shape[1])
-                        if is_picked and world.size > 1:  # a rank's rows lie anywhere, and zeros stand for the others'
-                            _tensor_of(out[0]).zero_()
-                    self._deliver(x, rows, out[0])
+                if delivered is not None and result is not None:
+                    self._deliver(results[result], sweep.nodes, rows, delivered)
                 del results
                 advance(rows.stop - rows.start)
+            for kept in sweep.keeps if not count else ():
+                self._keep(kept, self._no_rows(kept), slice(0, 0), 0)
             for kept in sweep.drops:
                 del self._kept[kept]
             self._positions.clear()
             if world.size > 1:
                 for matrix in (matrix for kept in sweep.keeps for matrix in self._kept[kept]):
                     world.gather_runs(_tensor_of(matrix), self._placement.device)
-                if is_last:
-                    (world.add_up if is_picked else world.gather_runs)(_tensor_of(out[0]), self._placement.device)
-        return _tensor_of(out[0]).numpy()
+                if delivered is not None:
+                    (world.add_up if is_picked else world.gather_runs)(delivered, self._placement.device)
+        return out.numpy()
+
+    def _no_rows(self, kept: Kept) -> Sequence[Tensor]:
+        """For a type that none of the wanted nodes reaches."""
+        width = next(one.width for one in self._program.operations if one.makes == kept.result)
+        x = torch.zeros(1, width, device=self._placement.device)
+        project = None if kept.for_layer is None else self._stages[kept.for_layer].project
+        return [part[:0] for part in (project(x) if project else [x])]
 
     def _sharing(self, count: int) -> World:
         """Those who divide so many rows among them."""
@@ -124,9 +153,9 @@ class ExactInference:
         """This rank's nodes of the sweep, in runs that each fit in a chunk."""
         layers = [one for one in sweep.operations if isinstance(one, GraphLayer)]
         if not layers:
-            return list(self._slices(self._own(len(self._nodes[sweep.level])), self._row_bytes(sweep)))
+            return list(self._slices(self._own(len(self._nodes[sweep.nodes])), self._row_bytes(sweep)))
         per_row, per_edge = map(max, zip(*map(self._bytes_of, layers), strict=True))
-        sizes = sweep.level, per_row + self._row_bytes(sweep), per_edge
+        sizes = sweep.nodes, tuple({layer.relation: 0 for layer in layers}), per_row + self._row_bytes(sweep), per_edge
         return self._plan.part(("cuts", *sizes), partial(self._cuts, *sizes))
 
     def _bytes_of(self, layer: GraphLayer) -> tuple[int, int]:
@@ -138,9 +167,9 @@ class ExactInference:
         per_edge += 4 * sum(x.shape[1] for x in z if isinstance(x, CachedFeatures))
         return per_row + 4 * edge_width, per_edge + (64 if is_tensor(self._placement.topology.indptr) else 0)
 
-    def _cuts(self, level: int, per_row: int, per_edge: int) -> list[slice]:
-        targets = self._nodes[level]
-        ends = np.cumsum(self._plan.graph.topology.degrees(targets) * per_edge + per_row)
+    def _cuts(self, nodes: _Nodes, relations: Sequence[int | None], per_row: int, per_edge: int) -> list[slice]:
+        targets = self._nodes[nodes]
+        ends = np.cumsum(sum(self._program.edges.degrees(one, targets) for one in relations) * per_edge + per_row)
         (start, stop), cuts = self._own(len(targets)).indices(len(targets))[:2], []
         while start < stop:
             limit = (ends[start - 1] if start else 0) + self._chunk_bytes
@@ -170,9 +199,9 @@ class ExactInference:
             if isinstance(operation, GraphLayer):
                 z = self._sources_of(operation)
                 form = operation.makes in self._in_place or not z, any(isinstance(one, CachedFeatures) for one in z)
-                if form not in blocks:
-                    blocks[form] = self._block(sweep.level, rows, *form)
-                block, read = blocks[form]
+                if (key := (operation.relation, form)) not in blocks:
+                    blocks[key] = self._block(operation, rows, *form)
+                block, read = blocks[key]
                 arrived = [one if read is None else _picked(one, self._placement, read) for one in z]
                 x = self._stages[operation.makes].propagate((*arrived, *own), operation.view_of(block))  # type: ignore[arg-type]
             else:
@@ -184,23 +213,25 @@ class ExactInference:
     def _own_rows(self, operation: Operation, results: dict[int, Tensor], rows: slice) -> list[Rows]:
         """What it reads for the chunk's own nodes."""
         found: list[Rows] = []
-        level, places = operation.level, self._sweeps.found_in[operation.makes]
+        nodes, places = (operation.level, operation.node_type), self._sweeps.found_in[operation.makes]
         for number, kept in zip(operation.reads, places[len(places) - len(operation.reads) :], strict=True):
             if kept is None:
                 table = self._tables.get(number)
                 found.append(
-                    results[number] if table is None else rows_to_project(table, self._ids(table, level)[rows])
+                    results[number] if table is None else rows_to_project(table, self._ids(table, nodes)[rows])
                 )
-            elif self._nodes[kept.level] is self._nodes[level]:
+            elif self._nodes[kept.level, operation.node_type] is self._nodes[nodes]:
                 found.append(_run_of(self._kept[kept][0], rows))
             else:
-                key, x = ("rows", kept.level, level, rows.start, rows.stop), self._kept[kept][0]
-                there = self._plan.part(key, partial(self._rows_among, kept.level, self._nodes[level][rows]))
+                key, x = ("rows", kept.level, nodes, rows.start, rows.stop), self._kept[kept][0]
+                there = self._plan.part(
+                    key, partial(self._rows_among, (kept.level, nodes[1]), self._nodes[nodes][rows])
+                )
                 found.append(_picked(x, self._placement, there))
         return found
 
-    def _rows_among(self, level: int, nodes: np.ndarray) -> Array:
-        return self._placement.move(take(self._position(level, on_device=False), nodes))
+    def _rows_among(self, among: _Nodes, nodes: np.ndarray) -> Array:
+        return self._placement.move(take(self._position(among, on_device=False), nodes))
 
     def _sources_of(self, layer: GraphLayer) -> list[Rows | CachedFeatures]:
         """The rows of all nodes if it reads tables in place, and otherwise those of the level before it."""
@@ -211,15 +242,16 @@ class ExactInference:
 
     def _rows_to_keep(self, kept: Kept, results: dict[int, Tensor], rows: slice) -> Sequence[Tensor]:
         project = None if kept.for_layer is None else self._stages[kept.for_layer].project
+        node_type = self._type_of[kept.result]
         x: Rows
         if kept.result in results:
             x = results[kept.result]
         elif kept.result in self._tables:
             table = self._tables[kept.result]
-            x = (rows_to_project if project else read_rows)(table, self._ids(table, kept.level)[rows])
+            x = (rows_to_project if project else read_rows)(table, self._ids(table, (kept.level, node_type))[rows])
         else:
             assert kept.taken_from is not None
-            there = self._rows_among(kept.taken_from, self._nodes[kept.level][rows])
+            there = self._rows_among((kept.taken_from, node_type), self._nodes[kept.level, node_type][rows])
             x = _picked(self._kept[Kept(kept.result, kept.taken_from)][0], self._placement, there)
         return project(x) if project else [as_floats(as_tensor(x))]
 
@@ -229,65 +261,69 @@ class ExactInference:
         for matrix, x in zip(self._kept[kept], parts, strict=True):
             self._placement.store(x.float(), rows, matrix)
 
-    def _deliver(self, x: Tensor, rows: slice, out: Activations) -> None:
+    def _deliver(self, x: Tensor, among: _Nodes, rows: slice, out: Activations) -> None:
         """Put the wanted rows of a chunk of the result in their places."""
-        targets, wanted = self._nodes[-1], self._plan.wanted
+        targets, wanted = self._nodes[among], self._plan.wanted_of[among[1]]
+
+        if not len(wanted):
+            return
 
         def find() -> tuple[slice | np.ndarray, Array | None]:
             nodes = targets[rows]
-            if targets is wanted or len(wanted) == self._plan.graph.num_nodes:  # then a node's place is its id
+            if targets is wanted or len(wanted) == len(
+                self._plan.graph.rows_of_type(among[1])
+            ):  # then a node's place is its id
                 return rows if targets is wanted else _as_slice(nodes), None
             places = np.searchsorted(wanted, nodes).clip(max=len(wanted) - 1)
             found = np.flatnonzero(wanted[places] == nodes)
             return _as_slice(places[found]), None if len(found) == len(nodes) else self._placement.move(found)
 
-        places, found = self._plan.part(("delivered", rows.start, rows.stop), find)
+        places, found = self._plan.part(("delivered", among, rows.start, rows.stop), find)
         Placement(self._plan.graph.topology).store((x if found is None else select_rows(x, found)).float(), places, out)
 
-    def _placed(self, level: int) -> Array:
-        """A level's nodes, where the model is."""
-        return self._plan.part(("nodes", level), partial(self._placement.move, self._nodes[level]))
+    def _placed(self, nodes: _Nodes) -> Array:
+        """Those nodes, where the model is."""
+        return self._plan.part(("nodes", nodes), partial(self._placement.move, self._nodes[nodes]))
 
-    def _ids(self, table: RowSource, level: int) -> Array:
-        return self._placed(level) if isinstance(table, DeviceFeatures) else self._nodes[level]
+    def _ids(self, table: RowSource, nodes: _Nodes) -> Array:
+        return self._placed(nodes) if isinstance(table, DeviceFeatures) else self._nodes[nodes]
 
-    def _position(self, level: int, *, on_device: bool) -> Array:
-        """For each node of a level, its row."""
+    def _position(self, nodes: _Nodes, *, on_device: bool) -> Array:
+        """For each of those nodes, its row."""
 
         def make() -> Array:
-            position = np.empty(self._plan.graph.num_nodes, self._plan.graph.topology.indices.dtype)
-            position[self._nodes[level]] = np.arange(len(self._nodes[level]))
+            graph = self._plan.graph
+            position = np.empty(len(graph.rows_of_type(nodes[1])), graph.topology.indices.dtype)
+            position[self._nodes[nodes]] = np.arange(len(self._nodes[nodes]))
             return self._placement.move(position) if on_device else position
 
-        if (key := (level, on_device)) not in self._positions:
+        if (key := (nodes, on_device)) not in self._positions:
             self._positions[key] = self._plan.part(("position", *key), make)
         return self._positions[key]
 
-    def _block(self, level: int, rows: slice, is_global: bool, is_sent: bool) -> tuple[Block, Array | None]:
+    def _block(self, layer: GraphLayer, rows: slice, is_global: bool, is_sent: bool) -> tuple[Block, Array | None]:
         """A chunk's block. If its sources' rows have no room on the device, also the ones to send with it."""
         plan, placement, edges = self._plan, self._placement, self._program.edges
         on_device = is_tensor(placement.topology.indptr)
+        nodes, before = (layer.level, layer.node_type), (layer.level - 1, layer.source_type)
 
         def make() -> tuple[Block, Array | None]:
-            targets = self._placed(level) if on_device else self._nodes[level]
-            block = edges.attached(incoming(placement.topology, targets[rows], with_edge_ids=edges.needs_ids))
-            position = None if is_global else self._position(level - 1, on_device=on_device)
+            targets = self._placed(nodes) if on_device else self._nodes[nodes]
+            block = edges.incoming(layer.relation, targets[rows], placement.topology)
+            position = None if is_global else self._position(before, on_device=on_device)
             if is_sent:
                 block, read = block.local()
                 return block, read if position is None else take(position, read)
             if position is None:
                 return block, None
-            indices, own, sources = (
-                take(position, block.indices),
-                take(position, block.target_rows),
-                self._placed(level - 1),
-            )
+            indices, sources = take(position, block.indices), self._placed(before)
+            own = block.target_rows if block.is_bipartite else take(position, block.target_rows)
             return replace(block, indices=indices, target_rows=own, sources=sources, num_sources=len(sources)), None
 
         per_edge = 16 + 4 * max(stage.edge_width for stage in self._stages.values())
         may_keep = partial(placement.may_keep, self._space, per_edge * sum(size.edges for size in plan.sizes))
         if plan.is_kept and not on_device and not plan.graph.why_streamed and plan.part("keeps blocks", may_keep):
-            block, read = plan.part(("block", level, rows.start, rows.stop, is_global, is_sent), make)
+            block, read = plan.part(("block", nodes, layer.relation, rows.start, rows.stop, is_global, is_sent), make)
         else:
             block, read = make()
         return placement.move(block), read

@@ -101,6 +101,7 @@ def write_predictions(
     predictor: Predictor,
     nodes: np.ndarray | None,
     *,
+    node_type: str | None = None,
     task: str,
     class_names: Sequence[str] | None,
     embeddings: bool,
@@ -108,9 +109,9 @@ def write_predictions(
     writes: bool = True,
 ) -> int:
     """One row a node: `id`, `prediction`, a score for each class or target, then any embedding. Returns the rows."""
-    hidden = predictor.embed_ids(nodes, show=show) if embeddings else None
-    logits = predictor.predict_ids(nodes, None, show=show)
-    graph = predictor.graph
+    hidden = predictor.embed_ids(nodes, show=show, node_type=node_type) if embeddings else None
+    logits = predictor.predict_ids(nodes, None, show=show, node_type=node_type)
+    graph = predictor.graph.of_type(node_type)
     if task != "regression" and predictor.returns.ending:
         logits = predictor.returns.logits(torch.from_numpy(logits), independent=task == "multilabel").numpy()
     ids = pa.array(np.arange(graph.num_nodes)) if graph.names is None else graph.names.typed()
@@ -121,7 +122,7 @@ def write_predictions(
         class_names,
         logits[:, :0] if hidden is None else hidden,
     )
-    if task in ("multiclass", "binary") and (class_type := _class_type(graph.encoding, class_names)):
+    if task in ("multiclass", "binary") and (class_type := _class_type(predictor.graph.encoding, class_names)):
         tables = (table.set_column(1, "prediction", table["prediction"].cast(class_type)) for table in tables)
     if writes:
         with atomic_file(path) as partial:

@@ -27,8 +27,7 @@ class Hub:
 
 def edge_bytes(program: Program, edge_width: int, width: int) -> int:
     """What a chunk takes on the host for each edge, in a layer that holds `edge_width` floats for it."""
-    features = program.edges.features
-    for_features = 0 if features is None else 16 + 8 * features.shape[1]
+    for_features = program.edges.feature_width and 16 + 8 * program.edges.feature_width
     return 16 + 4 * edge_width + for_features + program.representation.chunk_bytes(0, width)[1]
 
 
@@ -42,6 +41,6 @@ def largest_hub(program: Program, wanted: np.ndarray) -> Hub | None:
     ]
     if not sizes or np.diff(graph.topology.indptr).max() * max(each for _, each in sizes) < _LEAST_BYTES:
         return None
-    degrees = [int(graph.topology.degrees(nodes).max()) for nodes in level_nodes(program, graph, wanted)]
+    degrees = [int(graph.topology.degrees(nodes).max()) for nodes in level_nodes(program, wanted)]
     largest = max((Hub(degrees[level], degrees[level] * each) for level, each in sizes), key=lambda hub: hub.bytes)
     return largest if largest.bytes >= _LEAST_BYTES else None

@@ -15,6 +15,7 @@ from torch_geometric.nn import LabelPropagation
 
 from scalegnn import ranks
 from scalegnn.algorithms.compiling import Compiler
+from scalegnn.algorithms.fetching import placed_tables
 from scalegnn.algorithms.label_spreading import LabelSpreading
 from scalegnn.algorithms.program import Program
 from scalegnn.algorithms.recording.calling import Outputs
@@ -99,9 +100,16 @@ class Predictor:
         memory = self._options.memory and self._options.memory // ranks.local_size()
         return Workspace(memory, self.graph.num_nodes, frugal=frugal)
 
-    def predict_ids(self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
-        """`predict` for the user's own checked ids, or for all of them, and in the user's own units."""
-        rows = self.graph.to_rows(np.arange(self.graph.num_nodes) if ids is None else ids)
+    def predict_ids(
+        self, ids: np.ndarray | None, fanout: Sequence[int] | None, *, show: bool, node_type: str | None = None
+    ) -> np.ndarray:
+        """`predict` in the user's own units, for checked ids within a type or for all. By default it is the target."""
+        node_type = node_type or self.graph.target
+        if self.program.graph.schema is not None and node_type not in self.program.results:
+            other = self._for(self.follow().of_type(node_type, False), self._target_scale)
+            return other.predict_ids(ids, fanout, show=show, node_type=node_type)
+        among = self.graph.rows_of_type(node_type)
+        rows = self.graph.to_rows(np.arange(len(among)) if ids is None else ids) + among.start
         out = self.predict(rows, fanout, show=show)
         if self._target_scale is not None:
             for some in chunks(out):
@@ -118,13 +126,17 @@ class Predictor:
             self._placement = passing_placement(program.edges.graph.topology, self._placement.device)
         return program
 
-    def embed_ids(self, ids: np.ndarray | None, *, show: bool) -> np.ndarray:
+    def embed_ids(self, ids: np.ndarray | None, *, show: bool, node_type: str | None = None) -> np.ndarray:
         """The rows that the model's last linear map or layer takes."""
-        program, options = self.follow().embedder(), replace(self._options, correct_and_smooth=False)
+        program = self.follow().of_type(node_type or self.graph.target, True)
+        return self._for(program).predict_ids(ids, None, show=show, node_type=node_type)
+
+    def _for(self, program: Program, target_scale: TargetScale | None = None) -> "Predictor":
+        options = replace(self._options, correct_and_smooth=False)
         fallback = replace(self.fallback, fanout=self.fallback.fanout[: program.depth])
-        other = Predictor(self.graph, program, options, self._placement, self._world, fallback)
+        other = Predictor(self.graph, program, options, self._placement, self._world, fallback, target_scale)
         other.has_sampled = self.has_sampled
-        return other.predict_ids(ids, None, show=show)
+        return other
 
     def predict(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """[nodes, outputs] for rows in any order. Dropout is off, and repeats agree."""
@@ -157,7 +169,7 @@ class Predictor:
     def unsmoothed(self, nodes: np.ndarray, fanout: Sequence[int] | None, *, show: bool) -> np.ndarray:
         """The model's own outputs."""
         if not len(nodes):  # only the width is wanted
-            return self.unsmoothed(np.zeros(1, np.int64), fanout, show=False)[:0]
+            return np.empty((0, self.follow().width), np.float32)
         program, world = self.follow(), self._world
         if program.blocks == 0 or program.needs_whole_graph:  # it has nothing to sample
             fanout = None
@@ -280,7 +292,7 @@ class Predictor:
     def _by_batches(
         self, nodes: np.ndarray, fanout: Sequence[int] | None, space: Workspace, world: World, show: bool
     ) -> np.ndarray:
-        program, tables = self.program, [self._placement.source(table.source) for table in self.program.input]
+        program, tables = self.program, placed_tables(self.program, self._placement)
         (out,) = space.matrices(len(nodes), program.width)
         out[:] = 0
         samples, count = self._samples_of(nodes, fanout, space, world)

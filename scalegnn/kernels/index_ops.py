@@ -1,10 +1,10 @@
 """Index arithmetic that takes NumPy arrays on the host or tensors on a device, so that blocks are built once for both.
 
-Nothing here waits for a device, except `like` and `to_host`.
+Nothing here waits for a device, except `like`, `to_host` and `nonzero`.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -76,3 +76,23 @@ def rows_of(indptr: Array, entries: int) -> Array:
 
 def where(condition: Array, chosen: Array, otherwise: Array | float) -> Array:
     return chosen.where(condition, otherwise) if is_tensor(chosen) else np.where(condition, chosen, otherwise)
+
+
+def joined(parts: Sequence[Array]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    return sys.modules["torch"].cat(list(parts)) if is_tensor(parts[0]) else np.concatenate(parts)
+
+
+def nonzero(mask: Array) -> Array:
+    return mask.nonzero()[:, 0] if is_tensor(mask) else np.flatnonzero(mask)
+
+
+def search(rising: Array, values: Array) -> Array:
+    """For each value, how many of `rising` are smaller."""
+    return sys.modules["torch"].searchsorted(rising, values) if is_tensor(rising) else np.searchsorted(rising, values)
+
+
+def order_of(keys: Array) -> Array:
+    """The stable order that sorts them."""
+    return keys.argsort(stable=True) if is_tensor(keys) else np.argsort(keys, kind="stable")

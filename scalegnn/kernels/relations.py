@@ -1,4 +1,4 @@
-"""Checking the edges of a typed graph against its relations."""
+"""Passes over a typed graph's edges, which are sorted by relation within each row."""
 
 import numpy as np
 
@@ -24,3 +24,32 @@ def first_misplaced(
             counts[r] += 1
             earlier = r
     return -1
+
+
+def fill_runs(indptr: np.ndarray, types: np.ndarray, relations: np.ndarray, out: np.ndarray) -> None:
+    """For each row and each of the rising `relations`, where its edges of that relation start."""
+    for i in range(len(indptr) - 1):
+        e = indptr[i]
+        for k in range(len(relations)):
+            out[i * len(relations) + k] = e
+            while e < indptr[i + 1] and types[e] == relations[k]:
+                e += 1
+
+
+@kernel
+def fill_ranks(types: np.ndarray, relations: int, out: np.ndarray) -> None:
+    """Each edge's place among the edges of its own relation."""
+    counts = np.zeros(relations, np.int64)
+    for e in range(len(types)):
+        out[e] = counts[types[e]]
+        counts[types[e]] += 1
+
+
+@kernel
+def count_relation(indptr: np.ndarray, types: np.ndarray, relation: int, out: np.ndarray) -> None:
+    """Each row's edges of one relation."""
+    for i in range(len(out)):
+        out[i] = 0
+        for e in range(indptr[i], indptr[i + 1]):
+            if types[e] == relation:
+                out[i] += 1

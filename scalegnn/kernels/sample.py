@@ -210,13 +210,18 @@ def relabel(known: np.ndarray, ids: np.ndarray, limit: int) -> tuple[np.ndarray,
 @kernel
 def _mark(start: int, stop: int, indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, marks: np.ndarray) -> None:
     for i in range(start, stop):
-        marks[rows[i]] = True
         for e in range(indptr[rows[i]], indptr[rows[i] + 1]):
             marks[indices[e]] = True
+
+
+def mark_entries(indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, marks: np.ndarray) -> None:
+    """Set the mark of each id that `rows` hold."""
+    run_parallel(_mark, len(rows), indptr, indices, rows.astype(np.int64), marks, work=32 * len(rows))
 
 
 def reach(indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`rows` and all ids that they hold, sorted and distinct."""
     marks = np.zeros(len(indptr) - 1, np.bool_)
-    run_parallel(_mark, len(rows), indptr, indices, rows.astype(np.int64), marks, work=32 * len(rows))
+    marks[rows] = True
+    mark_entries(indptr, indices, rows, marks)
     return np.flatnonzero(marks)

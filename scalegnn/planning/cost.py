@@ -73,7 +73,7 @@ def count_cost(run: Run) -> Cost:
         )
     micro_batches, hops = options.accumulate or 1, program.propagated_hops
     size = drawn_size(schedule, graph, micro_batches)
-    ledger = trace_step(program, graph, options, size)
+    ledger = trace_step(program, options, size)
     return Cost(
         time=time,
         space=space,

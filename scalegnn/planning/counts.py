@@ -26,7 +26,7 @@ def counts_of(graph: GraphData) -> Counts:
         edges=graph.num_edges,
         splits={part: len(ids) for part, ids in split.items()},
         edge_bytes=sum(array.nbytes for array in topology.arrays.values()),
-        feature_bytes=sum(array.nbytes for array in graph.features.arrays.values()),
+        feature_bytes=sum(one.nbytes for nodes in graph.node_sets.values() for one in nodes.features.arrays.values()),
         row_bytes=row_bytes(graph.features),
         degrees=_binned(topology.degrees(np.arange(0, graph.num_nodes, 1 + graph.num_nodes // _MOST_SORTED))),
         seed_degrees=_binned(topology.degrees(split["train"][:: 1 + len(split["train"]) // _MOST_SORTED])),

@@ -120,12 +120,13 @@ def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int
 
 def _layer_inputs(work: Work, split: str) -> tuple[dict[int, int], set[int]]:
     """The floats that inference keeps for each layer that projects its sources; and those that need nothing kept."""
-    program, features, sizes = work.evaluated, work.run.graph.features, work.inference(split)
+    program, sizes = work.evaluated, work.inference(split)
     projected, unkept = {}, set()
     with evaluating(program.model):
         for layer in program.layers:
-            takes_table = program.takes_table(layer)
-            stage = layer.prepare(input_size(sizes[layer.level], features) if takes_table else sizes[layer.level])[0]
+            takes_table, size = program.takes_table(layer), program.size_of(layer, sizes)
+            features = program.graph.node_sets[layer.source_type].features
+            stage = layer.prepare(input_size(size, features) if takes_table else size)[0]
             if stage.project is not None:
                 row = torch.zeros(1, layer.in_width, device=device_of(program.model))
                 projected[layer.makes] = sum(x.shape[1] for x in stage.project(row))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,18 +15,20 @@ from torch.utils._pytree import tree_leaves
 from scalegnn.algorithms.fetching import fetch
 from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.program import Program
-from scalegnn.algorithms.recording.probes import copy_on_cpu, tensors_of
+from scalegnn.algorithms.recording.probes import tensors_of
 from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.embeddings.table import EmbeddingTable
 from scalegnn.graph.blocks import Block, Sample, Size, bare, whole
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import EdgeFeatures, RowSource
 from scalegnn.graph.features import DTYPES, ArrayFeatures, FeatureSource, SparseFeatures
+from scalegnn.graph.sets import NodeSet
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.ledger import Ledger, counting, hold, record
 from scalegnn.options import TrainerOptions
+from scalegnn.planning.typed_miniature import TypedMiniature
 from scalegnn.sampling.estimates import StepSize
 
 _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43)
@@ -100,12 +102,51 @@ def _rows_like(source: RowSource | None, rows: int) -> EdgeFeatures | None:
     return EdgeFeatures(source.read(np.zeros(rows, np.int64)), is_flat=source.is_flat)
 
 
-def trace_step(
-    program: Program, graph: GraphData, options: TrainerOptions, size: StepSize, *, train: bool = True
-) -> Ledger:
-    """The work of one step, forward and backward. Of `graph`, only the kinds of features and edges are used."""
+def _nodes_like(nodes: NodeSet, rows: int) -> NodeSet:
+    return NodeSet(_features_like(nodes.features, rows), integers=_rows_like(nodes.integer_features, rows))
+
+
+class _PlainMiniature:
+    def __init__(self, program: Program, size: StepSize, shrunk: Callable[[int], int]) -> None:
+        self._program, self._is_whole, graph = program, size.is_whole, program.graph
+        self._sizes = sizes = [Size(*map(shrunk, block)) for block in size.blocks]
+        self._seeds = np.arange(min(max(1, shrunk(size.seeds)), sizes[-1].targets))
+        nodes = max(sizes[0].sources, shrunk(min(size.graph_nodes, size.blocks[0].targets + size.blocks[0].edges)))
+        square = _block(nodes, nodes, sizes[0].edges, weighted=graph.topology.weights is not None, global_rows=nodes)
+        edges, types = len(square.indices), graph.edges.types
+        self.graph = GraphData.of(
+            Topology(square.indptr, square.indices, square.weights),
+            _features_like(graph.features, nodes),
+            name=graph.name,
+            edge_features=_rows_like(graph.edge_features, edges),
+            integer_features=_rows_like(graph.integer_features, nodes),
+            edge_types=None if types is None else np.arange(edges) % (1 + int(types.max(initial=0))),
+        )
+
+    def sample(self, graph: GraphData) -> Sample:
+        """`graph` is the one that the miniature's program samples on."""
+        program, topology, sizes, seeds = self._program, graph.topology, self._sizes, self._seeds
+        if program.blocks == 0:
+            return Sample(blocks=(bare(seeds),))
+        if self._is_whole:
+            return Sample(blocks=(whole(topology, with_edge_ids=program.edges.needs_ids),) * len(sizes), rows=seeds)
+        weighted = topology.weights is not None
+        first = _block(*sizes[0], weighted=weighted, global_rows=graph.num_nodes if program.blocks else None)
+        blocks = [first, *(_block(*block, weighted=weighted, global_rows=None) for block in sizes[1:])]
+        if program.edges.needs_ids:
+            blocks = [replace(one, edge_ids=np.arange(len(one.indices)) % max(1, topology.num_edges)) for one in blocks]
+        return Sample(blocks=tuple(blocks), rows=None if program.blocks else seeds)
+
+
+def trace_step(program: Program, options: TrainerOptions, size: StepSize, *, train: bool = True) -> Ledger:
+    """The work of one step, forward and backward. Of the program's graph, only the kinds of data are used."""
+    graph = program.graph
     model = program.model
-    widths = {graph.num_features, *(length for _, _, tensor in tensors_of(model) for length in tensor.shape)}
+    widths = {
+        *(table.width for table in program.input),
+        graph.num_features,
+        *(length for _, _, tensor in tensors_of(model) for length in tensor.shape),
+    }
     unit = next((prime for prime in _PRIMES if all(width % prime for width in widths)), _PRIMES[-1])
     rows, edges = max(block.sources for block in size.blocks), max(block.edges for block in size.blocks)
     scale = max(min(size.blocks[-1].targets / unit, rows / _LEAST_ROWS), rows / _MOST_ROWS, edges / _MOST_EDGES)
@@ -114,42 +155,28 @@ def trace_step(
     def shrunk(count: int) -> int:
         return ledger.unit * max(1, round(count / ledger.scale / ledger.unit)) if count else 0
 
-    weighted, sizes = graph.topology.weights is not None, [Size(*map(shrunk, block)) for block in size.blocks]
-    nodes = max(sizes[0].sources, shrunk(min(size.graph_nodes, size.blocks[0].targets + size.blocks[0].edges)))
-    square = _block(nodes, nodes, sizes[0].edges, weighted=weighted, global_rows=nodes)
-    topology = Topology(square.indptr, square.indices, square.weights)
-    small = GraphData.of(
-        topology,
-        _features_like(graph.features, nodes),
-        name=graph.name,
-        edge_features=_rows_like(graph.edge_features, topology.num_edges),
-        integer_features=_rows_like(graph.integer_features, nodes),
-    )
+    miniature: _PlainMiniature | TypedMiniature | None = None
     if program.needs_whole_graph:  # it has no miniature
-        small, topology, ledger = graph, graph.topology, Ledger()
+        ledger = Ledger()
+    elif graph.schema is None:
+        miniature = _PlainMiniature(program, size, shrunk)
+    else:
+        miniature = TypedMiniature(program, size, shrunk, _nodes_like)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        program = program.again(copy_on_cpu(model), small, options, train)
+        program = program.again(copy.deepcopy(model).cpu(), miniature.graph if miniature else graph, options, train)
         program.model.train(train)
         tables = [
             table.source
             if isinstance(table, StoredFeatures)
-            else ArrayFeatures(np.ones((nodes, table.width), np.float32))
+            else ArrayFeatures(np.ones((len(program.graph.rows_of_type(table.node_type)), table.width), np.float32))
             for table in program.input
         ]
-        seeds = np.arange(min(max(1, shrunk(size.seeds)), sizes[-1].targets))
-        if program.blocks == 0:
-            sample = Sample(blocks=(bare(seeds),))
-        elif size.is_whole or program.needs_whole_graph:
-            sample = Sample(blocks=(whole(topology, with_edge_ids=program.edges.needs_ids),) * len(sizes), rows=seeds)
+        if miniature is None:
+            sample = Sample(
+                blocks=(whole(graph.topology, with_edge_ids=program.edges.needs_ids),), rows=np.arange(size.seeds)
+            )
         else:
-            rest = [_block(*block, weighted=weighted, global_rows=None) for block in sizes[1:]]
-            first = _block(*sizes[0], weighted=weighted, global_rows=nodes if program.blocks else None)
-            blocks = [first, *rest]
-            if program.edges.needs_ids:
-                blocks = [
-                    replace(one, edge_ids=np.arange(len(one.indices)) % max(1, topology.num_edges)) for one in blocks
-                ]
-            sample = Sample(blocks=tuple(blocks), rows=None if program.blocks else seeds)
+            sample = miniature.sample(program.edges.graph)
         with counting(ledger), _Counting(), torch.set_grad_enabled(train):
             loss = program.forward(fetch(program, sample, tables), Stopwatch()).log_softmax(1).sum()
             if loss.requires_grad:

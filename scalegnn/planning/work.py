@@ -90,7 +90,10 @@ class Work:
     @property
     def node_bytes(self) -> int:
         """One node's rows of all the Input's tables, on a device."""
-        tables = self.run.program.input
+        tables, graph = self.run.program.input, self.run.program.graph
+        if graph.schema is not None:  # on average
+            sizes = (len(graph.rows_of_type(one.node_type)) * 4 * one.width for one in tables)
+            return -(-sum(sizes) // graph.num_nodes)
         return sum(self.counts.row_bytes if isinstance(one, StoredFeatures) else 4 * one.width for one in tables)
 
     @cached_property
@@ -135,7 +138,7 @@ class Work:
     def ledger(self, size: StepSize, *, train: bool = True, autocast: bool = False) -> Ledger:
         if (key := (size, train, autocast)) not in self._ledgers:
             with torch.autocast("cpu") if autocast else nullcontext():
-                self._ledgers[key] = trace_step(self.run.program, self.run.graph, self.run.options, size, train=train)
+                self._ledgers[key] = trace_step(self.run.program, self.run.options, size, train=train)
         return self._ledgers[key]
 
     def inference(self, split: str) -> list[Size]:
@@ -143,10 +146,10 @@ class Work:
         program, task, counts = self.evaluated, self.run.task, self.counts
         graph = program.edges.graph
         if split not in self._inference and self.is_real:
-            nodes = np.arange(counts.nodes if split == "all" else 0)
+            nodes = np.arange(len(self.run.graph.nodes) if split == "all" else 0)
             if split != "all" and task.has(split):
                 nodes = task.items(split).nodes
-            self._inference[split] = level_sizes(graph, level_nodes(program, graph, nodes))
+            self._inference[split] = level_sizes(graph, level_nodes(program, nodes))
         if split not in self._inference:
             seeds = max(1, counts.splits.get(split, counts.nodes))
             blocks = hop_sizes(counts, seeds, [-1] * (program.blocks or 0))[0]

@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -26,6 +26,7 @@ from scalegnn.sampling.estimates import Batches, Counts, StepSize, hop_sizes, su
 from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.hubs import expected_reach, varies_with_hubs
 from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule, in_batches
+from scalegnn.sampling.relations import ByRelation, choose_by_relation, limits_of, parse_by_relation
 from scalegnn.sampling.subgraphs import Subgraph
 
 # Gives the Chooser for a copy of the edges. That takes a random key where others take the hop.
@@ -52,8 +53,12 @@ class FromItems(Sampler):
     _: KW_ONLY
     batch_size: int = DEFAULT_BATCH_SIZE
     shuffle: bool = True
+    by_relation: ByRelation = field(default=(), repr=False)  # if `fanout` was a dict. It then holds the largest
 
     def __post_init__(self) -> None:
+        if isinstance(self.fanout, Mapping):
+            for name, value in zip(("fanout", "by_relation"), parse_by_relation(self.fanout), strict=True):
+                object.__setattr__(self, name, value)
         is_open = self.fanout is None or (isinstance(self.fanout, tuple) and not self.fanout)
         object.__setattr__(self, "fanout", type(self).fanout if is_open else parse_fanout(self.fanout))
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size, 1))
@@ -85,7 +90,7 @@ class Neighbor(FromItems):
 
     Args:
         fanout: neighbours a node at each hop, from the seeds outward; -1 is all. One for each layer: by default
-            15, 10, 5, 5 and so on.
+            15, 10, 5, 5 and so on. On a typed graph they hold for each relation, or are a dict by relation.
         batch_size: seeds in one optimiser step.
         shuffle: take the seeds in a new order each epoch.
         weighted: draw edges in proportion to their weights. This reads all edges of each target.
@@ -110,8 +115,7 @@ class Neighbor(FromItems):
         if topology.weights is None or topology.weights.min(initial=0) < 0:
             problem = "has none" if topology.weights is None else f"has the weight {topology.weights.min():g}"
             raise OptionError(f"Weighted sampling needs edge weights of 0 or more, and {request.graph.name} {problem}.")
-        by_weight = partial(sample_by_weight, topology.indptr, topology.weights)
-        return _Hops(self, request, lambda _: by_weight)
+        return _Hops(self, request, lambda edges: partial(sample_by_weight, edges.indptr, edges.weights_or_empty))
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,10 @@ class Shadow(FromItems):
         return Batches(size, steps, 2 * edges if layers else 0, 0 if layers == 0 else scanned)
 
     def schedule(self, request: Request) -> UnitSchedule:
+        if request.graph.schema is not None:
+            raise OptionError(
+                "ShaDow's subgraphs do not tell relations apart. On a typed graph, use neighbor or labor."
+            )
         return _Scopes(self, request, partial(_uniformly, request.graph))
 
 
@@ -168,8 +176,14 @@ class _ItemBatches(UnitSchedule):
         self, sampler: FromItems, request: Request, method: _Method, fanout: Sequence[int], *, same_key: bool = False
     ) -> None:
         self._sampler, self._request, self._method, self._same_key = sampler, request, method, same_key
-        self._topology, self._choose = request.graph.topology, method(request.graph.topology)
-        self._fanout = fanout
+        self._fanout, self._limits = fanout, limits_of(request, sampler.fanout, sampler.by_relation)
+        self._sample_from(request.graph.topology)
+
+    def _sample_from(self, topology: Topology) -> None:
+        runs, self._topology = self._request.runs, topology
+        self._choose = self._method(
+            topology if runs is None else replace(topology, indptr=runs.indptr_beside(topology.indptr))
+        )
 
     def steps(self, epoch: int) -> list[np.ndarray]:
         random = self._request.random("shuffle", epoch) if self._sampler.shuffle else None
@@ -193,12 +207,16 @@ class _ItemBatches(UnitSchedule):
 
     def move_to(self, topology: Topology) -> None:
         if self._sampler.runs_on_device:
-            self._topology, self._choose = topology, self._method(topology)
+            self._sample_from(topology)
 
     def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
         def choose(targets: Array, fanout: int, hop: int) -> tuple[Array, ...]:
             key = derive_key(self._request.seed, epoch, step, 0 if self._same_key else hop)
-            return self._choose(targets, fanout, key)
+            if (runs := self._request.runs) is None:
+                return self._choose(targets, fanout, key)
+            return choose_by_relation(
+                runs, targets, self._limits[hop], lambda rows, limit: self._choose(rows, limit, key)
+            )
 
         seeds = like(self._request.items.nodes_of(units), self._topology.indptr)
         return replace(self._around(seeds, choose), items=units)
@@ -223,6 +241,7 @@ class _Hops(_ItemBatches):
         super().__init__(sampler, request, method, fanout[: request.layers], same_key=same_key)
         self._as_subgraph = request.layers is None or len(self._fanout) < request.layers
         self.exact = request.layers == 0 or (max(self._fanout) < 0 and len(self._fanout) >= (request.layers or 0))
+        self.exact = self.exact and all(max(limits) < 0 for _, limits in sampler.by_relation)
 
     def move_to(self, topology: Topology) -> None:
         if not self._as_subgraph:

@@ -13,6 +13,7 @@ from scalegnn.errors import OptionError
 from scalegnn.graph.blocks import Sample
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.items import Items
+from scalegnn.graph.runs import RelationRuns
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.random import derive_key
 from scalegnn.sampling.estimates import Batches, Counts
@@ -35,6 +36,8 @@ class Request:
     memory: int | None = None  # the run's budget
     preaggregated: bool = False  # one more layer, the input layer, is done: its fan-out may be given or left out
     edge_ids: bool = False  # whether blocks should carry them
+    runs: RelationRuns | None = None  # of a typed graph
+    relations: Sequence[Sequence[int]] | None = None  # those that the model reads at each hop, from the seeds outward
 
     @property
     def seeds(self) -> np.ndarray:

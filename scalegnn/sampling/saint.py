@@ -77,6 +77,10 @@ class Saint(Sampler):
         return induced_batches(counts, layers, shares, nodes=nodes, edges=edges, steps=steps)
 
     def schedule(self, request: Request) -> UnitSchedule:
+        if request.graph.schema is not None:
+            raise OptionError(
+                "GraphSAINT's weights are for one type of edge. On a typed graph, use cluster or neighbor."
+            )
         return _SaintSchedule(self, request)
 
 

@@ -373,25 +373,44 @@ class Trainer:
         with self._inference("evaluate"):
             return self._evaluation.score(split, hops, smoothed=True, show=not self._options.quiet)
 
-    def predict(self, nodes: object = None, *, ids: object = None, fanout: Sequence[int] | None = None) -> Tensor:
+    def predict(
+        self,
+        nodes: object = None,
+        *,
+        ids: object = None,
+        node_type: str | None = None,
+        fanout: Sequence[int] | None = None,
+    ) -> Tensor:
         """Exact logits, float32 [nodes, outputs] on the CPU, in the order asked; by default for all nodes.
 
         `nodes` are rows, from 0, or a mask. `ids` are what your tables call the nodes, of any type.
+        On a typed graph they are those of `node_type`, which is by default the type with the labels.
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
         `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
         """
-        chosen, hops = self._run.given.select(nodes, "predict", ids), None if fanout is None else parse_fanout(fanout)
+        chosen = self._run.given.of_type(node_type).select(nodes, "predict", ids)
+        hops = None if fanout is None else parse_fanout(fanout)
         with self._inference("predict"):
-            return torch.from_numpy(self._predictor.predict_ids(chosen, hops, show=not self._options.quiet))
+            return torch.from_numpy(
+                self._predictor.predict_ids(chosen, hops, show=not self._options.quiet, node_type=node_type)
+            )
 
-    def embed(self, nodes: object = None, *, ids: object = None) -> Tensor:
+    def embed(self, nodes: object = None, *, ids: object = None, node_type: str | None = None) -> Tensor:
         """Like `predict`, for the last hidden rows: float32 [nodes, width]."""
-        chosen = self._run.given.select(nodes, "embed", ids)
+        chosen = self._run.given.of_type(node_type).select(nodes, "embed", ids)
         with self._inference("embed"):
-            return torch.from_numpy(self._predictor.embed_ids(chosen, show=not self._options.quiet))
+            return torch.from_numpy(
+                self._predictor.embed_ids(chosen, show=not self._options.quiet, node_type=node_type)
+            )
 
     def write_predictions(
-        self, path: PathLike, nodes: object = None, *, ids: object = None, embeddings: bool = False
+        self,
+        path: PathLike,
+        nodes: object = None,
+        *,
+        ids: object = None,
+        node_type: str | None = None,
+        embeddings: bool = False,
     ) -> None:
         """Write ids, class names and probabilities to a .csv or .parquet file, as `scalegnn predict` does."""
         from scalegnn.inference.export import check_format, write_predictions
@@ -401,7 +420,8 @@ class Trainer:
             write_predictions(
                 Path(path).expanduser(),
                 self._predictor,
-                self._run.given.select(nodes, "write_predictions", ids),
+                self._run.given.of_type(node_type).select(nodes, "write_predictions", ids),
+                node_type=node_type,
                 task=self._run.task.name,
                 class_names=self.graph.class_names,
                 embeddings=embeddings,

@@ -1,23 +1,24 @@
 """How a model is called: which arguments its `forward` takes, and what it returns."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
-from torch_geometric.data import Data
-from torch_geometric.typing import Adj
+from torch_geometric.data import Data, HeteroData
 
 from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.sets import NODES
 
-_NAMES_OF_FEATURES = ("x", "input", "inputs", "features")
+_OF_EDGES = ("edge_weight", "edge_attr", "edge_type")
+_NAMES_OF_FEATURES = ("x", "x_dict", "input", "inputs", "features")
 # The last steps of a backward graph that only change a shape.
 _RESHAPES = ("Squeeze", "Unsqueeze", "View", "Reshape", "Clone", "Alias")
 _LEAST_PROBABILITY = 1e-7  # float32 holds no number much nearer to 1 than 1 less this
@@ -38,12 +39,25 @@ _ACTIVATIONS = (
 
 
 class Arguments(NamedTuple):
-    """A graph as PyG's tensors."""
+    """A graph as PyG's tensors. For a typed graph they are dicts: `x` by node type, and the others by relation."""
 
-    x: Tensor
-    edge_index: Adj
-    edge_weight: Tensor | None = None
-    edge_attr: Tensor | None = None
+    x: Any
+    edge_index: Any
+    edge_weight: Any = None
+    edge_attr: Any = None
+    edge_type: Tensor | None = None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The nodes of each type."""
+        return {name: len(x) for name, x in self.x.items()} if isinstance(self.x, dict) else {NODES: len(self.x)}
+
+    def tensors(self) -> Iterator[tuple[str, Any, Tensor]]:
+        """Each tensor, after its field's name and its key there. A plain graph's have no key."""
+        for name, given in self._asdict().items():
+            for key, tensor in given.items() if isinstance(given, dict) else [(None, given)]:
+                if tensor is not None:
+                    yield name, key, tensor
 
 
 @dataclass(frozen=True)
@@ -96,8 +110,8 @@ class Convention:
 
     form: str  # "graph" for forward(x, edge_index), "data" for forward(data), "rows" for forward(x)
     keywords: tuple[tuple[str, str | None], ...] = ()  # a parameter's name, and what `_given` gives it
-    integers: bool = False  # x is the graph's integers, and not its float32 features
-    flat_x: bool = False
+    integers: bool = False  # x is the graph's integers, and not its float32 features; for each type that has them
+    flat: frozenset[object] = frozenset()  # the node types and relations whose features had one dimension
 
     def passes(self, *what: str) -> bool:
         return any(given in what for _, given in self.keywords)
@@ -111,21 +125,38 @@ class Convention:
         return self.passes("features", "flat features")
 
     def __call__(self, model: nn.Module, arguments: Arguments) -> object:
-        x = arguments.x[:, 0] if self.flat_x else arguments.x
-        extra = {name: _given(what, arguments) for name, what in self.keywords}
+        """A typed model gets dicts of its own, since many change theirs."""
+        x = _each(arguments.x, lambda key, rows: rows[:, 0] if (key or NODES) in self.flat else rows)
+        edge_index = _each(arguments.edge_index, lambda _, edges: edges)
+        extra = {name: self._given(what, arguments) for name, what in self.keywords}
         with uncached(model):
             if self.form == "data":
-                return model(Data(x=x, edge_index=arguments.edge_index, **extra))
-            return model(x, **extra) if self.form == "rows" else model(x, arguments.edge_index, **extra)
+                return model(_data({"x": x, "edge_index": edge_index} | extra))
+            return model(x, **extra) if self.form == "rows" else model(x, edge_index, **extra)
+
+    def _given(self, what: str | None, arguments: Arguments) -> object:
+        if what in ("weights", "column of weights"):
+            return _each(arguments.edge_weight, lambda _, weights: weights if what == "weights" else weights[:, None])
+        if what in ("features", "flat features"):
+            are_flat = what == "flat features"
+            return _each(arguments.edge_attr, lambda key, rows: rows[:, 0] if are_flat or key in self.flat else rows)
+        return arguments.edge_type if what == "types" else None
 
 
-def _given(what: str | None, arguments: Arguments) -> Tensor | None:
-    tensor = arguments.edge_weight if what in ("weights", "column of weights") else arguments.edge_attr
-    if what is None or tensor is None:
-        return None
-    if what == "column of weights":
-        return tensor[:, None]
-    return tensor[:, 0] if what == "flat features" else tensor
+def _each(given: object, function: Callable[[object, Tensor], Tensor]) -> object:
+    if isinstance(given, dict):
+        return {key: function(key, tensor) for key, tensor in given.items()}
+    return None if given is None else function(None, cast(Tensor, given))
+
+
+def _data(fields: dict[str, Any]) -> Data | HeteroData:
+    if not isinstance(fields["x"], dict):
+        return Data(**fields)
+    data = HeteroData()
+    for name, tensors in fields.items():
+        for key, tensor in (tensors or {}).items():
+            data[key][name] = tensor
+    return data
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -166,7 +197,8 @@ def conventions(model: nn.Module, graph: GraphData) -> Iterator[Convention]:
     """The ways in which the model may want this graph, the likeliest first."""
     names, required = _parameters(model)
     weights = "weights" if graph.topology.weights is not None else None
-    features: list[str | None] = []
+    types = "types" if graph.edges.types is not None and graph.schema is None else None
+    features: list[str | None] = ["features"] if graph.edges.features_by_relation else []
     if graph.edge_features is not None:
         features = ["flat features", "features"] if graph.edge_features.is_flat else ["features"]
     as_features = ["column of weights", "weights"] if weights else []
@@ -174,24 +206,40 @@ def conventions(model: nn.Module, graph: GraphData) -> Iterator[Convention]:
         features += as_features[:1]
 
     def choices(name: str) -> list[str | None]:
-        if name == "edge_weight":
-            return [weights]
+        name = name.removesuffix("_dict")
+        if name in ("edge_weight", "edge_type"):
+            return [weights if name == "edge_weight" else types]
         if name == "edge_attr":
             return [*features, None, *as_features]
-        return [None] if name == "batch" else [*features, *as_features[::-1], None]
+        return [None] if name == "batch" else [*filter(None, [types]), *features, *as_features[::-1], None]
 
-    forms = {"graph": [name for name in names[2:] if name in ("edge_weight", "edge_attr") or name in required]}
+    forms = {"graph": [name for name in names[2:] if name.removesuffix("_dict") in _OF_EDGES or name in required]}
     if len(names) < 2 or (len(required) < 2 and not names[1].startswith(("edge", "adj")) and names[1]):
-        forms = {"data": ["edge_weight", "edge_attr"], "rows": []}
+        forms = {"data": list(_OF_EDGES), "rows": []}
         if names[:1] and names[0] in _NAMES_OF_FEATURES:
             forms = dict(reversed(forms.items())) | ({"graph": []} if names[1:] else {})
-    integers = graph.integer_features
-    kinds = [(False, False)] if integers is None else [(True, integers.is_flat), (False, False)]
+    integers = {name: nodes.integer_features for name, nodes in graph.node_sets.items() if nodes.integers is not None}
+    flat_x = frozenset(name for name, rows in integers.items() if rows is not None and rows.is_flat)
+    flat = frozenset(relation for relation, rows in graph.edges.features_by_relation.items() if rows.is_flat)
+    kinds = [(True, flat | flat_x), (False, flat)] if integers else [(False, flat)]
     for form, keywords in forms.items():
         for given in product(*map(choices, keywords)):
             pairs = tuple(pair for pair in zip(keywords, given, strict=True) if pair[1] or pair[0] in required)
-            for is_integer, is_flat in kinds:
-                yield Convention(form=form, keywords=pairs, integers=is_integer, flat_x=is_flat)
+            for is_integer, are_flat in kinds:
+                yield Convention(form=form, keywords=pairs, integers=is_integer, flat=are_flat)
+
+
+def of_type(returned: object, node_type: str, counts: Mapping[str, int]) -> object:
+    """What a model returned, with one type's entry in place of each dict by node type."""
+    if isinstance(returned, Mapping) and returned and set(returned) <= counts.keys():
+        if returned.get(node_type) is None:
+            raise OptionError(f"The model returns no rows for the type {node_type!r}.")
+        return returned[node_type]
+    if type(returned) in (tuple, list) and len(counts) > 1:
+        first, *others = cast(list[object], returned)
+        kept = [one.get(node_type, one) if isinstance(one, Mapping) else one for one in others]
+        return (of_type(first, node_type, counts), *kept)
+    return returned
 
 
 def prediction_of(returned: object, nodes: int) -> Tensor:
@@ -233,3 +281,17 @@ def packed(returned: object, prediction: Tensor, outputs: Outputs) -> Tensor:
             rows = other.reshape(len(other), -1) if -1 in shape else other.reshape(1, -1).expand(len(prediction), -1)
             columns.append(rows.float())
     return prediction if len(columns) == 1 else torch.cat(columns, dim=1)
+
+
+def results_of(
+    returned: object, counts: Mapping[str, int], node_types: Sequence[str], outputs: Outputs
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each of `node_types`, the prediction, and that with the other outputs packed beside it."""
+    found = {}
+    for node_type in node_types:
+        own = of_type(returned, node_type, counts)
+        prediction = prediction_of(own, counts[node_type])
+        if prediction.shape[1] != outputs.widths[0]:
+            raise OptionError(f"The model must return rows of one width for {' and '.join(node_types)}.")
+        found[node_type] = prediction, packed(own, prediction, outputs)
+    return found

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from scalegnn.algorithms.recording.calling import Arguments, uncached
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.sets import NODES
 
 _BITS = 22
 
@@ -61,6 +62,8 @@ class Value:
     sample: Tensor  # what it held on the probe
     call: "Call | None" = None  # None for the model's arguments
     name: str = ""  # that of a field of `Arguments`, if it is that one
+    node_type: str = NODES  # of the nodes along `node_axis`
+    relation: int | None = None  # in a typed graph, the one whose edges it is made of, if there is just one
     node_axis: int | None = None
     edge_axis: int | None = None
     is_structural: bool = True  # it depends on the edges alone, and on neither features nor parameters
@@ -100,8 +103,14 @@ class Value:
 class Given(Enum):
     """In a call's arguments, stands for what only a batch can tell."""
 
-    NODES = "the number of nodes"
     DEVICE = "the device"
+
+
+@dataclass(frozen=True)
+class NodeCount:
+    """In a call's arguments, stands for the number of nodes of a type."""
+
+    node_type: str
 
 
 class EdgeCount(NamedTuple):
@@ -149,12 +158,13 @@ class Fused:
     weighted: bool = False  # the layer was given the graph's weights
     of_targets: int = 0  # so many of its last inputs are read only for the nodes that it computes
     settings: tuple[tuple[str, Hashable], ...] = ()
+    relation: int | None = None  # that which it passes messages along, in a typed graph
 
 
 class Head(NamedTuple):
     """A linear map or a graph layer with parameters. The rows that the last one takes are the embeddings."""
 
-    takes: Value
+    takes: tuple[Value, ...]  # several in a typed graph
     is_graph_layer: bool
 
 
@@ -190,12 +200,12 @@ class Call:
 class Recording:
     graph: GraphData  # the probe
     arguments: Arguments
-    inputs: dict[str, Value] = field(default_factory=dict)
+    inputs: list[Value] = field(default_factory=list)  # as in `arguments.tensors()`
     calls: list[Call] = field(default_factory=list)
     closed: frozenset[nn.Module] = frozenset()  # PyG's layers that were called whole, since their code is an obstacle
     plain_messages: set[nn.Module] = field(default_factory=set)  # layers whose `message` only weighs its rows
-    prediction: Value = field(init=False)
-    result: Value = field(init=False)  # with any other outputs beside it
+    # For each node type that is wanted: the prediction, and that with any other outputs beside it.
+    results: dict[str, tuple[Value, Value]] = field(init=False)
 
 
 def name_of(function: object) -> str:

@@ -5,7 +5,8 @@ result. A question for a number of nodes or edges gets the real graph's. So a br
 anything that a callback has changed all show as a call that differs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,9 @@ from scalegnn.algorithms.recording.calls import (
     Fused,
     Given,
     Kind,
+    NodeCount,
     ObstacleError,
+    Place,
     Recording,
     Value,
     leaves,
@@ -26,6 +29,9 @@ from scalegnn.algorithms.recording.calls import (
 )
 from scalegnn.algorithms.recording.probes import Attributes
 from scalegnn.algorithms.recording.watching import FORM_QUERIES, Function, Watcher
+from scalegnn.graph.data import GraphData
+from scalegnn.graph.sets import NODES
+from scalegnn.graph.typed import edge_counts
 
 _DIFFERS = "does something else on the real graph than on a small one, or from one pass to the next"
 
@@ -33,9 +39,17 @@ _DIFFERS = "does something else on the real graph than on a small one, or from o
 class RealSizes:
     """The graph that the model is meant for."""
 
-    def __init__(self, nodes: int, edges: int, ends_with_edges: Callable[[], bool]) -> None:
-        self.nodes, self.edges = nodes, edges
-        self.ends_with_edges = ends_with_edges  # whether its edges tell its number of nodes
+    def __init__(self, graph: GraphData) -> None:
+        self._graph, self.nodes = graph, {name: len(graph.rows_of_type(name)) for name in graph.node_sets}
+        self.edges = edge_counts(graph)
+
+    @cached_property
+    def ends_with_edges(self) -> bool:
+        """Whether its edges tell its number of nodes."""
+        graph, topology, last = self._graph, self._graph.topology, self._graph.num_nodes - 1
+        if graph.why_streamed or graph.layout or graph.schema or not topology.num_edges:
+            return False
+        return bool(topology.indptr[last] < topology.num_edges and topology.indices.max() == last)
 
 
 def departure(
@@ -45,14 +59,15 @@ def departure(
     attributes, follower = Attributes(model), _Follower(model, recording, real)
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            ends = follower.run(convention, outputs)
+            ends = follower.run(convention, outputs, list(recording.results))
         found = None
-        if ends != (recording.prediction, recording.result) or follower.next_call is not None:
+        if ends != recording.results or follower.next_call is not None:
             found = ObstacleError(_DIFFERS, recording.calls[-1].place if recording.calls else follower.place())
     except ObstacleError as obstacle:
         found = obstacle
     except Exception as error:
-        found = ObstacleError(f"fails when it is told the real graph's size ({type(error).__name__}: {error})")
+        reason = f"fails when it is told the real graph's size ({type(error).__name__}: {error})"
+        found = ObstacleError(reason, Place(modules=follower.failed_in))
     if (changed := attributes.first_changed()) is not None:
         attributes.restore()
         return found or ObstacleError(f"sets `{changed[1]}` of {type(changed[0]).__name__} in its forward pass")
@@ -63,23 +78,26 @@ class _Follower(Watcher):
     def __init__(self, model: nn.Module, recording: Recording, real: RealSizes) -> None:
         super().__init__(model, recording)
         self._real, self._remaining = real, iter(recording.calls)
-        self.next_call = next(self._remaining, None)
+        self.next_call, self._edges = next(self._remaining, None), edge_counts(recording.graph)
+        self._real_nodes = {count: real.nodes[name] for name, count in self._counts.items()}
 
     def is_plain_message(self, layer: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> bool:
         return layer in self.recording.plain_messages
 
     def _edge_count(self, value: Value) -> int:
         """What a value would hold on the real graph, or near enough."""
-        probe, count = self.recording.graph, value.sample.shape[value.edge_axis or 0]
-        loops = self._real.nodes - probe.num_nodes if count > probe.num_edges else 0
-        return max(1, count + self._real.edges - probe.num_edges + loops)
+        count, edges = value.sample.shape[value.edge_axis or 0], self._edges[value.relation]
+        node_type = self.recording.graph.target
+        if self.schema is not None and value.relation is not None:
+            node_type = self.schema.relations[value.relation][2]
+        loops = self._real.nodes[node_type] - self._counts[node_type] if count > edges else 0
+        return max(1, count + self._real.edges[value.relation] - edges + loops)
 
     def _answer(self, function: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
         value, name = self.value_of(args[0]), name_of(function)
         if value is None or name not in ("size", "shape", "__len__", "numel", "nelement"):
             return function(*args, **kwargs)
-        nodes = self.recording.graph.num_nodes
-        shape = [self._real.nodes if length == nodes else length for length in value.sample.shape]
+        shape = [self._real_nodes.get(length, length) for length in value.sample.shape]
         if value.edge_axis is not None:
             shape[value.edge_axis] = self._edge_count(value)
         if name in ("numel", "nelement"):
@@ -108,12 +126,12 @@ class _Follower(Watcher):
             return call.returned
         if isinstance(call.returned, Tensor):
             return args[0]
-        if not self._real.ends_with_edges():
+        if not self._real.ends_with_edges:
             reason = (
                 "counts the nodes by the edges' largest id, and this graph's last node lacks edges. Give `num_nodes`"
             )
             raise ObstacleError(reason, self.place())
-        return self._real.nodes - 1
+        return self._real.nodes[NODES] - 1
 
     def _matched(self, recorded: object, given: object, may_vary: bool) -> object:
         """The recorded arguments, if they stand for the given ones. Plain floats `may_vary`."""
@@ -141,7 +159,8 @@ class _Follower(Watcher):
             return recorded is given or (isinstance(given, Tensor) and torch.equal(recorded, given))
         if recorded is Given.DEVICE:
             return isinstance(given, torch.device)
-        if recorded is Given.NODES or isinstance(recorded, EdgeCount):
-            count = self._edge_count(recorded.value) if isinstance(recorded, EdgeCount) else self._real.nodes
-            return type(given) is int and given == count
+        if isinstance(recorded, NodeCount):
+            return type(given) is int and given == self._real.nodes[recorded.node_type]
+        if isinstance(recorded, EdgeCount):
+            return type(given) is int and given == self._edge_count(recorded.value)
         return recorded is given or (type(recorded) is type(given) and (recorded == given) is True)

@@ -1,4 +1,4 @@
-"""Tiny graphs to try a model on, and ways to try it that leave no trace."""
+"""Ways to try a model that leave no trace."""
 
 import copy
 import random
@@ -12,18 +12,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from scalegnn.algorithms.recording.calling import Arguments
-from scalegnn.graph.data import GraphData
-from scalegnn.graph.edge_features import EdgeFeatures
-from scalegnn.graph.edges import build_topology
-from scalegnn.graph.features import ArrayFeatures
 from scalegnn.hardware.devices import forked_generators
-from scalegnn.sparse.conversion import from_topology
 from scalegnn.sparse.dense import without_dropout
 
-# A tensor's node axis is known by its length, so a probe's number of nodes must be no width of the model.
-_PRIMES = (53, 59, 61, 67, 71, 73, 79, 83, 89, 97, 101, 103, 107, 109, 113)
-_LOOPS, _REPEATS, _HUB_EDGES = 11, 9, 20
+_MOST_ENLIVENED = 1 << 24
 DROPOUTS = frozenset(
     (
         *("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"),
@@ -49,59 +41,6 @@ def copy_on_cpu(model: nn.Module) -> nn.Module:
 
 def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
-
-
-def probe_sizes(model: nn.Module, graph: GraphData) -> list[int]:
-    widths = {graph.num_features, *(length for _, _, tensor in tensors_of(model) for length in tensor.shape)}
-    return [prime for prime in _PRIMES if prime not in widths]
-
-
-def probe_graph(
-    like: GraphData, nodes: int, *, tame: bool = False, loops: bool = True, repeats: bool = True
-) -> GraphData:
-    """A directed graph with a hub, self-loops, repeated edges and isolated nodes, and the kinds of data of `like`.
-
-    A `tame` one is for models that fail on that: it has no isolated node, and the real graph's features.
-    """
-    generator = np.random.default_rng(nodes)
-    edges = generator.integers(nodes, size=(2, 3 * nodes))
-    edges[1, :_HUB_EDGES], edges[0, -2], edges[1, -1] = 0, nodes - 1, nodes - 1
-    edges[1, -2], edges[0, -1] = 1, 2
-    if tame:
-        edges = np.concatenate([edges, [np.arange(nodes), np.roll(np.arange(nodes), 1)]], axis=1)
-    else:
-        edges = edges[:, ~np.isin(edges, (nodes - 3, nodes - 2)).any(axis=0)]
-    edges = np.unique(edges[:, edges[0] != edges[1]], axis=1)
-    if repeats:
-        edges = np.concatenate([edges, edges[:, generator.integers(edges.shape[1], size=_REPEATS)]], axis=1)
-    if loops:
-        edges = np.concatenate([edges, np.tile(np.arange(_LOOPS), (2, 1))], axis=1)
-    count, rows = edges.shape[1], np.arange(nodes) % max(1, like.num_nodes)
-    weights = None if like.topology.weights is None else np.asarray(generator.uniform(0.1, 1, count), np.float32)
-    x = like.features.read(rows) if tame else generator.standard_normal((nodes, like.num_features), np.float32)
-    integers = None if like.integer_features is None else EdgeFeatures(like.integer_features.read(rows))
-    edge_features = None
-    if like.edge_features is not None:
-        values = np.zeros((count, like.edge_features.shape[1]), np.float32)
-        if like.num_edges:
-            values = like.edge_features.read(np.arange(count) % like.num_edges)
-        if values.dtype.kind == "f" and not tame:
-            values = np.asarray(generator.uniform(0.1, 1, values.shape), np.float32)
-        edge_features = EdgeFeatures(values)
-    topology = build_topology(edges, weights, nodes, "keep", "probe")
-    return GraphData.of(
-        topology, ArrayFeatures(x), name="probe", edge_features=edge_features, integer_features=integers
-    )
-
-
-def arguments_of(graph: GraphData, device: torch.device, *, integers: bool, representation: str = "coo") -> Arguments:
-    """A small graph as fresh tensors."""
-    table = graph.integer_features if integers and graph.integer_features is not None else graph.features
-    x, edges = torch.tensor(table.read(np.arange(graph.num_nodes))), from_topology(graph.topology, representation)
-    tensors = [x, *edges] if representation == "coo" else [x, edges, None]
-    if graph.edge_features is not None:
-        tensors.append(torch.tensor(graph.edge_features.read(np.arange(graph.num_edges))))
-    return Arguments(*(None if tensor is None else tensor.to(device) for tensor in tensors))  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -191,6 +130,20 @@ def untouched(model: nn.Module) -> Iterator[None]:
                 attributes.restore()
                 random.setstate(states[0])
                 np.random.set_state(states[1])
+
+
+@contextmanager
+def lively(model: nn.Module) -> Iterator[None]:
+    """Parameters that are all zero get other values, the same each time. A closed gate would hide what is behind it."""
+    floats = (one.data for one in model.parameters() if not is_lazy(one) and one.numel() < _MOST_ENLIVENED)
+    zeros = [one for one in floats if not one.any()]
+    try:
+        for one in zeros:
+            one.copy_(0.3 + 0.2 * torch.arange(one.numel(), device=one.device).view(one.shape).float().sin())
+        yield
+    finally:
+        for one in zeros:
+            one.zero_()
 
 
 class _Steady(TorchFunctionMode):

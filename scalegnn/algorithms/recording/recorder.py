@@ -20,6 +20,7 @@ from scalegnn.algorithms.recording.calls import (
     Given,
     Head,
     Kind,
+    NodeCount,
     ObstacleError,
     Recording,
     Unopened,
@@ -29,10 +30,12 @@ from scalegnn.algorithms.recording.calls import (
     name_of,
     result_tensors,
 )
-from scalegnn.algorithms.recording.probes import DROPOUTS, agree, arguments_of, device_of, in_mode, steady, untouched
+from scalegnn.algorithms.recording.probe_graphs import arguments_of
+from scalegnn.algorithms.recording.probes import DROPOUTS, agree, device_of, in_mode, steady, untouched
 from scalegnn.algorithms.recording.replay import repeat_call
 from scalegnn.algorithms.recording.watching import FORM_QUERIES, SCALAR_QUERIES, Function, Watcher
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.sets import NODES
 from scalegnn.hardware.devices import generator_of
 
 RESHAPES = ("view", "reshape", "unsqueeze", "squeeze", "__getitem__")
@@ -47,27 +50,34 @@ _NOISE = (
 
 
 def record(
-    model: nn.Module, probe: GraphData, convention: Convention, outputs: Outputs, closed: frozenset[nn.Module]
+    model: nn.Module,
+    probe: GraphData,
+    convention: Convention,
+    outputs: Outputs,
+    node_types: Sequence[str],
+    closed: frozenset[nn.Module],
 ) -> Recording:
     """In the model's current mode. It raises an ObstacleError if the output depends on something opaque."""
     arguments = arguments_of(probe, device_of(model), integers=convention.integers)
     recording = Recording(graph=probe, arguments=arguments, closed=closed)
-    for number, (name, tensor) in enumerate(arguments._asdict().items()):
-        if tensor is not None:
-            value = recording.inputs[name] = Value(number=number, kind=Kind.EDGES, sample=tensor.clone(), name=name)
-            if name == "x":
-                value.kind, value.node_axis, value.is_structural = Kind.ROWS, 0, False
-            else:
-                value.edge_axis = 1 if name == "edge_index" else 0
+    for number, (name, key, tensor) in enumerate(arguments.tensors()):
+        recording.inputs.append(value := Value(number=number, kind=Kind.EDGES, sample=tensor.clone(), name=name))
+        if name == "x":
+            value.kind, value.node_type, value.node_axis, value.is_structural = Kind.ROWS, key or NODES, 0, False
+        else:
+            value.edge_axis = 1 if name == "edge_index" else 0
+            value.relation = None if probe.schema is None else probe.schema.relations.index(key)
     with untouched(model), steady():
         recorder = _Recorder(model, recording)
-        prediction, result = recorder.run(convention, outputs)
+        results = recorder.run(convention, outputs, node_types)
         recorder.check_generators()
-    if prediction is None or result is None:
-        raise ObstacleError("makes its output where that cannot be seen, as TorchScript and NumPy do")
-    if result.obstacle is not None:
-        raise result.obstacle
-    recording.prediction, recording.result = prediction, result
+    recording.results = {}
+    for node_type, (prediction, result) in results.items():
+        if prediction is None or result is None:
+            raise ObstacleError("makes its output where that cannot be seen, as TorchScript and NumPy do")
+        if result.obstacle is not None:
+            raise result.obstacle
+        recording.results[node_type] = prediction, result
     return recording
 
 
@@ -92,11 +102,11 @@ class _Names(TorchFunctionMode):
 class _Recorder(Watcher):
     def __init__(self, model: nn.Module, recording: Recording) -> None:
         super().__init__(model, recording)
-        self._nodes, self._device = recording.graph.num_nodes, recording.arguments.x.device
-        self._count, self._drawn = len(recording.arguments), _drawn()
+        self._device, self._count, self._drawn = recording.inputs[0].sample.device, len(recording.inputs), _drawn()
+        self._types = {count: name for name, count in self._counts.items()}  # a probe's types differ in their counts
         # For each number of edges, the first value that had it; and the numbers that the model has asked for.
-        self._edge_counts = {recording.graph.num_edges: recording.inputs["edge_index"]}
-        self._asked = {recording.graph.num_edges}
+        self._edge_counts = {one.sample.shape[1]: one for one in recording.inputs if one.name == "edge_index"}
+        self._asked, self._sizes = set(self._edge_counts), {*self._types, *self._edge_counts}
 
     def check_generators(self) -> None:
         if _drawn() != self._drawn:
@@ -133,7 +143,7 @@ class _Recorder(Watcher):
         versions, state = [tensor._version for tensor in tensors], generator_of(self._device).get_state()
         with torch.no_grad():
             if isinstance(function, Fused):  # later calls need only some rows to be tried on
-                call.returned = torch.randn(self._nodes, function.width, device=self._device)
+                call.returned = torch.randn(self._targets_of(function), function.width, device=self._device)
             else:
                 call.returned = function(*args, **kwargs)
                 call.is_noisy = not torch.equal(state, generator_of(self._device).get_state())
@@ -157,17 +167,21 @@ class _Recorder(Watcher):
         self.recording.calls.append(call)
         return call.returned
 
+    def _targets_of(self, fused: Fused) -> int:
+        schema = self.schema
+        return self._counts[NODES if schema is None or fused.relation is None else schema.relations[fused.relation][2]]
+
     def _is_last_node(self, call: Call) -> bool:
         """`int(edge_index.max())` is how PyG counts the nodes when it is not told."""
         source = call.reads[0].call
         is_largest_id = source is not None and source.name == "max" and source.reads[0].is_structural
-        return call.name in SCALAR_QUERIES and is_largest_id and call.returned == self._nodes - 1
+        return call.name in SCALAR_QUERIES and is_largest_id and call.returned in [count - 1 for count in self._types]
 
     def _encoded(self, leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return self.value_of(leaf) or self.attributes.get(id(leaf), leaf)
-        if type(leaf) is int and leaf == self._nodes:
-            return Given.NODES
+        if type(leaf) is int and leaf in self._types:
+            return NodeCount(self._types[leaf])
         if type(leaf) is int and leaf in self._asked:
             return EdgeCount(self._edge_counts[leaf])
         return Given.DEVICE if isinstance(leaf, torch.device) and leaf == self._device else leaf
@@ -189,8 +203,10 @@ class _Recorder(Watcher):
                 is_structural=is_structural and all(one.is_structural for one in call.reads),
                 is_random=is_random,
             )
-            if list(tensor.shape).count(self._nodes) == 1:
-                value.node_axis = tensor.shape.index(self._nodes)
+            if len(axes := [axis for axis, length in enumerate(tensor.shape) if length in self._types]) == 1:
+                value.node_axis, value.node_type = axes[0], self._types[tensor.shape[axes[0]]]
+            if len(relations := {one.relation for one in call.reads if one.kind is Kind.EDGES} - {None}) == 1:
+                value.relation = relations.pop()
             call.results.append(value)
             self.values[id(tensor)] = value
         for value in call.results:
@@ -200,7 +216,7 @@ class _Recorder(Watcher):
                 value.kind, value.obstacle = Kind.OPAQUE, obstacle
         rows = [value for value in call.reads if value.kind is Kind.ROWS]
         if call.head is None and call.name in _LINEAR_MAPS and len(rows) == 1 and not call.reads_edges:
-            call.head = Head(rows[0], is_graph_layer=False)
+            call.head = Head((rows[0],), is_graph_layer=False)
 
     def _drops(self, call: Call) -> bool:
         """Whether it is a dropout that would drop something, if the recording let it."""
@@ -213,16 +229,16 @@ class _Recorder(Watcher):
         for read in call.reads:
             if read.obstacle is not None:
                 raise read.obstacle
-        sizes = {self._nodes, self.recording.graph.num_edges}
-        if any(isinstance(leaf, Tensor) and sizes & set(leaf.shape) for leaf in leaves(call.arguments)):
+        if any(isinstance(leaf, Tensor) and self._sizes & set(leaf.shape) for leaf in leaves(call.arguments)):
             raise ObstacleError("uses a tensor whose making cannot be seen, as that of NumPy cannot", call.place)
         if isinstance(call.function, Fused):
             return Kind.ROWS
         if call.reads_edges or (call.name == "arange" and value.node_axis is not None):
             return self._edge_kind(value, call)
         has_rows = any(read.kind is Kind.ROWS for read in call.reads)
-        if not has_rows and self._nodes not in value.sample.shape:
-            if Given.NODES in leaves(call.arguments) or any(read.node_axis is not None for read in call.reads):
+        if not has_rows and self._types.keys().isdisjoint(value.sample.shape):
+            counts = any(isinstance(leaf, NodeCount) for leaf in leaves(call.arguments))
+            if counts or any(read.node_axis is not None for read in call.reads):
                 raise ObstacleError("computes with the number of nodes", call.place)
             return Kind.CONSTANT
         if value.node_axis is None or not self._keeps_to_its_row(value, call):
@@ -238,7 +254,7 @@ class _Recorder(Watcher):
             are_ids = all(read.node_axis is not None for read in edges) and not value.sample.is_floating_point()
             return Kind.EDGES if are_ids else Kind.ROWS
         shape = list(value.sample.shape)
-        if self._nodes in shape:  # an adjacency matrix
+        if not self._types.keys().isdisjoint(shape):  # an adjacency matrix
             return Kind.EDGES
         # A length that no argument has is a new number of edges, as after a mask or added self-loops.
         tensors = [read for read in call.reads if read.sample.dim()]
@@ -255,7 +271,9 @@ class _Recorder(Watcher):
 
     def _keeps_to_its_row(self, value: Value, call: Call) -> bool:
         """Whether the call gives some of the nodes, in another order, what it gives them among all."""
-        module = call.module
+        module, count = call.module, self._counts[value.node_type]
+        if any(read.node_axis is not None and read.node_type != value.node_type for read in call.reads):
+            return False
         if module is not None and needs_moments(module):
             return len(call.reads) == 1 and call.reads[0].is_matrix
         if call.is_noisy and module is None:
@@ -267,16 +285,16 @@ class _Recorder(Watcher):
                 read: read.sample if read.node_axis is None else read.sample.index_select(read.node_axis, nodes)
                 for read in call.reads
             }
-            return repeat_call(call, given, len(nodes), self._device)[place]
+            return repeat_call(call, given, {value.node_type: len(nodes)}, self._device)[place]
 
         # Fewer nodes are tried last: on a GPU, an index that is out of range would end the process.
-        every = torch.arange(self._nodes, device=self._device)
+        every = torch.arange(count, device=self._device)
         try:
             with torch.no_grad(), in_mode(module, training=False) if module else nullcontext():
                 of_all = result_for(every)
                 return call.name == "empty" or all(
                     agree(of_all.index_select(value.node_axis or 0, nodes), result_for(nodes))
-                    for nodes in (every * 7 % self._nodes, every.flip(0)[1::3])
+                    for nodes in (every * 7 % count, every.flip(0)[1::3])
                 )
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, LookupError, ValueError):
             return False

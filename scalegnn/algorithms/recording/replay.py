@@ -13,6 +13,7 @@ from scalegnn.algorithms.recording.calls import (
     Fused,
     Given,
     Kind,
+    NodeCount,
     Unopened,
     Value,
     leaves,
@@ -48,6 +49,12 @@ class Replay:
         self._last_reader = {value: call for call in self.calls for value in call.reads if value not in outputs}
 
     @property
+    def relation(self) -> int | None:
+        """The one relation whose edges it reads. None in a plain graph, and if it reads several."""
+        relations = {value.relation for value in self.edges}
+        return relations.pop() if len(relations) == 1 else None
+
+    @property
     def values(self) -> list[Value]:
         return [value for call in self.calls for value in call.results]
 
@@ -62,9 +69,9 @@ class Replay:
         return sum(tensor.numel() for tensor in found if isinstance(tensor, nn.Parameter))
 
     def __call__(
-        self, given: Mapping[Value, Tensor], nodes: int, device: torch.device, targets: int | None = None
+        self, given: Mapping[Value, Tensor], nodes: Mapping[str, int], device: torch.device, targets: int | None = None
     ) -> list[Tensor]:
-        """`given` holds all of `rows`, for so many `nodes`, and of `edges`. Only `targets` nodes get self-loops."""
+        """`given` holds `edges`, and `rows` for so many `nodes` a type. Only `targets` nodes get self-loops."""
         known = dict(given)
         for call in self.calls:
             known.update(zip(call.results, repeat_call(call, known, nodes, device, targets), strict=True))
@@ -75,7 +82,11 @@ class Replay:
 
 
 def repeat_call(
-    call: Call, known: Mapping[Value, Tensor], nodes: int, device: torch.device, targets: int | None = None
+    call: Call,
+    known: Mapping[Value, Tensor],
+    nodes: Mapping[str, int],
+    device: torch.device,
+    targets: int | None = None,
 ) -> list[Tensor]:
     """The call's results. What it changes in place is copied first."""
     changed = None
@@ -96,9 +107,9 @@ def repeat_call(
             return getattr(leaf.module, leaf.name)
         if isinstance(leaf, EdgeCount):
             return known[leaf.value].shape[leaf.value.edge_axis or 0]
-        if isinstance(leaf, Given):
-            return nodes if leaf is Given.NODES else device
-        return leaf
+        if isinstance(leaf, NodeCount):
+            return nodes[leaf.node_type]
+        return device if leaf is Given.DEVICE else leaf
 
     assert not isinstance(call.function, Fused)
     args = [mapped(actual, argument) for argument in call.arguments[0]]

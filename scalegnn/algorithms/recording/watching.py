@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from scalegnn.algorithms.layers import through_kernels
-from scalegnn.algorithms.recording.calling import Convention, Outputs, packed, prediction_of, unwrapped
+from scalegnn.algorithms.recording.calling import Convention, Outputs, results_of, unwrapped
 from scalegnn.algorithms.recording.calls import (
     Attribute,
     Fused,
@@ -74,9 +74,11 @@ class Watcher(TorchFunctionMode, ABC):
     def __init__(self, model: nn.Module, recording: Recording) -> None:
         super().__init__()
         self.model, self.recording = unwrapped(model), recording
-        self.values = {id(getattr(recording.arguments, name)): value for name, value in recording.inputs.items()}
+        self.values = dict(zip((id(one) for _, _, one in recording.arguments.tensors()), recording.inputs, strict=True))
+        self.schema, self._counts = recording.graph.schema, recording.arguments.counts
         self.attributes = {id(tensor): Attribute(part, name) for part, name, tensor in tensors_of(self.model)}
         self.head: Head | None = None
+        self.failed_in: tuple[nn.Module, ...] = ()  # the modules that were running when an error was raised
         self._modules: list[nn.Module] = []
         self._is_paused, self._obstacle = False, None
 
@@ -88,15 +90,16 @@ class Watcher(TorchFunctionMode, ABC):
         self, layer: pyg.MessagePassing, args: Sequence[object], kwargs: dict[str, object]
     ) -> bool: ...
 
-    def run(self, convention: Convention, outputs: Outputs) -> tuple[Value | None, Value | None]:
-        """The model's prediction, and that with its other outputs."""
+    def run(
+        self, convention: Convention, outputs: Outputs, node_types: Sequence[str]
+    ) -> dict[str, tuple[Value | None, ...]]:
+        """As in `Recording.results`."""
         with self._intercepting(), self:
-            returned = convention(self.model, self.recording.arguments)
-            prediction = prediction_of(returned, len(self.recording.arguments.x))
-            result = packed(returned, prediction, outputs)
+            arguments = self.recording.arguments  # its counts are asked here, where the model's lengths are
+            results = results_of(convention(self.model, arguments), arguments.counts, node_types, outputs)
         if self._obstacle is not None:  # the model's own code has caught it
             raise self._obstacle
-        return self.value_of(prediction), self.value_of(result)
+        return {node_type: tuple(map(self.value_of, pair)) for node_type, pair in results.items()}
 
     def value_of(self, tensor: object) -> Value | None:
         return self.values.get(id(tensor))
@@ -109,9 +112,17 @@ class Watcher(TorchFunctionMode, ABC):
         width: int,
         weighted: bool = False,
         of_targets: int = 0,
+        relation: int | None = None,
         **settings: Hashable,
     ) -> Tensor:
-        out = self._handle(Fused(kernel, module, width, weighted, of_targets, tuple(settings.items())), tensors, {})
+        fused = Fused(kernel, module, width, weighted, of_targets, tuple(settings.items()), relation)
+        out = self._handle(fused, tensors, {})
+        assert isinstance(out, Tensor)
+        return out
+
+    def across_nodes(self, norm: nn.Module, x: Tensor) -> Tensor:
+        """Call one of the norms in `norms.py` that is no part of the model."""
+        out = self._handle(Unopened(norm), [x], {})
         assert isinstance(out, Tensor)
         return out
 
@@ -172,13 +183,17 @@ class Watcher(TorchFunctionMode, ABC):
             is_layer = isinstance(module, pyg.MessagePassing) and next(module.parameters(), None) is not None
             if head is None and (isinstance(module, nn.Linear | pyg.Linear) or (is_layer and module is not self.model)):
                 values = filter(None, map(self.value_of, leaves((args, kwargs))))
-                self.head = next((Head(value, is_layer) for value in values if value.kind is Kind.ROWS), None)
+                rows = tuple(value for value in values if value.kind is Kind.ROWS)
+                self.head = Head(rows, is_layer) if rows else None
             if module in self.recording.closed or _is_one_call(module):
                 return self._handle(Unopened(module), args, kwargs)
             if has_hooks(module, recurse=False):
                 raise ObstacleError(f"calls a {type(module).__name__} that has hooks", self.place())
             out = through_kernels(module, self, args, kwargs)
             return module.forward(*args, **kwargs) if out is None else out
+        except Exception:
+            self.failed_in = self.failed_in or tuple(self._modules)
+            raise
         finally:
             self.head = head
             self._modules.pop()
