@@ -129,9 +129,12 @@ class EmbeddingTable:
             out[torch.tensor(self.ids[piece]) if by_id and self.ids is not None else piece] = self.values[piece].cpu()
         return out
 
-    def restore(self, values: Tensor) -> None:
-        copy_rows(values, self.values)
+    def values_to_write(self) -> Tensor:
+        """For a caller that replaces them all, so no first values are drawn."""
+        if self._learned is None:
+            self._learned = self._zeros(self.shape[1], _CPU)
         self.version += 1
+        return self._learned
 
 
 # By node type.
@@ -145,4 +148,4 @@ def snapshots_of(tables: Tables) -> Snapshots:
 
 def restore_tables(tables: Tables, snapshots: Snapshots) -> None:
     for node_type, values in snapshots.items():
-        tables[node_type].restore(values)
+        copy_rows(values, tables[node_type].values_to_write())

@@ -1,10 +1,13 @@
 """A folder of checkpoints. Only rank 0 touches it, so hosts need share no disk. docs/formats.md specifies it."""
 
-import fnmatch
 import re
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
 
 from scalegnn import ranks
 from scalegnn.distributed.joining import agent_id
@@ -12,8 +15,9 @@ from scalegnn.distributed.world import ALONE, World
 from scalegnn.errors import DataError, OptionError, WriterError
 from scalegnn.options import TrainerOptions
 from scalegnn.progress import warn
-from scalegnn.training.run_store import Bucket, Folder, rescue_folder, run_store_at
-from scalegnn.training.serialization import State, from_bytes, to_bytes
+from scalegnn.training.large_arrays import LargeArrays, files_of, read_piece, read_pieces
+from scalegnn.training.run_store import Bucket, Folder, is_piece, rescue_folder, run_store_at
+from scalegnn.training.serialization import ARRAYS, State, from_bytes, to_bytes
 
 _NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 
@@ -24,10 +28,27 @@ def checkpoints_in(folder: Folder | Bucket) -> list[str]:
     return [found[number] for number in sorted(found, reverse=True)]
 
 
+def _is_ours(name: str) -> bool:
+    """A piece of a large array, or a file that a killed run was writing."""
+    return is_piece(name) or re.fullmatch(r"\.(checkpoint|array)-.*\.partial-.*", name) is not None
+
+
+def _is_whole(folder: Folder | Bucket, state: State | None) -> bool:
+    if state is None:
+        return False
+    try:
+        for entry in state.get(ARRAYS, {}).values():
+            for _ in read_pieces(folder, entry):
+                pass
+    except DataError:
+        return False
+    return True
+
+
 def newest(folder: Folder | Bucket) -> tuple[str, bytes] | None:
     """The newest checkpoint that is whole. None only if there is none at all."""
     for name in (names := checkpoints_in(folder)):
-        if from_bytes(content := folder.read(name), f"{folder}/{name}") is not None:
+        if _is_whole(folder, from_bytes(content := folder.read(name), f"{folder}/{name}")):
             return name, content
         warn(f"{folder}/{name} is damaged, and is passed over.")
     if names:
@@ -46,6 +67,7 @@ class Checkpoints:
         self._agents = sorted({agent for agent in world.every(agent_id()) if agent})
         found = world.on_first(self._open)
         self.saved = None if found is None else from_bytes(found, self.folder)
+        self._kept_pieces = files_of((self.saved or {}).get(ARRAYS, {}))  # they are known to be whole
         self._latest: bytes | None = None
 
     @classmethod
@@ -71,7 +93,7 @@ class Checkpoints:
 
     def check(self, state: State) -> None:
         """Refuse now, and not hours on, a state that cannot be written or a folder that another run has taken."""
-        to_bytes(state)
+        to_bytes(state | {ARRAYS: {}})
         self._world.on_first(self._own_checkpoints)
 
     def _own_checkpoints(self) -> list[str]:
@@ -97,13 +119,29 @@ class Checkpoints:
 
     def write(self, state: State) -> None:
         """The last whole one stays beside it. Older and damaged ones go."""
-        content = to_bytes({**state, "agents": self._agents})
+        large = LargeArrays(state.get(ARRAYS, {}))
+        content = to_bytes(state | {"agents": self._agents} | ({ARRAYS: large.entries} if large.entries else {}))
         if self._world.rank == 0:
-            earlier = self._own_checkpoints()
+            earlier, found = self._own_checkpoints(), self.folder.names()
+            for piece in sorted(large.files.keys() - (self._kept_pieces & found)):
+                if piece in found:  # it may be why a later checkpoint was passed over
+                    self.folder.delete(piece)
+                self.folder.add(piece, large.files[piece]())
             number = 1 + int(re.sub(r"\D", "", earlier[0])) if earlier else 1
             self.folder.add(name := f"checkpoint-{number:06}.safetensors", content)
             self._known = [name]
-            for old in {*earlier, *fnmatch.filter(self.folder.names(), ".checkpoint-*.partial-*")} - {self._kept}:
+            unused = set(filter(_is_ours, self.folder.names())) - self._kept_pieces - large.files.keys()
+            for old in [*(one for one in earlier if one != self._kept), *unused]:
                 self.folder.delete(old)
-            self._kept = name
+            self._kept, self._kept_pieces = name, set(large.files)
         self._written, self._latest = time.monotonic(), content
+
+    def read_array(self, name: str, out: Tensor) -> None:
+        """Fill `out` with one of the large arrays of `saved`, on every rank."""
+        assert self.saved is not None
+        entry = self.saved.get(ARRAYS, {}).get(name)
+        if entry is None or entry["shape"] != list(out.shape):
+            raise OptionError(f"The checkpoint in {self.folder} has other embeddings. Use another folder.")
+        for number in range(len(entry["xxh3_128"])):
+            rows, values = self._world.on_first(partial(read_piece, self.folder, entry, number))
+            out[rows] = torch.from_numpy(values)

@@ -21,7 +21,7 @@ from scalegnn.training.limits import choose_limits
 from scalegnn.training.result import Epoch, traffic_of_all
 from scalegnn.training.serialization import State
 from scalegnn.training.signals import Signals, stop_for
-from scalegnn.training.state import History, OpenEpoch, Position, capture, restore
+from scalegnn.training.state import History, OpenEpoch, Position, ReadArray, capture, restore
 
 # On a GPU, losses are read this many steps at a time, so that the host does not wait for each.
 _MOST_PENDING = 128
@@ -79,7 +79,7 @@ class Fit(Generic[Owner]):
         """Go on from the checkpoint, if there is one. Returns why it ended."""
         self._start, limits, optimization = start, self._limits, self._loop.optimization
         if self._checkpoints and self._checkpoints.saved:
-            self._resume(self._checkpoints.saved)
+            self._resume(self._checkpoints.saved, self._checkpoints.read_array)
         elif self._history.latest is not None and limits.eval_every:
             self._offer(self._validate(self._run.options.eval_fanout), 0, 0.0)
         at, total = self.position, None if limits.open_ended else limits.steps
@@ -125,8 +125,8 @@ class Fit(Generic[Owner]):
             where = f"Step {self.position.steps:,} has a checkpoint in {checkpoints.folder}."
             raise type(error)(f"{error} {where} Set {how} to go on from it.") from None
 
-    def _resume(self, saved: State) -> None:
-        at = self.position = restore(self._loop, self._history, saved)
+    def _resume(self, saved: State, read: ReadArray) -> None:
+        at = self.position = restore(self._loop, self._history, saved, read)
         self.resumed_seconds = at.seconds
         if at.ended is None or at.options != vars(self._options):  # a run that has ended may be given more to do
             at.options, at.ended = vars(self._options), None if at.open else self._reason_to_end()

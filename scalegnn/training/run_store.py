@@ -4,9 +4,9 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
@@ -22,6 +22,7 @@ from scalegnn.urls import is_url, shown
 _RETRY_SECONDS = 10
 CONFIG = "config.json"
 _LEFTOVER = re.compile(r"\..+\.(staged-[0-9a-f]{32}|partial-.+)")
+_PIECE = re.compile(r"array-[0-9a-f]{32}\.bin")
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ class Files:
 
     No store replaces several files in one step. So the described files are first written under their staged names,
     then `config` replaces the earlier one, and only then do they get their own names. A reader looks for the staged
-    name first, and so finds one whole run wherever the writer was killed.
+    name first, and so finds one whole run wherever the writer was killed. The pieces of large arrays are named after
+    their contents, so they need no staging.
     """
 
     config: bytes
     described: dict[str, bytes]
+    pieces: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
 
 
 def checksum(content: bytes) -> str:
@@ -45,9 +48,18 @@ def staged_name(name: str, digest: str) -> str:
     return f".{name}.staged-{digest}"
 
 
+def piece_name(digest: str) -> str:
+    """It sorts before every checkpoint's name, so a checkpoint that had to wait is sent after its pieces."""
+    return f"array-{digest}.bin"
+
+
+def is_piece(name: str) -> bool:
+    return _PIECE.fullmatch(name) is not None
+
+
 def is_leftover(name: str) -> bool:
     """Whether this is a file that a killed writer can leave in a run."""
-    return _LEFTOVER.fullmatch(name) is not None
+    return _LEFTOVER.fullmatch(name) is not None or is_piece(name)
 
 
 class Folder:
@@ -109,6 +121,8 @@ class Folder:
             check()
             earlier = self.names()
             try:
+                for name, make in files.pieces.items():
+                    self.write(name, make())
                 for name, content in files.described.items():
                     self.write(staged_name(name, checksum(content)), content)
                 self.write(CONFIG, files.config)
@@ -118,7 +132,7 @@ class Folder:
                 raise
             for name, content in files.described.items():
                 os.replace(self._path / staged_name(name, checksum(content)), self._path / name)
-            for name in filter(is_leftover, self.names()):
+            for name in filter(is_leftover, self.names() - files.pieces.keys()):
                 self.delete(name)
 
     def delete(self, name: str) -> None:
@@ -144,7 +158,7 @@ class Bucket:
         """What waits here is stale if the store has that name, or a later one: another machine has gone on."""
         self.names()
         for name in self._waiting():
-            if name <= max(self._listed or {""}):
+            if name <= max(self._listed or {""}) and not is_piece(name):
                 warn(f"{self} has moved on since {name} could not be sent to it, so that file is dropped.")
                 self._unsent.delete(name)
 
@@ -179,10 +193,12 @@ class Bucket:
             try:
                 is_ours = self._store.put_new(one, self._unsent.read(one))
             except OutageError:
-                warn(
-                    f"{self} does not answer, so {name} is kept in {self._unsent}. A resumed run on this machine "
-                    "finds it."
-                )
+                self._store.retry_seconds = 0  # until the next listing, since more pieces may follow
+                if not is_piece(name):
+                    warn(
+                        f"{self} does not answer, so {name} is kept in {self._unsent}. A resumed run on this machine "
+                        "finds it."
+                    )
                 return
             self._unsent.delete(one)
             if not is_ours:
@@ -194,6 +210,8 @@ class Bucket:
             with leased(self._store) as lease:
                 earlier = self._store.get(CONFIG)
                 check()
+                for name, make in files.pieces.items():
+                    self._store.put(name, make())
                 for name, content in files.described.items():
                     self._store.put(staged_name(name, checksum(content)), content)
                 lease.confirm()
@@ -202,7 +220,7 @@ class Bucket:
                 for name, content in files.described.items():
                     lease.confirm()
                     self._store.put(name, content)
-                for name in filter(is_leftover, self._store.sizes()):
+                for name in filter(is_leftover, self._store.sizes().keys() - files.pieces.keys()):
                     lease.confirm()
                     self._store.delete(name)
         except (OutageError, WriterError) as error:

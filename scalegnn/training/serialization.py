@@ -13,7 +13,8 @@ import xxhash
 
 from scalegnn.errors import DataError, OptionError
 
-FORMAT, VERSION = "scalegnn-checkpoint", 1
+# Version 2 is written only for a state with this key, which describes large arrays in files of their own.
+FORMAT, VERSION, ARRAYS = "scalegnn-checkpoint", 2, "arrays"
 # Plain values, containers and tensors, to any depth.
 State = dict[str, Any]
 
@@ -60,7 +61,8 @@ def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
 def to_bytes(state: State) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
     text = json.dumps(_split(state, tensors, "state"))
-    metadata = {"format": FORMAT, "version": str(VERSION), "state": text, "xxh3_128": _checksum(text, tensors)}
+    version = VERSION if ARRAYS in state else 1
+    metadata = {"format": FORMAT, "version": str(version), "state": text, "xxh3_128": _checksum(text, tensors)}
     return safetensors.torch.save(tensors, metadata)
 
 

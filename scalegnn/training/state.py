@@ -7,11 +7,11 @@ Results and epochs are stored under their public JSON keys.
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from scalegnn.embeddings.table import Snapshots, Tables, restore_tables, snapshots_of
 from scalegnn.engine.loop import Loop
@@ -19,9 +19,11 @@ from scalegnn.engine.run import Run
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.training.identity import Identity, choices_of
 from scalegnn.training.result import Epoch, Result
-from scalegnn.training.serialization import State
+from scalegnn.training.serialization import ARRAYS, State
 from scalegnn.training.weights import Weights, load_weights, weights_of
 
+# Fills a tensor with the large array of this name.
+ReadArray = Callable[[str, Tensor], None]
 # The attribute that each key holds.
 _BEST_KEYS = {
     "score": "score",
@@ -51,6 +53,7 @@ class History:
     latest: Result | None = None  # even that of an interrupted fit
     results: list[Result] = field(default_factory=list)  # of the fits that ended
     weights: list[Weights] = field(default_factory=list)  # that each of those left, if there are checkpoints
+    embeddings: list[Snapshots] = field(default_factory=list)  # likewise
     epochs_begun: int = 0
     preprocessing: Stopwatch = field(default_factory=Stopwatch)
     stop_requested: bool = False
@@ -124,8 +127,41 @@ def _attributes(stored: State, keys: Mapping[str, str]) -> State:
     return {attribute: stored[key] for key, attribute in keys.items()}
 
 
+def _of_embeddings(loop: Loop, history: History, best: Best) -> State:
+    """The tensors are not copied."""
+    if not (tables := loop.run.embeddings):
+        return {}
+    kinds = {
+        "values": {node_type: table.values for node_type, table in tables.items()},
+        "moments": {node_type: table.moments for node_type, table in tables.items()},
+        "best": best.embeddings,
+        **{f"fit-{number}": snapshots for number, snapshots in enumerate(history.embeddings)},
+    }
+    arrays = {f"{kind}/{node_type}": array for kind, by_type in kinds.items() for node_type, array in by_type.items()}
+    return {ARRAYS: arrays, "embedding_steps": loop.optimization.embeddings.steps}
+
+
+def read_embeddings(tables: Tables, kind: str, read: ReadArray) -> None:
+    """`kind` is "values", "best", or "fit-N" for an earlier fit."""
+    for node_type, table in tables.items():
+        read(f"{kind}/{node_type}", table.values_to_write())
+
+
+def _resumed_embeddings(loop: Loop, state: State, read: ReadArray) -> Snapshots:
+    """It returns those of the best epoch."""
+    tables, best = loop.run.embeddings, {}
+    if best_kind(state) == "best":
+        read_embeddings(tables, "best", read)
+        best = snapshots_of(tables)
+    read_embeddings(tables, "values", read)
+    for node_type, table in tables.items():
+        read(f"moments/{node_type}", table.moments)
+    loop.optimization.embeddings.steps = state.get("embedding_steps", 0)
+    return best
+
+
 def capture(loop: Loop, history: History, position: Position) -> State:
-    return {
+    return _of_embeddings(loop, history, position.best) | {
         "identity": history.identity,
         "choices": choices_of(loop.run, loop.micro_batches, loop.world.size),
         "earlier_weights": history.weights,
@@ -147,7 +183,7 @@ def capture(loop: Loop, history: History, position: Position) -> State:
     }
 
 
-def restore(loop: Loop, history: History, state: State) -> Position:
+def restore(loop: Loop, history: History, state: State, read: ReadArray) -> Position:
     load_weights(loop.run.model, state["model"])
     loop.optimization.load_state_dict(state["optimization"])
     history.epochs_begun = state["epochs_begun"]
@@ -160,12 +196,17 @@ def restore(loop: Loop, history: History, state: State) -> Position:
         epochs=[Epoch(**one) for one in saved["epochs"]],
         open=saved["open"] and OpenEpoch(**_attributes(saved["open"], _OPEN_EPOCH_KEYS)),
         ended=saved["ended"],
-        best=Best(**_attributes(state["best"], _BEST_KEYS)),
+        best=Best(**_attributes(state["best"], _BEST_KEYS), embeddings=_resumed_embeddings(loop, state, read)),
     )
 
 
 def best_weights(state: State) -> Weights:
     return state["best"]["_weights"] or state["model"]
+
+
+def best_kind(state: State) -> str:
+    """The embeddings that go with `best_weights`."""
+    return "values" if state["best"]["_weights"] is None else "best"
 
 
 def earlier_fit(state: State, number: int) -> tuple[Result, Weights] | None:

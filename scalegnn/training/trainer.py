@@ -17,6 +17,7 @@ from scalegnn.algorithms.recording.probes import in_mode
 from scalegnn.checks import parse_fanout
 from scalegnn.datasets.sources import load
 from scalegnn.distributed.world import current_world
+from scalegnn.embeddings.table import snapshots_of
 from scalegnn.engine.feed import MicroBatch
 from scalegnn.engine.loop import Loop
 from scalegnn.engine.optimization import Optimization
@@ -32,7 +33,7 @@ from scalegnn.inference.evaluation import Evaluation, monitored_metric
 from scalegnn.inference.predictor import Predictor
 from scalegnn.options import FitOptions, SourceOptions, TrainerOptions, changed, documented, from_keywords
 from scalegnn.planning.cost import Cost, count_cost
-from scalegnn.progress import say
+from scalegnn.progress import say, warn
 from scalegnn.public_graph import data_of
 from scalegnn.tasks.protocol import Loss, Metric
 from scalegnn.tasks.scaling import TargetScale
@@ -46,7 +47,7 @@ from scalegnn.training.result import Result, combined, traffic_of_all
 from scalegnn.training.saved_runs import save_run
 from scalegnn.training.serialization import State
 from scalegnn.training.settling import fitted_to_machine, must_resume_whole, with_sampler_and_precision
-from scalegnn.training.state import History, Position, best_weights, earlier_fit
+from scalegnn.training.state import History, Position, best_kind, best_weights, earlier_fit, read_embeddings
 from scalegnn.training.target_scale import choose_target_scale
 from scalegnn.training.weights import load_weights, weights_of
 
@@ -141,10 +142,15 @@ class Trainer:
             if self._saved:
                 self._check_resumable(self._saved)
                 load_weights(model, best_weights(self._saved))  # for `evaluate` without `fit`
+                self._read_embeddings(best_kind(self._saved))
 
     @property
     def _saved(self) -> State | None:
         return self._checkpoints.saved if self._checkpoints else None
+
+    def _read_embeddings(self, kind: str) -> None:
+        assert self._checkpoints is not None
+        read_embeddings(self._run.embeddings, kind, self._checkpoints.read_array)
 
     def _identify(self, run: Run) -> None:
         """Make sure that the other ranks, and the checkpoint, are of the same run."""
@@ -282,6 +288,7 @@ class Trainer:
             result = history.latest = earlier[0]
             checks.check_replay(result, options)
             load_weights(self.model.eval(), earlier[1])
+            self._read_embeddings(f"fit-{len(history.results)}")
         else:
             if not self._options.quiet:
                 chunk_bytes = self._placement.chunk_bytes(self._evaluation.on_training_graph.workspace())
@@ -297,6 +304,7 @@ class Trainer:
         history.results.append(result)
         if self._checkpoints:
             history.weights.append(copy.deepcopy(weights_of(self.model)))
+            history.embeddings.append(snapshots_of(self._run.embeddings))
         return result
 
     def _measured_fit(self, options: FitOptions) -> Result:
@@ -440,7 +448,7 @@ class Trainer:
         return self._shares(self._training.feed.steps(self._history.next_epoch(), self._world.share))
 
     def _shares(self, steps: Iterator[Iterator[MicroBatch]]) -> Iterator[Batch]:
-        schedule = self._training.run.schedule
+        schedule, updates = self._training.run.schedule, self._training.optimization.embeddings
         for step in steps:
             work = next(step, None) or self._training.feed.empty_batch()
             with self._world.together("batches", steady=False):
@@ -449,6 +457,8 @@ class Trainer:
                 seeds = torch.tensor(self._run.graph.to_ids(work.items), dtype=torch.int64)
                 share = self._world.size * work.targets.total_weight / (total_weight or 1)
                 yield Batch(seeds, work.targets.y, work.targets.weights, work, schedule, share)
+        if not updates.steps and any(parameter.grad is not None for parameter in updates.parameters):
+            warn("The node embeddings have not been updated. Only `trainer.optimizer.step()` does that.")
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.

@@ -1,32 +1,21 @@
 """Learned embeddings against nn.Embedding(sparse=True) and torch.optim.SparseAdam on the whole graph."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch_geometric.nn import GAT, GCN, MLP, GraphSAGE, LGConv, SGConv, global_mean_pool
+from torch_geometric.nn import MLP, GraphSAGE, global_mean_pool
 
 import scalegnn as sg
 from scalegnn.errors import OptionError
+from tests.embeddings.models import LR, MODELS, WIDTH, featureless, trainer_for
 from tests.graphs import awkward, learnable
 from tests.simulated import Simulation
 
-LR, STEPS, WIDTH = 0.02, 4, 4
-
-
-class LightGCN(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.convs = nn.ModuleList([LGConv(), LGConv()])
-
-    def forward(self, x, edge_index):
-        total = x
-        for conv in self.convs:
-            x = conv(x, edge_index)
-            total = total + x
-        return total / 3
+STEPS = 4
 
 
 class Pooling(nn.Module):
@@ -38,29 +27,6 @@ class Pooling(nn.Module):
 
     def forward(self, x, edge_index):
         return self.sage(x + global_mean_pool(x, None), edge_index)
-
-
-MODELS = {
-    "sage": lambda inputs: GraphSAGE(inputs, 8, 2, 4),
-    "gcn": lambda inputs: GCN(inputs, 8, 2, 4),
-    "gat": lambda inputs: GAT(inputs, 8, 2, 4),
-    "sgc": lambda inputs: SGConv(inputs, 4, K=2),
-    "mlp": lambda inputs: MLP([inputs, 8, 4], norm=None),
-    "lightgcn": lambda inputs: LightGCN(),
-}
-
-
-def featureless(data):
-    data.num_nodes, data.x = data.num_nodes, None
-    return data
-
-
-def trainer_for(name, data, **options):
-    torch.manual_seed(0)
-    model = MODELS[name](WIDTH + data.num_features)
-    wanted = WIDTH if data.x is None else {"nodes": WIDTH}
-    options.setdefault("sampler", None if name == "mlp" else sg.sampling.Neighbor([-1, -1]))
-    return sg.Trainer(model, data, **{"node_embeddings": wanted, "lr": LR, "quiet": True} | options)
 
 
 def outputs(model, table, data):
@@ -162,6 +128,38 @@ def test_a_loop_of_ones_own(name, with_closure):
                 gradients()
             trainer.optimizer.step(gradients if with_closure else None)
     torch.testing.assert_close(trainer.node_embeddings["nodes"], table, atol=2e-4, rtol=0)
+
+
+def test_an_optimiser_that_knows_nothing_of_them_is_pointed_out():
+    trainer = trainer_for("sage", featureless(awkward()))
+    optimizer = torch.optim.Adam(trainer.model.parameters())
+
+    def epoch():
+        for batch in trainer.batches():
+            trainer.forward(batch).sum().backward()
+            optimizer.step()
+
+    with pytest.warns(sg.ScaleGNNWarning, match="trainer.optimizer.step"):
+        epoch()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_fp16_skips_the_steps_that_overflow(device, monkeypatch):
+    """On a GPU the optimiser is a fused one, which is left to skip them itself."""
+    monkeypatch.setattr("scalegnn.hardware.precision.precisions_of", lambda *_: ("fp32", "fp16"))
+    monkeypatch.setattr("scalegnn.planning.choices.check_precision", lambda *_: None)
+    data = featureless(awkward())
+    table = plain_loop(trainer_for("gat", data), data, rates=[LR])[1]
+    with Simulation() if device == "cuda" else nullcontext():
+        trainer = trainer_for("gat", data, precision="fp16", device=device)
+        scaler, start = trainer._optimization.scaler, trainer.node_embeddings["nodes"]
+        scaler.load_state_dict(scaler.state_dict() | {"scale": 2.0**60})
+        trainer.fit(2, eval=False)
+        assert scaler.get_scale() == 2.0**58
+        assert torch.equal(trainer.node_embeddings["nodes"], start)
+        scaler.load_state_dict(scaler.state_dict() | {"scale": 2.0**10})
+        trainer.fit(1, eval=False)
+        assert (trainer.node_embeddings["nodes"] - table).abs().mean() < LR / 50
 
 
 def test_the_best_epochs_embeddings_come_back():
