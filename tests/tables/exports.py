@@ -124,7 +124,7 @@ DOCUMENTED = {
     "Neo4j: nodes for neo4j-admin": ("userId:ID,group,:LABEL\n", "{0},{1},User\n", ""),
     "Gephi: edge table": ("Source,Target,Type,Id,Label,timeset,Weight\n", "{0},{1},Directed,{3},,,{2}\n", ""),
     "Gephi: edge table with the id first": ("Id;Source;Target;Weight\n", "{3};{0};{1};{2}\n", ""),
-    "Gephi: GDF": ("nodedef> name VARCHAR\nedgedef> node1,node2,weight DOUBLE\n", "{0},{1},{2}\n", ""),
+    "Gephi: GDF": ("nodedef> name VARCHAR\nalone\nedgedef> node1,node2,weight DOUBLE\n", "{0},{1},{2}\n", ""),
     "Gephi: nodes table": ("Id,Label,timeset,group\n", "{0},{0},,{1}\n", ""),
     "SNAP: edge list": ("# Directed graph\n# Nodes: 6 Edges: 8\n# FromNodeId\tToNodeId\n", "{0}\t{1}\r\n", ""),
     "SNAP: temporal": ("", "{0} {1} 108204096{3}\n", ""),

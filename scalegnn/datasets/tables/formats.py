@@ -30,7 +30,7 @@ _TEXT = [
     ("GML", rb"((Creator|Version|#)[^\n]*\n)*\s*graph\s*\[", _NETWORK),
     ("a Pajek file", rb"(%[^\n]*\n)*\s*\*(?i:network|vertices)\s", _NETWORK),
     ("a Graphviz file", rb"\s*(strict\s+)?(di)?graph\b[^\n{,\t]*\s*\{\s", _NETWORK),
-    ("a GDF file", rb"\s*nodedef>", "Export its edges and its nodes as two CSV files."),
+    ("a GDF file", rb"\s*nodedef>[^\n]*\n(?!edgedef>)", "Export its edges and its nodes as two CSV files."),
     ("a UCINET DL file", rb"\s*(?i:dl\s+n\s*=)", "Export its edges as CSV."),
     ("an SQL dump", rb"(((--|SET |SELECT |PRAGMA |BEGIN|/\*)[^\n]*)?\n)*(INSERT INTO|CREATE TABLE) ", _SAVE),
     ("a LaTeX table", rb"\s*\\begin\{", _SAVE),

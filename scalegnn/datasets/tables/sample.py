@@ -45,6 +45,10 @@ class Column:
     def _all_match(self, pattern: re.Pattern[str]) -> bool:
         return bool(self.values) and all(map(pattern.fullmatch, self.values))
 
+    def _most_match(self, pattern: re.Pattern[str]) -> bool:
+        """A column that is not read may have a few damaged cells."""
+        return sum(pattern.fullmatch(one) is not None for one in self.values) > 0.95 * len(self.values)
+
     @cached_property
     def holds_integers(self) -> bool:
         return self._all_match(_INTEGER)
@@ -61,9 +65,9 @@ class Column:
     def holds_dates(self) -> bool:
         return self._all_match(_DATE)
 
-    @property
+    @cached_property
     def holds_times(self) -> bool:
-        return names_time(self.name) or self.holds_dates or self._all_match(_UNIX_TIME)
+        return names_time(self.name) or self._most_match(_DATE) or self._most_match(_UNIX_TIME)
 
     @property
     def is_measurement(self) -> bool:
