@@ -198,6 +198,9 @@ class TableOptions(Checked):
     dst: _Column | None = option(None, str, "Their column of targets (default: the second).")
     weight: _Column | None = option(None, str, "Their column of weights.")
     edge_features: _Column | Sequence[_Column] | None = option(None, str, "Their columns to make features of, as A,B.")
+    bipartite: bool = option(
+        False, bool, "Take the sources and the targets for two types of node, with ids of their own."
+    )
     id: _Column | None = option(None, str, "The nodes' column of ids (default: the one called id, or the first).")
     label: _Column | Sequence[_Column] | None = option(None, str, "The column to predict, or several.")
     features: Any = option(

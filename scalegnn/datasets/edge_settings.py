@@ -29,8 +29,11 @@ def _recorded(encoding: JsonObject | None) -> EdgeSettings | None:
 
 
 def settings_of(graph: GraphData) -> EdgeSettings | None:
-    """Without a record, the edges themselves tell. None for a remote graph, whose edges would have to be fetched."""
-    if (recorded := _recorded(graph.encoding)) or graph.traffic is not None:
+    """Without a record, the edges themselves tell. None for a remote graph, whose edges would have to be fetched.
+
+    A typed graph has none either: its relations say how it was read.
+    """
+    if (recorded := _recorded(graph.encoding)) or graph.traffic is not None or graph.schema is not None:
         return recorded
     graph.verify(None)
     topology = graph.topology

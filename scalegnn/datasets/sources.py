@@ -23,7 +23,7 @@ from scalegnn.graph.encoding import converted
 from scalegnn.graph.integer_features import integers_beside
 from scalegnn.graph.stored import MANIFEST, GraphWriter, graph_writer
 from scalegnn.graph.typed import with_target
-from scalegnn.options import SourceOptions, TableOptions, documented, from_keywords
+from scalegnn.options import SourceOptions, TableOptions, changed, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph, data_of
 from scalegnn.ranks import local_size
@@ -52,7 +52,8 @@ def load(source: object, **options: object) -> Graph:
 
     Args:
         source: a data set's name ("ogbn-products", "cora", "synthetic:products:0.1"); the path or URL of a
-            .npz file or OGB zip; an OGB folder; a stored graph, on a disk, in an object store or in Redis; a PyG
+            .npz file or OGB zip; a YAML file that lists tables;
+            an OGB folder; a stored graph, on a disk, in an object store or in Redis; a PyG
             Data, HeteroData or dataset, taken as it is; or PyG's (FeatureStore, GraphStore).
 
     Options (`split` may also be a dict of ids or masks under "train", "valid" and "test"):"""
@@ -83,11 +84,11 @@ def load_data(source: object, **options: object) -> GraphData:
     if not isinstance(source, GraphData):
         graph.origin = _origin(source, chosen)
     elif source.origin is not None:
-        changed = _origin(source.origin["source"], chosen) or {}
+        chosen_anew = _origin(source.origin["source"], chosen) or {}
         graph.origin = source.origin | {
-            name: changed[name]
+            name: chosen_anew[name]
             for name in ("split", "task", "feature_format", "target")
-            if name in options.keys() & changed
+            if name in options.keys() & chosen_anew
         }
     return graph
 
@@ -212,24 +213,36 @@ def _is_path(source: str | os.PathLike[str]) -> bool:
 
 
 def is_table(source: str | None) -> bool:
-    """Whether a path is that of a table of edges, or of a folder with nothing but its parts."""
+    """Whether a path is that of a table of edges, of a folder with nothing but its parts, or of a list of tables."""
     if source is None or is_url(source) or not (path := Path(source).expanduser()).exists():
         return False
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return path.is_file()
     files = [one for one in path.iterdir() if one.name[0] not in "._"] if path.is_dir() else [path]
     return bool(files) and all(one.is_file() and _TABLE.search(one.name.lower()) for one in files)
 
 
 def _from_table(source: str, options: SourceOptions) -> _Import:
-    from scalegnn.datasets.tables.importing import Import
-    from scalegnn.datasets.tables.reading import files_of
+    from scalegnn.datasets.tables.graph_file import files_read, is_graph_file, read_graph_file
+    from scalegnn.datasets.tables.importing import start_import
+    from scalegnn.datasets.tables.reading import files_of, says_bipartite
+
+    loading = SourceOptions(directed=options.directed)
+    if is_graph_file(source):
+        loading = dataclasses.replace(loading, task=options.task, target=options.target)
+        identity: object = _stamps(files_read(read_graph_file(source, TableOptions(), loading))), changed(loading)
+    else:
+        identity = _stamps(files_of(source) or ()), options.directed
+        if says_bipartite(source, None):  # earlier versions cached it with one set of nodes
+            identity = identity, "bipartite"
 
     def write(writer: GraphWriter) -> Annotations:
-        job = Import(source, None, TableOptions(), SourceOptions(directed=options.directed))
+        job = start_import(source, None, TableOptions(), loading)
         found = job.write(writer)
         say(str(job.summary))
         return found
 
-    return _Import(Path(source).name, (_stamps(files_of(source) or ()), options.directed), write)
+    return _Import(Path(source).name, identity, write)
 
 
 def _is_download(text: str) -> bool:

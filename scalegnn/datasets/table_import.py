@@ -19,16 +19,16 @@ from scalegnn.progress import say
 from scalegnn.public_graph import Graph
 from scalegnn.urls import is_url
 
-_LOADING = ("split", "directed", "task", "feature_format")
+_LOADING = ("split", "directed", "task", "target", "feature_format")
 
 
 def import_tables(
     edges: object, nodes: object, options: TableOptions, loading: SourceOptions, to: Path | None
 ) -> tuple[GraphData, Summary]:
     """The graph, and the summary of its import. Without `to` it is kept in the cache, under a hash of its content."""
-    from scalegnn.datasets.tables.importing import Import
+    from scalegnn.datasets.tables.importing import start_import
 
-    job = Import(edges, nodes, options, loading)
+    job = start_import(edges, nodes, options, loading)
     name = Path(edges).name if isinstance(edges, str | os.PathLike) else type(edges).__name__
     with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
         with graph_writer(path := to or Path(scratch, "graph"), name, loading.feature_format) as writer:
@@ -47,11 +47,12 @@ def from_tables(edges: object, nodes: object = None, *, to: PathLike | None = No
 
     Args:
         edges: a CSV, TSV, edge-list, Parquet or Matrix Market file, packed or not; a folder, pattern or list of
-            parts; a pandas, Polars or Arrow table; a NetworkX graph; or a SciPy matrix.
+            parts; a pandas, Polars or Arrow table; a NetworkX graph; or a SciPy matrix. Or a YAML file that lists the
+            tables of a typed graph.
         nodes: such a table, with a row for each node. Node i is its row i, and `graph.node_ids[i]` is that id.
         to: the folder or URL to store the graph in.
 
-    Options, beside `directed`, `task`, `feature_format`, and `split` (a column, a file, a folder or a dict):"""
+    Options, beside `directed`, `task`, `target`, `feature_format`, and `split` (a column, file, folder or dict):"""
     loading = replace(SourceOptions(), **{name: options.pop(name) for name in _LOADING if name in options})
     if unused := options.keys() & {field.name for field in fields(SourceOptions)}:
         raise OptionError(f"`{unused.pop()}` is for `scalegnn.load`, and not for tables.")

@@ -172,7 +172,11 @@ class GraphData:
 
     @property
     def encoding(self) -> JsonObject | None:
-        return self.nodes.encoding
+        """How tables became the features. That of a typed graph has each type's under "node_types"."""
+        if self.schema is None or self.nodes.encoding is None:
+            return self.nodes.encoding
+        by_type = {name: nodes.encoding for name, nodes in self.node_sets.items()}
+        return {"node_types": by_type, "class_type": self.nodes.encoding.get("class_type")}
 
     @property
     def coarsening(self) -> Coarsening | None:

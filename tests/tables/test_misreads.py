@@ -53,7 +53,6 @@ def test_the_edges_are_found(tmp_path, table, edges):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("% bip unweighted / 1 1 / 1 2", "is bipartite.*--bipartite"),
         ("a b / b c 2 / c a 3", "line 1, column 3: the row has 2 cells"),
         ("(1, 2) / (2, 3)", "in brackets"),
         ("0,1,2,3,4 / 1,2,3,4,0", "like an edge_index"),

@@ -67,7 +67,6 @@ class Dialect:
     first_line: int  # of the data
     titles: list[str] = field(default_factory=list)
     has_row_names: bool = False  # the header has no cell for the first column, as R writes it
-    is_bipartite: bool = False  # a first line says so, as in KONECT's files
 
 
 def _rows(sample: bytes, separator: int) -> list[Row]:
@@ -281,5 +280,4 @@ def find_dialect(sample: bytes, expected: Expected, where: str) -> Dialect:
         header=header,
         first_line=first_line,
         titles=titles,
-        is_bipartite=re.match(rb"%\s*bip\b", sample) is not None,
     )

@@ -22,8 +22,8 @@ from scalegnn.datasets.tables.sample import Column, Sample
 from scalegnn.datasets.tables.text import Text
 from scalegnn.datasets.tables.times import doubts_about_edge_times
 from scalegnn.errors import DataError, OptionError
-from scalegnn.graph.edges import Direction
-from scalegnn.graph.stored import GraphWriter
+from scalegnn.graph.edges import EdgeSorter
+from scalegnn.graph.stored_relations import RelationSorter
 from scalegnn.kernels.fields import BLANKS
 from scalegnn.kernels.sample import take
 from scalegnn.options import TableOptions
@@ -37,7 +37,10 @@ _SIZES = re.compile(rb"^[ \t]*(\d{1,18})[ \t]+(\d{1,18})[ \t]+(\d{1,18})[ \t]*\r
 
 
 class EdgeSource:
-    """`declared` has the ids of all nodes, if the source lists them. `features_of` picks a table's edge features."""
+    """`declared` has the ids of all sources and of all targets, if the source lists them.
+
+    `features_of` picks a table's edge features. In a typed graph, the sources may be other nodes than the targets.
+    """
 
     def __init__(
         self,
@@ -47,15 +50,17 @@ class EdgeSource:
         features_of: Callable[[Table], list[int]] | None = None,
         *,
         directed: bool,
+        is_typed: bool = False,
     ) -> None:
         self.feature_columns: list[int] = []
         self._features_of = features_of
-        self.declared: pa.Array | None = None
+        self.declared: tuple[pa.Array, pa.Array] | None = None
+        self.is_symmetric = False  # a matrix that lists only half of its entries
         self.refusal: str | None = None  # what to say of a new id, if none is allowed
         self._entries: int | None = None
         self._sample: Sample | None = None
         self.warnings: list[str] = []
-        self.directed, self._options = directed, options
+        self.directed, self._options, self._is_typed = directed, options, is_typed
         if hasattr(source, "tocoo"):
             self._from_matrix(source.tocoo())
         elif not self._from_matrix_market(files_of(source) or []):
@@ -73,7 +78,8 @@ class EdgeSource:
         if clash := [table.names[k] for k in features if k in ends]:
             raise OptionError(f"Column {clash[0]!r} holds the edges' endpoints, so it cannot be an edge feature.")
         self.table, self.columns, self._sample = table, ends + weight, sample
-        self.warnings += endpoints.doubts_about_one_node_set(sample, *ends)
+        if not self._is_typed:
+            self.warnings += endpoints.doubts_about_one_node_set(sample, *ends)
         self.warnings += doubts_about_edge_times(sample, self.columns + features)
         if options.header is None and expected.is_id is None:
             self.warnings += edge_layouts.doubts_about_first_row(sample)
@@ -91,10 +97,13 @@ class EdgeSource:
             raise OptionError(f"{name} is a matrix, which has no named columns. Leave out `{given[0]}`.")
         if self._features_of is not None:
             raise OptionError(f"{name} is a matrix, which has no columns to make edge features of. Give a table.")
-        if rows != columns:
-            raise DataError(f"{name} has {rows:,} rows and {columns:,} columns. A graph's matrix is square.")
-        if rows > max(limits.DECLARED_NODES, limits.DECLARED_NODES_AN_ENTRY * entries):
-            raise DataError(f"{name} declares {rows:,} nodes for {entries:,} entries, which is over the limit.")
+        if rows != columns and not self._is_typed:
+            raise DataError(
+                f"{name} has {rows:,} rows and {columns:,} columns. A graph's matrix is square. If its rows and its "
+                "columns are two sets of nodes, give --bipartite."
+            )
+        if (nodes := max(rows, columns)) > max(limits.DECLARED_NODES, limits.DECLARED_NODES_AN_ENTRY * entries):
+            raise DataError(f"{name} declares {nodes:,} nodes for {entries:,} entries, which is over the limit.")
 
     def _from_matrix(self, matrix: "scipy.sparse.coo_matrix") -> None:
         self._check_matrix("The matrix", matrix.shape[0], matrix.shape[1], matrix.nnz)
@@ -106,7 +115,7 @@ class EdgeSource:
         if not (matrix.data == 1).all():
             columns["value"] = matrix.data
         self.table, self.columns = Table(pa.table(columns), "the matrix", Expected()), list(range(len(columns)))
-        self.declared = counted_names(matrix.shape[0])
+        self.declared = counted_names(matrix.shape[0]), counted_names(matrix.shape[1])
 
     def _from_matrix_market(self, files: list[Path]) -> bool:
         if len(files) != 1 or files[0].suffix == ".parquet":
@@ -130,34 +139,26 @@ class EdgeSource:
         self._check_matrix(path, rows, columns, min(entries, limits.UNPACKED_RATIO * path.stat().st_size))
         self.columns, line = [0, 1] if field == "pattern" else [0, 1, 2], 2 + start.count(b"\n", 0, sizes.start())
         dialect = Dialect(separator=BLANKS, width=len(self.columns), header=None, first_line=line)
-        self.table, self.declared = Table(path, "", Expected(), dialect), counted_names(rows, 1)
-        self.directed &= symmetry == "general"
-        self.refusal = f"is not among the nodes, which the file numbers from 1 to {rows}."
+        self.table = Table(path, "", Expected(), dialect)
+        self.declared = counted_names(rows, 1), counted_names(columns, 1)
+        self.is_symmetric = symmetry == "symmetric"
+        self.directed &= not self.is_symmetric
+        last = rows if rows == columns else f"{rows} and from 1 to {columns}"
+        self.refusal = f"is not among the nodes, which the file numbers from 1 to {last}."
         return True
 
-    def read(self, ids: Ids, folder: Path) -> "Edges":
-        """New ids are added to `ids`, unless the options say otherwise."""
-        options, table, known = self._options, self.table, len(ids)
-        edges, decimal, matched = Edges(folder, weighted=len(self.columns) > 2), options.decimal, 0
-        policy = "error" if self.refusal else options.unknown if known else "add"
+    def read(self, ids: tuple[Ids, Ids], folder: Path) -> "Edges":
+        """New sources and targets are added to their `ids`, unless the options say otherwise."""
+        options, table = self._options, self.table
+        edges, decimal, matched = Edges(folder, weighted=len(self.columns) > 2), options.decimal, [0, 0]
         names = [table.names[k] for k in self.columns]
         floats: list[bool] = []
         for chunk in prefetched(table.chunks(self.columns, show=not options.quiet), 2):
             cells = [Cells(values, name, chunk.where) for values, name in zip(chunk.columns, names, strict=True)]
-            ids.are_integers &= bool(known) or all(pa.types.is_integer(one.values.type) for one in cells[:2])
             floats = floats or [one.were_floats() for one in cells[:2]]  # decided once, so that chunks agree
-            number = ids.add if policy == "add" else ids.find
-            ends = [number(one.ids(were)) for one, were in zip(cells, floats, strict=False)]
-            for one, numbers in zip(cells, ends if known else (), strict=False):
-                unknown = (numbers < 0) | (numbers >= known)
-                if edges.example is None and unknown.any():
-                    example = one.values[row := int(unknown.argmax())].as_py()
-                    edges.example = f"{example!r:.80} ({chunk.where(row)})"
-                    hint = accent_hint(str(example), lambda texts: np.where((k := ids.find(texts)) < known, k, -1))
-                    if policy == "error":
-                        one.refuse(unknown, (self.refusal or "is not among the nodes.") + hint)
-                    edges.warnings += [f"{edges.example} is not among the nodes.{hint}"] if hint else []
-                matched += len(unknown) - int(unknown.sum())
+            ends = [self._numbers(cells[k], floats[k], ids[k], edges) for k in (0, 1)]
+            for k in (0, 1):
+                matched[k] += int(np.count_nonzero((ends[k] >= 0) & (ends[k] < ids[k].listed)))
             weights = None
             if edges.weighted:
                 given = cells[2].with_gaps(MISSING)
@@ -168,14 +169,35 @@ class EdgeSource:
             edges.add(ends[0], ends[1], weights)
         if self._sample is not None and options.header is None:
             edge_layouts.check_first_row_is_an_edge(self._sample, table.rows)
-        if known and matched < table.rows / 5:
-            raise DataError(
-                f"Only {matched:,} of the {2 * table.rows:,} endpoints in {table.name} are among the nodes; "
-                f"{edges.example} is not. Check --id, --src and --dst, and that both tables write ids alike."
-            )
+        for sides in ([0, 1],) if ids[0] is ids[1] else ([0], [1]):
+            found, count = sum(matched[k] for k in sides), len(sides) * table.rows
+            if ids[sides[0]].listed and found < count / 10:
+                raise DataError(
+                    f"Only {found:,} of the {count:,} endpoints in {table.name} are among the nodes; {edges.example} "
+                    "is not. Check --id, --src and --dst, and that both tables write ids alike."
+                )
         if self._entries not in (None, table.rows):
             raise DataError(f"{table.name} declares {self._entries:,} entries, and has {table.rows:,}.")
         return edges
+
+    def _numbers(self, cells: Cells, were_floats: bool, ids: Ids, edges: "Edges") -> np.ndarray:
+        """The nodes at one end of some edges; -1 for an unknown one that is not added."""
+        refusal, known = ids.refusal or self.refusal, ids.listed
+        policy = "error" if refusal else self._options.unknown if known else "add"
+        ids.are_integers &= bool(known) or pa.types.is_integer(cells.values.type)
+        numbers = (ids.add if policy == "add" else ids.find)(cells.ids(were_floats))
+        if (
+            known
+            and (unknown := (numbers < 0) | (numbers >= known)).any()
+            and (edges.example is None or policy == "error")
+        ):
+            example = cells.values[row := int(unknown.argmax())].as_py()
+            edges.example = f"{example!r:.80} ({cells.where(row)})"
+            hint = accent_hint(str(example), lambda texts: np.where((k := ids.find(texts)) < known, k, -1))
+            if policy == "error":
+                cells.refuse(unknown, (refusal or "is not among the nodes.") + hint)
+            edges.warnings += [f"{edges.example} is not among the nodes.{hint}"] if hint else []
+        return numbers
 
 
 class Edges:
@@ -208,24 +230,20 @@ class Edges:
         for column in columns:
             self._file.write(column.data)
 
-    def write(
+    def add_to(
         self,
-        writer: GraphWriter,
-        nodes: int,
-        renamed: np.ndarray | None,
-        features: EdgeColumns | None = None,
-        *,
-        directed: bool,
+        sorter: EdgeSorter | RelationSorter,
+        renamed: tuple[np.ndarray | None, np.ndarray | None],
+        features: EdgeColumns | None,
     ) -> None:
-        direction: Direction = "keep" if directed else "symmetrise"
-        width = 0 if features is None else features.width
-        with self._file, writer.edges(nodes, direction, weighted=self.weighted, num_features=width) as sorter:
+        """`renamed` has the new numbers of the sources and of the targets, if they have any."""
+        with self._file:
             self._file.seek(0)
             for count, (first, bits) in zip(self._counts, self._kept, strict=True):
                 sources, targets = (np.frombuffer(self._file.read(4 * count), np.int32) for _ in range(2))
                 weights = np.frombuffer(self._file.read(4 * count), np.float32) if self.weighted else None
-                if renamed is not None:
-                    sources, targets = take(renamed, sources), take(renamed, targets)
+                sources = sources if renamed[0] is None else take(renamed[0], sources)
+                targets = targets if renamed[1] is None else take(renamed[1], targets)
                 if features is None:
                     sorter.add(sources, targets, weights, "The edges")
                     continue

@@ -230,14 +230,8 @@ def doubts_about_one_node_set(sample: Sample, source: int, target: int) -> Itera
     numbers = [list(map(int, column.values)) for column in ends]
     if max(map(min, numbers)) > min(map(max, numbers)):
         return
-    advice = "There is no --bipartite option yet to keep them apart, so give one column's ids a prefix, such as item-1."
-    if sample.table.is_bipartite:
-        raise DataError(
-            f"{sample.table.name} says that it is bipartite, so an id in column {ends[0]} and the same id in column "
-            f"{ends[1]} are two nodes. {advice}"
-        )
     if column_names.name_two_kinds(ends[0].name, ends[1].name):
         yield (
             f"{sample.table.name}: columns {ends[0]} and {ends[1]} may hold two sets of nodes, but the same number in "
-            f"both is read as one node. {advice}"
+            f"both is read as one node. To keep them apart, give --bipartite."
         )

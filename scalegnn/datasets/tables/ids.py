@@ -46,6 +46,8 @@ class Ids:
     def __init__(self) -> None:
         self._interner, self._texts = Interner(), [pa.array([], pa.large_string())]
         self.are_integers = True
+        self.listed = 0  # how many were known before any edge was read
+        self.refusal: str | None = None  # what to say of a new id, if none is allowed
 
     def __len__(self) -> int:
         return self._interner.count

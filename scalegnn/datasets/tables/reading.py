@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +21,7 @@ from scalegnn.datasets.tables.dialect import Dialect, Expected, find_dialect, is
 from scalegnn.datasets.tables.formats import ROW_COUNT, refuse_binary_formats
 from scalegnn.datasets.tables.summary import TableSummary
 from scalegnn.datasets.tables.text import Text
-from scalegnn.errors import DataError, OptionError, StorageError
+from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.kernels.fields import BLANKS, Fields, split_fields
 from scalegnn.progress import Progress, format_bytes
 
@@ -231,6 +231,17 @@ def files_of(source: object) -> list[Path] | None:
     return sorted(files, key=lambda one: re.sub(r"\d+", lambda number: number[0].zfill(20), str(one)))
 
 
+def says_bipartite(source: object, encoding: str | None) -> bool:
+    """Whether the first line of a file does, as in KONECT's. A file that cannot be read is left to its reader."""
+    if not isinstance(source, str | os.PathLike | list | tuple):
+        return False
+    with suppress(ScaleGNNError, OSError):
+        for path in (files_of(source) or [])[:1]:
+            with closing(Text(path, encoding).blocks()) as blocks:
+                return re.match(rb"\s*%\s*bip\b", next(blocks, b"")) is not None
+    return False
+
+
 def _part(path: Path, expected: Expected, first: _TextPart | None) -> _TextPart | _ArrowPart:
     """A later part has a header only if it repeats the `first` one's."""
     try:
@@ -277,7 +288,6 @@ class Table:
         first = self._parts[0]
         self.has_header, self.is_text = first.header is not None, isinstance(first, _TextPart)
         self.has_row_names = isinstance(first, _TextPart) and first.dialect.has_row_names
-        self.is_bipartite = isinstance(first, _TextPart) and first.dialect.is_bipartite
         self.names = [one.strip() for one in first.header or [str(k + 1) for k in range(first.width)]]
         if first.width > limits.COLUMNS:
             advice = "Transpose an edge_index." if expected.columns > 1 else "Use a list column or .npy."

@@ -1,10 +1,11 @@
 """The account of what an import of tables read, used and left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypedDict
 
 from scalegnn.datasets.first_edges import EdgeSummary, edges_in_words
+from scalegnn.progress import warn
 
 _COLUMNS_SHOWN = 20
 
@@ -34,13 +35,36 @@ class Summary:
     unknown_endpoints: int = 0
     edges_dropped: int = 0
     unknown_example: str | None = None
+    is_typed: bool = False
+
+    def warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.warnings.append(message)
+            warn(message)
+
+    def include(self, part: "Summary", name: str) -> None:
+        """Add the account of one node type or relation of a typed graph, whose `name` goes before its columns."""
+        for columns in ("used", "left_out", "edge_features"):
+            getattr(self, columns).update({f"{name}.{key}": what for key, what in getattr(part, columns).items()})
+        for total in (
+            "tables",
+            "warnings",
+            "first_edges",
+            "duplicates",
+            "self_loops",
+            "unknown_endpoints",
+            "edges_dropped",
+        ):
+            setattr(self, total, getattr(self, total) + getattr(part, total))
+        self.notes += [f"{name}: {note}" for note in part.notes]
+        self.unknown_example = self.unknown_example or part.unknown_example
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """Each line's title and text."""
         for table in self.tables:
             files = f" in {table['files']:,} files" if table["files"] > 1 else ""
             yield "read", "; ".join([f"{table['name']}: {table['rows']:,} rows{files}", *table["notes"]])
-        yield "first edges", edges_in_words(self.first_edges, directed=self.directed)
+        yield "first edges", edges_in_words(self.first_edges, directed=self.directed or self.is_typed)
         listed = {"columns used": self.used, "left out": self.left_out, "edge features": self.edge_features}
         for title, columns in listed.items():
             shown = [f"{name!r}: {what}" for name, what in columns.items()]
@@ -48,7 +72,8 @@ class Summary:
                 shown[_COLUMNS_SHOWN:] = [f"and {len(shown) - _COLUMNS_SHOWN:,} more"]
             if shown:
                 yield title, "; ".join(shown)
-        fate = "kept" if self.directed else "merged with the same edge either way round, keeping the largest weight"
+        same = "the same edge in their table" if self.is_typed else "the same edge either way round"
+        fate = "kept" if self.directed else f"merged with {same}, keeping the largest weight"
         if self.edge_features and not self.directed:
             fate += " and the mean of the features"
         yield "duplicates", f"{self.duplicates:,}, {fate}" if self.duplicates else "0"
