@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from scalegnn.datasets.sources import load
     from scalegnn.planning.plan import plan
     from scalegnn.public_graph import Graph
+    from scalegnn.training.loading import load_run
     from scalegnn.training.result import Result
     from scalegnn.training.trainer import Callback, Trainer
 
@@ -28,6 +29,7 @@ __all__ = [
     "datasets",
     "distributed",
     "load",
+    "load_run",
     "plan",
     "sampling",
     "sparse",
@@ -42,6 +44,7 @@ _HOMES = {
     "compare": "comparison.compare",
     "plan": "planning.plan",
     "load": "datasets.sources",
+    "load_run": "training.loading",
 }
 
 

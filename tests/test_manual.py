@@ -20,6 +20,7 @@ def samples(page, language):
     "page",
     [
         "training.md",
+        "runs.md",
         "sampling.md",
         "representation.md",
         "algorithms.md",

@@ -14,7 +14,6 @@ from torch.nn.parameter import is_lazy
 from torch_geometric.nn import LabelPropagation
 
 from scalegnn import ranks
-from scalegnn.algorithms.compiling import Compiler
 from scalegnn.algorithms.fetching import placed_tables
 from scalegnn.algorithms.label_spreading import LabelSpreading
 from scalegnn.algorithms.program import Program
@@ -31,7 +30,7 @@ from scalegnn.graph.arrays import checksums
 from scalegnn.graph.blocks import Sample
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.items import NodeItems
-from scalegnn.hardware.devices import choose_device, is_out_of_memory, out_of_memory, release_all
+from scalegnn.hardware.devices import is_out_of_memory, out_of_memory, release_all
 from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.hardware.workspace import Workspace
@@ -74,17 +73,6 @@ class Predictor:
         self._repeated: np.ndarray | None = None
         self._plan: InferencePlan | None = None
         self._samples: dict[object, list[Sample]] = {}
-
-    @classmethod
-    def for_model(
-        cls, model: nn.Module, graph: GraphData, options: TrainerOptions, target_scale: TargetScale | None
-    ) -> "Predictor":
-        """For one that is not being trained."""
-        program = Compiler(model, graph, options).in_mode(training=False)
-        device = choose_device(options.device if program.trains else "cpu", model)
-        model.to(device)
-        placement = passing_placement(program.edges.graph.topology, device)
-        return cls(graph, program, options, placement, target_scale=target_scale)
 
     @property
     def returns(self) -> Outputs:

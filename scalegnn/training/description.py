@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from scalegnn.algorithms.models import describe_model
 from scalegnn.engine.run import Run
@@ -37,6 +38,11 @@ def announcement(run: Run, ranks: int, chunk_bytes: int) -> Iterator[str]:
             f"{facts['parts']:,} parts hold {facts['edges_inside_parts']:.1%} of the edges, and an epoch's "
             f"batches {facts['edges_kept']:.1%}."
         )
+
+
+def layers_of(model: nn.Module) -> dict[str, str]:
+    """The class of each module by its name, which tells apart some models whose weights fit each other."""
+    return {name: type(part).__name__ for name, part in model.named_modules() if name}
 
 
 def configuration(run: Run, options: object, fit: FitOptions | None) -> State:

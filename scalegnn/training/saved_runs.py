@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.torch
 from torch import nn
@@ -16,13 +17,15 @@ from scalegnn.algorithms.models import build_model
 from scalegnn.checks import whole_number
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.files import JsonObject, PathLike, check_replaceable, parse_document
-from scalegnn.options import TASKS, ModelOptions
+from scalegnn.graph.data import GraphData
+from scalegnn.options import TASKS, ModelOptions, TrainerOptions
+from scalegnn.sampling import Neighbor
 from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.result import jsonable
 from scalegnn.training.run_store import CONFIG, Bucket, Files, Folder, checksum, is_leftover, run_store_at, staged_name
 from scalegnn.training.serialization import State
-from scalegnn.training.weights import weights_of
+from scalegnn.training.weights import Weights, weights_of
 from scalegnn.urls import is_url
 
 FORMAT, VERSION = "scalegnn-run", 1
@@ -30,6 +33,7 @@ HISTORY, WEIGHTS, CHECKPOINTS = "history.json", "model.safetensors", "checkpoint
 _CHECKSUMS = "xxh3_128"
 # How every config.json that we write begins.
 _OPENING = f'{{\n "format": "{FORMAT}",\n "version": {VERSION},'.encode()
+_OPTIONS_OF_SCORING = ("correct_and_smooth", "eval_fanout", "seed", "class_weights", "representation")
 _MEND = "Copy the run again from where it came, or train a new one."
 
 
@@ -146,47 +150,73 @@ def loading_its_graph(run: PathLike, origin: JsonObject) -> Iterator[None]:
         ) from error
 
 
-@dataclass(frozen=True)
+def hash_of_training_nodes(graph: GraphData) -> str | None:
+    return checksum(np.sort(graph.splits[0]["train"]).astype("<i8").tobytes()) if graph.splits else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class SavedRun:
-    model: nn.Module
+    place: str
+    model: nn.Module | None  # with its weights; None for one that only the user's code can build
+    model_class: str
+    layers: dict[str, str]  # the class of each of its modules, by name
+    weights: Weights
+    options: TrainerOptions  # only those that decide predictions and scores
+    sampler: Neighbor | None  # how it sampled where it could not be exact
     task: str
+    classes: int
+    class_names: list[str] | None
+    target_scale: TargetScale | None
     features: int
+    edge_features: int
+    encoding: State | None  # how columns became its features
     origin: State | None  # the arguments of `load` for the graph that it trained on
     fingerprint: str
-    smoothing: State | None  # Correct and Smooth's settings
+    training_nodes: str | None  # a hash
     labels: str | None  # a hash of the training labels, if predictions are made from them
-    class_names: list[str] | None
-    encoding: State | None  # how columns became its features
-    target_scale: TargetScale | None
+
+
+def _described_by(config: JsonObject, place: str, weights: Weights) -> SavedRun:
+    graph, model, sampler = config["graph"], config["model"], config["sampler"]
+    options = {name: value for name, value in config["trainer"].items() if name in _OPTIONS_OF_SCORING}
+    is_by_hops = sampler["class"] in ("Neighbor", "Labor")
+    return SavedRun(
+        place=place,
+        model=None
+        if model["options"] is None
+        else build_model(ModelOptions(**model["options"]), graph["features"], model["outputs"]),
+        model_class=str(model["class"]),
+        layers=dict(model.get("layers", {})),
+        weights=weights,
+        options=TrainerOptions(**options),
+        sampler=Neighbor(sampler["fanout"], batch_size=sampler["batch_size"]) if is_by_hops else None,
+        task=graph["task"],
+        classes=graph["classes"],
+        class_names=graph.get("class_names"),
+        target_scale=TargetScale.from_stored(model.get("target_scale"), model["outputs"]),
+        features=graph["features"],
+        edge_features=graph.get("edge_features", 0),
+        encoding=graph.get("encoding"),
+        origin=graph["origin"],
+        fingerprint=graph["fingerprint"],
+        training_nodes=graph.get("training_nodes"),
+        labels=graph.get("training_labels"),
+    )
 
 
 def open_run(place: PathLike) -> SavedRun:
-    (config, weights), path = read_run(place), run_store_at(place)
+    (config, content), path = read_run(place), run_store_at(place)
     try:
-        graph, described = config["graph"], config["model"]
-        if described["options"] is None:
-            raise DataError(
-                f"{path} holds a {described['class']} that the command line cannot build. Build it in Python, and "
-                f"call model.load_state_dict(safetensors.torch.load_file({f'{path}/{WEIGHTS}'!r}))."
-            )
-        model = build_model(ModelOptions(**described["options"]), graph["features"], described["outputs"])
-        smoothing = config["trainer"].get("correct_and_smooth") or None
-        known = graph["origin"], graph["fingerprint"], smoothing, graph.get("training_labels")
-        scale = TargetScale.from_stored(described.get("target_scale"), described["outputs"])
-        run = SavedRun(
-            model, graph["task"], graph["features"], *known, graph.get("class_names"), graph.get("encoding"), scale
-        )
-        _check_types(run)
-    except DataError:
-        raise
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise DataError(f"{path}/{CONFIG} is damaged ({error!r}). {_MEND}") from error
-    try:
-        tensors = safetensors.torch.load(weights)
+        weights = safetensors.torch.load(content)
     except (KeyError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
         raise DataError(f"{path}/{WEIGHTS} is damaged ({error}). {_MEND}") from error
     try:
-        model.load_state_dict(tensors)
+        _check_types(run := _described_by(config, str(path), weights))
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise DataError(f"{path}/{CONFIG} is damaged ({error!r}). {_MEND}") from error
+    try:
+        if run.model is not None:
+            run.model.load_state_dict(weights)
     except RuntimeError as error:
         raise DataError(f"{path}/{WEIGHTS} does not fit the model in {path}/{CONFIG}. {_MEND} {error}") from error
     return run
@@ -197,7 +227,8 @@ def _check_types(run: SavedRun) -> None:
     if run.task not in TASKS:
         raise ValueError(f"unknown task {run.task!r}")
     whole_number("features", run.features, 0)
-    kinds = {"origin": dict, "smoothing": dict, "encoding": dict, "class_names": list}
+    whole_number("classes", run.classes, 1)
+    kinds = {"origin": dict, "encoding": dict, "class_names": list}
     for name, kind in kinds.items():
         if not isinstance(getattr(run, name), kind | None):
             raise TypeError(f"{name} is a {type(getattr(run, name)).__name__}")

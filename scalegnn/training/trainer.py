@@ -40,11 +40,11 @@ from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training import checks
 from scalegnn.training.callbacks import Hooks, TensorBoard
 from scalegnn.training.checkpoints import Checkpoints
-from scalegnn.training.description import announcement, configuration
+from scalegnn.training.description import announcement, configuration, layers_of
 from scalegnn.training.fit import Fit
 from scalegnn.training.identity import check_same, identity_of, identity_of_objects
 from scalegnn.training.result import Result, combined, traffic_of_all
-from scalegnn.training.saved_runs import save_run
+from scalegnn.training.saved_runs import hash_of_training_nodes, save_run
 from scalegnn.training.serialization import State
 from scalegnn.training.settling import fitted_to_machine, must_resume_whole, with_sampler_and_precision
 from scalegnn.training.state import History, Position, best_kind, best_weights, earlier_fit, read_embeddings
@@ -511,8 +511,9 @@ def save_with(trainer: Trainer, path: PathLike, history: State | None, retry_sec
         return
     given = trainer._run.given
     config = trainer.result.config if trainer.result else configuration(trainer._as_it_runs, trainer._options, None)
-    graph = config["graph"] | {"fingerprint": given.fingerprint()}
+    graph = config["graph"] | {"fingerprint": given.fingerprint(), "training_nodes": hash_of_training_nodes(given)}
     graph |= {"class_names": given.class_names, "encoding": (given.original or given).encoding}
     if spreading := trainer._predictor.spreading:
         graph["training_labels"] = spreading.fingerprint()
-    save_run(path, trainer.model, config | {"graph": graph}, history, retry_seconds)
+    model = config["model"] | {"layers": layers_of(trainer.model)}
+    save_run(path, trainer.model, config | {"graph": graph, "model": model}, history, retry_seconds)

@@ -30,7 +30,7 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
 def first_mismatch(model: nn.Module, weights: Weights) -> str | None:
     """Why these saved weights do not fit the model. Loading them would find out only after it had changed some."""
     own, lazy = weights_of(model), lazy_weights(model)
-    for name, saved in weights.items():
+    for name, saved in sorted(weights.items()):
         if name not in own and name not in lazy:
             return f"the run has weights for {name}, and this model has none of that name"
         if name in own and own[name].shape != saved.shape:

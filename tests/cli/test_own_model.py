@@ -5,8 +5,14 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+from safetensors.torch import load_file
+from torch_geometric.data import Data
 
+import scalegnn as sg
+from tests.graphs import npz_file
 from tests.processes import python
 
 NET = """
@@ -101,6 +107,34 @@ def test_two_ranks_resume_what_one_began(cli):
     done = python("-m", "scalegnn", *flags, "--epochs", 3, "--out", "run", "--resume", "--nprocs", 2, "--json")
     assert "goes on from step 3" in done.stderr
     assert losses(json.loads(done.stdout)) == pytest.approx(losses(unbroken), rel=1e-4)
+
+
+def test_predict_needs_the_model_named_again(cli):
+    trained = cli(*TRAIN, "--model", "models/net.py:build", "--epochs", 3, "--out", "run")
+    assert "--model FILE.py:NAME" in cli("predict", "run", "--out", "a.csv", status=2)
+    assert "has the shape" in cli("predict", "run", "--model", "models/net.py:wider", "--out", "a.csv", status=2)
+    assert cli("predict", "run", "--model", "models/net.py:build", "--embeddings", "--out", "a.csv")["nodes"] == 400
+    table, data = pd.read_csv("a.csv"), sg.load("graph.npz").to_pyg()
+    assert (table["prediction"] == data.y.numpy())[data.test_mask.numpy()].mean() == pytest.approx(trained["test"])
+    model = sys.modules["net"].Net(4)
+    model.load_state_dict(load_file("run/model.safetensors"))
+    hidden = model.mean(model.conv(data.x, data.edge_index).relu(), data.edge_index)
+    assert np.allclose(table.filter(like="embedding"), hidden.detach(), atol=1e-5)
+    assert np.allclose(table.filter(like="score"), model.head(hidden).softmax(1).detach(), atol=1e-5)
+
+    npz_file("unlabelled.npz", Data(x=data.x, edge_index=data.edge_index))
+    cli("predict", "run", "--model", "models.net:build", "--graph", "unlabelled.npz", "--out", "b.csv")
+    assert np.allclose(pd.read_csv("b.csv"), table.iloc[:, :6], atol=1e-5)
+
+
+def test_a_run_cannot_have_code_imported(cli):
+    cli(*TRAIN, "--hidden", 8, "--epochs", 1, "--out", "run")
+    config = json.loads(Path("run/config.json").read_text())
+    del config["xxh3_128"]
+    config["model"]["options"] = {"model": "models/net.py:build"}
+    Path("run/config.json").write_text(json.dumps(config))
+    assert "config.json is damaged" in cli("predict", "run", "--out", "a.csv", status=2)
+    assert "net" not in sys.modules
 
 
 def test_cost_and_plan(cli):

@@ -226,8 +226,8 @@ def test_saved_weights_load_into_the_plain_model(tmp_path, build, rebuilds):
             open_run(tmp_path / "run").model.eval()(data.x, data.edge_index), plain(data.x, data.edge_index)
         )
     else:
-        with pytest.raises(sg.ScaleGNNError, match="the command line cannot build"):
-            open_run(tmp_path / "run")
+        with pytest.raises(sg.ScaleGNNError, match="Name the model again"):
+            sg.load_run(tmp_path / "run", graph=data)
 
 
 def test_a_version_1_run_opens():
