@@ -77,7 +77,7 @@ def _cut(data: Batch, out: Output) -> Batch:
 def _select(key: str, value: Any, ids: Tensor, dim: int) -> Any:
     # The Data is the user's, who may have changed it since the ids were checked. So may a transform the ids.
     length = value.shape[dim] if hasattr(value, "shape") else len(value)
-    if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < length:
+    if len(ids) and not 0 <= ids.numpy().min() <= ids.numpy().max() < length:
         raise DataError(f"The Data's `{key}` is too short for its graph. After changing a Data, make a new loader.")
     if isinstance(value, np.ndarray):
         if dim == 0 and value.ndim == 2 and value.dtype == np.float32 and value.flags.c_contiguous:

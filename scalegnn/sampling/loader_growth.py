@@ -8,13 +8,13 @@ from torch import Tensor
 from torch_geometric.sampler import HeteroSamplerOutput
 
 from scalegnn.graph.schema import Relation
-from scalegnn.kernels.csr import row_of_entries
 from scalegnn.kernels.induce import induce
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import offsets_of, relabel, sample_rows, take
 from scalegnn.sampling.loader_edges import SortedEdges
 
-# Some edges of a relation: their sources' rows, their targets' rows, and their positions among the sorted edges.
+# A relation's edges into a run of rows: their sources' rows, each target's count of them, and their positions
+# among the sorted edges. One hop's run follows on the last one's.
 _Edges = tuple[np.ndarray, np.ndarray, np.ndarray]
 _NONE = np.empty(0, np.int64)
 
@@ -72,20 +72,17 @@ def grow_by_relation(
 
     hops: dict[Relation, list[_Edges]] = {relation: [] for relation in edges}
     for hop in range(max(map(len, fanouts.values()), default=0)):
-        firsts = {name: len(one.names) - one.per_hop[-1] for name, one in rows.items()}
-        frontiers = {name: one.since(firsts[name]) for name, one in rows.items()}
+        frontiers = {name: one.since(len(one.names) - one.per_hop[-1]) for name, one in rows.items()}
         found, chosen = {}, {}
         for number, (relation, sorted_edges) in enumerate(edges.items()):
             owners, targets = frontiers[relation[2]]
             limits = None if until is None else until[owners]
-            # Adding the hop to a multiple of 2**32 gives each relation and hop a stream of its own.
-            stream = derive_key(key, (number << 32) + hop)
+            stream = derive_key(key, (number << 32) + hop)  # each relation and hop has its own
             offsets, positions = sorted_edges.choose(targets, fanouts[relation][hop], stream, limits)
-            places, found[relation] = row_of_entries(offsets), take(sorted_edges.topology.indices, positions)
+            degrees, found[relation] = np.diff(offsets), take(sorted_edges.topology.indices, positions)
             if owners is not None:
-                found[relation] = owners[places] * sizes[relation[0]] + found[relation]
-            places += firsts[relation[2]]
-            chosen[relation] = places, positions
+                found[relation] = np.repeat(owners * sizes[relation[0]], degrees) + found[relation]
+            chosen[relation] = degrees, positions
         for name, one in rows.items():
             relations = [relation for relation in edges if relation[0] == name]
             for relation, sources in zip(relations, one.add_hop([found[r] for r in relations]), strict=True):
@@ -100,8 +97,11 @@ def grow_by_relation(
     for relation, pieces in hops.items():
         if induced:
             pieces = [_all_between(edges[relation], rows[relation[0]], rows[relation[2]])]
-        sources, targets, positions = (np.concatenate([_NONE, *(piece[k] for piece in pieces)]) for k in range(3))
-        out.row[relation], out.col[relation] = long_tensor(sources), long_tensor(targets)
+        sources, degrees, positions = (np.concatenate([_NONE, *(piece[k] for piece in pieces)]) for k in range(3))
+        out.row[relation], out.col[relation] = (
+            long_tensor(sources),
+            long_tensor(np.arange(len(degrees)).repeat(degrees)),
+        )
         out.edge[relation] = long_tensor(take(edges[relation].ids, positions))
     if not induced:
         out.num_sampled_nodes = {name: one.per_hop for name, one in rows.items()}
@@ -113,8 +113,8 @@ def _all_between(edges: SortedEdges, sources: _Rows, targets: _Rows) -> _Edges:
     indptr, indices = edges.topology.indptr, edges.topology.indices
     if sources is targets:
         offsets, rows, positions = induce(indptr, indices, targets.names)
-        return rows, row_of_entries(offsets), positions
+        return rows, np.diff(offsets), positions
     offsets, positions, _ = sample_rows(indptr, targets.names, -1, 0)
     rows = relabel(sources.names, take(indices, positions), sources.limit)[1]
     kept = rows < len(sources.names)
-    return rows[kept], row_of_entries(offsets)[kept], positions[kept]
+    return rows[kept], np.diff(offsets_of(kept)[offsets]), positions[kept]

@@ -108,6 +108,23 @@ def test_relations_with_the_same_edges_draw_by_themselves():
     assert not torch.equal(batch[BUYS].e_id, batch[VIEWS].e_id)
 
 
+@pytest.mark.parametrize("input_nodes", [SEEDS, ("item", SEEDS)])
+def test_a_typed_graph_whose_seeds_need_no_type(input_nodes):
+    data = shop()
+    data["item"].y = torch.arange(45) % 3
+    graph = sg.load(data)
+    ours, expected = (
+        NeighborLoader(*given, batch_size=4)(range(4))
+        for given in ((graph, [-1, -1], input_nodes), (data, [-1, -1], ("item", SEEDS)))
+    )
+    assert torch.equal(ours["item"].y[: ours["item"].batch_size], SEEDS % 3)
+    for name in ("user", "item", "tag"):
+        assert torch.equal(ours[name].x, expected[name].x)
+    for relation in data.edge_types:
+        assert torch.equal(ours[relation].edge_index, expected[relation].edge_index)
+    assert len(NeighborLoader(graph, [2])) == 45
+
+
 def test_a_pair_of_stores_gives_the_batches_of_its_hetero_data():
     data, features, edges = shop("node"), MyFeatureStore(), MyGraphStore()
     del data["alone"]
