@@ -3,6 +3,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -46,6 +47,20 @@ def test_the_samples_of_the_loaders_run():
     assert names["negatives"].shape == (64, 3)
     first = next(iter(names["history"]))
     assert (first["item"].n_id.shape, first[names["buys"]].num_edges) == ((1,), 0)  # nothing came before it
+
+
+def test_the_samples_of_typed_graphs_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(samples("typed-graphs.md", "python")), {})
+    files = {"papers": "paper,area,split\n7,a,train\n8,b,test", "written_by": "paper,author\n7,7\n8,7"}
+    for name, text in (files | {"about": "paper,subject\n7,x\n8,y", "visits": "user,item\n7,7\n8,7"}).items():
+        Path(f"{name}.csv").write_text(text)
+    np.savez("paper-words.npz", np.eye(2))
+    Path("graph.yaml").write_text(samples("typed-graphs.md", "yaml")[0])
+    for line in "".join(samples("typed-graphs.md", "sh")).splitlines():
+        if line.startswith("scalegnn import"):
+            assert CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False).exit_code == 0
+    assert sg.load("acm.graph").node_types == ["paper", "author", "topic"]
 
 
 def test_the_comparison_runs(tmp_path, monkeypatch):

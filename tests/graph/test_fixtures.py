@@ -49,3 +49,15 @@ def test_with_edge_features_and_integers():
 def test_with_small_integers():
     x = sg.load(FIXTURES / "graph-v1-integers").to_pyg().x
     assert (x.dtype, x.tolist()) == (torch.int64, [[1, 0], [0, 7]])
+
+
+def test_typed():
+    graph = sg.load(FIXTURES / "graph-v2-typed")
+    data, wrote = graph.to_pyg(), ("author", "wrote", "paper")
+    assert (graph.target, graph.node_types) == ("paper", ["author", "paper", "topic"])
+    assert graph.num_edges_dict == {wrote: 3, ("paper", "about", "topic"): 1, ("paper", "rev_wrote", "author"): 3}
+    assert [graph.node_ids_of(name).tolist() for name in graph.node_types] == [["7", "é"], ["007", "7"], ["x"]]
+    assert {name: x.tolist() for name, x in data.x_dict.items()} == {"author": [[0, 1], [1, 0]], "paper": [[-1], [1]]}
+    assert (graph.class_names, data["paper"].y.tolist()) == (("cat", "dog"), [1, 0])
+    assert data[wrote].edge_index.tolist() == [[0, 1, 0], [0, 0, 1]]
+    assert (data[wrote].edge_weight.tolist(), data[wrote].edge_attr.tolist()) == ([0.5, 2, 3], [[1], [0], [1]])

@@ -156,6 +156,12 @@ edges:
     assert sg.load(path, target="paper").class_names == ("db", "ml")
 
 
+def test_the_types_names_tell_a_header(write):
+    text = "nodes: {author: authors.csv}\nedges: [about.csv]"
+    graph = sg.load(write(text, authors_csv="Author,land\nann,fr\nbo,de\n", about_csv="AUTHOR,topic\nbo,x\nann,y\n"))
+    assert named(graph, ("author", "about", "topic")) == [("ann", "y"), ("bo", "x")]
+
+
 def test_a_changed_file_is_imported_again(write):
     path = write()
     first = data_of(sg.load(path)).stored.path

@@ -29,10 +29,14 @@ def missing_of(options: TableOptions) -> Sequence[str]:
     return MISSING if options.missing is None else several(options.missing)
 
 
-def expected_of(options: TableOptions, which: str, names: Sequence[object]) -> Expected:
-    """For the table of "nodes" or of "edges", of which the user has named the columns `names`."""
+def expected_of(options: TableOptions, which: str, names: Sequence[object], types: Sequence[str]) -> Expected:
+    """For the table of "nodes" or of "edges", of which the user has named the columns `names`.
+
+    A column is often named after one of the graph's node `types`.
+    """
     return Expected(
         names=[str(name) for name in names if name is not None and not str(name).isdecimal()],
+        likely_names=types,
         header=None if options.header is None else options.header in (which, "both"),
         separator=options.separator,
         encoding=options.encoding,

@@ -52,6 +52,7 @@ class Expected:
 
     columns: int = 1  # at least
     names: Sequence[str] = ()  # of columns that it must have
+    likely_names: Sequence[str] = ()  # a first row that has one of them is a header, if it can be
     header: bool | None = None
     is_later_part: bool = False  # then a first row that could be either is data
     separator: str | None = None
@@ -127,6 +128,8 @@ def shape_of(cell: str) -> str:
 def _names_columns(cells: list[str], expected: Expected) -> bool:
     if expected.names:
         return {folded(name) for name in expected.names} <= set(map(folded, cells))
+    if set(map(folded, expected.likely_names)) & set(map(folded, cells)):
+        return True
     roles = set(map(role, cells))
     if expected.columns > 1:
         return bool(roles & SOURCES and roles & TARGETS) and roles & (SOURCES | TARGETS) != {"u", "v"}

@@ -1,5 +1,6 @@
 """One table of edges in an import: its endpoints, weights and features."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,11 +30,11 @@ class EdgeImport:
             raise OptionError("`like` decides the edge features. Leave out `edge_features`.")
         self.features: EdgeColumns | None = None
 
-    def open(self, ids: Ids | None) -> EdgeSource:
-        """Find the endpoints' columns, with the help of any `ids` that are known. A typed graph passes None."""
+    def open(self, ids: Ids | None, types: Sequence[str] = ()) -> EdgeSource:
+        """Find the endpoints' columns, with the help of any known `ids`. A typed graph passes None, and its `types`."""
         options = self._options
         named = [one.name for one in self._like] or options.edge_features
-        expected = expected_of(options, "edges", [options.src, options.dst, options.weight, *several(named)])
+        expected = expected_of(options, "edges", [options.src, options.dst, options.weight, *several(named)], types)
         expected = replace(expected, columns=2, is_id=ids.has if ids else None)
         features_of = (lambda table: list(dict.fromkeys(columns_named(table, named)))) if several(named) else None
         reason = "`like` has weighted edges, and so these need weights too. Name their column with --weight."

@@ -36,16 +36,16 @@ from scalegnn.options import SourceOptions, TableOptions
 _WIDE, _BAG_OF_WORDS = 256, 0.1
 
 
-def _opened(source: object, options: TableOptions) -> tuple[Sample, list[int], int]:
+def _opened(source: object, options: TableOptions, types: Sequence[str]) -> tuple[Sample, list[int], int]:
     """The table's first rows, the columns of its labels, and the column that seems to hold its ids."""
     label = [options.label] if len(several(options.label)) == 1 else []
-    table = Table(source, "the nodes", expected_of(options, "nodes", [options.id, *label]))
+    table = Table(source, "the nodes", expected_of(options, "nodes", [options.id, *label], types))
     sample, labels = Sample(table), columns_named(table, options.label)
     return sample, labels, default_id_column(sample, labels) if options.id is None else table.column(options.id)
 
 
-def id_column_name(source: object, options: TableOptions) -> str:
-    sample, _, column = _opened(source, options)
+def id_column_name(source: object, options: TableOptions, types: Sequence[str]) -> str:
+    sample, _, column = _opened(source, options, types)
     return sample.table.names[column]
 
 
@@ -78,12 +78,12 @@ class NodeImport:
         self.ids = Ids()
         self.nodes: NodeTable | None = None
 
-    def open(self, folder: Path) -> None:
-        """Read the table, if there is one, and number its ids."""
+    def open(self, folder: Path, types: Sequence[str] = ()) -> None:
+        """Read the table, if there is one, and number its ids. Its header may have the name of one of `types`."""
         if self._table is None:
             return
         options = self._options
-        self._sample, self._label_columns, column = _opened(self._table, options)
+        self._sample, self._label_columns, column = _opened(self._table, options, types)
         table = self._sample.table
         self.nodes = NodeTable(table, column, missing_of(options), folder, show=not options.quiet)
         self.nodes.number(self.ids)

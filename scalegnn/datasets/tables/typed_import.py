@@ -112,7 +112,7 @@ class TypedImport:
                     naming = dict(zip(("src_type", "name", "dst_type"), relation, strict=True))
                 options = replace(entry.options, edge_features=None) if like.edge_encoders else entry.options
                 job = EdgeImport(entry.table, options, entry.loading, like, Summary())
-                job.open(None)
+                job.open(None, [*self._entries, *(naming[key] for key in ("src_type", "dst_type") if key in naming)])
                 source, target = (
                     naming.get(key) or self._type_of(entry, job, k) for k, key in enumerate(("src_type", "dst_type"))
                 )
@@ -176,7 +176,7 @@ class TypedImport:
             return target
         if self._like is not None and len(described := self._like.described_types()) == 1:
             return described[0]
-        column = entry.options.id if entry.table is None else id_column_name(entry.table, entry.options)
+        column = entry.options.id if entry.table is None else id_column_name(entry.table, entry.options, types)
         if len(named := [name for name in types if subject_of(name) == subject_of(str(column or ""))]) == 1:
             return named[0]
         raise OptionError(
@@ -216,7 +216,7 @@ class TypedImport:
                 if like:  # the file may go on naming the columns that the earlier import was given
                     options = replace(options, features=None)
                 nodes[name] = job = NodeImport(entry.table, options, loading, like, Summary(), paths_from)
-                job.open(folder)
+                job.open(folder, [name])
                 job.settle_id_column(ends)
                 for one in edges:
                     for end, declared in zip(one.relation[::2], one.job.source.declared or (), strict=False):
