@@ -48,7 +48,7 @@ class Replica:
 
     def __init__(self, model: nn.Module, world: World, embeddings: Tables) -> None:
         self._model, self._world, self._embeddings = model, world, embeddings
-        self._tables: list[nn.Parameter] = []
+        self._tables: list[Tensor] = []
         self._trained: list[bool] = []
         self._current()
 

@@ -92,6 +92,7 @@ def _other_graph(saved: SavedRun, source: object, split: object, caching: JsonOb
     kept: JsonObject = {name: origin.get(name) for name in ("directed", "feature_format")}
     kept = {name: value for name, value in kept.items() if not from_columns and value}
     kept |= {name: origin.get(name) for name in ("cache_dir", "cache_size") if is_url(source)}
+    kept |= {"target": saved.target} if saved.target else {}
     edges = settings_from(saved.encoding, origin.get("source"))
     graph = load_data(_read_like(source, edges), split=split, **kept | caching)
     if edges is not None:

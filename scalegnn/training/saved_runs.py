@@ -163,6 +163,7 @@ class SavedRun:
     weights: Weights
     options: TrainerOptions  # only those that decide predictions and scores
     sampler: Neighbor | None  # how it sampled where it could not be exact
+    target: str | None  # on a typed graph, the type whose labels it learned
     task: str
     classes: int
     class_names: list[str] | None
@@ -190,6 +191,7 @@ def _described_by(config: JsonObject, place: str, weights: Weights) -> SavedRun:
         weights=weights,
         options=TrainerOptions(**options),
         sampler=Neighbor(sampler["fanout"], batch_size=sampler["batch_size"]) if is_by_hops else None,
+        target=graph.get("target"),
         task=graph["task"],
         classes=graph["classes"],
         class_names=graph.get("class_names"),
@@ -228,7 +230,7 @@ def _check_types(run: SavedRun) -> None:
         raise ValueError(f"unknown task {run.task!r}")
     whole_number("features", run.features, 0)
     whole_number("classes", run.classes, 1)
-    kinds = {"origin": dict, "encoding": dict, "class_names": list}
+    kinds = {"target": str, "origin": dict, "encoding": dict, "class_names": list}
     for name, kind in kinds.items():
         if not isinstance(getattr(run, name), kind | None):
             raise TypeError(f"{name} is a {type(getattr(run, name)).__name__}")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import nn
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 import scalegnn as sg
 from tests.graphs import learnable, npz_file, sage_trainer
@@ -192,3 +192,23 @@ def test_outputs_that_only_their_own_loss_can_read():
     assert sg.load_run("run", Net(2), data, loss=loss).evaluate() == pytest.approx(trainer.evaluate())
     with pytest.raises(sg.ScaleGNNError, match="`loss=`"):
         sg.load_run("run", Net(2), data).evaluate()
+
+
+def test_a_typed_graph_with_no_labels():
+    plain, data = learnable(), HeteroData()
+    data["author"].x = torch.randn(50, 3)  # without labels, the first type would be taken for the target
+    data["paper"].update({key: plain[key] for key in ("x", "y", "train_mask", "val_mask", "test_mask")})
+    data["author", "writes", "paper"].edge_index = torch.stack([torch.arange(400) // 8, torch.arange(400)])
+    data["paper", "by", "author"].edge_index = data["author", "paper"].edge_index.flip(0)
+
+    def build(graph):
+        return pyg.to_hetero(pyg.GraphSAGE(-1, 8, 2, graph.num_classes), graph.metadata())
+
+    trainer = saved(sg.Trainer(build(graph := sg.load(data)), graph, quiet=True))
+    assert sg.load_run("run", build, data).evaluate() == pytest.approx(trainer.evaluate(), rel=1e-5)
+    del data["paper"].y
+    loaded = sg.load_run("run", build, data)
+    assert_close(loaded.predict(), trainer.predict())
+    assert_close(loaded.embed(node_type="author"), trainer.embed(node_type="author"))
+    with pytest.raises(sg.ScaleGNNError, match="has no labels"):
+        loaded.evaluate()
