@@ -8,7 +8,20 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import accuracy, algorithms, coarsening, distributed, planner, sampling, speed, storage, tables, text
+from benchmarks import (
+    accuracy,
+    algorithms,
+    coarsening,
+    distributed,
+    own_models,
+    planner,
+    sampling,
+    speed,
+    storage,
+    tables,
+    text,
+    typed,
+)
 
 _TIMED = (speed.step, speed.models, speed.inference, speed.loading, sampling.labor, sampling.loader, sampling.cluster)
 _OTHERS = (sampling.partition, sampling.samplers, accuracy.accuracy, accuracy.difficulty)
@@ -16,7 +29,8 @@ _ALGORITHMS = (algorithms.race, algorithms.propagated, algorithms.formats, algor
 _MACHINES = (planner.planner, planner.budget, distributed.ranks, storage.s3, storage.redis, storage.growth)
 _GRAPHS = (coarsening.coarse, coarsening.shrink, coarsening.payoff, tables.tables, tables.exported)
 _TEXT = (text.text, text.wordnet, text.encoder)
-_ALL = {one.__name__: one for one in (*_TIMED, *_OTHERS, *_ALGORITHMS, *_MACHINES, *_GRAPHS, *_TEXT)}
+_MODELS = (own_models.handwritten, own_models.own_layer, typed.typed_step, typed.typed_budget, typed.acm)
+_ALL = {one.__name__: one for one in (*_TIMED, *_MODELS, *_OTHERS, *_ALGORITHMS, *_MACHINES, *_GRAPHS, *_TEXT)}
 _DEFAULT = [one.__name__ for one in _TIMED]  # the others need real graphs, or time nothing
 
 

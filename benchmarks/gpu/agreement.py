@@ -70,7 +70,10 @@ class Case:
 
     def trainer(self, device: str, optimizer: Any) -> sg.Trainer:
         """Without dropout, whose masks differ between devices."""
-        graph = sg.load(f"synthetic:products:{self.scale:g}", feature_format=self.feature_format)
+        graph = sg.load(
+            f"synthetic:{'mag' if self.model in models.TYPED else 'products'}:{self.scale:g}",
+            feature_format=self.feature_format,
+        )
         with internals.caching_only(_CACHED_ROWS) if self.placement == "cached" else nullcontext():
             return sg.Trainer(
                 models.build(self.model, graph, self.hidden, self.layers, dropout=0),

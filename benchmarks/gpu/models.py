@@ -11,6 +11,9 @@ from torch_geometric.nn import GAT, GCN, GIN, GraphSAGE, SAGEConv
 
 import scalegnn as sg
 from benchmarks.workers import workload
+from scalegnn.algorithms.models import build_model, inputs_of
+from scalegnn.options import ModelOptions
+from scalegnn.public_graph import data_of
 
 
 class OwnModule(nn.Module):
@@ -40,6 +43,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "sign": _sign,
     "own module": OwnModule,
 }
+TYPED = {"typed sage": "sage", "hgt": "hgt"}  # on synthetic:mag, as the command line builds them
 
 
 def build(
@@ -50,5 +54,8 @@ def build(
     dropout: float = workload.DROPOUT,
 ) -> nn.Module:
     """With the same weights every time, and by default of the reference model's size."""
+    if name in TYPED:
+        options = ModelOptions(model=TYPED[name], hidden=hidden, layers=layers, dropout=dropout)
+        return build_model(options, inputs_of(options, data_of(graph)), graph.num_classes)
     torch.manual_seed(0)
     return MODELS[name](graph.num_features, hidden, layers, graph.num_classes, dropout=dropout)

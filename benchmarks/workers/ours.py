@@ -1,6 +1,7 @@
 """scalegnn."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice, pairwise
@@ -12,6 +13,7 @@ from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import scalegnn as sg
 from benchmarks.workers import workload as w
+from benchmarks.workers.own_models import Net
 from scalegnn.partitioning.partition import compute_partition, edges_inside
 from scalegnn.public_graph import data_of
 
@@ -21,8 +23,11 @@ VERSIONS = f"scalegnn {sg.__version__}, torch {torch.__version__}"
 def _trainer(folder: Any, sampler: Any = None, lr: float = w.LR, kind: str = "sage", **options: Any) -> sg.Trainer:
     graph = sg.load(folder)
     torch.manual_seed(0)
-    network = {"sage": GraphSAGE, "gcn": GCN, "gat": partial(GAT, heads=w.HEADS)}[kind]
-    model = network(graph.num_features, w.HIDDEN, w.LAYERS, graph.num_classes, dropout=w.DROPOUT)
+    if kind.startswith("own "):
+        model = Net(kind.removeprefix("own "), graph.num_features, graph.num_classes)
+    else:
+        network = {"sage": GraphSAGE, "gcn": GCN, "gat": partial(GAT, heads=w.HEADS)}[kind]
+        model = network(graph.num_features, w.HIDDEN, w.LAYERS, graph.num_classes, dropout=w.DROPOUT)
     sampler = sampler or sg.sampling.Neighbor(w.FANOUT, batch_size=w.BATCH_SIZE)
     return sg.Trainer(model, graph, sampler=sampler, lr=lr, quiet=True, **options)
 
@@ -76,8 +81,9 @@ def rank_step(folder: str) -> dict[str, Any]:
     return found
 
 
-def inference(folder: str, memory: str | None = None) -> dict[str, Any]:
-    trainer = _trainer(folder, memory=memory)
+def inference(folder: str, memory: str | None = None, kind: str = "sage") -> dict[str, Any]:
+    warnings.filterwarnings("error", ".*not exact")
+    trainer = _trainer(folder, kind=kind, memory=memory)
     start = time.perf_counter()
     trainer.predict()
     return {"seconds": [time.perf_counter() - start], "versions": VERSIONS}

@@ -1,7 +1,7 @@
 """PyG with pyg-lib and torch-sparse."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch_geometric.utils import index_to_mask
 from torch_sparse import SparseTensor
 
 from benchmarks.workers import workload as w
+from benchmarks.workers.own_models import Net
 
 VERSIONS = f"PyG {torch_geometric.__version__}, torch {torch.__version__}"
 
@@ -51,6 +52,25 @@ def loader(folder: str, workers: str) -> dict[str, Any]:
     data = _data(w.read_graph(folder))
     settings = {"batch_size": w.BATCH_SIZE, "shuffle": True, "num_workers": int(workers), "is_sorted": True}
     return {"seconds": w.time_steps(NeighborLoader(data, w.FANOUT, data.train_mask, **settings)), "versions": VERSIONS}
+
+
+def step(folder: str, layer: str) -> dict[str, Any]:
+    """The loop of PyG's examples. A step takes many seconds, so only a few are timed."""
+    arrays = w.read_graph(folder)
+    data, model = _data(arrays), Net(layer, arrays["x"].shape[1], arrays["classes"])
+    batches = NeighborLoader(data, w.FANOUT, data.train_mask, batch_size=w.BATCH_SIZE, shuffle=True, is_sorted=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=w.LR)
+
+    def steps() -> Iterator[None]:
+        for batch in batches:
+            optimizer.zero_grad()
+            F.cross_entropy(
+                model(batch.x, batch.edge_index)[: batch.batch_size], batch.y[: batch.batch_size]
+            ).backward()
+            optimizer.step()
+            yield
+
+    return {"seconds": w.time_steps(steps(), warm_up=2, timed=3), "versions": VERSIONS}
 
 
 def _adjacency(data: Data) -> SparseTensor:
@@ -110,4 +130,4 @@ def cluster_score(folder: str, parts: str, seeds: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    w.serve(inference, loader, cluster_epoch, cluster_score)
+    w.serve(step, inference, loader, cluster_epoch, cluster_score)

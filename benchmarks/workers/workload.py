@@ -17,6 +17,8 @@ WARM_UP_STEPS, TIMED_STEPS = 4, 16
 PARTS, PARTS_PER_BATCH, CLUSTER_LR = 15_000, 32, 0.001
 # The comparison of samplers' scores: a small GraphSAGE, and the same number of steps for all.
 SMALL_HIDDEN, SMALL_LAYERS, SMALL_STEPS = 128, 2, 300
+# The typed reference workload, on synthetic:mag.
+TYPED_HIDDEN, TYPED_FANOUT, EMBEDDING_WIDTH = 64, [25, 20], 128
 
 
 def read_graph(folder: str) -> dict[str, Any]:
@@ -29,14 +31,14 @@ def read_graph(folder: str) -> dict[str, Any]:
     return arrays | {"classes": nodes["labels"]["width"]}
 
 
-def time_steps(steps: Iterable[object]) -> list[float]:
+def time_steps(steps: Iterable[object], warm_up: int = WARM_UP_STEPS, timed: int = TIMED_STEPS) -> list[float]:
     """The seconds that each item took to come, after the warm-up."""
     marks = [time.perf_counter()]
     for _ in steps:
         marks.append(time.perf_counter())
-        if len(marks) > WARM_UP_STEPS + TIMED_STEPS:
+        if len(marks) > warm_up + timed:
             break
-    return np.diff(marks)[WARM_UP_STEPS:].tolist()
+    return np.diff(marks)[warm_up:].tolist()
 
 
 def serve(*jobs: Callable[..., dict[str, Any]]) -> None:

@@ -11,14 +11,16 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from scalegnn.algorithms.fitting import Fit
 from scalegnn.algorithms.modules import SIGN, ResidualGNN
+from scalegnn.algorithms.neighbour_means import with_neighbour_means
 from scalegnn.algorithms.recording.calling import conventions
 from scalegnn.algorithms.recording.probe_graphs import probe_graph
+from scalegnn.algorithms.typed_module import TypedGNN, TypedInputs
 from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
 from scalegnn.graph.topology import Topology
-from scalegnn.options import ModelOptions, changed, flag
+from scalegnn.options import TYPED_MODELS, ModelOptions, changed, flag
 
 _CLASSES = {
     "sage": pyg.GraphSAGE,
@@ -35,11 +37,14 @@ _LAYERED = ("hidden", "layers", "dropout", "act")
 _TAKES = {
     **dict.fromkeys(("sage", "gcn", "gin"), (*_LAYERED, "norm", "jk", "residual")),
     **dict.fromkeys(("gat", "gatv2"), (*_LAYERED, "norm", "jk", "residual", "heads")),
-    "mlp": (*_LAYERED, "norm"),
+    **dict.fromkeys(("mlp", "rgcn"), (*_LAYERED, "norm")),
+    "hgt": (*_LAYERED, "norm", "heads"),
     "sgc": ("hops",),
     "sign": (*_LAYERED, "hops", "input_dropout"),
     "label-propagation": ("hops", "alpha"),
 }
+# On a typed graph these become a TypedGNN. The others run on it without its types.
+_WITH_TYPES = ("sage", "gat", "gatv2", "mlp", *TYPED_MODELS)
 _PROBE_NODES = 23
 _HOPS = {"sgc": 2, "sign": 3, "label-propagation": 50}
 # PyG's layer norm spans the whole graph unless it is told otherwise.
@@ -64,7 +69,30 @@ def check_flags(options: ModelOptions) -> None:
         raise OptionError("--residual ends with a linear layer of its own. Leave out --jk.")
 
 
-def _construct(options: ModelOptions, inputs: int, outputs: int) -> nn.Module:
+def inputs_of(options: ModelOptions, graph: GraphData) -> int | TypedInputs:
+    """What `build_model` needs to know of a graph, which has any learned embeddings among its features."""
+    if graph.schema is None:
+        if options.model in TYPED_MODELS:
+            raise OptionError(f"The {options.model} model is for typed graphs, and {graph.name} has one type of node.")
+        return graph.num_features
+    widths = {
+        name: nodes.features.shape[1] for name, nodes in with_neighbour_means(graph, quiet=True).node_sets.items()
+    }
+    if options.model in _WITH_TYPES:
+        return TypedInputs(widths, graph.schema.relations)
+    if len(set(widths.values())) > 1:
+        raise OptionError(
+            f"The {options.model} model knows no types, so on a typed graph all need features of one width. They have "
+            f"{widths}. Choose among {', '.join(_WITH_TYPES)}."
+        )
+    return widths[graph.target]
+
+
+def _construct(options: ModelOptions, inputs: int | TypedInputs, outputs: int) -> nn.Module:
+    if isinstance(inputs, TypedInputs):
+        if options.jk or options.residual:
+            raise OptionError("On a typed graph each layer has a linear skip already. Leave out --jk and --residual.")
+        return TypedGNN(options, inputs, outputs)
     name, hidden, layers = options.model, options.hidden, options.layers
     hops = options.hops or _HOPS.get(name, 1)
     shared: dict[str, Any] = {"dropout": options.dropout, "act": options.act}
@@ -85,7 +113,7 @@ def _construct(options: ModelOptions, inputs: int, outputs: int) -> nn.Module:
     return _CLASSES[name](inputs, hidden, layers, outputs, jk=options.jk, **shared, **_NORMS[options.norm])
 
 
-def build_model(options: ModelOptions, inputs: int, outputs: int, seed: int = 0) -> nn.Module:
+def build_model(options: ModelOptions, inputs: int | TypedInputs, outputs: int, seed: int = 0) -> nn.Module:
     """Only a built-in one, since `options` may come from a run's files."""
     if options.is_own:
         raise unknown("model", options.model, _CLASSES)
@@ -127,6 +155,8 @@ def _guess(model: BasicGNN) -> dict[str, Any] | None:
 
 def describe_model(model: BasicGNN, inputs: int) -> ModelOptions | None:
     """Options that rebuild `model`, proven by loading its weights and comparing outputs; None if none do."""
+    if type(model) is TypedGNN:  # only `build_model` makes one
+        return model.options
     if (guess := _guess(model)) is None:
         return None
     try:

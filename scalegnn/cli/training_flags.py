@@ -7,6 +7,7 @@ from scalegnn.cli.output import quiet_stdout
 from scalegnn.errors import OptionError
 from scalegnn.options import (
     MESSAGE_PASSING,
+    TYPED_MODELS,
     ModelOptions,
     SamplerOptions,
     SmoothingOptions,
@@ -47,11 +48,11 @@ class TrainingFlags:
         if self.network.is_own:
             with quiet_stdout():
                 import_builder(self.network.model)
-        elif self.network.model not in MESSAGE_PASSING and self.sampling.fanout:
+        elif self.network.model not in (*MESSAGE_PASSING, *TYPED_MODELS) and self.sampling.fanout:
             raise OptionError(f"The {self.network.model} model samples no neighbours. Leave out --fanout.")
 
     def model_for(self, graph: "GraphData") -> "nn.Module":
-        from scalegnn.algorithms.models import build_model
+        from scalegnn.algorithms.models import build_model, inputs_of
         from scalegnn.embeddings.features import with_embeddings
         from scalegnn.engine.run import check_trainable
         from scalegnn.public_graph import Graph
@@ -61,4 +62,4 @@ class TrainingFlags:
         check_trainable(graph, needs_features=self.network.model != "label-propagation")
         if self.network.is_own:
             return build_seeded(self.network.model, Graph(graph), self.training.seed)
-        return build_model(self.network, graph.num_features, graph.num_classes, self.training.seed)
+        return build_model(self.network, inputs_of(self.network, graph), graph.num_classes, self.training.seed)

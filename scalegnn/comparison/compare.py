@@ -18,13 +18,14 @@ from torch import nn
 
 from scalegnn import ranks
 from scalegnn.algorithms.fitting import fit_of
-from scalegnn.algorithms.models import build_model
+from scalegnn.algorithms.models import build_model, inputs_of
 from scalegnn.algorithms.recording.probes import copy_on_cpu
 from scalegnn.checks import whole_number
 from scalegnn.comparison.results import Comparison, Row
 from scalegnn.comparison.variants import Settings, Variant, chosen_variants, sampler_name
 from scalegnn.datasets.sources import load_data
 from scalegnn.distributed.pickling import dumps
+from scalegnn.embeddings.features import with_embeddings
 from scalegnn.engine.run import check_trainable
 from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject, spill_folder
@@ -157,7 +158,12 @@ def run_comparison(
     )
     check_trainable(graph, needs_features=model is None)
     if model is None:
-        model = build_model(ModelOptions(), graph.num_features, graph.num_classes, options.get("seed", 0))
+        model = build_model(
+            ModelOptions(),
+            inputs_of(ModelOptions(), with_embeddings(graph, options.get("node_embeddings"))),
+            graph.num_classes,
+            options.get("seed", 0),
+        )
     baseline = options | {"model": copy_on_cpu(model)}
     if lazy_weights(model):  # make them now, or each run would start from others
         with torch.random.fork_rng(devices=[]), suppress(OptionError):

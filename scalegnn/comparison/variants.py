@@ -99,6 +99,9 @@ def _usual(graph: GraphData, baseline: Settings) -> Iterator[Variant]:
     batch_size = getattr(given, "batch_size", None)
     # A deeper SIGN needs more steps than a comparison takes.
     for kind in (ModelOptions(model="sgc"), ModelOptions(model="sign", layers=1)):
+        if graph.schema is not None:
+            yield Variant(kind.model, "algorithm", {}, "Features of several types cannot be propagated as one matrix.")
+            continue
         other = build_model(kind, graph.num_features, graph.num_classes, baseline.get("seed", 0))
         changes = {"model": other, "sampler": SamplerOptions(batch_size=batch_size)}
         yield Variant(kind.model, "algorithm", changes, drops=_FOR_EDGES)

@@ -130,7 +130,7 @@ def _scheduler(sampler: Sampler, program: Program, task: Task, options: TrainerO
 def check_trainable(graph: GraphData, *, needs_features: bool) -> None:
     if graph.labels is None:
         raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
-    if graph.num_features == 0 and needs_features:
+    if graph.num_features == 0 and needs_features and graph.schema is None:
         raise DataError(
             f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz. Or learn them, with "
             "`node_embeddings`."
@@ -180,7 +180,7 @@ def build_run(
     if options.node_embeddings and not spreads_labels:
         _check_embeddings(graph, options)
         graph = with_embeddings(graph, options.node_embeddings, options.seed)
-    check_trainable(graph, needs_features=not spreads_labels and graph.schema is None)
+    check_trainable(graph, needs_features=not spreads_labels)
     if graph.schema is not None:
         _check_typed(options, sampler, spreads_labels=spreads_labels)
     if options.coarsen is not None:

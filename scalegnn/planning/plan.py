@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from scalegnn.algorithms.models import build_model, describe_model
+from scalegnn.algorithms.models import build_model, describe_model, inputs_of
 from scalegnn.checks import whole_number
 from scalegnn.datasets.sources import load_data
 from scalegnn.display import html_lines, html_table, text_table
@@ -119,7 +119,7 @@ def plan(
     found, counts = graph_or_counts(graph, given, loading, coarsens=chosen.coarsen is not None)
     if model is None:
         check_trainable(inputs := with_embeddings(found, chosen.node_embeddings), needs_features=True)
-        model = build_model(ModelOptions(), inputs.num_features, found.num_classes)
+        model = build_model(ModelOptions(), inputs_of(ModelOptions(), inputs), found.num_classes)
     return make_plan(Work(build_run(model, found, chosen, sampler), counts), hardware, nprocs, evaluates=eval)
 
 

@@ -87,7 +87,7 @@ def assert_trains_as_on_the_host(model, graph, placed, **options):
         if one.grad is not None:
             assert_close(one.grad.cpu(), other.grad)
     assert_close(device.predict().exp().clamp(max=9), host.predict().exp().clamp(max=9))
-    assert_close(device.predict([119, 4]), device.predict()[[119, 4]])
+    assert_close(device.predict(some := [len(host.predict()) - 1, 4]), device.predict()[some])
     return device
 
 
