@@ -12,7 +12,7 @@ import torch
 import scalegnn as sg
 from benchmarks.gpu import agreement, internals
 from benchmarks.gpu.agreement import Case, GradientRecorder, Outcome, Tolerance
-from benchmarks.gpu.models import MODELS
+from benchmarks.gpu.models import MODELS, TYPED
 from benchmarks.gpu.run import Run, require
 
 _PLACEMENTS = ("device", "cached")
@@ -58,7 +58,7 @@ def _learns(run: Run, case: Case) -> None:
 
 
 def models(run: Run) -> None:
-    _in_each_placement(run, [Case(name) for name in MODELS])
+    _in_each_placement(run, [Case(name) for name in (*MODELS, *TYPED)])
     _learns(run, Case())
 
 

@@ -157,6 +157,8 @@ class _Recorder(Watcher):
                 self.recording.calls.append(call)
                 return call.returned
             call.returned = call.returned.detach()  # type: ignore[attr-defined]
+        elif isinstance(call.returned, Tensor) and isinstance(call.returned._base, nn.Parameter):
+            call.returned = call.returned.clone()  # a view would hold on to the parameter when the model moves
         call.tensors = result_tensors(call.returned, changed)
         if call.tensors:
             self._classify(call)
