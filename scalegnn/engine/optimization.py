@@ -71,6 +71,9 @@ class Optimization:
         # A fused step is one launch, and skips an overflow of fp16 without asking the host. But SGD's fails on a
         # momentum that is not yet made: after a skipped first step, or for a layer that the first batch did not need.
         fused = precision.device.type == "cuda" and str(options.optimizer).lower() != "sgd"
+        has_sparse_gradients = any(
+            isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse for part in model.modules()
+        )
         self.optimizer = _make_optimizer(model, self.embeddings, options, fused=fused and not has_sparse_gradients)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise OptionError("LBFGS repeats each step's forward pass, which `fit` does not. Use another optimiser.")

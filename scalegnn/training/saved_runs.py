@@ -14,6 +14,7 @@ import safetensors.torch
 from torch import nn
 
 from scalegnn.algorithms.models import build_model
+from scalegnn.algorithms.typed_module import TypedInputs
 from scalegnn.checks import whole_number
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.files import JsonObject, PathLike, check_replaceable, parse_document
@@ -180,12 +181,17 @@ class SavedRun:
 def _described_by(config: JsonObject, place: str, weights: Weights) -> SavedRun:
     graph, model, sampler = config["graph"], config["model"], config["sampler"]
     options = {name: value for name, value in config["trainer"].items() if name in _OPTIONS_OF_SCORING}
+    inputs = graph["features"]
+    if isinstance(typed := model.get("inputs"), dict):
+        inputs = TypedInputs(
+            dict(typed["widths"]), [(source, name, target) for source, name, target in typed["relations"]]
+        )
     is_by_hops = sampler["class"] in ("Neighbor", "Labor")
     return SavedRun(
         place=place,
         model=None
         if model["options"] is None
-        else build_model(ModelOptions(**model["options"]), graph["features"], model["outputs"]),
+        else build_model(ModelOptions(**model["options"]), inputs, model["outputs"]),
         model_class=str(model["class"]),
         layers=dict(model.get("layers", {})),
         weights=weights,
