@@ -42,6 +42,11 @@ def test_the_python_samples_run(page, tmp_path, monkeypatch):
     assert names["result"].steps == 20
 
 
+def test_the_sample_of_an_own_model_is_explained_as_shown():
+    exec(samples("models.md", "python")[0], names := {})
+    assert names["trainer"].explain() == samples("models.md", "text")[0].strip()
+
+
 def test_the_samples_of_the_loaders_run():
     exec("\n".join(samples("loaders.md", "python")), names := {})
     assert names["negatives"].shape == (64, 3)

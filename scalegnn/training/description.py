@@ -58,7 +58,7 @@ def configuration(run: Run, options: object, fit: FitOptions | None) -> State:
                 "outputs": run.program.outputs,
                 "options": rebuilt and vars(rebuilt),
                 "path": run.program.path,
-                **({"inputs": run.model.inputs._asdict()} if isinstance(run.model, TypedGNN) else {}),
+                **({"typed_inputs": run.model.inputs._asdict()} if isinstance(run.model, TypedGNN) else {}),
                 "target_scale": run.target_scale and run.target_scale.stored(),
             },
             "sampler": {"class": type(sampler).__name__, **vars(sampler), "facts": dict(run.schedule.facts)},

@@ -182,7 +182,7 @@ def _described_by(config: JsonObject, place: str, weights: Weights) -> SavedRun:
     graph, model, sampler = config["graph"], config["model"], config["sampler"]
     options = {name: value for name, value in config["trainer"].items() if name in _OPTIONS_OF_SCORING}
     inputs = graph["features"]
-    if isinstance(typed := model.get("inputs"), dict):
+    if isinstance(typed := model.get("typed_inputs"), dict):
         inputs = TypedInputs(
             dict(typed["widths"]), [(source, name, target) for source, name, target in typed["relations"]]
         )
