@@ -175,7 +175,7 @@ def _write_typed(
     """Each relation also gets its reverse, unless `directed`. The target is the first type that has a split."""
     layout = TypedLayout(folder)
     counts, given = layout.node_counts(), layout.relations()
-    splits = {name: layout.splits(name, count, entry and entry.split) for name, count in counts.items()}
+    splits = {name: layout.splits(name, count, entry.split if entry else None) for name, count in counts.items()}
     labelled = [name for name in counts if layout.labels_of(name).is_dir()]
     target = next(chain(filter(splits.get, labelled), labelled, counts))
     labels = {

@@ -183,11 +183,11 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
         return from_pyg(source, task=options.task, keep_split=keeps_split(options), target=options.target)
     text = os.fspath(source)
     if text.startswith("synthetic:"):
-        name, scale = synthetic.parse(text)
+        kind, scale = synthetic.parse(text)
         if options.directed:
             raise OptionError(f"{text} is undirected. Leave out `directed`.")
-        if name == "mag":
-            return _Import(text, (name, scale), partial(synthetic_mag.write_mag, scale=scale))
+        if kind == "mag":
+            return _Import(text, (kind, scale), partial(synthetic_mag.write_mag, scale=scale))
         return _Import(text, scale, partial(synthetic.write_products, scale=scale))
     if _is_download(text):
         return _from_path(_fetch(text), options)

@@ -14,7 +14,7 @@ def first_misplaced(
     `ranges` has a row for each relation: the start and stop of its sources' rows, and then of its targets'.
     """
     for i in range(len(indptr) - 1):
-        earlier = 0
+        earlier = np.int64(0)
         for e in range(indptr[i], indptr[i + 1]):
             r = np.int64(types[e])
             if not earlier <= r < len(ranges):
