@@ -27,7 +27,11 @@ QUICK = {
         "engine/test_items.py",
         "training/test_out_of_memory.py::test_a_sampler_that_runs_out_in_mid_epoch_loses_no_step",
     ],
-    "graph": ["graph/test_graph.py", "release/test_stored.py::test_a_graph_opens"],
+    "graph": [
+        "graph/test_graph.py",
+        "graph/test_typed.py::test_counts_by_type",
+        "release/test_stored.py::test_a_graph_opens",
+    ],
     "hardware": [
         "hardware/test_placement.py::test_the_cache_holds_the_hottest_rows_and_only_misses_travel",
         "hardware/test_workspace.py",

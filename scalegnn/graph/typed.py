@@ -70,12 +70,7 @@ def typed_graph(
 
 def edge_counts(graph: GraphData) -> dict[int | None, int]:
     """The edges of each relation by its number, and under None all edges."""
-    counts: dict[int | None, int] = {None: graph.num_edges}
-    if graph.schema is not None and (types := graph.edges.types) is not None:
-        pieces = (types[start : start + _CHUNK_EDGES] for start in range(0, len(types) or 1, _CHUNK_EDGES))
-        each = np.sum([np.bincount(piece, minlength=len(graph.schema.relations)) for piece in pieces], axis=0)
-        counts.update(enumerate(each.tolist()))
-    return counts
+    return {None: graph.num_edges, **dict(enumerate(graph.edges_by_relation().values()))}
 
 
 def relation_topology(graph: GraphData, number: int) -> Topology:

@@ -6,6 +6,7 @@ import uuid
 import numpy as np
 import pytest
 import torch
+from torch_geometric.nn import GraphSAGE, to_hetero
 
 import scalegnn as sg
 from scalegnn.errors import BudgetError, ScaleGNNWarning
@@ -13,7 +14,7 @@ from scalegnn.graph.features import RemoteFeatures
 from scalegnn.graph.statistics import statistics
 from scalegnn.public_graph import data_of
 from tests.graph.typed_data import assert_same, with_everything
-from tests.storage.graphs import bytes_in, communities
+from tests.storage.graphs import Losses, bytes_in, communities
 
 CACHE = 60_000
 
@@ -84,3 +85,18 @@ def test_a_streamed_graph_keeps_its_edge_types(s3, tmp_path):
     graph.verify(None)
     assert graph.why_streamed
     assert np.array_equal(graph.edges.types, graph.to_ids(graph.topology.at(np.arange(graph.num_edges))[0]) % 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*each batch may fetch")
+def test_training_with_a_small_cache_equals_the_local_one(url, tmp_path):
+    def trained(graph):
+        torch.manual_seed(0)
+        model, seen = to_hetero(GraphSAGE(-1, 16, 2, graph.num_classes), graph.metadata()), Losses()
+        trainer = sg.Trainer(model, graph, sampler=sg.sampling.Neighbor([4, 4], batch_size=200), callbacks=[seen])
+        trainer.fit(max_steps=4)
+        return seen.values, trainer.predict()
+
+    (local := sg.load("synthetic:mag:0.001")).save(url)
+    graph = sg.load(url, cache_size=500_000, cache_dir=tmp_path / "cache")
+    assert isinstance(data_of(graph).features, RemoteFeatures)
+    torch.testing.assert_close(trained(graph), trained(local))

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import torch
+from torch_geometric.nn import GraphSAGE, to_hetero
 
 import scalegnn as sg
 from scalegnn.datasets import from_tables
@@ -312,3 +313,20 @@ def test_acm(real_data, tmp_path):
     assert np.allclose(graph.to_pyg()["paper"].x, scipy.sparse.load_npz(tmp_path / "paper-words.npz").toarray())
     for relation, name in ((WRITTEN, "written_by.csv"), (ABOUT, "about.csv")):
         assert named(graph, relation) == sorted(map(tuple, list(csv.reader((tmp_path / name).read_text().split()))[1:]))
+
+
+def test_a_run_predicts_on_newer_tables_under_their_ids(write, tmp_path):
+    def build(graph):
+        return to_hetero(GraphSAGE(-1, 8, 2, 2), graph.metadata())
+
+    graph = from_tables(write(), to=tmp_path / "graph")
+    trainer = sg.Trainer(build(graph), graph)
+    trainer.fit(max_steps=2, eval=False)
+    trainer.save(tmp_path / "run")
+    # A paper far from the others changes the scaling that the newer tables would get by themselves.
+    path = write(papers_csv=FILES["papers.csv"].replace("pages\n", "pages\nnew,ml,train,9000\n"))
+    for newer in (path, from_tables(path, like=tmp_path / "run")):
+        loaded = sg.load_run(tmp_path / "run", build, newer)
+        torch.testing.assert_close(
+            loaded.predict(ids=["007", "7"]), trainer.predict(ids=["007", "7"]), atol=1e-3, rtol=0
+        )
