@@ -13,6 +13,7 @@ from benchmarks import (
     algorithms,
     coarsening,
     distributed,
+    embeddings,
     own_models,
     planner,
     sampling,
@@ -25,7 +26,7 @@ from benchmarks import (
 
 _TIMED = (speed.step, speed.models, speed.inference, speed.loading, sampling.labor, sampling.loader, sampling.cluster)
 _OTHERS = (sampling.partition, sampling.samplers, accuracy.accuracy, accuracy.difficulty)
-_ALGORITHMS = (algorithms.race, algorithms.propagated, algorithms.formats, algorithms.recipes)
+_ALGORITHMS = (algorithms.race, algorithms.propagated, algorithms.formats, algorithms.recipes, embeddings.embeddings)
 _MACHINES = (planner.planner, planner.budget, distributed.ranks, storage.s3, storage.redis, storage.growth)
 _GRAPHS = (coarsening.coarse, coarsening.shrink, coarsening.payoff, tables.tables, tables.exported)
 _TEXT = (text.text, text.wordnet, text.encoder)
