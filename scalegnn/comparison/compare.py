@@ -156,19 +156,15 @@ def run_comparison(
     graph = load_data(
         graph, **{one.name: options.pop(one.name) for one in fields(SourceOptions) if one.name in options}
     )
-    check_trainable(graph, needs_features=model is None)
+    inputs = with_embeddings(graph, TrainerOptions(node_embeddings=options.get("node_embeddings")).node_embeddings)
+    check_trainable(inputs, needs_features=model is None)
     if model is None:
-        model = build_model(
-            ModelOptions(),
-            inputs_of(ModelOptions(), with_embeddings(graph, options.get("node_embeddings"))),
-            graph.num_classes,
-            options.get("seed", 0),
-        )
+        model = build_model(ModelOptions(), inputs_of(ModelOptions(), inputs), graph.num_classes, options.get("seed", 0))
     baseline = options | {"model": copy_on_cpu(model)}
     if lazy_weights(model):  # make them now, or each run would start from others
         with torch.random.fork_rng(devices=[]), suppress(OptionError):
             torch.default_generator.manual_seed(options.get("seed", 0))
-            fit_of(baseline["model"], graph)
+            fit_of(baseline["model"], inputs)
     chosen = [Variant("baseline"), *chosen_variants(variants, graph, baseline)]
     for one in chosen:
         _check(one.changes)

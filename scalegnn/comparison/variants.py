@@ -9,11 +9,12 @@ from torch_geometric.nn import LabelPropagation
 
 from scalegnn.algorithms.models import build_model
 from scalegnn.checks import unknown
+from scalegnn.embeddings.features import with_embeddings
 from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import allowed_cores
-from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions
+from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions, TrainerOptions
 from scalegnn.planning.machines import this_machine
 from scalegnn.sampling.named import name_of
 from scalegnn.sampling.protocol import Sampler
@@ -97,12 +98,13 @@ def _usual(graph: GraphData, baseline: Settings) -> Iterator[Variant]:
     yield Variant("preaggregate", "algorithm", {"preaggregate": True})
     given = baseline.get("sampler")
     batch_size = getattr(given, "batch_size", None)
+    inputs = with_embeddings(graph, TrainerOptions(node_embeddings=baseline.get("node_embeddings")).node_embeddings)
     # A deeper SIGN needs more steps than a comparison takes.
     for kind in (ModelOptions(model="sgc"), ModelOptions(model="sign", layers=1)):
         if graph.schema is not None:
             yield Variant(kind.model, "algorithm", {}, "Features of several types cannot be propagated as one matrix.")
             continue
-        other = build_model(kind, graph.num_features, graph.num_classes, baseline.get("seed", 0))
+        other = build_model(kind, inputs.num_features, graph.num_classes, baseline.get("seed", 0))
         changes = {"model": other, "sampler": SamplerOptions(batch_size=batch_size)}
         yield Variant(kind.model, "algorithm", changes, drops=_FOR_EDGES)
     fanout = getattr(given, "fanout", None) if sampler_name(given) == "neighbor" else None

@@ -55,6 +55,7 @@ def configuration(run: Run, options: object, fit: FitOptions | None) -> State:
             "graph": graph.summary() | {"origin": graph.origin},
             "model": {
                 "class": type(run.model).__name__,
+                "inputs": run.graph.num_features,
                 "outputs": run.program.outputs,
                 "options": rebuilt and vars(rebuilt),
                 "path": run.program.path,

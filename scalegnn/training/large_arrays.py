@@ -20,6 +20,7 @@ from scalegnn.training.run_store import Bucket, Folder, checksum, piece_name
 
 # Each array's "dtype", "shape", "piece_rows" and "xxh3_128", by its name.
 Entries = Mapping[str, JsonObject]
+_MEND = "It holds learned embeddings. Copy the run again from where it came."
 _DTYPES = {"float32": "<f4", "int64": "<i8", "uint8": "u1"}
 
 
@@ -68,9 +69,9 @@ def read_piece(store: Folder | Bucket, entry: JsonObject, number: int) -> tuple[
     rows = slice(number * entry["piece_rows"], min(count, (number + 1) * entry["piece_rows"]))
     shape, dtype = (rows.stop - rows.start, *row_shape), np.dtype(_DTYPES[entry["dtype"]])
     if (content := store.get(name := piece_name(digest))) is None:
-        raise DataError(f"{store}/{name} is missing.")
+        raise DataError(f"{store}/{name} is missing. {_MEND}")
     if checksum(content) != digest or len(content) != dtype.itemsize * math.prod(shape):
-        raise DataError(f"{store}/{name} is damaged: it fails its checksum.")
+        raise DataError(f"{store}/{name} is damaged: it fails its checksum. {_MEND}")
     return rows, np.frombuffer(content, dtype).astype(entry["dtype"]).reshape(shape)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from scalegnn import ranks
 from scalegnn.distributed.world import current_world
+from scalegnn.embeddings.features import with_embeddings
 from scalegnn.engine.run import build_run
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import PathLike
@@ -86,11 +87,12 @@ class LoadedTrainer(Trainer):
             build = _builder(saved, model)
             self._found = graph_for(saved, source, split, caching)
             self.graph = Graph(self._found.graph)
-            self.model = build(self.graph)
+            self.model = build(Graph(with_embeddings(self._found.graph, saved.options.node_embeddings)))
             if self.model is not saved.model:
                 _give_weights(saved, self.model)
             self._options = _as_in_run(options, saved, self._found, has_loss=loss is not None)
             run = build_run(self.model, self._found.graph, self._options, saved.sampler, loss, metrics)
+            saved.embeddings.give_to(run.graph, options.memory and options.memory // ranks.local_size())
             self.device = choose_device(options.device if run.program.trains else "cpu", self.model, ranks.local_rank())
             self.model.to(self.device).eval()
             run = self._run = replace(run, device=self.device).with_target_scale(saved.target_scale)
@@ -166,6 +168,7 @@ def _as_in_run(options: TrainerOptions, saved: SavedRun, found: RunGraph, *, has
         correct_and_smooth=theirs.correct_and_smooth,
         eval_fanout=theirs.eval_fanout,
         seed=theirs.seed,
+        node_embeddings=theirs.node_embeddings,
         class_weights=class_weights,
         representation=None if saved.model else theirs.representation,  # a module may take only a matrix
     )

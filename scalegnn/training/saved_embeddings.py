@@ -16,8 +16,11 @@ from scalegnn.graph.names import NodeNames
 from scalegnn.hardware.workspace import Workspace
 from scalegnn.progress import warn
 from scalegnn.sparse.tensors import to_tensor
-from scalegnn.training.large_arrays import Entries, LargeArrays, read_pieces
+from scalegnn.training.large_arrays import Entries, LargeArrays, check_entry, read_pieces
 from scalegnn.training.run_store import Bucket, Folder
+
+# The type and the dimensions of each kind of array.
+_FORMS = {"values": ("float32", 2), "name_offsets": ("int64", 1), "name_text": ("uint8", 1)}
 
 
 def arrays_to_save(graph: GraphData) -> LargeArrays:
@@ -43,6 +46,21 @@ class SavedEmbeddings:
         found = ((*name.split("/", 1), entry) for name, entry in self.entries.items())
         return {node_type: entry["shape"][1] for kind, node_type, entry in found if kind == "values"}
 
+    def check(self) -> None:
+        """Raise ValueError, KeyError or TypeError if the entries, which a user may have edited, describe none."""
+        for name, entry in self.entries.items():
+            check_entry(entry)
+            kind, node_type = name.split("/", 1)
+            if (entry["dtype"], len(entry["shape"])) != _FORMS[kind]:
+                raise ValueError(f"{name} is {entry['dtype']} {entry['shape']}")
+            if kind == "name_text" and self.entries[f"name_offsets/{node_type}"]["shape"] != [
+                self._count(node_type) + 1
+            ]:
+                raise ValueError(f"{name} does not name every node")
+
+    def _count(self, node_type: str) -> int:
+        return self.entries[f"values/{node_type}"]["shape"][0]
+
     def give_to(self, graph: GraphData, memory: int | None) -> None:
         """A node gets the row that was learned for its id, and zeros if there is none."""
         tables = tables_of(graph)
@@ -51,9 +69,11 @@ class SavedEmbeddings:
                 f"{self.store} learned embeddings of the widths {self.widths}, and {graph.name} needs {widths}. Give "
                 "it features for the same node types as the graph that the run trained on."
             )
+        if not tables:
+            return
         # Inference needs room too, so they stay in memory only if as much again would fit.
         size = sum(table.nbytes for table in tables.values())
-        is_mapped = bool(size) and not Workspace(memory, graph.num_nodes).fits(2 * size)
+        is_mapped = not Workspace(memory, graph.num_nodes).fits(2 * size)
         for node_type, table in tables.items():
             table.is_mapped = is_mapped
             nodes = self._same_nodes(node_type, graph.node_sets[node_type].names, table.shape[0])
@@ -78,7 +98,7 @@ class SavedEmbeddings:
 
     def _same_nodes(self, node_type: str, names: NodeNames | None, count: int) -> np.ndarray:
         """For each saved row, its node among the `count` here, or -1. A node without a name is called by its number."""
-        saved_count, saved = self.entries[f"values/{node_type}"]["shape"][0], None
+        saved_count, saved = self._count(node_type), None
         if f"name_text/{node_type}" in self.entries:
             saved = NodeNames(self._whole(f"name_offsets/{node_type}"), self._whole(f"name_text/{node_type}"), False)
         if _are_alike(saved, names):

@@ -23,24 +23,34 @@ from scalegnn.options import TASKS, ModelOptions, TrainerOptions
 from scalegnn.sampling import Neighbor
 from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training.checkpoints import checkpoints_in
+from scalegnn.training.large_arrays import LargeArrays
 from scalegnn.training.result import jsonable
 from scalegnn.training.run_store import CONFIG, Bucket, Files, Folder, checksum, is_leftover, run_store_at, staged_name
-from scalegnn.training.serialization import State
+from scalegnn.training.saved_embeddings import SavedEmbeddings
+from scalegnn.training.serialization import ARRAYS, State
 from scalegnn.training.weights import Weights, weights_of
 from scalegnn.urls import is_url
 
-FORMAT, VERSION = "scalegnn-run", 1
+# Version 2 is written only for a run with learned embeddings.
+FORMAT, VERSION = "scalegnn-run", 2
 HISTORY, WEIGHTS, CHECKPOINTS = "history.json", "model.safetensors", "checkpoints"
 _CHECKSUMS = "xxh3_128"
 # How every config.json that we write begins.
-_OPENING = f'{{\n "format": "{FORMAT}",\n "version": {VERSION},'.encode()
-_OPTIONS_OF_SCORING = ("correct_and_smooth", "eval_fanout", "seed", "class_weights", "representation")
+_OPENINGS = tuple(f'{{\n "format": "{FORMAT}",\n "version": {one},'.encode() for one in range(1, VERSION + 1))
+_OPTIONS_OF_SCORING = (
+    "correct_and_smooth",
+    "eval_fanout",
+    "seed",
+    "class_weights",
+    "representation",
+    "node_embeddings",
+)
 _MEND = "Copy the run again from where it came, or train a new one."
 
 
 def _check_config(content: bytes, where: str) -> None:
     """Raise DataError unless this is the configuration of a run, which may be damaged."""
-    if not content.startswith(_OPENING):
+    if not content.startswith(_OPENINGS):
         parse_document(content, where, kind=FORMAT, version=VERSION)
 
 
@@ -85,16 +95,26 @@ def _checksum_of_config(config: JsonObject) -> str:
     return checksum(json.dumps(covered, sort_keys=True).encode())
 
 
-def save_run(place: PathLike, model: nn.Module, config: State, history: State | None, retry_seconds: float) -> None:
+def save_run(
+    place: PathLike,
+    model: nn.Module,
+    config: State,
+    history: State | None,
+    retry_seconds: float,
+    large: LargeArrays | None = None,
+) -> None:
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
     weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in weights_of(model).items()}
     described = {WEIGHTS: safetensors.torch.save(weights), HISTORY: _as_json(jsonable(history))}
-    document = json.loads(_as_json(jsonable({"format": FORMAT, "version": VERSION, **config})))
+    version, large = 1, large or LargeArrays({})
+    if large.entries:
+        version, config = VERSION, config | {ARRAYS: large.entries}
+    document = json.loads(_as_json(jsonable({"format": FORMAT, "version": version, **config})))
     checksums = {name: checksum(content) for name, content in described.items()}
     document[_CHECKSUMS] = checksums | {CONFIG: _checksum_of_config(document)}
     store = Bucket(str(place), retry_seconds) if is_url(place) else Folder(Path(place).expanduser())
     check = partial(_check_bucket, store) if isinstance(store, Bucket) else partial(check_destination, place)
-    store.replace(Files(_as_json(document), described), check)
+    store.replace(Files(_as_json(document), described, large.files), check)
 
 
 def _read_config(store: Folder | Bucket, content: bytes) -> JsonObject:
@@ -162,6 +182,7 @@ class SavedRun:
     model_class: str
     layers: dict[str, str]  # the class of each of its modules, by name
     weights: Weights
+    embeddings: SavedEmbeddings
     options: TrainerOptions  # only those that decide predictions and scores
     sampler: Neighbor | None  # how it sampled where it could not be exact
     target: str | None  # on a typed graph, the type whose labels it learned
@@ -178,23 +199,24 @@ class SavedRun:
     labels: str | None  # a hash of the training labels, if predictions are made from them
 
 
-def _described_by(config: JsonObject, place: str, weights: Weights) -> SavedRun:
+def _described_by(config: JsonObject, store: Folder | Bucket, weights: Weights) -> SavedRun:
     graph, model, sampler = config["graph"], config["model"], config["sampler"]
     options = {name: value for name, value in config["trainer"].items() if name in _OPTIONS_OF_SCORING}
-    inputs = graph["features"]
+    inputs = model.get("inputs", graph["features"])
     if isinstance(typed := model.get("typed_inputs"), dict):
         inputs = TypedInputs(
             dict(typed["widths"]), [(source, name, target) for source, name, target in typed["relations"]]
         )
     is_by_hops = sampler["class"] in ("Neighbor", "Labor")
     return SavedRun(
-        place=place,
+        place=str(store),
         model=None
         if model["options"] is None
         else build_model(ModelOptions(**model["options"]), inputs, model["outputs"]),
         model_class=str(model["class"]),
         layers=dict(model.get("layers", {})),
         weights=weights,
+        embeddings=SavedEmbeddings(store, config.get(ARRAYS, {})),
         options=TrainerOptions(**options),
         sampler=Neighbor(sampler["fanout"], batch_size=sampler["batch_size"]) if is_by_hops else None,
         target=graph.get("target"),
@@ -219,7 +241,7 @@ def open_run(place: PathLike) -> SavedRun:
     except (KeyError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
         raise DataError(f"{path}/{WEIGHTS} is damaged ({error}). {_MEND}") from error
     try:
-        _check_types(run := _described_by(config, str(path), weights))
+        _check_types(run := _described_by(config, path, weights))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise DataError(f"{path}/{CONFIG} is damaged ({error!r}). {_MEND}") from error
     try:
@@ -236,6 +258,7 @@ def _check_types(run: SavedRun) -> None:
         raise ValueError(f"unknown task {run.task!r}")
     whole_number("features", run.features, 0)
     whole_number("classes", run.classes, 1)
+    run.embeddings.check()
     kinds = {"target": str, "origin": dict, "encoding": dict, "class_names": list}
     for name, kind in kinds.items():
         if not isinstance(getattr(run, name), kind | None):

@@ -44,6 +44,7 @@ from scalegnn.training.description import announcement, configuration, layers_of
 from scalegnn.training.fit import Fit
 from scalegnn.training.identity import check_same, identity_of, identity_of_objects
 from scalegnn.training.result import Result, combined, traffic_of_all
+from scalegnn.training.saved_embeddings import arrays_to_save
 from scalegnn.training.saved_runs import hash_of_training_nodes, save_run
 from scalegnn.training.serialization import State
 from scalegnn.training.settling import fitted_to_machine, must_resume_whole, with_sampler_and_precision
@@ -516,4 +517,5 @@ def save_with(trainer: Trainer, path: PathLike, history: State | None, retry_sec
     if spreading := trainer._predictor.spreading:
         graph["training_labels"] = spreading.fingerprint()
     model = config["model"] | {"layers": layers_of(trainer.model)}
-    save_run(path, trainer.model, config | {"graph": graph, "model": model}, history, retry_seconds)
+    config = config | {"graph": graph, "model": model}
+    save_run(path, trainer.model, config, history, retry_seconds, arrays_to_save(trainer._run.graph))

@@ -10,19 +10,25 @@ import torch.nn.functional as F
 
 import scalegnn as sg
 from scalegnn.sampling import Neighbor
-from tests.embeddings.models import featureless, trainer_for
+from tests.embeddings.models import featureless, trainer_for, typed_data, typed_trainer
 from tests.graphs import awkward
 from tests.storage.graphs import Losses
 
 
 def outcome(trainer, losses=()):
-    return [*losses, *trainer.node_embeddings["nodes"].flatten().tolist(), *trainer.predict([0, 50]).flatten().tolist()]
+    learned = [value for table in trainer.node_embeddings.values() for value in table.flatten().tolist()]
+    return [*losses, *learned, *trainer.predict([0, 50]).flatten().tolist()]
 
 
 def fitted(name, data, at_step=lambda step: None, **options):
     options.setdefault("sampler", Neighbor([3, 3], batch_size=35))  # an epoch ends with two seeds
     trainer = trainer_for(name, data, callbacks=[Losses(at_step)], device="cpu", **options)
     return outcome(trainer, [epoch.loss for epoch in trainer.fit(3).epochs])
+
+
+def typed(name):
+    trainer = typed_trainer(name, typed_data(name), sampler=Neighbor([2, 2], batch_size=26), device="cpu")
+    return outcome(trainer, [epoch.loss for epoch in trainer.fit(2).epochs])
 
 
 def own_loop(name):
@@ -49,6 +55,8 @@ def findings(folder=None):
         "tensors": fitted("sage", awkward(), placement="device"),
         "no parameters": fitted("lightgcn", featureless(awkward())),
         "full": fitted("lightgcn", featureless(awkward()), sampler="full"),
+        "typed": typed("sage"),
+        "typed without parameters": typed("lightgcn"),
         "own loop": own_loop("sage"),
         "own loop without parameters": own_loop("lightgcn"),
     }
