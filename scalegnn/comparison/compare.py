@@ -159,7 +159,9 @@ def run_comparison(
     inputs = with_embeddings(graph, TrainerOptions(node_embeddings=options.get("node_embeddings")).node_embeddings)
     check_trainable(inputs, needs_features=model is None)
     if model is None:
-        model = build_model(ModelOptions(), inputs_of(ModelOptions(), inputs), graph.num_classes, options.get("seed", 0))
+        model = build_model(
+            ModelOptions(), inputs_of(ModelOptions(), inputs), graph.num_classes, options.get("seed", 0)
+        )
     baseline = options | {"model": copy_on_cpu(model)}
     if lazy_weights(model):  # make them now, or each run would start from others
         with torch.random.fork_rng(devices=[]), suppress(OptionError):
