@@ -44,6 +44,10 @@ def stored_graph(scale: float) -> Path:
     return _imported(f"products-{scale:g}", f"synthetic:products:{scale}")
 
 
+def link_graph(scale: float) -> Path:
+    return _imported(f"products-{scale:g}-links", f"synthetic:products:{scale}", "--task", "link")
+
+
 def _write(path: Path, chunks: Iterable[np.ndarray]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with gzip.open(path, "wb", compresslevel=1) as file:

@@ -23,6 +23,11 @@ from scalegnn.errors import OptionError
 from scalegnn.urls import is_url, named, shown
 
 TASKS = ("multiclass", "binary", "multilabel", "regression")
+LINK = "link"  # the task whose items are pairs of nodes
+DECODERS = ("dot", "cosine", "mlp")
+LINK_LOSSES = ("bce", "bpr", "softmax")
+NEGATIVE_SAMPLING = ("uniform", "degree", "shared", "shared-degree")
+DEFAULT_HOLDOUT = 0.05, 0.1  # the shares of the links for validation and for testing
 # Each sampler's name, and its class as text, since importing one takes seconds.
 SAMPLERS = {
     "neighbor": "scalegnn.sampling.neighbor:Neighbor",
@@ -49,6 +54,10 @@ MAX_EPOCHS = 1000
 COMPARED_EPOCHS = 10
 # These decide only what is kept of a run.
 RECORDING = ("checkpoint", "checkpoint_seconds", "checkpoint_steps", "resume", "overwrite", "tensorboard")
+OF_LINKS = (
+    *("decoder", "decoder_layers", "decoder_dropout", "loss", "negatives", "negative_sampling", "temperature"),
+    "exclude_edges",
+)
 # A comparison scores several runs and keeps none.
 NOT_COMPARED = (*RECORDING, "eval")
 # Patience must cover this many epochs and this many steps, so that it suits graphs of any size.
@@ -62,6 +71,34 @@ _Column = str | int  # a name, or a position from 1
 
 def default_fanout(depth: int) -> tuple[int, ...]:
     return (DEFAULT_FANOUT + DEFAULT_FANOUT[-1:] * depth)[:depth]
+
+
+def links_in_a_sampled_step(links: int) -> int:
+    """The default. A step hides its own links, so a small graph must take a small share of them at a time."""
+    return min(DEFAULT_BATCH_SIZE, -(-links // 10))
+
+
+def links_in_a_full_step(links: int) -> int:
+    """The default. Each such step costs the whole graph, so an epoch has about 100."""
+    return max(links_in_a_sampled_step(links), -(-links // 100))
+
+
+def _parse_holdout(value: object) -> tuple[float, float]:
+    """One number is the share of validation, beside the usual one for testing."""
+    try:
+        given = [float(str(one)) for one in (value if isinstance(value, list | tuple) else str(value).split(","))]
+        valid, test = [*given, DEFAULT_HOLDOUT[1]] if len(given) == 1 else given
+    except (TypeError, ValueError):
+        valid = test = -1
+    if not (valid >= 0 and test >= 0 and valid + test < 1):
+        raise OptionError(f"holdout is the shares for validation and testing, such as 0.05,0.1. Got {value!r}.")
+    return valid, test
+
+
+def _parse_decoder(value: object) -> object:
+    if value not in DECODERS and not hasattr(value, "forward"):
+        raise OptionError(f"`decoder` is {', '.join(DECODERS)}, or a module of two matrices of rows, not {value!r}.")
+    return value
 
 
 def _parse_smoothing(value: Any) -> bool | dict[str, object]:
@@ -160,7 +197,7 @@ def flag(name: str) -> str:
 
 def as_flags(values: Mapping[str, object]) -> list[str]:
     """Options as the words of a command. Those that are None or off are left out."""
-    words = [flag(f"no_{name}") for name in ("eval", "jitter") if values.get(name) is False]
+    words = [flag(f"no_{name}") for name in ("eval", "jitter", "exclude_edges") if values.get(name) is False]
     for name, value in values.items():
         if value is True:
             words.append(flag(name))
@@ -180,8 +217,18 @@ def documented(cls: type[Checked]) -> str:
 class SourceOptions(Checked):
     split: Any = option(None, str, "A split file or column, or the index of one of the data set's own (default 0).")
     directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
-    task: str | None = option(None, str, "What the labels mean; inferred if not given.", choices=TASKS)
-    target: Any = option(None, str, "In a typed graph, the node type to predict (default: the one that has labels).")
+    task: str | None = option(
+        None, str, "What the labels mean (default: inferred); or link, to predict edges.", choices=(*TASKS, LINK)
+    )
+    time: str | int | None = option(
+        None, str, "link: the edges' column or attribute of times. The latest are held out."
+    )
+    holdout: tuple[float, float] | None = option(
+        None, str, "link: the shares for validation and testing (default 0.05,0.1).", parse=_parse_holdout
+    )
+    target: Any = option(
+        None, str, "In a typed graph, the node type to predict (default: the one that has labels); or the relation."
+    )
     root: _Path | None = option(None, str, "The folder that holds, or will hold, a named data set's raw files.")
     feature_format: str | None = option(
         None, str, "How features are held (default: fp32, or sparse if the source's are).", choices=FEATURE_FORMATS
@@ -346,6 +393,26 @@ class TrainerOptions(Checked):
         str,
         "Train on a coarsened copy: [METHOD:]RATIO, such as 0.1 or matching:0.1; or on a stored one.",
         parse=parse_coarsening,
+    )
+    decoder: Any = option(
+        None, str, "link: what scores a pair: dot (the default), cosine or mlp.", parse=_parse_decoder
+    )
+    decoder_layers: int = option(2, int, "link: layers of the mlp decoder.", least=1)
+    decoder_dropout: float = option(0.0, float, "link: dropout between them.", least=0, below=1)
+    loss: str | None = option(
+        None, str, "link: the loss (default: softmax for a recommender, otherwise bce).", choices=LINK_LOSSES
+    )
+    negatives: int | None = option(
+        None, int, "link: negatives for each link (default 1), or for each step if shared (default 1024).", least=0
+    )
+    negative_sampling: str | None = option(
+        None, str, "link: how they are drawn (default: shared for softmax, or uniform).", choices=NEGATIVE_SAMPLING
+    )
+    temperature: float | None = option(
+        None, float, "link: train on cosines over this (default 0.1 for cosine, and lightgcn's softmax).", least=1e-6
+    )
+    exclude_edges: bool | None = option(
+        None, bool, "link: leave a step's own links out of its blocks (default: yes, but not for lightgcn)."
     )
     jitter: bool = option(True, bool, "Add noise to a coarse graph's features in training, for what pooling took away.")
     seed: int = option(0, int, "Seed of shuffling, sampling and dropout.", least=0)

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from scalegnn.checks import unknown
 from scalegnn.display import html_table
 from scalegnn.errors import DataError
 from scalegnn.files import JsonObject, PathLike
 from scalegnn.graph.coarse import Coarsening
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.schema import Relation, Schema
+from scalegnn.graph.splits import KEYS, PARTS
 from scalegnn.urls import is_url
 
 if TYPE_CHECKING:
@@ -64,7 +66,7 @@ class Graph:
 
     @property
     def task(self) -> str | None:
-        """multiclass, binary, multilabel or regression; None without labels."""
+        """multiclass, binary, multilabel, regression or link; None without labels."""
         return self._data.task
 
     @property
@@ -137,11 +139,33 @@ class Graph:
 
     @property
     def splits(self) -> "dict[str, torch.Tensor]":
-        """A copy of the int64 node ids under "train", "valid" and "test"; empty if there is no split."""
+        """A copy of the int64 node ids under "train", "valid" and "test"; empty if there is no split.
+
+        In a link task, each holds that split's links as [2, links].
+        """
         import torch
 
+        if (links := self._data.links) is not None:
+            return {part: _as_edge_index(links.true_ends(part)) for part in links.splits}
         split = self._data.splits[0] if self._data.splits else {}
         return {part: torch.tensor(self._data.to_ids(rows)) for part, rows in split.items()}
+
+    def pairs(self, split: str) -> "tuple[torch.Tensor, torch.Tensor]":
+        """What a link task's split is scored on, as PyG's `edge_label_index` [2, P] and `edge_label` [P].
+
+        The links come first, with the label 1, and then their negatives, with 0. Pairs with ratings have those.
+        """
+        import torch
+
+        from scalegnn.graph.scored_pairs import scored_pairs
+
+        if self._data.links is None:
+            raise DataError(f"{self.name} has no pairs to predict. Load it with task='link'.")
+        if not isinstance(split, str) or split not in KEYS:
+            raise unknown("split", split, PARTS)
+        self._data.verify("Drawing negatives")
+        pairs = scored_pairs(self._data, KEYS[split])
+        return _as_edge_index(pairs.ends), torch.tensor(pairs.values)
 
     def save(self, path: PathLike) -> None:
         """Write the stored format to a folder or a store's URL, atomically. Only another stored graph is replaced."""
@@ -185,6 +209,12 @@ class Graph:
         if self._data.schema is not None:
             summary |= {"node_types": self.num_nodes_dict, "relations": self.num_edges_dict}
         return f"Graph({', '.join(f'{key}={value!r}' for key, value in summary.items())})"
+
+
+def _as_edge_index(ends: np.ndarray) -> "torch.Tensor":
+    import torch
+
+    return torch.from_numpy(np.array(ends.T, np.int64, order="C"))
 
 
 def type_lines(summary: JsonObject) -> Iterator[tuple[str, str]]:

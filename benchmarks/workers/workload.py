@@ -13,6 +13,8 @@ HIDDEN, LAYERS, DROPOUT, LR = 256, 3, 0.5, 0.003
 HEADS = 4
 FANOUT, BATCH_SIZE, EPOCHS = [15, 10, 5], 1024, 20
 WARM_UP_STEPS, TIMED_STEPS = 4, 16
+# The link step: the same encoder without dropout, and one uniform negative for each of so many links.
+LINKS = 512
 # ClusterGCN's recipe on the ogbn-products leaderboard.
 PARTS, PARTS_PER_BATCH, CLUSTER_LR = 15_000, 32, 0.001
 # The comparison of samplers' scores: a small GraphSAGE, and the same number of steps for all.
@@ -29,6 +31,14 @@ def read_graph(folder: str) -> dict[str, Any]:
     entries |= {"y": nodes["labels"]["values"], **nodes["splits"][0]}
     arrays = {k: np.fromfile(Path(folder) / e["file"], e["dtype"]).reshape(e["shape"]) for k, e in entries.items()}
     return arrays | {"classes": nodes["labels"]["width"]}
+
+
+def read_links(folder: str) -> dict[str, Any]:
+    """A stored link graph's features, and its training links as [links, 2]."""
+    manifest = json.loads((Path(folder) / "manifest.json").read_text())
+    links = manifest["edge_sets"]["edges"]["sections"]["links"]["arrays"]["train_ends"]
+    entries = {"x": manifest["node_sets"]["nodes"]["features"], "links": links}
+    return {k: np.fromfile(Path(folder) / e["file"], e["dtype"]).reshape(e["shape"]) for k, e in entries.items()}
 
 
 def time_steps(steps: Iterable[object], warm_up: int = WARM_UP_STEPS, timed: int = TIMED_STEPS) -> list[float]:

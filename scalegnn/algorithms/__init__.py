@@ -1,5 +1,5 @@
-"""Running models on blocks, and the two models that PyG lacks."""
+"""Running models on blocks, and the models that PyG lacks."""
 
-from scalegnn.algorithms.modules import SIGN, ResidualGNN
+from scalegnn.algorithms.modules import SIGN, LightGCN, ResidualGNN
 
-__all__ = ["SIGN", "ResidualGNN"]
+__all__ = ["SIGN", "LightGCN", "ResidualGNN"]

@@ -215,6 +215,7 @@ class Compiler:
         tables, is_plain = _node_tables(graph, self._fit().convention), is_real and self._given.schema is None
         # Propagating once needs all edges at hand. A stock class says so, and another model is sampled instead.
         may_propagate = is_plain and (isinstance(model, STOCK_CLASSES) or not graph.why_streamed)
+        may_propagate &= not self._options.exclude_edges  # what was summed beforehand cannot lose a step's edges
         lowered = Lowering(model, analysis, results, on, tables).lowered(
             propagates_once=may_propagate, preaggregates=is_plain and self._options.preaggregate
         )

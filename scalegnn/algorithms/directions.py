@@ -169,4 +169,4 @@ def _one_direction(block: Block, outgoing: bool) -> Block:
     assert block.is_outgoing is not None
     is_kept = block.is_outgoing == outgoing
     kept = block.with_edges(take(offsets_of(is_kept), block.indptr), arange(len(is_kept), block.indptr)[is_kept])
-    return replace(kept, is_outgoing=None, unbiased_mean=False)
+    return replace(kept, is_outgoing=None, unbiased_mean=False, left_out=None)

@@ -32,6 +32,25 @@ def _convolution(kind: str, inputs: int, outputs: int, heads: int) -> pyg.Messag
     return (pyg.SAGEConv if kind == "sage" else pyg.GCNConv)(inputs, outputs)
 
 
+class LightGCN(nn.Module):
+    """The mean of the inputs and their smoothed copies, with no weights of its own (He et al. 2020).
+
+    It is an encoder for recommendation. All that is learned is its input, so train it with `node_embeddings`.
+    """
+
+    def __init__(self, num_layers: int = 3) -> None:
+        super().__init__()
+        self.num_layers = whole_number("num_layers", num_layers, 1)
+        self.convs = nn.ModuleList(pyg.LGConv() for _ in range(num_layers))
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        total = x
+        for conv in self.convs:
+            x = conv(x, edge_index, edge_weight)
+            total = total + x
+        return total / (self.num_layers + 1)
+
+
 class ResidualGNN(nn.Module):
     """Layers of dropout(act(norm(conv(x) + linear(x)))), then a linear one (after Luo, Shi and Wu 2024).
 

@@ -15,6 +15,8 @@ from scalegnn.cli.recipes import look_up
 def _parameter(field: Field[object], panel: str) -> inspect.Parameter:
     rules, name = field.metadata, field.name.replace("_", "-")
     names = [f"--no-{name}" if field.default is True else f"--{name}"]
+    if rules["kind"] is bool and field.default is None:  # its default depends on the run
+        names = [f"--{name}/--no-{name}"]
     text, default = rules["help"], field.default
     if default is True:  # a switch that turns something off
         text, default = f"Do not {text[0].lower()}{text[1:]}", False

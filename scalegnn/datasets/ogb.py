@@ -17,6 +17,7 @@ from scalegnn.datasets import ogb_catalogue
 from scalegnn.datasets.download import unpack
 from scalegnn.datasets.npz_file import NpzFile
 from scalegnn.datasets.numeric_csv import find_csv, read_all, read_chunks, read_text
+from scalegnn.datasets.ogb_links import link_split_in, read_links
 from scalegnn.datasets.ogb_typed import TypedLayout
 from scalegnn.datasets.split_files import read_splits
 from scalegnn.errors import DataError
@@ -24,6 +25,7 @@ from scalegnn.graph.edge_features import check_edge_features
 from scalegnn.graph.edges import Direction, EdgeSorter
 from scalegnn.graph.features import checked_rows
 from scalegnn.graph.labels import Labels, make_labels
+from scalegnn.graph.links import SECTION
 from scalegnn.graph.relations import reverse_of
 from scalegnn.graph.schema import Schema
 from scalegnn.graph.splits import Split
@@ -147,13 +149,18 @@ def _write_folder(
 
     # The small files come first, so that a fault in one shows at once.
     labels = _labels(raw, num_nodes, entry, task, _class_names(folder / "mapping"))
-    split_folders = sorted(path for path in folder.glob("split/*") if path.is_dir())
+    links = None
+    if link_split := link_split_in(folder, entry):
+        links = read_links(link_split, num_nodes, *raw.edges(), entry)
+    split_folders = sorted(path for path in folder.glob("split/*") if path.is_dir() and not links)
     split_folders.sort(key=lambda path: entry is None or path.name != entry.split)
     splits = [split for path in split_folders for split in read_splits(path, num_nodes)]
 
     # Where OGB itself adds the reverse edges it merges none, and its published edge counts say so.
     direction: Direction = "keep" if directed else "mirror" if entry and entry.lists_edges_once else "symmetrise"
     _write_edges(raw, partial(writer.edges, num_nodes, direction))
+    if links is not None:
+        writer.sections({SECTION: links.as_section()})
     where, chunks = raw.features("node") or _features_from_edges(raw, num_nodes)
     writer.features(_checked(chunks, num_nodes, where))
     return labels, splits

@@ -1,4 +1,4 @@
-"""OGB's node data sets by name.
+"""OGB's node and link data sets by name.
 
 The catalogue is read from the ogb package's folder. Importing it would check for updates online.
 """
@@ -10,6 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scalegnn.errors import OptionError
+from scalegnn.options import LINK
+
+# The others are knowledge graphs, which predict a relation too, or have a protocol of their own.
+_LINK_SETS = ("ogbl-ddi", "ogbl-collab", "ogbl-ppa", "ogbl-citation2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,13 @@ class Entry:
     classes: int
     lists_edges_once: bool
     has_edge_features: bool
+    metric: str | None = None  # of a link data set
+
+
+def _facts(package: Path) -> dict[str, dict[str, str]]:
+    with open(package / "master.csv", newline="") as file:
+        (_, *keys), *columns = zip(*csv.reader(file), strict=True)
+    return {name: dict(zip(keys, values, strict=True)) for name, *values in columns}
 
 
 def catalogue() -> dict[str, Entry]:
@@ -28,18 +39,17 @@ def catalogue() -> dict[str, Entry]:
     spec = importlib.util.find_spec("ogb")
     if spec is None or spec.origin is None:
         return {}
-    with open(Path(spec.origin).parent / "nodeproppred" / "master.csv", newline="") as file:
-        (_, *keys), *columns = zip(*csv.reader(file), strict=True)
-    mirror = os.environ.get("SCALEGNN_OGB_URL", "").rstrip("/")
+    folder, mirror = Path(spec.origin).parent, os.environ.get("SCALEGNN_OGB_URL", "").rstrip("/")
+    of_links = {name: facts for name, facts in _facts(folder / "linkproppred").items() if name in _LINK_SETS}
     entries = {}
-    for name, *values in columns:
-        facts = dict(zip(keys, values, strict=True))
+    for name, facts in (_facts(folder / "nodeproppred") | of_links).items():
         entries[name.lower()] = Entry(
             name=name,
             url=f"{mirror}/{facts['url'].rpartition('/')[2]}" if mirror else facts["url"],
             split=facts["split"],
-            task="multilabel" if int(facts["num tasks"]) > 1 else "multiclass",
-            classes=int(facts["num classes"]),
+            task=LINK if name in of_links else "multilabel" if int(facts["num tasks"]) > 1 else "multiclass",
+            classes=int(facts.get("num classes", 0)),
+            metric=facts["eval metric"] if name in of_links else None,
             lists_edges_once=facts["add_inverse_edge"] == "True",
             has_edge_features=facts["has_edge_attr"] == "True",
         )
@@ -52,7 +62,7 @@ def look_up(name: str) -> Entry:
         raise OptionError(f"Loading {name} by name needs the ogb package: pip install ogb.")
     if (entry := entries.get(name.lower())) is None:
         known = ", ".join(one.name for one in entries.values())
-        raise OptionError(f"{name} is not one of OGB's node data sets. Choose from: {known}.")
+        raise OptionError(f"{name} is not one of OGB's data sets that can be loaded. Choose from: {known}.")
     return entry
 
 
@@ -61,5 +71,7 @@ def recognise(folder: Path) -> Entry | None:
     entries = list(catalogue().values())
     notes = " ".join(note.read_text(errors="replace") for note in folder.glob("RELEASE_v*.txt")).split()
     by_note = [entry for entry in entries if entry.name in notes]
-    by_split = [entry for entry in entries if (folder / "split" / entry.split).is_dir()]
+    has_links = any(folder.glob("split/*/valid.pt"))
+    alike = [entry for entry in entries if (entry.task == LINK) == has_links]
+    by_split = [entry for entry in alike if (folder / "split" / entry.split).is_dir()]
     return next((found[0] for found in (by_note, by_split) if len(found) == 1), None)

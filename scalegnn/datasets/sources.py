@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,15 +15,18 @@ import numpy as np
 from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic, synthetic_mag
 from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_split
 from scalegnn.datasets.download import download
+from scalegnn.datasets.given_links import chosen_split, from_pyg_links, is_link_split, is_pyg
+from scalegnn.datasets.link_graphs import check_already_split, predicted_relation, with_links, without_link_options
 from scalegnn.datasets.table_import import from_tables
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import JsonObject, cache_folder, locked, restore_folder, short_hash
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import converted
 from scalegnn.graph.integer_features import integers_beside
+from scalegnn.graph.link_edges import LinkEdges
 from scalegnn.graph.stored import MANIFEST, GraphWriter, graph_writer
 from scalegnn.graph.typed import with_target
-from scalegnn.options import SourceOptions, TableOptions, changed, documented, from_keywords
+from scalegnn.options import LINK, SourceOptions, TableOptions, changed, documented, from_keywords
 from scalegnn.progress import say
 from scalegnn.public_graph import Graph, data_of
 from scalegnn.ranks import local_size
@@ -52,11 +55,11 @@ def load(source: object, **options: object) -> Graph:
 
     Args:
         source: a data set's name ("ogbn-products", "cora", "synthetic:products:0.1"); the path or URL of a
-            .npz file or OGB zip; a YAML file that lists tables;
-            an OGB folder; a stored graph, on a disk, in an object store or in Redis; a PyG
-            Data, HeteroData or dataset, taken as it is; or PyG's (FeatureStore, GraphStore).
+            .npz file or OGB zip; a YAML file that lists tables; an OGB folder; a stored graph, on a disk, in an
+            object store or in Redis; a PyG Data, HeteroData or dataset, taken as it is; or PyG's (FeatureStore,
+            GraphStore). With task="link", also the three objects that RandomLinkSplit returns.
 
-    Options (`split` may also be a dict of ids or masks under "train", "valid" and "test"):"""
+    Options (`split` may also be a dict of ids, masks or pairs under "train", "valid" and "test"):"""
     if isinstance(source, Graph) and not options:
         return source
     return Graph(load_data(source, **options))
@@ -75,22 +78,31 @@ def load_data(source: object, **options: object) -> GraphData:
     found = _resolve(source, chosen)
     graph = found if isinstance(found, GraphData) else _cached(found)
     graph = _within_cache(graph, chosen)
-    if chosen.task not in (None, graph.task):
-        graph.verify(None)
-    labels, splits = annotate((graph.labels, graph.splits), len(graph.nodes), graph.name, chosen, graph.names)
-    if not keeps_split(chosen):
-        splits = [{part: graph.to_rows(ids) for part, ids in split.items()} for split in splits]
-    graph = graph.with_nodes(labels=labels, splits=splits)
+    graph = _annotated(graph, chosen)
     if not isinstance(source, GraphData):
         graph.origin = _origin(source, chosen)
     elif source.origin is not None:
         chosen_anew = _origin(source.origin["source"], chosen) or {}
         graph.origin = source.origin | {
             name: chosen_anew[name]
-            for name in ("split", "task", "feature_format", "target")
+            for name in ("split", "task", "feature_format", "target", "time", "holdout")
             if name in options.keys() & chosen_anew
         }
     return graph
+
+
+def _annotated(graph: GraphData, options: SourceOptions) -> GraphData:
+    """A copy with the user's task and split for its nodes."""
+    if graph.links is not None:
+        if options.task != LINK:
+            check_already_split(graph, options)
+        return dataclasses.replace(graph)
+    if options.task not in (None, graph.task):
+        graph.verify(None)
+    labels, splits = annotate((graph.labels, graph.splits), len(graph.nodes), graph.name, options, graph.names)
+    if not keeps_split(options):
+        splits = [{part: graph.to_rows(ids) for part, ids in split.items()} for split in splits]
+    return graph.with_nodes(labels=labels, splits=splits)
 
 
 def _within_cache(graph: GraphData, options: SourceOptions) -> GraphData:
@@ -109,6 +121,7 @@ def _within_cache(graph: GraphData, options: SourceOptions) -> GraphData:
 def import_graph(source: str, destination: Path, options: SourceOptions) -> GraphData:
     """Like `load(source).save(destination)`, without a second copy in the cache."""
     found = _resolve(source, options)
+    options = without_link_options(options) if options.task == LINK else options
     if isinstance(found, _Import) and not _cache_path(found).exists():
         with graph_writer(destination, found.name, found.feature_format) as writer:
             annotations = found.write(writer)
@@ -136,10 +149,12 @@ def _cached(job: _Import) -> GraphData:
 
 
 def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
-    found, format = _find(source, options), options.feature_format
+    if options.task != LINK and (unused := changed(options).keys() & {"time", "holdout"}):
+        raise OptionError(f"`{unused.pop()}` goes with task='link', or --task link.")
+    found, format = (_find_links if options.task == LINK else _find)(source, options), options.feature_format
     if isinstance(found, _Import):
         found = dataclasses.replace(found, feature_format=format)
-    if options.target is not None:
+    if options.target is not None and options.task != LINK:
         found = _with_target(found if isinstance(found, GraphData) else _cached(found), options.target)
     if isinstance(found, _Import):
         return dataclasses.replace(found, feature_format=format)
@@ -154,6 +169,27 @@ def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
         integers = integers_beside(features, nodes.integer_features)
         found = found.with_node_set(name, dataclasses.replace(nodes, features=features, integers=integers))
     return found
+
+
+def _find_links(source: object, options: SourceOptions) -> GraphData | _Import:
+    """A stored graph is stored again without its held-out edges."""
+    given = None
+    if is_pyg(source):
+        graph, relation, given = from_pyg_links(source, options.target, options.time)
+    else:
+        found = _find(source, without_link_options(options))
+        if (graph := found if isinstance(found, GraphData) else _cached(found)).links is not None:
+            check_already_split(graph, options)
+            return graph
+        if options.time is not None:
+            raise OptionError(f"`time` names a column of a table, or an attribute of a Data. {graph.name} has neither.")
+        relation = predicted_relation(graph, options.target)
+    given, seed = chosen_split(LinkEdges(graph, relation), given, options.split)
+    split = partial(with_links, graph, relation, given, options.holdout, seed)
+    if graph.stored is None:
+        return split()
+    identity = graph.contents(), relation, given and given.checksums(), options.holdout, seed
+    return _Import(graph.name, (LINK, *identity), lambda writer: split().write(writer))
 
 
 def _with_target(graph: GraphData, target: str) -> GraphData | _Import:
@@ -176,6 +212,8 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
         from scalegnn.datasets.pyg import from_pyg
         from scalegnn.storage.pyg_stores import from_stores, is_pair
 
+        if is_link_split(source):
+            raise OptionError("Three Data objects are taken for what RandomLinkSplit returns. Pass task='link'.")
         if is_pair(source):
             return from_stores(
                 source, task=options.task, keep_split=keeps_split(options), cache_size=options.cache_size
@@ -204,7 +242,7 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
         return _from_ogb_name(ogb_catalogue.look_up(text.replace("_", "-")), options)
     raise DataError(
         f"{named(text)} is neither an existing path nor a known data set. The names are: synthetic:products[:SCALE], "
-        f"synthetic:mag[:SCALE], ogbn-products and OGB's other node data sets, {', '.join(pyg_catalogue.NAMES)}."
+        f"synthetic:mag[:SCALE], ogbn-products and OGB's other data sets, {', '.join(pyg_catalogue.NAMES)}."
     )
 
 
@@ -351,7 +389,7 @@ def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
 
 def _origin(source: object, options: SourceOptions) -> JsonObject | None:
     """Arguments that load the same graph from any working folder, if JSON can hold them."""
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike) or (options.task == LINK and isinstance(options.split, Mapping)):
         return None
 
     def absolute(path: object) -> str | None:
@@ -368,8 +406,9 @@ def _origin(source: object, options: SourceOptions) -> JsonObject | None:
         "root": absolute(options.root),
         "feature_format": options.feature_format,
     }
-    if options.target is not None:
-        origin["target"] = options.target
+    origin |= {name: value for name, value in changed(options).items() if name in ("target", "time", "holdout")}
+    if options.task == LINK and not is_index(options.split):
+        origin["split"] = options.split  # a column's name
     if caches:
         origin |= {"cache_dir": absolute(options.cache_dir), "cache_size": options.cache_size}
     return origin

@@ -1,6 +1,6 @@
 """From a schedule to batches that are ready where the model is, made ahead on a thread and a stream of their own."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,7 +35,7 @@ class MicroBatch:
     """What one forward and backward pass takes: a whole step, or a share of it."""
 
     sample: Sample
-    items: np.ndarray
+    items: Sized
     targets: Targets
     key: int  # of its step's random numbers
     inputs: Inputs | None  # if they were fetched ahead

@@ -47,7 +47,7 @@ class Loop:
     def __init__(self, run: Run, placement: Placement, world: World, optimization: Optimization) -> None:
         self.run, self.world, self.optimization, self._placement = run, world, optimization, placement
         self.feed, self.micro_batches = Feed(run, placement), run.setup.accumulate
-        self.replica = Replica(run.model, world, run.embeddings) if world.size > 1 else None
+        self.replica = Replica(run.trained, world, run.embeddings) if world.size > 1 else None
         # Dividing by a step's usual weight keeps the gradient at the size of a mean's, as fp16 needs.
         self._usual_weight = max(1.0, len(run.task.items("train")) / len(run.schedule) / world.size)
 

@@ -14,10 +14,12 @@ from scalegnn.algorithms.program import Program
 from scalegnn.coarsening.build import coarse_graph_for, original_of
 from scalegnn.embeddings.features import tables_of, with_embeddings
 from scalegnn.embeddings.table import Tables
+from scalegnn.engine.link_sampler import with_link_defaults
 from scalegnn.engine.setup import Setup
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.items import Items
+from scalegnn.graph.link_edges import LinkEdges
 from scalegnn.hardware.precision import Precision
 from scalegnn.options import SamplerOptions, TrainerOptions
 from scalegnn.sampling.adapters import Loader, is_loader
@@ -25,6 +27,8 @@ from scalegnn.sampling.full import Full
 from scalegnn.sampling.named import build_sampler
 from scalegnn.sampling.protocol import Request, Sampler, Schedule
 from scalegnn.sampling.streaming import schedule_for
+from scalegnn.tasks.link_settings import checked_for_links
+from scalegnn.tasks.links import LinkTask
 from scalegnn.tasks.nodes import NodeTask
 from scalegnn.tasks.protocol import Loss, Metric, Task
 from scalegnn.tasks.scaling import TargetScale
@@ -50,6 +54,13 @@ class Run:
     @property
     def model(self) -> nn.Module:
         return self.program.model
+
+    @property
+    def trained(self) -> nn.Module:
+        """All that has weights, but for embeddings: the model, and a link task's decoder if that has any."""
+        if isinstance(self.task, LinkTask) and self.task.decoder.state_dict(keep_vars=True):
+            return nn.ModuleDict({"encoder": self.model, "decoder": self.task.decoder})
+        return self.model
 
     @property
     def schedule(self) -> Schedule:
@@ -128,14 +139,17 @@ def _scheduler(sampler: Sampler, program: Program, task: Task, options: TrainerO
 
 
 def check_trainable(graph: GraphData, *, needs_features: bool) -> None:
-    if graph.labels is None:
-        raise DataError(f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz.")
+    if graph.task is None:
+        raise DataError(
+            f"{graph.name} has no labels. Training needs some: `y` in a Data, `labels` in a .npz. To predict its edges "
+            "instead, load it with task='link'."
+        )
     if graph.num_features == 0 and needs_features and graph.schema is None:
         raise DataError(
             f"{graph.name} has no node features. Training needs some: `x` in a Data or a .npz. Or learn them, with "
             "`node_embeddings`."
         )
-    if not graph.splits:
+    if not (graph.splits or graph.links):
         raise DataError(f"No node of {graph.name} has a label: all are -1 or NaN.")
 
 
@@ -168,7 +182,7 @@ def build_run(
     given: GraphData,
     options: TrainerOptions,
     sampler: object = None,
-    loss: Loss | None = None,
+    loss: Loss | str | None = None,
     metrics: Mapping[str, Metric] | None = None,
     obstacle: str | None = None,
 ) -> Run:
@@ -177,6 +191,9 @@ def build_run(
     With an `obstacle`, the model runs whole for that reason.
     """
     graph, spreads_labels = given, isinstance(model, LabelPropagation)
+    if isinstance(loss, str):
+        options, loss = replace(options, loss=loss), None
+    options = checked_for_links(graph, model, options)
     if options.node_embeddings and not spreads_labels:
         _check_embeddings(graph, options)
         graph = with_embeddings(graph, options.node_embeddings, options.seed)
@@ -189,8 +206,15 @@ def build_run(
             raise OptionError(f"`coarsen` makes another graph to train on, which does not go with {clash}.")
         graph = coarse_graph_for(graph, options.coarsen, options.seed, quiet=options.quiet)
     graph.verify(None)
-    program = Compiler(model, graph, options, all_outputs=loss is not None, obstacle=obstacle).in_mode(training=True)
-    task = NodeTask(graph, program.outputs, class_weights=options.class_weights, loss=loss, extra_metrics=metrics)
+    all_outputs = loss is not None and graph.links is None
+    node_types = () if graph.links is None else tuple(dict.fromkeys(LinkEdges.of(graph).node_types))
+    compiler = Compiler(model, graph, options, all_outputs=all_outputs, obstacle=obstacle, node_types=node_types)
+    program = compiler.in_mode(training=True)
+    task: Task
+    if graph.links is None:
+        task = NodeTask(graph, program.outputs, class_weights=options.class_weights, loss=loss, extra_metrics=metrics)
+    else:
+        task = LinkTask(graph, model, program.outputs, options, loss=loss, extra_metrics=metrics)
     chosen, is_free = _resolved(sampler, program, graph)
     return Run(
         graph=graph,
@@ -209,10 +233,12 @@ def build_run(
 def _resolved(sampler: object, program: Program, graph: GraphData) -> tuple[Sampler, bool]:
     """The sampler, and whether another could take its place."""
     if program.needs_whole_graph:
-        return Full(), False
+        return Full(batch_size=getattr(sampler, "batch_size", None) if graph.links else None), False
     if sampler is None or isinstance(sampler, str):
         sampler = SamplerOptions(sampler=sampler)
     if isinstance(sampler, SamplerOptions):
+        if graph.links is not None:
+            sampler = with_link_defaults(sampler, program, graph)
         if sampler.sampler is None and _weighs_edges(program, graph):
             sampler = replace(sampler, weighted=True)
         return build_sampler(sampler, program.depth), sampler.sampler is None and not sampler.weighted

@@ -1,6 +1,6 @@
 """What a sampler hands to a model: a Sample of Blocks."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sized
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 from scalegnn.graph.edge_features import RowSource
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.topology import Topology
-from scalegnn.kernels.index_ops import Array, arange, cast, full, lengths, rows_of, where
+from scalegnn.kernels.index_ops import Array, arange, cast, full, lengths, like, rows_of, where
 from scalegnn.kernels.sample import relabel, sample_rows, take
 
 _Derived = TypeVar("_Derived")
@@ -20,6 +20,26 @@ class Size(NamedTuple):
     sources: int
     targets: int
     edges: int
+
+
+@dataclass(frozen=True, eq=False)
+class LeftOut:
+    """The edges that a step must not see, and what they add to their targets' degrees."""
+
+    positions: Array  # int64, sorted
+    targets: Array  # distinct
+    counts: Array  # float32, for each of those
+    weights: Array  # likewise, the sum of their weights
+
+    @classmethod
+    def of(cls, topology: Topology, positions: np.ndarray) -> "LeftOut":
+        rows = np.searchsorted(topology.indptr, positions, "right") - 1
+        targets, places, counts = np.unique(rows, return_inverse=True, return_counts=True)
+        weights = counts if topology.weights is None else np.bincount(places, topology.weights[positions])
+        return cls(positions, targets, counts.astype(np.float32), weights.astype(np.float32))
+
+    def beside(self, array: Array) -> "LeftOut":
+        return LeftOut(*(like(part, array) for part in vars(self).values()))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,6 +73,7 @@ class Block:
     counted: bool = False  # as in a coarse graph, a weight counts edges, so a mean is weighted too
     targets_repeat: bool = False  # as in separate subgraphs that hold the same node
     is_bipartite: bool = False  # its targets are of another type than its sources, and `target_rows` only counts them
+    left_out: LeftOut | None = None  # a layer that normalises by the graph's degrees must take these from them
     is_reused: bool = False  # as in validation, so that more of what is made of it is worth keeping
     _derived: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
@@ -114,6 +135,7 @@ def chosen_block(
     probabilities: Array | None = None,
     *,
     with_edge_ids: bool = False,
+    left_out: LeftOut | None = None,
 ) -> Block:
     """The global block of the edges at `positions`, which a kernel chose from the `degrees` of each target."""
     complete = len(positions) == int(degrees.sum())
@@ -129,6 +151,7 @@ def chosen_block(
         weights=weights,
         scale=None if complete else cast(degrees / lengths(indptr).clip(min=1), np.float32),
         probabilities=probabilities,
+        left_out=left_out,
     )
 
 
@@ -209,7 +232,7 @@ class Sample:
 
     blocks: tuple[Block, ...]
     rows: Array | None = None  # the seeds among the last block's targets; None: all of them
-    items: np.ndarray | None = None  # the task's items that the seeds serve; None: the seeds themselves
+    items: Sized | None = None  # the task's items that the seeds serve; None: the seeds themselves
     loss_weights: np.ndarray | None = None  # float32, for each seed
     is_subgraph: bool = False
     window: Window | None = None  # if the blocks hold its nodes, and not the graph's

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import SupportsIndex
 
@@ -18,6 +19,7 @@ from scalegnn.graph.ids import as_array
 from scalegnn.graph.integer_features import IntegerMark
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.layout import Layout
+from scalegnn.graph.links import SECTION, Links
 from scalegnn.graph.names import NodeNames
 from scalegnn.graph.relations import count_edge_types
 from scalegnn.graph.schema import Relation, Schema
@@ -28,6 +30,7 @@ from scalegnn.graph.stored import GraphWriter, StoredGraph, graph_writer, open_s
 from scalegnn.graph.stored_arrays import type_prefix
 from scalegnn.graph.topology import Topology
 from scalegnn.graph.traffic import Traffic
+from scalegnn.options import LINK
 
 
 @dataclass(eq=False, repr=False)
@@ -236,7 +239,14 @@ class GraphData:
 
     @property
     def task(self) -> str | None:
-        return self.labels.task if self.labels else None
+        return self.labels.task if self.labels else LINK if self.links else None
+
+    @cached_property
+    def links(self) -> Links | None:
+        """The pairs to train on and to score, if the graph is one for link prediction."""
+        if (section := self.edges.sections.get(SECTION)) is None:
+            return None
+        return Links.from_section(section, self.schema.relations if self.schema else (), self.name)
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
@@ -250,7 +260,13 @@ class GraphData:
         if needed_by and self.why_streamed:
             raise BudgetError(f"{needed_by} needs the whole graph at hand. {self.why_streamed}. Raise `cache_size`.")
         if self.stored is not None:
+            is_first = not self.stored.verified
             self.stored.verify()
+            if is_first and (links := self.links) is not None:
+                self.stored.verified = False  # until they have passed too
+                ends = (self.target,) * 2 if links.relation is None else links.relation[::2]
+                links.check(len(self.node_sets[ends[0]]), len(self.node_sets[ends[1]]), self.stored.path)
+                self.stored.verified = True
 
     def check_unchanged(self) -> None:
         """Call around long reads. It raises if another program has written into the files of a stored graph."""
@@ -364,6 +380,9 @@ class GraphData:
             "weighted": self.topology.weights is not None,
             "splits": {part: len(split[part]) for split in self.splits[:1] for part in PARTS},
         }
+        if self.links is not None:
+            summary["splits"] = {part: len(pairs) for part, pairs in self.links.splits.items()}
+            summary |= {"relation": self.links.relation} if self.schema else {}
         if self.edge_features is not None:
             summary["edge_features"] = self.num_edge_features
         if self.integer_features is not None:

@@ -1,11 +1,21 @@
 """What a task trains and is scored on. Steps, ranks and micro-batches all divide items."""
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.topology import Topology
+
+
+class Order(Protocol):
+    """Items in some order. An array is one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, run: slice, /) -> np.ndarray: ...
 
 
 class Items(Protocol):
@@ -17,11 +27,20 @@ class Items(Protocol):
 
     def __len__(self) -> int: ...
 
-    def in_order(self, random: np.random.Generator | None) -> np.ndarray:
+    def in_order(self, random: np.random.Generator | None) -> Order:
         """All of them, shuffled if there is a generator."""
 
     def nodes_of(self, items: np.ndarray) -> np.ndarray:
-        """The distinct nodes whose outputs these need, in the order that the loss gets them."""
+        """The distinct nodes whose outputs these need, whatever is drawn for them."""
+
+    def draw(self, items: np.ndarray, key: int) -> tuple[np.ndarray, Sized]:
+        """The distinct seeds, in the order that the loss gets them; and the items as the task's `targets` takes them.
+
+        Anything random, such as negatives, is a function of `key` and the item.
+        """
+
+    def edges_to_hide(self, items: np.ndarray, topology: Topology) -> np.ndarray | None:
+        """The sorted positions of the edges that would give these items' answers away."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,3 +61,9 @@ class NodeItems:
 
     def nodes_of(self, items: np.ndarray) -> np.ndarray:
         return items
+
+    def draw(self, items: np.ndarray, key: int) -> tuple[np.ndarray, np.ndarray]:
+        return items, items
+
+    def edges_to_hide(self, items: np.ndarray, topology: Topology) -> None:
+        return None

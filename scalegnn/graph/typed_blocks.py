@@ -86,6 +86,7 @@ def split_by_type(block: Block, schema: Schema, edge_types: Array, relations: Co
             target_rows=targets.target_rows if source == target else arange(len(targets.targets), indptr),
             weights=edges.weights if relation in schema.weighted else None,
             scale=None,
+            left_out=None,
             is_bipartite=source != target,
         )
     return TypedBlock(nodes, split, {number: schema.relations[number][0] for number in split})

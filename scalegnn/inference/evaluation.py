@@ -13,7 +13,7 @@ from scalegnn.errors import OptionError
 from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.inference.predictor import Predictor
 from scalegnn.sampling import Labor, Neighbor
-from scalegnn.tasks.protocol import LOWER_IS_BETTER
+from scalegnn.tasks.protocol import LOWER_IS_BETTER, Baseline
 
 
 def monitored_metric(run: Run) -> str:
@@ -60,7 +60,11 @@ class Evaluation:
 
     def validation_work(self) -> float:
         self._expect_validation()
-        return self.on_original.work(self.original.task.items("valid").nodes, self._run.options.eval_fanout)
+        task, fanout = self.original.task, self._run.options.eval_fanout
+        return self.on_original.work(task.items("valid").nodes, fanout) + task.scoring_work("valid")
+
+    def baseline(self, split: str) -> Baseline | None:
+        return self.original.task.baseline(split, self.metric) if self.has(split) else None
 
     def score(self, split: str, fanout: Sequence[int] | None, *, smoothed: bool, show: bool) -> dict[str, float]:
         task, predictor = self.original.task, self.on_original

@@ -96,6 +96,12 @@ def _write_parquet(tables: Iterator[pa.Table], path: Path) -> None:
             writer.write(table)
 
 
+def write_tables(path: Path, tables: Iterator[pa.Table]) -> None:
+    """One or more chunks of a table, whose first two columns may hold text. The file appears whole or not at all."""
+    with atomic_file(path) as partial:
+        (_write_parquet if path.suffix.lower() in (".parquet", ".pq") else _write_csv)(tables, partial)
+
+
 def write_predictions(
     path: Path,
     predictor: Predictor,
@@ -125,6 +131,5 @@ def write_predictions(
     if task in ("multiclass", "binary") and (class_type := _class_type(predictor.graph.encoding, class_names)):
         tables = (table.set_column(1, "prediction", table["prediction"].cast(class_type)) for table in tables)
     if writes:
-        with atomic_file(path) as partial:
-            (_write_parquet if path.suffix.lower() in (".parquet", ".pq") else _write_csv)(tables, partial)
+        write_tables(path, tables)
     return len(logits)

@@ -92,8 +92,9 @@ def _samplers(asked: Option) -> Iterator[Option]:
     if not isinstance(sampler, Neighbor | Labor):
         others["Neighbour sampling bounds a step's size, whatever the graph's."] = Neighbor(default_fanout(depth))
     if not work.buffer_bytes:
-        others["ClusterGCN's steps are the cheapest."] = Cluster()
-        others["GraphSAINT's steps do not grow with the model's depth."] = Saint()
+        if work.run.graph.links is None:
+            others["ClusterGCN's steps are the cheapest."] = Cluster()
+            others["GraphSAINT's steps do not grow with the model's depth."] = Saint()
         others["The whole graph fits, so nothing needs sampling."] = Full()
     for reason, other in others.items():
         if type(other) is not type(sampler):
@@ -105,6 +106,8 @@ def alternatives(asked: Option) -> Iterator[Option]:
     """Other samplers; and each that keeps the steps, with the input layer aggregated once where that is exact."""
     options = [asked, *_samplers(asked)]
     yield from options[1:]
+    if asked.work.run.options.exclude_edges:
+        return
     if asked.work.run.program.blocks and not asked.work.run.program.is_preaggregated and not asked.work.buffer_bytes:
         reason = "Aggregating the input layer once is exact, and takes a hop out of every batch."
         with suppress(OptionError):

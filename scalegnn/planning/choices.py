@@ -163,7 +163,7 @@ def automatic(work: Work, machine: Machine) -> Work:
         return work
     if work.run.sampler_is_free and isinstance(sampler := work.run.sampler, Neighbor) and work.run.program.blocks != 0:
         others = [work.variant(Labor(sampler.fanout, batch_size=sampler.batch_size))]
-        if work.counts.splits["train"] <= sampler.batch_size and not work.buffer_bytes:
+        if work.counts.splits["train"] <= sampler.batch_size and not (work.buffer_bytes or work.run.graph.links):
             others.append(work.variant(Full()))
         best = min(others, key=lambda one: _seconds(one, machine))
         work = best if _seconds(best, machine) < WORTH_IT * _seconds(work, machine) else work

@@ -8,6 +8,7 @@ from scalegnn.errors import OptionError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import ArrayFeatures
 from scalegnn.graph.labels import Labels
+from scalegnn.graph.link_edges import LinkEdges
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.features import row_bytes
 from scalegnn.options import CountOptions
@@ -20,17 +21,28 @@ _VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
 
 
 def counts_of(graph: GraphData) -> Counts:
-    topology, split = graph.topology, graph.splits[0]
+    topology, (splits, seeds) = graph.topology, _splits_and_seeds(graph)
     return Counts(
         nodes=graph.num_nodes,
         edges=graph.num_edges,
-        splits={part: len(ids) for part, ids in split.items()},
+        splits=splits,
         edge_bytes=sum(array.nbytes for array in topology.arrays.values()),
         feature_bytes=sum(one.nbytes for nodes in graph.node_sets.values() for one in nodes.features.arrays.values()),
         row_bytes=row_bytes(graph.features),
         degrees=_binned(topology.degrees(np.arange(0, graph.num_nodes, 1 + graph.num_nodes // _MOST_SORTED))),
-        seed_degrees=_binned(topology.degrees(split["train"][:: 1 + len(split["train"]) // _MOST_SORTED])),
+        seed_degrees=_binned(topology.degrees(seeds)),
     )
+
+
+def _splits_and_seeds(graph: GraphData) -> tuple[dict[str, int], np.ndarray]:
+    """The training items, and the nodes that scoring each other split computes; and a sample of training's seeds."""
+    if (links := graph.links) is None:
+        split, train = graph.splits[0], graph.splits[0]["train"]
+        return {part: len(ids) for part, ids in split.items()}, train[:: 1 + len(train) // _MOST_SORTED]
+    edges, train = LinkEdges.of(graph), links.splits["train"].ends
+    scored = {part: len(edges.rows) if len(pairs) else 0 for part, pairs in links.splits.items()}
+    sources, targets = train[:: 1 + 2 * len(train) // _MOST_SORTED].T
+    return scored | {"train": len(train)}, np.r_[edges.source_rows(sources), edges.target_rows(targets)]
 
 
 def _binned(degrees: np.ndarray) -> np.ndarray:

@@ -97,6 +97,7 @@ def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int
     size = work.largest(shares)
     ledger = work.ledger(size, autocast=machine.kind == "cpu" and setup.precision == "bf16")
     samples = (_samples(work, shares) + _label_distributions(work, shares)) / machine.processes
+    samples += work.run.task.loss_bytes(math.ceil(work.counts.splits["train"] / work.batches(shares).steps / shares))
     if machine.neighbours == 1:
         samples += work.buffer_bytes / 2  # one of a streamed graph's two windows is held already
     if setup.placement == "host":

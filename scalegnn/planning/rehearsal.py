@@ -22,7 +22,9 @@ from scalegnn.hardware.placement import Placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import TrainerOptions
 from scalegnn.planning.candidates import Candidate
+from scalegnn.tasks.links import LinkTask
 from scalegnn.tasks.nodes import NodeTask
+from scalegnn.tasks.protocol import Task
 
 _SECONDS, _LONGEST_STEP = 2.0, 3.0
 _WARM_UP_STEPS, _LEAST_STEPS = 2, 2
@@ -34,10 +36,14 @@ def _steps(run: Run, setup: Setup) -> Generator[tuple[float, bool], None, None]:
     # The features stand in for tables that are not made yet, and this loss suits outputs of any width.
     tables = tuple(StoredFeatures(run.graph.features) if table.hops else table for table in program.input)
     program = replace(program, input=tables, returns=Outputs.plain(program.width), current=lambda: program)
-    task = NodeTask(run.graph, program.outputs, loss=lambda out, y: out.log_softmax(1)[:, 0].mean())
+    task: Task
+    if isinstance(run.task, LinkTask):
+        task = run.task.with_copy_of_decoder()
+    else:
+        task = NodeTask(run.graph, program.outputs, loss=lambda out, y: out.log_softmax(1)[:, 0].mean())
     run = replace(run, program=program, task=task, setup=setup, device=torch.device("cpu"))
     run.map_embeddings()
-    optimization = Optimization(run.model, TrainerOptions(lr=0), run.precision, run.embeddings)
+    optimization = Optimization(run.trained, TrainerOptions(lr=0), run.precision, run.embeddings)
     loop = Loop(run, Placement(program.edges.graph.topology), ALONE, optimization)
     for epoch in itertools.count():
         with closing(loop.steps(epoch, 0, 0, Stopwatch())) as steps:

@@ -66,7 +66,7 @@ class Work:
 
     @cached_property
     def parameter_bytes(self) -> int:
-        saved = self.run.model.state_dict(keep_vars=True).values()
+        saved = self.run.trained.state_dict(keep_vars=True).values()
         return sum(one.nbytes for one in saved if isinstance(one, torch.Tensor) and not is_lazy(one))
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from scalegnn import ranks
 from scalegnn.checks import parse_fanout, whole_number
 from scalegnn.errors import BudgetError, OptionError
-from scalegnn.graph.blocks import Block, Sample, Size, bare, chosen_block
+from scalegnn.graph.blocks import Block, LeftOut, Sample, Size, bare, chosen_block
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.topology import Topology
 from scalegnn.hardware.memory import resident_bytes
@@ -25,24 +25,26 @@ from scalegnn.progress import format_bytes
 from scalegnn.sampling.estimates import Batches, Counts, StepSize, hop_sizes, subgraph_size
 from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.hubs import expected_reach, varies_with_hubs
-from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule, in_batches
+from scalegnn.sampling.item_batches import ItemSchedule
+from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule
 from scalegnn.sampling.relations import ByRelation, choose_by_relation, limits_of, parse_by_relation
 from scalegnn.sampling.subgraphs import Subgraph
 
-# Gives the Chooser for a copy of the edges. That takes a random key where others take the hop.
-_Method = Callable[[Topology], Chooser]
+# Gives the Chooser for a copy of the edges. That takes a random key where others take the hop, and `excluded`.
+_Kernel = Callable[..., tuple[Array, ...]]
+_Method = Callable[[Topology], _Kernel]
 # The largest step is looked for in so many epochs, unless they have more items than this.
 _EPOCHS_TO_SEARCH, _ITEMS_TO_SEARCH = 20, 1 << 20
 # What making a step's subgraphs takes for each of their nodes, with the earlier steps that are still held.
 _SUBGRAPH_NODE_BYTES = 400
 
 
-def _uniformly(graph: GraphData, topology: Topology) -> Chooser:
+def _uniformly(graph: GraphData, topology: Topology) -> _Kernel:
     """Draws go by the user's ids, so that storing a graph by partition does not change its batches."""
     if graph.layout is None:
         return partial(sample_rows, topology.indptr)
     ids = like(graph.layout.ids, topology.indptr)
-    return lambda rows, fanout, key: sample_rows(topology.indptr, rows, fanout, key, take(ids, rows))
+    return lambda rows, fanout, key, **more: sample_rows(topology.indptr, rows, fanout, key, take(ids, rows), **more)
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Neighbor(FromItems):
     Args:
         fanout: neighbours a node at each hop, from the seeds outward; -1 is all. One for each layer: by default
             15, 10, 5, 5 and so on. On a typed graph they hold for each relation, or are a dict by relation.
-        batch_size: seeds in one optimiser step.
+        batch_size: seeds in one optimiser step; in a link task, links.
         shuffle: take the seeds in a new order each epoch.
         weighted: draw edges in proportion to their weights. This reads all edges of each target.
     """
@@ -136,7 +138,7 @@ class Labor(FromItems):
     def schedule(self, request: Request) -> UnitSchedule:
         repeats = repeated_entries(request.graph.topology.indptr, request.graph.topology.indices)
 
-        def by_id(topology: Topology) -> Chooser:
+        def by_id(topology: Topology) -> _Kernel:
             return partial(sample_by_id, topology.indptr, topology.indices, like(repeats, topology.indptr))
 
         return _Hops(self, request, by_id, same_key=True)
@@ -169,13 +171,12 @@ class Shadow(FromItems):
         return _Scopes(self, request, partial(_uniformly, request.graph))
 
 
-class _ItemBatches(UnitSchedule):
-    divisible = True
-
+class _ItemBatches(ItemSchedule):
     def __init__(
         self, sampler: FromItems, request: Request, method: _Method, fanout: Sequence[int], *, same_key: bool = False
     ) -> None:
-        self._sampler, self._request, self._method, self._same_key = sampler, request, method, same_key
+        super().__init__(request, sampler.batch_size, shuffle=sampler.shuffle)
+        self._sampler, self._method, self._same_key = sampler, method, same_key
         self._fanout, self._limits = fanout, limits_of(request, sampler.fanout, sampler.by_relation)
         self._sample_from(request.graph.topology)
 
@@ -184,10 +185,6 @@ class _ItemBatches(UnitSchedule):
         self._choose = self._method(
             topology if runs is None else replace(topology, indptr=runs.indptr_beside(topology.indptr))
         )
-
-    def steps(self, epoch: int) -> list[np.ndarray]:
-        random = self._request.random("shuffle", epoch) if self._sampler.shuffle else None
-        return in_batches(self._request.items.in_order(random), self._sampler.batch_size)
 
     @cached_property
     def _largest_step(self) -> tuple[np.ndarray, np.ndarray]:
@@ -209,20 +206,22 @@ class _ItemBatches(UnitSchedule):
         if self._sampler.runs_on_device:
             self._sample_from(topology)
 
-    def sample(self, units: np.ndarray, epoch: int, step: int) -> Sample:
+    def around(self, seeds: np.ndarray, epoch: int, step: int, left_out: LeftOut | None) -> Sample:
+        left_out = left_out and left_out.beside(self._topology.indptr)
+        excluded = left_out and left_out.positions
+
         def choose(targets: Array, fanout: int, hop: int) -> tuple[Array, ...]:
             key = derive_key(self._request.seed, epoch, step, 0 if self._same_key else hop)
             if (runs := self._request.runs) is None:
-                return self._choose(targets, fanout, key)
+                return self._choose(targets, fanout, key, excluded=excluded)
             return choose_by_relation(
-                runs, targets, self._limits[hop], lambda rows, limit: self._choose(rows, limit, key)
+                runs, targets, self._limits[hop], lambda rows, limit: self._choose(rows, limit, key, excluded=excluded)
             )
 
-        seeds = like(self._request.items.nodes_of(units), self._topology.indptr)
-        return replace(self._around(seeds, choose), items=units)
+        return self._around(like(seeds, self._topology.indptr), choose, left_out)
 
     @abstractmethod
-    def _around(self, seeds: Array, choose: Chooser) -> Sample: ...
+    def _around(self, seeds: Array, choose: Chooser, left_out: LeftOut | None) -> Sample: ...
 
 
 class _Hops(_ItemBatches):
@@ -247,18 +246,20 @@ class _Hops(_ItemBatches):
         if not self._as_subgraph:
             super().move_to(topology)
 
-    def _around(self, seeds: Array, choose: Chooser) -> Sample:
+    def _around(self, seeds: Array, choose: Chooser, left_out: LeftOut | None) -> Sample:
         request, fanout, topology = self._request, self._fanout, self._topology
         if request.layers == 0:
             return Sample(blocks=(bare(seeds),))
         if self._as_subgraph:
-            return grow(topology, seeds, fanout, choose).subgraph.sample(request, np.arange(len(seeds)))
+            subgraph = replace(grow(topology, seeds, fanout, choose).subgraph, left_out=left_out)
+            return subgraph.sample(request, np.arange(len(seeds)))
         # Every target is sampled anew at each hop, as in DGL. The outermost hop keeps global ids.
         blocks, targets = list[Block](), seeds
         for hop, limit in enumerate(fanout):
             if blocks:
                 blocks[-1], targets = blocks[-1].local()
-            blocks.append(chosen_block(topology, targets, *choose(targets, limit, hop), with_edge_ids=request.edge_ids))
+            chosen = choose(targets, limit, hop)
+            blocks.append(chosen_block(topology, targets, *chosen, with_edge_ids=request.edge_ids, left_out=left_out))
         return Sample(blocks=tuple(reversed(blocks)))
 
 
@@ -278,8 +279,9 @@ class _Scopes(_ItemBatches):
                 "smaller fan-outs or batches, or raise `memory`."
             )
 
-    def _around(self, seeds: Array, choose: Chooser) -> Sample:
+    def _around(self, seeds: Array, choose: Chooser, left_out: LeftOut | None) -> Sample:
         growth = grow(self._topology, seeds, self._fanout, choose, disjoint=True)
         assert growth.owners is not None
         starts, order = group(growth.owners, len(seeds))
-        return Subgraph.induced(self._topology, growth.subgraph.nodes[order], starts).sample(self._request, starts[:-1])
+        subgraph = Subgraph.induced(self._topology, growth.subgraph.nodes[order], starts).without(left_out)
+        return subgraph.sample(self._request, starts[:-1])

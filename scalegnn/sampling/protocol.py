@@ -125,15 +125,21 @@ class UnitSchedule(Schedule, ABC):
     def epoch(
         self, number: int, *, start: int = 0, share: Share = WHOLE, micro_batches: int = 1
     ) -> Generator[list[Sample], None, None]:
-        for step, units in enumerate(self.steps(number)[start:], start):
-            yield self.samples(units, number, step, share, micro_batches)
+        steps = self.steps(number)
+        for step in range(start, len(steps)):
+            yield self.samples(steps[step], number, step, share, micro_batches)
 
     def samples(self, units: np.ndarray, epoch: int, step: int, share: Share, micro_batches: int) -> list[Sample]:
         if not self.divisible:
             return [self.sample(units, epoch, step).share(*share)]
-        rank, ranks = share
-        pieces = np.array_split(np.array_split(units, ranks)[rank], min(micro_batches, len(units)))
-        return [self.sample(piece, epoch, step) for piece in pieces if len(piece)]
+        return [self.sample(piece, epoch, step) for piece in shares_of(units, share, micro_batches)]
+
+
+def shares_of(units: np.ndarray, share: Share, micro_batches: int) -> list[np.ndarray]:
+    """A rank's units, in up to so many runs. None is empty."""
+    rank, ranks = share
+    pieces = np.array_split(np.array_split(units, ranks)[rank], min(micro_batches, len(units)))
+    return [piece for piece in pieces if len(piece)]
 
 
 def in_batches(units: np.ndarray, size: int) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from scalegnn.graph.data import GraphData
 from scalegnn.graph.items import NodeItems
 from scalegnn.kernels.random import derive_key
 from scalegnn.sampling.cluster import Cluster, PartSchedule
+from scalegnn.sampling.full import Full
 from scalegnn.sampling.neighbor import FromItems
 from scalegnn.sampling.protocol import WHOLE, Request, Sampler, Schedule, Share, UnitSchedule
 from scalegnn.storage.buffer import Buffer
@@ -28,9 +29,14 @@ def buffer_of(graph: GraphData) -> Buffer | None:
 
 def schedule_for(sampler: Sampler, request: Request) -> Schedule:
     buffer = buffer_of(request.graph)
-    if not isinstance(request.items, NodeItems) and (buffer is not None or not isinstance(sampler, FromItems)):
-        what = sampler if buffer is None else "Streaming a graph"
-        raise OptionError(f"{what} works only for node labels. Use neighbour sampling on a graph that is not streamed.")
+    if not isinstance(request.items, NodeItems):
+        if buffer is not None:
+            raise OptionError("Streaming a graph works only for node labels. Raise `cache_size`.")
+        if not isinstance(sampler, FromItems | Full):
+            raise OptionError(
+                f"{sampler} works only for node labels. It chooses a step's nodes itself, so a link's negatives "
+                "would not be among them. Use the neighbor, labor, shadow or full sampler."
+            )
     return sampler.schedule(request) if buffer is None else Rotation(sampler, request, buffer)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scalegnn.graph.blocks import Block, Sample, bare
+from scalegnn.graph.blocks import Block, LeftOut, Sample, bare
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels.index_ops import arange, cast, lengths, like, rows_of, where
 from scalegnn.kernels.induce import induce
@@ -22,6 +22,7 @@ class Subgraph:
     positions: np.ndarray  # each edge's position in the whole topology
     is_induced: bool = False
     nodes_repeat: bool = False
+    left_out: LeftOut | None = None
 
     @classmethod
     def induced(cls, topology: Topology, nodes: np.ndarray, groups: np.ndarray | None = None) -> "Subgraph":
@@ -29,13 +30,27 @@ class Subgraph:
         indptr, indices, positions = induce(topology.indptr, topology.indices, nodes, groups)
         return cls(nodes, indptr, indices, positions, is_induced=True, nodes_repeat=groups is not None)
 
+    def without(self, left_out: LeftOut | None) -> "Subgraph":
+        """As a subgraph of the graph that lacks those edges. It is on the host."""
+        if left_out is None:
+            return self
+        is_kept = ~np.isin(self.positions, left_out.positions)
+        indptr, indices, positions = offsets_of(is_kept)[self.indptr], self.indices[is_kept], self.positions[is_kept]
+        return replace(self, indptr=indptr, indices=indices, positions=positions, left_out=left_out)
+
+    def _degrees(self, topology: Topology) -> np.ndarray:
+        if self.left_out is None:
+            return topology.degrees(self.nodes)
+        firsts, ends = (topology.indptr[self.nodes + k] for k in (0, 1))
+        return ends - firsts - np.diff(np.searchsorted(self.left_out.positions, [firsts, ends]), axis=0)[0]
+
     def _probabilities_beside_loops(self, topology: Topology) -> np.ndarray | None:
         """An induced subgraph keeps every self-loop, so only a node's other edges stand for those that it lost."""
         targets = rows_of(self.indptr, len(self.indices))
         if not (is_loop := targets == self.indices).any():
             return None
         loops = lengths(take(offsets_of(is_loop), self.indptr))
-        kept = (lengths(self.indptr) - loops) / (topology.degrees(self.nodes) - loops).clip(min=1)
+        kept = (lengths(self.indptr) - loops) / (self._degrees(topology) - loops).clip(min=1)
         return where(~is_loop, take(cast(kept, np.float32), targets), 1)
 
     def sample(
@@ -67,6 +82,7 @@ class Subgraph:
             target_rows=arange(len(nodes), nodes),
             edge_ids=self.positions if request.edge_ids else None,
             weights=weights,
+            left_out=self.left_out,
         )
         if request.layers is None:
             return Sample(blocks=(square,), rows=rows, loss_weights=loss_weights, is_subgraph=True)
@@ -74,7 +90,7 @@ class Subgraph:
         unbiased_mean, blocks = probabilities is not None, []
         if probabilities is None and self.is_induced:
             probabilities = self._probabilities_beside_loops(topology)
-        scale = cast(topology.degrees(nodes) / lengths(self.indptr).clip(min=1), np.float32)
+        scale = cast(self._degrees(topology) / lengths(self.indptr).clip(min=1), np.float32)
         square = replace(square, scale=scale, probabilities=probabilities, unbiased_mean=unbiased_mean)
         for _ in range(request.layers - 1):
             block, rows = square.narrowed(rows).local()

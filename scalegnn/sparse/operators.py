@@ -151,6 +151,15 @@ class Normalisation:
         return cls(factor, None if fill is None else loop, fill)
 
 
+def _without(factor: Array, nodes: Array, lost: Array) -> Array:
+    """The factors once `nodes` have lost so much of their degrees. What rounding leaves of a degree is none."""
+    before = take(factor, nodes)
+    share_left = 1 - lost * before**2
+    factor = factor + 0
+    factor[nodes] = where(share_left > 1e-5, before * share_left.clip(min=1e-5) ** -0.5, 0)
+    return factor
+
+
 def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
     """The rows of D^-1/2 (A + I) D^-1/2, or of A. Sampled rows are scaled up, which keeps them unbiased."""
     values = weighted(block).values
@@ -159,6 +168,8 @@ def gcn(block: Block, normalisation: Normalisation | None) -> Matrix:
         values, scale = values / block.probabilities, full(len(scale), 1, scale)
     if normalisation is not None:
         factor, loops = normalisation.beside(values)
+        if (left_out := block.left_out) is not None:
+            factor = _without(factor, left_out.targets, left_out.counts if block.weights is None else left_out.weights)
         of_targets = take(factor, block.targets)
         nodes = block.indices if block.sources is None else take(block.sources, block.indices)
         values, scale = values * take(factor, nodes), scale * of_targets

@@ -1,7 +1,7 @@
 """The task of predicting node labels: classes, several labels a node, or numbers."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cached_property
 
 import numpy as np
@@ -95,6 +95,15 @@ class NodeTask:
             )
         _ = self.class_weights
 
+    def scoring_work(self, split: str) -> float:
+        return 0
+
+    def loss_bytes(self, items: int) -> int:
+        return 0
+
+    def baseline(self, split: str, metric: str) -> None:
+        return None
+
     def has(self, split: str) -> bool:
         return split in self._items or len(self._labels.labelled(self._graph.splits[0][split])) > 0
 
@@ -109,7 +118,8 @@ class NodeTask:
             self._items[split] = NodeItems(self._graph, labelled)
         return self._items[split]
 
-    def targets(self, items: np.ndarray, weights: np.ndarray | None, place: Callable[[np.ndarray], Tensor]) -> Targets:
+    def targets(self, items: Sized, weights: np.ndarray | None, place: Callable[[np.ndarray], Tensor]) -> Targets:
+        assert isinstance(items, np.ndarray)
         y, distributions = self._labels.read(items), None
         if (coarsening := self._graph.coarsening) is not None and self._custom_loss is None:
             # A coarse node counts for as many training nodes as it holds, and has all their labels.

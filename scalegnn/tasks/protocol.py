@@ -1,8 +1,8 @@
 """The Task: what the rest of scalegnn knows of what is learned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,6 +26,13 @@ class Targets:
     distributions: Tensor | None = None  # on a coarse graph, what the loss takes in place of `y`
 
 
+class Baseline(NamedTuple):
+    """What a method that learns nothing scores."""
+
+    method: str
+    score: float
+
+
 class Task(Protocol):
     @property
     def name(self) -> str: ...
@@ -42,7 +49,7 @@ class Task(Protocol):
     def items(self, split: str) -> Items:
         """Of "train", "valid" or "test". The same object each time."""
 
-    def targets(self, items: np.ndarray, weights: np.ndarray | None, place: Callable[[np.ndarray], Tensor]) -> Targets:
+    def targets(self, items: Sized, weights: np.ndarray | None, place: Callable[[np.ndarray], Tensor]) -> Targets:
         """`weights` are a sampler's for each item, and `place` copies an array to where the model is."""
 
     def loss(self, out: Tensor, targets: Targets, returns: Outputs) -> Tensor:
@@ -50,3 +57,11 @@ class Task(Protocol):
 
     def score(self, out: np.ndarray, split: str, device: torch.device, returns: Outputs) -> dict[str, float]:
         """Each of `metric_names`, from the outputs of all `nodes` of a split's items."""
+
+    def scoring_work(self, split: str) -> float:
+        """The multiply-adds of `score`."""
+
+    def loss_bytes(self, items: int) -> int:
+        """What the loss of so many items holds, if that is more than a few copies of the outputs."""
+
+    def baseline(self, split: str, metric: str) -> Baseline | None: ...

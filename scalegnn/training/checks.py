@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import torch
 import torch_geometric.nn as pyg
 
 from scalegnn.algorithms.explaining import cost_of_running_whole
@@ -18,6 +19,7 @@ from scalegnn.planning.cost import drawn_size
 from scalegnn.progress import warn
 from scalegnn.sampling import Labor, Neighbor
 from scalegnn.sampling.streaming import schedule_for
+from scalegnn.tasks.links import LinkTask
 from scalegnn.training.limits import check_ending
 from scalegnn.training.result import Result
 
@@ -56,6 +58,13 @@ def check_run(run: Run) -> None:
     ):
         raise OptionError("This model samples no neighbours, so `eval_fanout` does not apply.")
     run.task.check()
+    if isinstance(given := options.optimizer, torch.optim.Optimizer) and isinstance(run.task, LinkTask):
+        held = {one for group in given.param_groups for one in group["params"]}
+        if any(one.requires_grad and one not in held for one in run.task.decoder.parameters()):
+            raise OptionError(
+                "The optimiser does not hold the decoder's parameters. Pass a function that builds it, such as "
+                "`optimizer=lambda parameters: torch.optim.Adam(parameters)`."
+            )
     monitored_metric(run)
 
 
@@ -90,7 +99,7 @@ def check_planned(run: Run, fitting: FitOptions) -> None:
     if program.trains:
         validates = fitting.eval and (run.task.has("valid") or run.graph.coarsening is not None)
         check_ending(replace(fitting, epochs=fitting.epochs or 1), validates=validates)
-        optimization = Optimization(run.model, options, run.precision, run.embeddings)
+        optimization = Optimization(run.trained, options, run.precision, run.embeddings)
         optimization.begin(None if fitting.open_ended else 1, 1, minimize=False, validates=validates)
     if options.eval_fanout and program.hops is not None:
         schedule_for(Neighbor(options.eval_fanout), request_for(program, run.task.items("train"), 0))
@@ -140,6 +149,18 @@ def warn_of_pitfalls(run: Run) -> None:
             "Sampled validation is reported too; if it is much better, set `eval_fanout`."
         )
     _warn_of_the_model(run)
+    widths = {name: nodes.features.shape[1] for name, nodes in graph.node_sets.items()}
+    if run.options.exclude_edges and (bare := [name for name, width in widths.items() if not width]):
+        warn(
+            f"The nodes of type {bare[0]!r} have no features. What they get instead is made once, from their "
+            "neighbours, so a step cannot leave its own links out of that. Setting `node_embeddings` usually trains "
+            "better."
+        )
+    if run.options.exclude_edges and run.program.blocks != 0 and len(run.schedule) <= 2:
+        warn(
+            "A step leaves its own links out of the graph, and here that is half of all training links or more. So the "
+            "model trains on a far emptier graph than it predicts on. Lower `batch_size`."
+        )
     alone = np.count_nonzero(run.program.edges.graph.topology.degrees(seeds) == 0)
     reads_edges = run.program.blocks != 0 or run.program.propagated_hops or not run.program.trains
     if 2 * alone > len(seeds) and graph.coarsening is None and reads_edges:

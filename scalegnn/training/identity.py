@@ -2,7 +2,9 @@
 
 import inspect
 import re
+from dataclasses import asdict
 
+import numpy as np
 import torch
 
 from scalegnn.algorithms.models import describe_model
@@ -11,8 +13,10 @@ from scalegnn.engine.run import Run
 from scalegnn.errors import OptionError
 from scalegnn.files import short_hash
 from scalegnn.graph.arrays import checksums
+from scalegnn.graph.data import GraphData
 from scalegnn.planning.work import Work
 from scalegnn.sampling.named import name_of
+from scalegnn.tasks.links import LinkTask
 from scalegnn.training.result import jsonable
 from scalegnn.training.weights import weights_of
 
@@ -37,12 +41,9 @@ def identity_of(run: Run) -> Identity:
         (name, type(part).__name__, [getattr(part, key, None) for key in ("p", "dropout", "aggr", "heads")])
         for name, part in model.named_modules()
     ]
-    split, labels = run.given.splits[0], run.given.labels  # those that scores come from
-    assert labels is not None
     hashed = (
         graph.fingerprint(),
-        checksums(labels.values),
-        [checksums(split[part]) for part in ("train", "valid")],
+        *_labels_and_split(run.given),  # those that scores come from
         (shapes, None if built else re.sub(r"0x\w+", "", repr(jsonable(settings)))),
     )
     digests = list(zip(_HASHED, map(short_hash, hashed), strict=True))
@@ -53,9 +54,25 @@ def identity_of(run: Run) -> Identity:
             "graph": {"nodes": graph.num_nodes, "edges": graph.num_edges, "task": graph.task, **of_graph},
             "model": {"class": type(model).__name__, **(vars(built) if built else {}), **dict(digests[3:]), **how},
             "sampler": {"kind": name_of(sampler), **vars(sampler), "buffer of parts, in bytes": Work(run).buffer_bytes},
-            "training": {name: getattr(run.options, name) for name in _DECISIVE},
+            "training": {name: getattr(run.options, name) for name in _DECISIVE} | _of_links(run),
         }
     )
+
+
+def _labels_and_split(graph: GraphData) -> tuple[object, object]:
+    if (links := graph.links) is not None:
+        arrays = [array for part in ("train", "valid") for array in links.splits[part].arrays.values()]
+        return links.as_section().about, [checksums(np.ascontiguousarray(array)) for array in arrays]
+    assert graph.labels is not None
+    return checksums(graph.labels.values), [checksums(graph.splits[0][part]) for part in ("train", "valid")]
+
+
+def _of_links(run: Run) -> dict[str, object]:
+    if not isinstance(run.task, LinkTask):
+        return {}
+    shapes = {name: list(one.shape) for name, one in weights_of(run.task.decoder).items()}
+    decoder = {"decoder": run.options.decoder or "dot", "decoder_dropout": run.options.decoder_dropout}
+    return {f"links' {name}": one for name, one in asdict(run.task.settings).items()} | decoder | {"decoder's": shapes}
 
 
 def identity_of_objects(optimization: Optimization, metric: str, loss: object) -> dict[str, object]:

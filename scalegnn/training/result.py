@@ -64,12 +64,15 @@ class Result:
     world_size: int = 1
     storage: dict[str, float] | None = None  # for a remote graph: all its traffic since it was loaded
     coarsening: dict[str, object] | None = field(default=None, repr=False)  # the report of a coarse graph
+    # In a link task, what learns nothing scores: its "method", and its "valid" score by the same metric.
+    baseline: dict[str, Any] | None = None
     config: dict[str, Any] = field(repr=False)
 
     def _repr_html_(self) -> str:
         seconds = sum(epoch.seconds for epoch in self.epochs)
         rows = {
             f"best valid {self.metric}": "-" if self.valid is None else f"{self.valid:.4f}",
+            **({self.baseline["method"]: f"{self.baseline['valid']:.4f}"} if self.baseline else {}),
             "reached after": format_seconds(self.seconds_to_best),
             "trained": f"{len(self.epochs):,} epochs, {self.steps:,} steps, stopped by {self.stopped_by}",
             "an epoch": format_seconds(seconds / len(self.epochs) if self.epochs else None),

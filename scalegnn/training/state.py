@@ -83,7 +83,7 @@ class Best:
             if self.merit is None or first > self.merit[0] or math.isnan(score):
                 self.last_gain = epoch
             self.merit, self.score, self.epoch, self.seconds = (first, second), score, epoch, seconds
-            self.weights = copy.deepcopy(weights_of(run.model))
+            self.weights = copy.deepcopy(weights_of(run.trained))
             self.embeddings = snapshots_of(run.embeddings)
 
     def restore(self, model: nn.Module, embeddings: Tables) -> None:
@@ -175,7 +175,7 @@ def capture(loop: Loop, history: History, position: Position) -> State:
             "open": position.open and _stored(position.open, _OPEN_EPOCH_KEYS),
             "ended": position.ended,
         },
-        "model": weights_of(loop.run.model),
+        "model": weights_of(loop.run.trained),
         "target_scale": loop.run.target_scale and loop.run.target_scale.stored(),
         "optimization": loop.optimization.state_dict(),
         "best": _stored(position.best, _BEST_KEYS),
@@ -184,7 +184,7 @@ def capture(loop: Loop, history: History, position: Position) -> State:
 
 
 def restore(loop: Loop, history: History, state: State, read: ReadArray) -> Position:
-    load_weights(loop.run.model, state["model"])
+    load_weights(loop.run.trained, state["model"])
     loop.optimization.load_state_dict(state["optimization"])
     history.epochs_begun = state["epochs_begun"]
     torch.set_rng_state(state["random"])

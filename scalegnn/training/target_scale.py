@@ -19,7 +19,8 @@ _NODES_TO_TRY = 256
 def choose_target_scale(run: Run, world: World, saved: State | None, *, has_custom_loss: bool) -> TargetScale | None:
     """A checkpoint keeps what it began with. Otherwise only the training nodes' targets count."""
     labels, asked, activation = run.given.labels, run.options.scale_targets, run.program.returns.activation
-    assert labels is not None
+    if labels is None:  # a link task's decoder scales any ratings
+        return None
     if asked and (labels.task != "regression" or run.program.outputs != labels.width):
         raise OptionError("`scale_targets` goes with regression, and a model with one output a target. Leave it out.")
     if saved:

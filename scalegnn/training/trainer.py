@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,11 +31,14 @@ from scalegnn.hardware.memory import PeakMemory, release_idle
 from scalegnn.hardware.placement import DevicePlacement, Placement
 from scalegnn.hardware.precision import Precision
 from scalegnn.inference.evaluation import Evaluation, monitored_metric
+from scalegnn.inference.links import LinkPredictor
 from scalegnn.inference.predictor import Predictor
 from scalegnn.options import FitOptions, SourceOptions, TrainerOptions, changed, documented, from_keywords
 from scalegnn.planning.cost import Cost, count_cost
 from scalegnn.progress import say, warn
 from scalegnn.public_graph import data_of
+from scalegnn.tasks.links import LinkTask
+from scalegnn.tasks.pair_items import DrawnPairs
 from scalegnn.tasks.protocol import Loss, Metric
 from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training import checks
@@ -67,6 +71,9 @@ class Batch:
 
     `y` is int64 [n] for classes, and float32 [n, targets] otherwise, with NaN for a missing target.
     `weight` is None, or float32 [n]: multiply each seed's loss by it before taking the mean.
+
+    In a link task, `pairs` (int64 [2, P], on the CPU) holds the step's links and then their negatives, and `y` is
+    float32 [P]: 1, 0 or a rating. The seeds are then the distinct nodes of those pairs.
     """
 
     seeds: Tensor
@@ -75,6 +82,7 @@ class Batch:
     _work: MicroBatch = field(repr=False)
     _maker: object = field(repr=False)  # its ids are checked against that one's graph only
     _share: float = field(repr=False)  # its total weight over the mean of all ranks'
+    pairs: Tensor | None = None
 
 
 class Trainer:
@@ -88,9 +96,9 @@ class Trainer:
         sampler: one from `scalegnn.sampling`, or its name; or a NeighborLoader or ClusterLoader, PyG's or
             ours. The default is neighbour sampling.
         loss: replaces the task's. It maps (out, y) of a batch's seeds to their mean loss. `out` is all that the
-            model returns.
+            model returns, or in a link task the scores of the pairs. A link task also takes a loss's name.
         metrics: more scores by name, each a function of (out, y) for a whole split. The first one
-            picks the best epoch.
+            picks the best epoch. A link task also takes a list of names, such as ["recall@50", "hits@10"].
         callbacks: `scalegnn.Callback` objects.
 
     Options (`optimizer` and `scheduler` also take an object, or a function that builds one):"""
@@ -101,13 +109,15 @@ class Trainer:
         graph: object,
         *,
         sampler: object = None,
-        loss: Loss | None = None,
+        loss: Loss | str | None = None,
         metrics: Mapping[str, Metric] | None = None,
         callbacks: Sequence[Callback] = (),
         **options: object,
     ) -> None:
         if isinstance(graph, nn.Module):
             raise OptionError("The Trainer takes the model first: Trainer(model, graph).")
+        if isinstance(loss, str):
+            options, loss = options | {"loss": loss}, None
         chosen = self._options = from_keywords(TrainerOptions, options)
         if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
             raise OptionError("`callbacks` is a list of objects whose class derives from scalegnn.Callback.")
@@ -142,7 +152,7 @@ class Trainer:
                 )
             if self._saved:
                 self._check_resumable(self._saved)
-                load_weights(model, best_weights(self._saved))  # for `evaluate` without `fit`
+                load_weights(run.trained, best_weights(self._saved))  # for `evaluate` without `fit`
                 self._read_embeddings(best_kind(self._saved))
 
     @property
@@ -173,10 +183,10 @@ class Trainer:
             claim_device(self.device, ranks.local_rank(), ranks.local_size())
         if self.device.type != "cpu":
             gc.collect()  # an earlier Trainer may still hold the device
-        self.model.to(self.device)
+        run.trained.to(self.device)
         self._optimization = None
         if run.program.trains:
-            self._optimization = Optimization(self.model, run.options, precision, run.embeddings)
+            self._optimization = Optimization(run.trained, run.options, precision, run.embeddings)
 
     def _drive(self, run: Run) -> None:
         """From now on, train and score this run."""
@@ -218,6 +228,16 @@ class Trainer:
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         return self._training.optimization.optimizer
+
+    @property
+    def decoder(self) -> nn.Module | None:
+        """In a link task, the module that maps the outputs for pairs' sources and targets to their scores."""
+        return self._run.task.decoder if isinstance(self._run.task, LinkTask) else None
+
+    def _links(self, needed_by: str) -> LinkPredictor:
+        if not isinstance(task := self._run.task, LinkTask):
+            raise OptionError(f"`{needed_by}` goes with a link task. Load the graph with task='link'.")
+        return LinkPredictor(self._predictor, task, self.device, show=not self._options.quiet)
 
     @property
     def node_embeddings(self) -> dict[str, Tensor]:
@@ -288,7 +308,7 @@ class Trainer:
         if self._saved and (earlier := earlier_fit(self._saved, len(history.results))):
             result = history.latest = earlier[0]
             checks.check_replay(result, options)
-            load_weights(self.model.eval(), earlier[1])
+            load_weights(self._run.trained.eval(), earlier[1])
             self._read_embeddings(f"fit-{len(history.results)}")
         else:
             if not self._options.quiet:
@@ -304,7 +324,7 @@ class Trainer:
                     self._checkpoints.end_fit(finished=result is not None)
         history.results.append(result)
         if self._checkpoints:
-            history.weights.append(copy.deepcopy(weights_of(self.model)))
+            history.weights.append(copy.deepcopy(weights_of(self._run.trained)))
             history.embeddings.append(snapshots_of(self._run.embeddings))
         return result
 
@@ -317,6 +337,7 @@ class Trainer:
         for callback in self._callbacks:
             callback.on_fit_start(self)
         start, stopped_by, peak, smoothed, traffic = time.perf_counter(), "error", PeakMemory(), None, None
+        baseline = None
         try:
             reset_peak(self.device)
             with peak, forked_generators(self.device), torch.enable_grad():
@@ -324,8 +345,9 @@ class Trainer:
                 ended = fit.train(start) if fit else "done"
                 if self._predictor.spreading and options.eval and evaluation.has("valid"):
                     if fit:  # score what `predict` will return, which is not the model's own output
-                        fit.position.best.restore(self.model, run.embeddings)
+                        fit.position.best.restore(run.trained, run.embeddings)
                     smoothed = self.evaluate("valid")[evaluation.metric]
+                baseline = evaluation.baseline("valid") if options.eval else None
             peak.private = round(world.sum([peak.private])[0])
             traffic = traffic_of_all(world, run.given.traffic.counts() if run.given.traffic else None)
             stopped_by = ended
@@ -335,7 +357,7 @@ class Trainer:
         finally:
             at = fit.position if fit else Position(options=vars(options))
             seconds = time.perf_counter() - start + (fit.resumed_seconds if fit else 0)
-            at.best.restore(self.model.eval(), run.embeddings)
+            at.best.restore(run.trained.eval(), run.embeddings)
             if self._optimization:
                 self._optimization.end()
             result = history.latest = Result(
@@ -356,6 +378,7 @@ class Trainer:
                 world_size=world.size,
                 storage=traffic,
                 coarsening=run.graph.coarsening.report if run.graph.coarsening else None,
+                baseline=baseline and {"method": baseline.method, "valid": baseline.score},
                 config=configuration(self._as_it_runs, self._options, options),
             )
             for callback in self._callbacks:
@@ -396,18 +419,42 @@ class Trainer:
         On a typed graph they are those of `node_type`, which is by default the type with the labels.
         It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
         `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
+
+        In a link task it takes pairs, as rows [2, P] or as `ids=(sources, targets)`, and returns float32 [P].
         """
-        chosen = self._run.given.of_type(node_type).select(nodes, "predict", ids)
         hops = None if fanout is None else parse_fanout(fanout)
+        if self._run.graph.links is not None:
+            if node_type is not None:
+                raise OptionError("The pairs' types are those of the predicted relation. Leave out `node_type`.")
+            ends = (links := self._links("predict")).select_pairs(nodes, ids, "predict")
+            with self._inference("predict"):
+                return torch.from_numpy(links.pairs(ends, hops))
+        chosen = self._run.given.of_type(node_type).select(nodes, "predict", ids)
         with self._inference("predict"):
             return torch.from_numpy(
                 self._predictor.predict_ids(chosen, hops, show=not self._options.quiet, node_type=node_type)
             )
 
+    def recommend(
+        self, nodes: object = None, k: int = 20, *, ids: object = None, new_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Each source's `k` best targets, as int64 rows, and their scores: [nodes, k] each, best first, on the CPU.
+
+        All targets are scored exactly, a chunk at a time. Those that the source has a training link to are passed
+        over, or with `new_only` those of any split. If fewer than `k` are left, the rest are -1 with a score of -inf.
+        """
+        sources = (links := self._links("recommend")).select_sources(nodes, ids, "recommend")
+        with self._inference("recommend"):
+            targets, scores = links.recommend(sources, k, new_only=new_only)
+        return torch.from_numpy(targets), torch.from_numpy(scores)
+
     def embed(self, nodes: object = None, *, ids: object = None, node_type: str | None = None) -> Tensor:
-        """Like `predict`, for the last hidden rows: float32 [nodes, width]."""
+        """Like `predict`, for the last hidden rows: float32 [nodes, width]. In a link task, the model's outputs."""
         chosen = self._run.given.of_type(node_type).select(nodes, "embed", ids)
         with self._inference("embed"):
+            if self._run.graph.links is not None:
+                show = not self._options.quiet
+                return torch.from_numpy(self._predictor.predict_ids(chosen, None, show=show, node_type=node_type))
             return torch.from_numpy(
                 self._predictor.embed_ids(chosen, show=not self._options.quiet, node_type=node_type)
             )
@@ -420,11 +467,21 @@ class Trainer:
         ids: object = None,
         node_type: str | None = None,
         embeddings: bool = False,
+        top: int | None = None,
+        new_only: bool = False,
     ) -> None:
-        """Write ids, class names and probabilities to a .csv or .parquet file, as `scalegnn predict` does."""
+        """Write ids, class names and probabilities to a .csv or .parquet file, as `scalegnn predict` does.
+
+        In a link task, it writes the scores of pairs; or with `top`, so many recommendations for each of the nodes.
+        """
         from scalegnn.inference.export import check_format, write_predictions
 
         check_format(path)
+        if self._run.graph.links is not None or top is not None or new_only:
+            with self._inference("write_predictions"):
+                asked = {"top": top, "new_only": new_only, "embeddings": embeddings, "writes": self._world.rank == 0}
+                self._links("top").write(Path(path).expanduser(), nodes, ids, **asked)  # type: ignore[arg-type]
+            return
         with self._inference("write_predictions"):
             write_predictions(
                 Path(path).expanduser(),
@@ -455,26 +512,34 @@ class Trainer:
             with self._world.together("batches", steady=False):
                 total_weight, items = self._world.sum([work.targets.total_weight, len(work.items)])
             if items:
-                seeds = torch.tensor(self._run.graph.to_ids(work.items), dtype=torch.int64)
+                rows = work.items.seeds if isinstance(work.items, DrawnPairs) else np.asarray(work.items)
+                seeds = torch.tensor(self._run.graph.to_ids(rows), dtype=torch.int64)
                 share = self._world.size * work.targets.total_weight / (total_weight or 1)
-                yield Batch(seeds, work.targets.y, work.targets.weights, work, schedule, share)
+                batch = Batch(seeds, work.targets.y, work.targets.weights, work, schedule, share)
+                if isinstance(task := self._run.task, LinkTask):
+                    pairs = torch.from_numpy(task.listed_pairs(work.items))
+                    batch = replace(batch, y=task.listed_labels(work.targets), pairs=pairs)
+                yield batch
         if not updates.steps and any(parameter.grad is not None for parameter in updates.parameters):
             warn("The node embeddings have not been updated. Only `trainer.optimizer.step()` does that.")
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.
 
-        In regression they are predictions, in the units of `batch.y`.
+        In regression they are predictions, in the units of `batch.y`. In a link task they are its pairs' scores, [P].
         With several ranks, the backward pass of their mean loss gives the gradient of the whole step.
         """
         if not isinstance(batch, Batch) or batch._maker is not self._training.run.schedule:
             raise OptionError("`forward` takes a batch from this trainer's `batches()`.")
 
         def compute() -> Tensor:
-            if not len(batch.seeds):
-                return torch.zeros(0, self._run.program.outputs, device=self.device)
             with self._run.precision.step():
-                out = self._training.forward_as_it_is(batch._work)
+                out = torch.zeros(0, self._run.program.outputs, device=self.device)
+                if len(batch.seeds):
+                    out = self._training.forward_as_it_is(batch._work)
+                if isinstance(task := self._run.task, LinkTask):
+                    task.decoder.train(self.model.training)
+                    return task.listed_scores(out, batch._work.targets)
             return self.target_scale.to_user_units(out) if self.target_scale else out
 
         replica = self._training.replica

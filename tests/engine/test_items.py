@@ -20,7 +20,7 @@ from scalegnn.hardware.placement import Placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import TrainerOptions
 from scalegnn.public_graph import data_of
-from scalegnn.sampling import Cluster, Full, Labor, Neighbor, RandomNodes, Saint, Shadow
+from scalegnn.sampling import Cluster, Labor, Neighbor, RandomNodes, Saint, Shadow
 from scalegnn.sampling.streaming import schedule_for
 from scalegnn.tasks.protocol import Targets
 from tests.graphs import learnable
@@ -43,6 +43,12 @@ class PairItems:
 
     def nodes_of(self, items):
         return np.unique(PAIRS[items])
+
+    def draw(self, items, key):
+        return self.nodes_of(items), items
+
+    def edges_to_hide(self, items, topology):
+        return None
 
 
 def pair_loss(out, ends, same_class):
@@ -99,7 +105,7 @@ def test_steps_on_pairs_are_those_of_a_plain_pyg_loop(kind, sampler, micro_batch
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize("sampler", [Cluster(4), Full(), RandomNodes(), Saint()], ids=repr)
+@pytest.mark.parametrize("sampler", [Cluster(4), RandomNodes(), Saint()], ids=repr)
 def test_a_sampler_that_chooses_its_own_nodes_refuses_pairs(sampler):
     with pytest.raises(sg.ScaleGNNError, match="only for node labels"):
         len(run_on_pairs(GraphSAGE(8, 16, 2, 6), sampler).schedule)
