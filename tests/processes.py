@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def python(*arguments, env=None, **settings):
+def python(*arguments, env=None, timeout=300, **settings):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | (env or {}),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         **settings,
     )
 

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import random
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -110,8 +111,7 @@ class Child:
         return self.answers.recv()
 
 
-def write(kind, number, place, start=0.0, last_operation=None, lifetime=None):
-    time.sleep(max(0, start - time.monotonic()))
+def write(kind, number, place, last_operation=None, lifetime=None):
     if last_operation is not None:
         kill_before_operation(last_operation, place)
     if lifetime is not None:
@@ -126,6 +126,18 @@ def write(kind, number, place, start=0.0, last_operation=None, lifetime=None):
     return "wrote"
 
 
+def write_beside_another(together, delay, *arguments):
+    together.wait(60)
+    time.sleep(delay)
+    return write(*arguments)
+
+
+def seconds_to_write(kind, number, place):
+    began = time.monotonic()
+    kind.write(number, place)
+    return time.monotonic() - began
+
+
 def read(kind, place):
     try:
         return kind.read(place)
@@ -136,15 +148,16 @@ def read(kind, place):
 def race(kind, place, rounds):
     """Two writers start at about the same time. In three races of four, one or both are to be killed."""
     generator, endings, stored = random.Random(0), Counter(), 0
-    began = time.monotonic()
-    assert Child(write, kind, stored, place).result() == "wrote"
-    seconds = time.monotonic() - began
+    seconds = statistics.median(Child(seconds_to_write, kind, number, place).result() for number in (1, 2, stored))
     for round_number in range(rounds):
-        numbers, start = [number for number in range(VERSIONS) if number != stored], time.monotonic() + 0.05
+        numbers, together = [number for number in range(VERSIONS) if number != stored], FORK.Barrier(2)
         doomed = [(), (0,), (1,), (0, 1)][round_number % 4]
-        starts = start, start + generator.choice([0, generator.uniform(0, seconds)])
+        delays = 0, generator.choice([0, generator.uniform(0, seconds)])
         lifetimes = [generator.uniform(1e-4, seconds) if writer in doomed else None for writer in range(2)]
-        writers = [Child(write, kind, numbers[one], place, starts[one], None, lifetimes[one]) for one in range(2)]
+        writers = [
+            Child(write_beside_another, together, delay, kind, number, place, None, lifetime)
+            for delay, number, lifetime in zip(delays, numbers, lifetimes, strict=True)
+        ]
         while multiprocessing.active_children():  # this reaps a killed writer, so that the other sees that it is gone
             time.sleep(0.005)
         outcomes = dict(zip(numbers, [writer.result() for writer in writers], strict=True))
@@ -168,7 +181,7 @@ def kill_in_turn(kind, place, stride):
     endings, stored = Counter(), Child(read, kind, place).result()
     for operation in itertools.count(0, stride):
         number = 1 if stored == 0 else 0
-        outcome = Child(write, kind, number, place, 0.0, operation).result()
+        outcome = Child(write, kind, number, place, operation).result()
         earlier, stored = stored, Child(read, kind, place).result()
         if outcome == "wrote":
             assert stored == number

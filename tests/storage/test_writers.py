@@ -60,7 +60,7 @@ def on_another_thread(claim):
     indirect=["place"],
 )
 def test_races_and_kills_leave_one_whole_graph_or_run(kind, place, tmp_path):
-    done = python("-m", "tests.storage.races", kind, place, RACES)
+    done = python("-m", "tests.storage.races", kind, place, RACES, timeout=300 + 30 * RACES)
     assert done.returncode == 0, done.stderr[-3000:]
     print(kind, place.partition(":")[0], done.stdout)
     endings = json.loads(done.stdout)
