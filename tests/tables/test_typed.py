@@ -295,7 +295,10 @@ def test_the_nodes_of_one_side():
         [3, 2, 1],
         {"user_id": 0, "item_id": 1},
     )
+    assert from_tables(edges, items, bipartite=True, target="user_id").num_features_dict["user_id"] == 0
     items = {"id": items.pop("item"), **items}
+    with pytest.raises(OptionError, match="--target u"):
+        from_tables({"u": [1], "item": [1]}, items, bipartite=True)
     with pytest.raises(OptionError, match="--target user_id"):
         from_tables(edges, items, bipartite=True, label="kind")
     assert (

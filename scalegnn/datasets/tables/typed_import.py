@@ -172,13 +172,14 @@ class TypedImport:
 
     def _described_type(self, entry: TableEntry, types: list[str]) -> str:
         """Which of a bipartite graph's two types its one table of nodes, or its matrix of features, is about."""
+        column = entry.options.id if entry.table is None else id_column_name(entry.table, entry.options, types)
+        meant = subject_of(str(column or "")) or folded(str(column or ""))
+        if len(named := [name for name in types if (subject_of(name) or folded(name)) == meant]) == 1:
+            return named[0]
         if (target := entry.loading.target) in types:
             return target
         if self._like is not None and len(described := self._like.described_types()) == 1:
             return described[0]
-        column = entry.options.id if entry.table is None else id_column_name(entry.table, entry.options, types)
-        if len(named := [name for name in types if subject_of(name) == subject_of(str(column or ""))]) == 1:
-            return named[0]
         raise OptionError(
             f"The nodes or their features could be those of {types[0]!r} or of {types[1]!r}. Say which, as in --target "
             f"{types[0]}. To give both types a table, describe the graph in a YAML file."
