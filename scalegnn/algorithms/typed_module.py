@@ -51,6 +51,24 @@ class _Relations(nn.Module):
         return out
 
 
+class _Hgt(nn.Module):
+    """HGTConv, with numbers for names."""
+
+    def __init__(self, inputs: TypedInputs, width: int, heads: int) -> None:
+        super().__init__()
+        self.types = {name: str(number) for number, name in enumerate(inputs.widths)}
+        self.relations = {
+            one: (self.types[one[0]], str(k), self.types[one[2]]) for k, one in enumerate(inputs.relations)
+        }
+        self.conv = pyg.HGTConv(width, width, (list(self.types.values()), list(self.relations.values())), heads)
+
+    def forward(self, x_dict: Mapping[str, Tensor], edge_index_dict: Mapping[Relation, Tensor]) -> dict[str, Tensor]:
+        """A type that no relation ends in keeps its rows."""
+        edges = {numbered: edge_index_dict[relation] for relation, numbered in self.relations.items()}
+        out = self.conv({number: x_dict[name] for name, number in self.types.items()}, edges)
+        return {name: out.get(number, x_dict[name]) for name, number in self.types.items()}
+
+
 class TypedGNN(nn.Module):
     """Under "sage", "gat" and "gatv2" a layer takes the mean of its relations' terms, and under "rgcn" their sum
     (Schlichtkrull et al. 2018). "hgt" is HGTConv (Hu et al. 2020) between two linear maps for each type.
@@ -64,10 +82,9 @@ class TypedGNN(nn.Module):
             raise OptionError(f"The heads share the width, so --hidden {options.hidden} must be a multiple of --heads.")
         if options.model == "hgt":
             linear = ModelOptions(model="mlp")
-            metadata = list(inputs.widths), list(inputs.relations)
             layers = [
                 _Relations(linear, inputs, options.hidden, is_last=False),
-                *(pyg.HGTConv(options.hidden, options.hidden, metadata, options.heads) for _ in range(options.layers)),
+                *(_Hgt(inputs, options.hidden, options.heads) for _ in range(options.layers)),
                 _Relations(linear, hidden, outputs, is_last=True),
             ]
         else:
@@ -83,7 +100,7 @@ class TypedGNN(nn.Module):
 
     def forward(self, x_dict: Mapping[str, Tensor], edge_index_dict: Mapping[Relation, Tensor]) -> dict[str, Tensor]:
         for layer, norms in zip(self.layers, self.norms, strict=False):
-            out = dict(x_dict) | layer(x_dict, edge_index_dict)  # HGTConv leaves out a type that no relation reaches
+            out = layer(x_dict, edge_index_dict)
             x_dict = {
                 name: F.dropout(self.act(norm(out[name])), self.options.dropout, self.training)
                 for name, norm in zip(self.inputs.widths, norms, strict=True)  # type: ignore[call-overload]

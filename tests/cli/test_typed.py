@@ -56,7 +56,7 @@ def test_compare_says_which_techniques_do_not_apply(cli):
     assert {row["name"]: row["status"] for row in rows} == {
         "baseline": "ok",
         "sgc": "skipped",
-        "preaggregate": "skipped",
+        "preaggregate": "refused",
         "cluster": "ok",
     }
 
