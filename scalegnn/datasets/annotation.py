@@ -66,7 +66,7 @@ def _values_of_classes(labels: Labels, name: str) -> np.ndarray:
     except ValueError:
         values = np.full(labels.width, np.nan)
     if not np.isfinite(values).all():
-        values = np.arange(labels.width)
+        values = np.arange(labels.width, dtype=np.float64)
         warn(
             f"The classes of {name} are not named by numbers, so regression fits their positions: 0 for "
             f"{labels.class_names[0]!r}, 1 for {labels.class_names[1]!r}, and so on."
