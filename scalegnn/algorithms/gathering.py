@@ -1,6 +1,6 @@
 """Recorded calls that gather edges into nodes, made again on a block. What they read is measured on the probe."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -72,6 +72,14 @@ class Gathering:
     def replay(self) -> Replay:
         return Replay([self.value] if self.aggregation is None else self.aggregation[1:])
 
+    @cached_property
+    def receivers(self) -> Replay:
+        """Makes the indices that say which node each message goes to."""
+        if self.aggregation is not None:
+            return Replay(self.aggregation[2:])
+        assert self.value.call is not None
+        return Replay([one for one in self.value.call.reads if one.holds_ids and one.edge_axis is not None])
+
     @property
     def of_sources(self) -> list[Value]:
         return [value for value in self.replay.rows if value not in self.of_targets]
@@ -105,11 +113,9 @@ def _on_probe(gathering: Gathering, block: Block) -> Tensor:
         rows[value] = own = value.as_matrix(value.sample)[block.targets]
         if not block.is_bipartite and own.is_floating_point():  # NaN shows a read even if it is multiplied by 0
             rows[value] = F.pad(own, (0, 0, 0, len(nodes) - len(own)), value=torch.nan)
-    # This is checked here because on a GPU, an index that is out of range would end the process.
-    if (
-        gathering.aggregation
-        and (gathering.replayed(gathering.replay, rows, block, device)[1] >= len(block.targets)).any()
-    ):
+    # The result would not show this if the probe's messages are all zero. And on a GPU, an index that is out of range
+    # would end the process.
+    if any((ids >= len(block.targets)).any() for ids in gathering.replayed(gathering.receivers, rows, block, device)):
         raise IndexError("It sends messages to nodes that are no targets.")
     return gathering(rows, block, device)
 
@@ -145,6 +151,23 @@ def _candidates(value: Value, probe: GraphData) -> Iterator[Gathering]:
                 own = tuple(one for one in replay.rows if one.node_type != source)
                 relation = number + len(schema.relations) if outgoing else number
                 yield Gathering(value=value, outgoing=outgoing, relation=relation, source_type=source, of_targets=own)
+
+
+def check_shared_dropout(gatherings: Collection[Gathering]) -> None:
+    """Each gathering draws its own dropout. So a sum of dropped weights would not fit the messages that it divides."""
+    drawn = {
+        one: {value for value in one.replay.values if value.is_random and value.kind is Kind.EDGES}
+        for one in gatherings
+    }
+    for gathering, values in drawn.items():
+        uses = [call for call in gathering.replay.calls if not values.isdisjoint(call.reads)]
+        if any(not (read.is_random or read.is_structural) for call in uses for read in call.reads):
+            continue  # they weigh messages
+        for other, theirs in drawn.items():
+            if other is not gathering and (shared := values & theirs):
+                first = min(shared, key=lambda value: value.number).call
+                assert first is not None
+                raise ObstacleError("drops edges at random, and then normalises by those that are left", first.place)
 
 
 def measured(value: Value, probe: GraphData) -> Gathering:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from scalegnn.algorithms.attention_layer import Gat, GatV2
 from scalegnn.algorithms.directions import SampledEdges
-from scalegnn.algorithms.gathering import Gathering, measured
+from scalegnn.algorithms.gathering import Gathering, check_shared_dropout, measured
 from scalegnn.algorithms.inputs import Input, PropagatedFeatures, StoredFeatures, Table
 from scalegnn.algorithms.linear_layers import Gcn, Hop, Sage
 from scalegnn.algorithms.nonlinear_layers import Gine
@@ -105,6 +105,7 @@ class Analysis:
                     analysis.tallies.add(value)
                 else:
                     analysis.gatherings[value] = measured(value, recording.graph)
+        check_shared_dropout(analysis.gatherings.values())
         return analysis
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -63,6 +64,9 @@ def verify(program: Program, convention: Convention, probe: GraphData, *, on_all
     places = np.arange(len(rows)) if on_all_nodes else np.arange(len(rows) - 2, -1, -4)
     inputs = _inputs(program, rows[places], device, on_all_nodes=on_all_nodes)
     with untouched(model), steady():
+        for part in model.modules():
+            if isinstance(part, pyg.DeepGCNLayer):
+                part.ckpt_grad = False  # it changes no value, and `autograd.grad` cannot pass such a checkpoint
         generator_of(device).manual_seed(0)
         arguments = arguments_of(probe, device, integers=convention.integers)
         results = results_of(convention(model, arguments), arguments.counts, list(program.results), program.returns)

@@ -19,6 +19,8 @@ _BITS = 22
 
 def as_floats(rows: Tensor) -> Tensor:
     """Rows as inference keeps them. A float32 holds only 24 bits exactly, so an int64 takes three columns."""
+    if rows.is_complex():
+        return torch.cat([rows.real, rows.imag], dim=1).float()
     if rows.dtype != torch.int64:
         return rows.float()
     return torch.cat([rows % (1 << _BITS), (rows >> _BITS) % (1 << _BITS), rows >> 2 * _BITS], dim=1).float()
@@ -68,6 +70,7 @@ class Value:
     edge_axis: int | None = None
     is_structural: bool = True  # it depends on the edges alone, and on neither features nor parameters
     is_random: bool = False
+    holds_ids: bool = False  # of nodes, as edge_index and its parts do
     obstacle: ObstacleError | None = None
 
     @property
@@ -91,6 +94,8 @@ class Value:
         if self.sample.dtype == torch.int64 and matrix.shape[1] > self.width:  # see `as_floats`
             low, middle, high = matrix.long().chunk(3, dim=1)
             matrix = low + (middle << _BITS) + (high << 2 * _BITS)
+        elif self.sample.is_complex() and not matrix.is_complex():
+            matrix = torch.complex(*matrix.chunk(2, dim=1)).to(self.sample.dtype)
         elif self.sample.dtype != torch.float32:  # tables and inference hold nearly everything as float32
             matrix = matrix.to(self.sample.dtype)
         if self.is_matrix:

@@ -172,6 +172,8 @@ def steady() -> Iterator[None]:
 def agree(one: Tensor, other: Tensor, tolerance: float = 1e-4) -> bool:
     if one.shape != other.shape:
         return False
+    if one.is_complex() and other.is_complex():
+        one, other = (torch.stack([each.real, each.imag]) for each in (one, other))
     one, other = one.detach().cpu().double(), other.detach().cpu().double()
     largest = float(one.nan_to_num(0, 0, 0).abs().max()) if one.numel() else 0.0
     return torch.allclose(one, other, rtol=0, atol=tolerance * largest + 1e-7, equal_nan=True)

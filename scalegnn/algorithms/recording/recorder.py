@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from scalegnn.algorithms.norms import needs_moments
+from scalegnn.algorithms.recording.blind_spots import REDUCES_EDGES, blind_spot, mask_of, reduces_edges
 from scalegnn.algorithms.recording.calling import Convention, Outputs
 from scalegnn.algorithms.recording.calls import (
     Attribute,
@@ -31,7 +32,7 @@ from scalegnn.algorithms.recording.calls import (
     result_tensors,
 )
 from scalegnn.algorithms.recording.probe_graphs import arguments_of
-from scalegnn.algorithms.recording.probes import DROPOUTS, agree, device_of, in_mode, steady, untouched
+from scalegnn.algorithms.recording.probes import DROPOUTS, agree, device_of, in_mode, steady, tensors_of, untouched
 from scalegnn.algorithms.recording.replay import repeat_call
 from scalegnn.algorithms.recording.watching import FORM_QUERIES, SCALAR_QUERIES, Function, Watcher
 from scalegnn.graph.data import GraphData
@@ -65,7 +66,7 @@ def record(
         if name == "x":
             value.kind, value.node_type, value.node_axis, value.is_structural = Kind.ROWS, key or NODES, 0, False
         else:
-            value.edge_axis = 1 if name == "edge_index" else 0
+            value.edge_axis, value.holds_ids = (1, True) if name == "edge_index" else (0, False)
             value.relation = None if probe.schema is None else probe.schema.relations.index(key)
     with untouched(model), steady():
         recorder = _Recorder(model, recording)
@@ -77,6 +78,7 @@ def record(
             raise ObstacleError("makes its output where that cannot be seen, as TorchScript and NumPy do")
         if result.obstacle is not None:
             raise result.obstacle
+        recorder.check_unchanged(result)
         recording.results[node_type] = prediction, result
     return recording
 
@@ -87,16 +89,35 @@ def _drawn() -> object:
     return random.getstate(), state["pos"], state["key"][0]
 
 
-class _Names(TorchFunctionMode):
-    def __init__(self) -> None:
+def _memory_of(tensor: Tensor) -> int:
+    """The same for a tensor and all its views. 0 if it has none of its own."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _varied(value: Value) -> Tensor:
+    """Its sample. But equal rows, such as those of a threshold that the probe never reaches, would hide any mixing."""
+    sample = value.sample
+    if value.node_axis is None or not sample.is_floating_point() or sample.layout is not torch.strided:
+        return sample
+    if (sample != sample.narrow(value.node_axis, 0, 1)).any():
+        return sample
+    return (0.5 + 0.4 * torch.arange(sample.numel(), device=sample.device).sin()).view(sample.shape).to(sample.dtype)
+
+
+class _InsideMessage(TorchFunctionMode):
+    def __init__(self, edges: set[int]) -> None:
         super().__init__()
-        self.seen: set[str] = set()
+        self.names, self._edges, self.reduces_edges = set[str](), edges, False
 
     def __torch_function__(
         self, function: Function, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
-        self.seen.add(name_of(function))
-        return function(*args, **kwargs or {})
+        self.names.add(name := name_of(function))
+        returned = function(*args, **kwargs or {})
+        if args and isinstance(args[0], Tensor) and args[0].dtype != torch.int64:  # PyG counts nodes by the largest id
+            self.reduces_edges |= any(reduces_edges(name, args[0], returned, edges) for edges in self._edges)
+        return returned
 
 
 class _Recorder(Watcher):
@@ -104,18 +125,30 @@ class _Recorder(Watcher):
         super().__init__(model, recording)
         self._device, self._count, self._drawn = recording.inputs[0].sample.device, len(recording.inputs), _drawn()
         self._types = {count: name for name, count in self._counts.items()}  # a probe's types differ in their counts
-        # For each number of edges, the first value that had it; and the numbers that the model has asked for.
-        self._edge_counts = {one.sample.shape[1]: one for one in recording.inputs if one.name == "edge_index"}
-        self._asked, self._sizes = set(self._edge_counts), {*self._types, *self._edge_counts}
+        # Each number of edges that the model has asked for, and the first value of the set of edges that it last meant.
+        self._asked = {one.sample.shape[1]: one for one in recording.inputs if one.name == "edge_index"}
+        self._sizes = {*self._types, *self._asked}
+        self._first_of_set = {one: self._asked[len(one.sample)] for one in recording.inputs if one.edge_axis == 0}
+        self._first_picked: dict[Value, Value] = {}  # by each mask
+        self._tensors = [tensor for _, _, tensor in recording.arguments.tensors()]
+        self._changed_by: dict[Value, Call] = {}  # values whose memory a call has changed through another tensor
+
+    def check_unchanged(self, value: Value) -> None:
+        if (call := self._changed_by.get(value)) is not None:
+            raise ObstacleError("changes a tensor in place through a view of it", call.place)
 
     def check_generators(self) -> None:
         if _drawn() != self._drawn:
             raise ObstacleError("follows a random choice of Python's or NumPy's", self.place())
 
     def is_plain_message(self, layer: pyg.MessagePassing, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-        with torch.no_grad(), _Names() as names:
+        values = filter(None, map(self.value_of, leaves((args, kwargs))))
+        edges = {value.sample.shape[value.edge_axis] for value in values if value.edge_axis is not None}
+        with torch.no_grad(), _InsideMessage(edges) as inside:
             layer.message(*args, **kwargs)
-        if names.seen <= {*RESHAPES, *PRODUCTS, *FORM_QUERIES}:
+        if inside.reduces_edges:
+            raise ObstacleError(f"has a `message` that {REDUCES_EDGES}", self.place())
+        if inside.names <= {*RESHAPES, *PRODUCTS, *FORM_QUERIES}:
             self.recording.plain_messages.add(layer)
         return layer in self.recording.plain_messages
 
@@ -123,7 +156,7 @@ class _Recorder(Watcher):
         name = name_of(function)
         if name in FORM_QUERIES and not isinstance(function, Fused):
             if (value := self.value_of(args[0])) and value.edge_axis is not None:
-                self._asked.add(value.sample.shape[value.edge_axis])
+                self._asked[value.sample.shape[value.edge_axis]] = self._first_of_set.get(value, value)
             return function(*args, **kwargs)
         self.check_generators()
         encoded = mapped(self._encoded, (args, kwargs))
@@ -148,10 +181,9 @@ class _Recorder(Watcher):
                 call.returned = function(*args, **kwargs)
                 call.is_noisy = not torch.equal(state, generator_of(self._device).get_state())
         changed = next((one for one, old in zip(tensors, versions, strict=True) if one._version != old), None)
+        views = []
         if changed is not None:
-            if (value := self.value_of(changed)) is None:
-                raise ObstacleError("changes one of the model's own tensors", call.place)
-            call.changes = value
+            views = self._note_change(call, changed)
         elif any(call.returned is tensor for tensor in tensors):
             if name in _CONVERSIONS:
                 self.recording.calls.append(call)
@@ -162,12 +194,25 @@ class _Recorder(Watcher):
         call.tensors = result_tensors(call.returned, changed)
         if call.tensors:
             self._classify(call)
+            self._tensors += call.tensors
+            self._changed_by = dict.fromkeys(views, call) | self._changed_by
         elif not call.reads:  # such as the `item` of a parameter, which is asked again on every pass
             return call.returned
         elif not self._is_last_node(call):
             raise ObstacleError("reads a tensor's values into Python, as a branch on them does", call.place)
         self.recording.calls.append(call)
         return call.returned
+
+    def _note_change(self, call: Call, changed: Tensor) -> list[Value]:
+        """Returns the other values that lie in the same memory."""
+        value, memory = self.value_of(changed), _memory_of(changed)
+        if value is None or (memory and any(_memory_of(one) == memory for _, _, one in tensors_of(self.model))):
+            raise ObstacleError("changes one of the model's own tensors", call.place)
+        call.changes, earlier = value, self._changed_by.get(value)
+        if call.name == "__setitem__" and earlier is not None and earlier.results[0] in call.reads:
+            del self._changed_by[value]  # `x[:, :4] *= 2` changes a view, and then writes that back
+        sharing = [one for one in self._tensors if memory and one is not changed and _memory_of(one) == memory]
+        return [self.values[id(one)] for one in sharing]
 
     def _targets_of(self, fused: Fused) -> int:
         schema = self.schema
@@ -185,12 +230,18 @@ class _Recorder(Watcher):
         if type(leaf) is int and leaf in self._types:
             return NodeCount(self._types[leaf])
         if type(leaf) is int and leaf in self._asked:
-            return EdgeCount(self._edge_counts[leaf])
+            return EdgeCount(self._asked[leaf])
         return Given.DEVICE if isinstance(leaf, torch.device) and leaf == self._device else leaf
 
     def _classify(self, call: Call) -> None:
-        parameters = isinstance(call.function, Unopened) and any(True for _ in call.function.module.parameters())
-        is_learned = parameters or any(isinstance(leaf, Attribute) for leaf in leaves(call.arguments))
+        # What is not looked into may hold statistics, dropout, or a setting that a callback changes.
+        may_change = isinstance(call.function, Unopened) and (
+            not isinstance(call.module, pyg.Aggregation) or next(call.module.parameters(), None) is not None
+        )
+        from_ids = call.name == "arange" or any(
+            isinstance(leaf, Value) and leaf.holds_ids for leaf in leaves(call.arguments[0][:1])
+        )
+        is_learned = may_change or any(isinstance(leaf, Attribute) for leaf in leaves(call.arguments))
         is_random = (
             call.is_noisy or self._drops(call) or any(one.is_random for one in call.reads if one.kind != Kind.ROWS)
         )
@@ -214,6 +265,7 @@ class _Recorder(Watcher):
         for value in call.results:
             try:
                 value.kind = self._kind(value, call)
+                value.holds_ids = from_ids and value.kind is Kind.EDGES and value.sample.dtype == torch.int64
             except ObstacleError as obstacle:
                 value.kind, value.obstacle = Kind.OPAQUE, obstacle
         rows = [value for value in call.reads if value.kind is Kind.ROWS]
@@ -231,6 +283,9 @@ class _Recorder(Watcher):
         for read in call.reads:
             if read.obstacle is not None:
                 raise read.obstacle
+            self.check_unchanged(read)
+        if reason := blind_spot(call, min(self._types)):
+            raise ObstacleError(reason, call.place)
         if any(isinstance(leaf, Tensor) and self._sizes & set(leaf.shape) for leaf in leaves(call.arguments)):
             raise ObstacleError("uses a tensor whose making cannot be seen, as that of NumPy cannot", call.place)
         if isinstance(call.function, Fused):
@@ -265,7 +320,11 @@ class _Recorder(Watcher):
         new = [length for length in shape if length not in widths and length > 2]
         if (count := next((length for length in shape if length in counts), max(new, default=None))) is not None:
             value.edge_axis = shape.index(count)
-            self._edge_counts.setdefault(count, value)
+            as_long = [one for one in tensors if one.edge_axis is not None and one.sample.shape[one.edge_axis] == count]
+            if (mask := mask_of(call)) is not None:
+                self._first_of_set[value] = self._first_picked.setdefault(mask, value)
+            elif as_long:
+                self._first_of_set[value] = self._first_of_set.get(as_long[0], as_long[0])
         if call.name in RESHAPES and len(call.reads) == 1 and edges[0].name == "edge_weight":
             is_same = torch.equal(value.sample.flatten(), edges[0].sample.flatten())
             value.name = "edge_weight" if is_same else ""
@@ -280,12 +339,12 @@ class _Recorder(Watcher):
             return len(call.reads) == 1 and call.reads[0].is_matrix
         if call.is_noisy and module is None:
             return call.name in _NOISE
-        place = call.results.index(value)
+        place, samples = call.results.index(value), {read: _varied(read) for read in call.reads}
 
         def result_for(nodes: Tensor) -> Tensor:
             given = {
-                read: read.sample if read.node_axis is None else read.sample.index_select(read.node_axis, nodes)
-                for read in call.reads
+                read: sample if read.node_axis is None else sample.index_select(read.node_axis, nodes)
+                for read, sample in samples.items()
             }
             return repeat_call(call, given, {value.node_type: len(nodes)}, self._device)[place]
 
