@@ -12,7 +12,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from scalegnn.algorithms.directions import SampledEdges
-from scalegnn.algorithms.recording.calls import Kind, NodeCount, ObstacleError, Value
+from scalegnn.algorithms.recording.calls import Kind, NodeCount, ObstacleError, Unopened, Value
 from scalegnn.algorithms.recording.probes import agree
 from scalegnn.algorithms.recording.replay import Replay
 from scalegnn.graph.blocks import Block
@@ -77,8 +77,10 @@ class Gathering:
         """Makes the indices that say which node each message goes to."""
         if self.aggregation is not None:
             return Replay(self.aggregation[2:])
-        assert self.value.call is not None
-        return Replay([one for one in self.value.call.reads if one.holds_ids and one.edge_axis is not None])
+        call = self.value.call
+        assert call is not None
+        reads = [] if isinstance(call.function, Unopened) else call.reads  # a whole layer takes both ends of the edges
+        return Replay([one for one in reads if one.holds_ids and one.edge_axis is not None])
 
     @property
     def of_sources(self) -> list[Value]:

@@ -151,11 +151,15 @@ def drops_weights_in_each_hop(model, x, edge_index, weights):
     return model.appnp(x, edge_index)
 
 
+def drops_messages(model, x, edge_index, weights):
+    return scatter(F.dropout(x[edge_index[0]], 0.5, model.training), edge_index[1], 0, len(x), "mean")
+
+
 @pytest.mark.parametrize(
     "before",
     [
         *(outgoing_over_a_threshold, running_statistics_of_edges, complex_rows, writes_columns),
-        *(counts_the_edges_that_it_keeps, checkpoints_a_layer, drops_weights_in_each_hop),
+        *(counts_the_edges_that_it_keeps, checkpoints_a_layer, drops_weights_in_each_hop, drops_messages),
     ],
 )
 def test_it_runs_block_by_block(before):
@@ -172,8 +176,7 @@ def test_it_runs_block_by_block(before):
 
 def test_degrees_of_dropped_weights_are_those_of_the_messages():
     def drops_weights(model, x, edge_index, weights):
-        weights, (senders, receivers) = F.dropout(weights, 0.5, model.training)[:, None], edge_index
-        return scatter(weights * x[senders], receivers, 0, len(x)) / (1e-6 + scatter(weights, receivers, 0, len(x)))
+        return model.gcn(x, edge_index, F.dropout(weights, 0.5, model.training))
 
     assert "normalises by those that are left" in quiet_trainer(Before(drops_weights), large_values()).explain()
 

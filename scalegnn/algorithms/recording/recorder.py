@@ -242,9 +242,8 @@ class _Recorder(Watcher):
             isinstance(leaf, Value) and leaf.holds_ids for leaf in leaves(call.arguments[0][:1])
         )
         is_learned = may_change or any(isinstance(leaf, Attribute) for leaf in leaves(call.arguments))
-        is_random = (
-            call.is_noisy or self._drops(call) or any(one.is_random for one in call.reads if one.kind != Kind.ROWS)
-        )
+        used = call.reads[:1] if call.name == "expand_as" else call.reads  # of the other, it takes only the shape
+        is_random = call.is_noisy or self._drops(call) or any(one.is_random for one in used if one.kind != Kind.ROWS)
         is_structural = not (is_learned or is_random or isinstance(call.function, Fused))
         for tensor in call.tensors:
             self._count += 1
