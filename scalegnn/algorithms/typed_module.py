@@ -28,7 +28,7 @@ class _Relations(nn.Module):
 
     def __init__(self, options: ModelOptions, inputs: TypedInputs, outputs: int, *, is_last: bool) -> None:
         super().__init__()
-        self.inputs, self.averages = inputs, options.model != "rgcn"
+        self.inputs = inputs
         self.own = nn.ModuleList(pyg.Linear(width, outputs) for width in inputs.widths.values())
         self.convs = nn.ModuleList()
         for source, _, target in inputs.relations if options.model != "mlp" else ():
@@ -44,9 +44,9 @@ class _Relations(nn.Module):
         out = {}
         for name, linear in zip(self.inputs.widths, self.own, strict=True):
             arriving = [pair for pair in zip(self.inputs.relations, self.convs, strict=False) if pair[0][2] == name]
-            x, share = linear(x_dict[name]), 1 / max(1, len(arriving)) if self.averages else 1.0
+            x = linear(x_dict[name])
             for relation, conv in arriving:
-                x = x.add(conv((x_dict[relation[0]], x_dict[name]), edge_index_dict[relation]), alpha=share)
+                x = x + conv((x_dict[relation[0]], x_dict[name]), edge_index_dict[relation])
             out[name] = x
         return out
 
@@ -70,8 +70,10 @@ class _Hgt(nn.Module):
 
 
 class TypedGNN(nn.Module):
-    """Under "sage", "gat" and "gatv2" a layer takes the mean of its relations' terms, and under "rgcn" their sum
-    (Schlichtkrull et al. 2018). "hgt" is HGTConv (Hu et al. 2020) between two linear maps for each type.
+    """Under "rgcn" a relation's term is a linear map of its neighbours' mean (Schlichtkrull et al. 2018).
+
+    "sage" adds a layer norm, which did best on ACM's validation papers. "gat" and "gatv2" attend within each relation.
+    "hgt" is HGTConv (Hu et al. 2020) between two linear maps for each type.
     """
 
     def __init__(self, options: ModelOptions, inputs: TypedInputs, outputs: int) -> None:
@@ -93,9 +95,9 @@ class TypedGNN(nn.Module):
                 for k in range(options.layers - 1)
             ]
             layers.append(_Relations(options, hidden if layers else inputs, outputs, is_last=True))
-        self.layers = nn.ModuleList(layers)
+        self.layers, norm = nn.ModuleList(layers), options.norm or ("layer" if options.model == "sage" else None)
         self.norms = nn.ModuleList(
-            nn.ModuleList(_NORMS[options.norm](options.hidden) for _ in inputs.widths) for _ in layers[1:]
+            nn.ModuleList(_NORMS[norm](options.hidden) for _ in inputs.widths) for _ in layers[1:]
         )
 
     def forward(self, x_dict: Mapping[str, Tensor], edge_index_dict: Mapping[Relation, Tensor]) -> dict[str, Tensor]:
