@@ -94,7 +94,7 @@ def hgt(conv: pyg.HGTConv, x_dict: Mapping[str, Tensor], calls: Mapping[Relation
     out = conv.out_lin(out)
     for node_type, x in x_dict.items():
         if node_type in out and x.shape[1] == conv.out_channels:
-            out[node_type] = x.lerp(out[node_type].float(), conv.skip[node_type].sigmoid())
+            out[node_type] = x.float().lerp(out[node_type].float(), conv.skip[node_type].sigmoid())
     return out
 
 

@@ -185,7 +185,7 @@ class _Recorder(Watcher):
         if changed is not None:
             views = self._note_change(call, changed)
         elif any(call.returned is tensor for tensor in tensors):
-            if name in _CONVERSIONS:
+            if name in _CONVERSIONS and not self._may_widen(call):
                 self.recording.calls.append(call)
                 return call.returned
             call.returned = call.returned.detach()  # type: ignore[attr-defined]
@@ -213,6 +213,11 @@ class _Recorder(Watcher):
             del self._changed_by[value]  # `x[:, :4] *= 2` changes a view, and then writes that back
         sharing = [one for one in self._tensors if memory and one is not changed and _memory_of(one) == memory]
         return [self.values[id(one)] for one in sharing]
+
+    def _may_widen(self, call: Call) -> bool:
+        """`float()` does nothing on the probe. But under autocast, the rows that a model computes can be narrower."""
+        computed = (one.kind is Kind.ROWS and one.call is not None and not one.is_structural for one in call.reads)
+        return call.name == "float" and any(computed)
 
     def _targets_of(self, fused: Fused) -> int:
         schema = self.schema
