@@ -22,6 +22,7 @@ from scalegnn.algorithms.recording.calling import (
 )
 from scalegnn.algorithms.recording.probe_graphs import arguments_of, probe_graph, probe_sizes
 from scalegnn.algorithms.recording.probes import agree, device_of, in_mode, steady, untouched
+from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.typed import edge_counts
@@ -79,7 +80,8 @@ def check_model(model: nn.Module, graph: GraphData) -> None:
         and isinstance(inputs, int)
         and inputs not in (-1, graph.num_features)
     ):
-        raise OptionError(f"The model takes {inputs} features, and the graph has {graph.num_features}.")
+        learned = " with its `node_embeddings`" if isinstance(graph.features, LearnedFeatures) else ""
+        raise OptionError(f"The model takes {inputs} features, and the graph has {graph.num_features}{learned}.")
 
 
 def layers_by_class(model: nn.Module) -> int | None:

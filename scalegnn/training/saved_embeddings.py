@@ -43,8 +43,8 @@ class SavedEmbeddings:
 
     @property
     def widths(self) -> dict[str, int]:
-        found = ((*name.split("/", 1), entry) for name, entry in self.entries.items())
-        return {node_type: entry["shape"][1] for kind, node_type, entry in found if kind == "values"}
+        tables = [name for name in self.entries if name.startswith("values/")]
+        return {name.removeprefix("values/"): self.entries[name]["shape"][1] for name in tables}
 
     def check(self) -> None:
         """Raise ValueError, KeyError or TypeError if the entries, which a user may have edited, describe none."""

@@ -191,6 +191,7 @@ def test_a_graph_without_features_is_learned(sampler):
         ({"node_embeddings": 0}, "at least 1"),
         ({"node_embeddings": "a=4,5"}, "a width, or widths by type"),
         ({"node_embeddings": {}}, "node types as keys"),
+        ({"node_embeddings": {"nodes": 5}}, "takes 24 features, and the graph has 25 with its"),
         ({"coarsen": 0.5}, "does not go with coarsening"),
         ({"preaggregate": True}, "change with every step"),
     ],
@@ -198,3 +199,27 @@ def test_a_graph_without_features_is_learned(sampler):
 def test_what_is_unsound_is_refused(options, message):
     with pytest.raises(OptionError, match=message):
         trainer_for("sage", awkward(), **options)
+
+
+def test_tables_that_do_not_fit_on_the_device_after_all_go_back_to_the_host(monkeypatch):
+    data = awkward()
+    expected = plain_loop(trainer_for("sage", data), data)
+    with Simulation():
+        trainer = trainer_for("sage", data, device="cuda")
+
+        def no_room(*arguments):
+            monkeypatch.undo()
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        monkeypatch.setattr("scalegnn.hardware.placement.DeviceFeatures", no_room)
+        with pytest.warns(sg.ScaleGNNWarning, match="less room than was planned"):
+            assert_follows(trainer, expected)
+        assert trainer._run.embeddings["nodes"].values.is_cpu
+
+
+def test_smoothed_predictions_follow_the_embeddings():
+    """They are kept until the model changes, and this one has no weights that could."""
+    trainer = trainer_for("lightgcn", featureless(awkward()), correct_and_smooth=True)
+    before = trainer.predict()
+    trainer.fit(1, eval=False)
+    assert not torch.allclose(trainer.predict(), before)
