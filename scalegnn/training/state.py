@@ -176,7 +176,7 @@ def capture(loop: Loop, history: History, position: Position) -> State:
             "ended": position.ended,
         },
         "model": weights_of(loop.run.trained),
-        "target_scale": loop.run.target_scale and loop.run.target_scale.stored(),
+        **({"target_scale": scale.stored()} if (scale := loop.run.target_scale) else {}),
         "optimization": loop.optimization.state_dict(),
         "best": _stored(position.best, _BEST_KEYS),
         "random": torch.get_rng_state(),
