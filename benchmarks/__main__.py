@@ -14,6 +14,7 @@ from benchmarks import (
     coarsening,
     distributed,
     embeddings,
+    links,
     own_models,
     planner,
     sampling,
@@ -31,7 +32,8 @@ _MACHINES = (planner.planner, planner.budget, distributed.ranks, storage.s3, sto
 _GRAPHS = (coarsening.coarse, coarsening.shrink, coarsening.payoff, tables.tables, tables.exported)
 _TEXT = (text.text, text.wordnet, text.encoder)
 _MODELS = (own_models.handwritten, own_models.own_layer, typed.typed_step, typed.typed_budget, typed.acm)
-_ALL = {one.__name__: one for one in (*_TIMED, *_MODELS, *_OTHERS, *_ALGORITHMS, *_MACHINES, *_GRAPHS, *_TEXT)}
+_LINKS = (links.link_step, links.recommend, links.gowalla, links.ddi)
+_ALL = {one.__name__: one for one in (*_TIMED, *_MODELS, *_OTHERS, *_ALGORITHMS, *_MACHINES, *_GRAPHS, *_TEXT, *_LINKS)}
 _DEFAULT = [one.__name__ for one in _TIMED]  # the others need real graphs, or time nothing
 
 

@@ -43,7 +43,7 @@ FEATURE_FORMATS = ("fp32", "fp16", "bf16", "int8", "sparse")
 REPRESENTATIONS = ("csr", "coo", "dense", "sparse-tensor")
 MESSAGE_PASSING = ("sage", "gcn", "gat", "gatv2", "gin")
 TYPED_MODELS = ("rgcn", "hgt")
-MODELS = (*MESSAGE_PASSING, "mlp", "sgc", "sign", "label-propagation", *TYPED_MODELS)
+MODELS = (*MESSAGE_PASSING, "mlp", "sgc", "sign", "label-propagation", *TYPED_MODELS, "lightgcn")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 PLACEMENTS = ("host", "device", "cached")
 SAINT_MODES = ("walk", "edge", "node")
@@ -215,7 +215,9 @@ def documented(cls: type[Checked]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions(Checked):
-    split: Any = option(None, str, "A split file or column, or the index of one of the data set's own (default 0).")
+    split: Any = option(
+        None, str, "A split file or column, or the index of one of the data set's own (default 0); for links, a seed."
+    )
     directed: bool = option(False, bool, "Keep the edges' direction; otherwise files are symmetrised.")
     task: str | None = option(
         None, str, "What the labels mean (default: inferred); or link, to predict edges.", choices=(*TASKS, LINK)
@@ -250,7 +252,9 @@ class TableOptions(Checked):
         False, bool, "Take the sources and the targets for two types of node, with ids of their own."
     )
     id: _Column | None = option(None, str, "The nodes' column of ids (default: the one called id, or the first).")
-    label: _Column | Sequence[_Column] | None = option(None, str, "The column to predict, or several.")
+    label: _Column | Sequence[_Column] | None = option(
+        None, str, "The column to predict, or several. In a link task, the edges' ratings."
+    )
     features: Any = option(
         None, str, "The columns to make features of, as A,B, or a .npy, .npz or table file (default: all usable)."
     )

@@ -50,7 +50,7 @@ QUICK = {
         "storage/test_pyg_stores.py::test_rows_are_fetched_as_needed_with_the_same_losses",
         "storage/test_streaming.py::test_inference_is_exact_and_batches_are_where_no_edge_is_lost",
     ],
-    "tasks": ["training/test_tasks.py"],
+    "tasks": ["training/test_tasks.py", "links/test_splits.py", "links/test_scores.py::test_scores_of_pairs_are_ogbs"],
     "training": [
         "training/test_trainer.py::test_full_graph_training_follows_a_plain_pyg_loop",
         "training/test_checkpoints.py::test_a_run_that_crashes_again_and_again_ends_as_an_unbroken_one",

@@ -31,6 +31,7 @@ def samples(page, language):
         "coarsening.md",
         "tables.md",
         "text.md",
+        "links.md",
         "embeddings.md",
         "migrating.md",
     ],

@@ -63,6 +63,8 @@ class Case:
     preaggregate: bool = False
     accumulate: int | None = None
     representation: str | None = None
+    decoder: str | None = None  # with one, the task is on links
+    loss: str | None = None
 
     def __str__(self) -> str:
         changed = [one.name for one in fields(self)[2:] if getattr(self, one.name) != one.default]
@@ -73,6 +75,7 @@ class Case:
         graph = sg.load(
             f"synthetic:{'mag' if self.model in models.TYPED else 'products'}:{self.scale:g}",
             feature_format=self.feature_format,
+            task=self.decoder and "link",
         )
         with internals.caching_only(_CACHED_ROWS) if self.placement == "cached" else nullcontext():
             return sg.Trainer(
@@ -86,6 +89,8 @@ class Case:
                 preaggregate=self.preaggregate,
                 accumulate=self.accumulate,
                 representation=self.representation,
+                decoder=self.decoder,
+                loss=self.loss,
                 quiet=True,
             )
 
@@ -125,11 +130,16 @@ class Outcome:
     @classmethod
     def of(cls, trainer: sg.Trainer, results: list[sg.Result]) -> "Outcome":
         names = [name for name, _ in trainer.model.named_parameters()]
+        if trainer.decoder is None:
+            logits = trainer.predict()
+        else:
+            names += [f"decoder.{name}" for name, _ in trainer.decoder.named_parameters()]
+            logits = torch.cat([trainer.predict(trainer.graph.splits["valid"]), *trainer.recommend(range(40), k=5)[1]])
         by_parameter = zip(names, zip(*trainer.optimizer.steps, strict=True), strict=True)
         return cls(
             {name: torch.stack([one.cpu().flatten() for one in steps]) for name, steps in by_parameter},
             torch.tensor([epoch.loss for result in results for epoch in result.epochs]),
-            trainer.predict(),
+            logits,
         )
 
 

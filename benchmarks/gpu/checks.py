@@ -66,6 +66,16 @@ def samplers(run: Run) -> None:
     _in_each_placement(run, [Case("gcn", sampler=name) for name in agreement.SAMPLERS if "neighbor" not in name])
 
 
+def links(run: Run) -> None:
+    """A step's own links are left out where its blocks are sampled, which under "device" is on the device."""
+    cases = [
+        Case(decoder="dot"),
+        Case("gcn", sampler="labor", decoder="mlp", loss="bpr"),
+        Case("gcn", sampler="full", decoder="cosine", loss="softmax"),
+    ]
+    _in_each_placement(run, cases)
+
+
 def formats(run: Run) -> None:
     _in_each_placement(run, [Case(feature_format=name) for name in ("fp16", "bf16", "int8", "sparse")])
 

@@ -58,4 +58,4 @@ def build(
         options = ModelOptions(model=TYPED[name], hidden=hidden, layers=layers, dropout=dropout)
         return build_model(options, inputs_of(options, data_of(graph)), graph.num_classes)
     torch.manual_seed(0)
-    return MODELS[name](graph.num_features, hidden, layers, graph.num_classes, dropout=dropout)
+    return MODELS[name](graph.num_features, hidden, layers, graph.num_classes or hidden, dropout=dropout)

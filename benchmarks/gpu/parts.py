@@ -35,6 +35,7 @@ PARTS = (
     _check("kernels", "checks:kernels"),
     _check("models", "checks:models"),
     _check("samplers", "checks:samplers"),
+    _check("links", "checks:links"),
     _check("formats", "checks:formats"),
     _check("options", "checks:options"),
     _check("tf32", "checks:precision", "tf32"),

@@ -10,7 +10,7 @@ from torch import nn
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from scalegnn.algorithms.fitting import Fit
-from scalegnn.algorithms.modules import SIGN, ResidualGNN
+from scalegnn.algorithms.modules import SIGN, LightGCN, ResidualGNN
 from scalegnn.algorithms.neighbour_means import with_neighbour_means
 from scalegnn.algorithms.recording.calling import conventions
 from scalegnn.algorithms.recording.probe_graphs import probe_graph
@@ -40,6 +40,7 @@ _TAKES = {
     **dict.fromkeys(("mlp", "rgcn"), (*_LAYERED, "norm")),
     "hgt": (*_LAYERED, "norm", "heads"),
     "sgc": ("hops",),
+    "lightgcn": ("layers",),
     "sign": (*_LAYERED, "hops", "input_dropout"),
     "label-propagation": ("hops", "alpha"),
 }
@@ -88,6 +89,13 @@ def inputs_of(options: ModelOptions, graph: GraphData) -> int | TypedInputs:
     return widths[graph.target]
 
 
+def outputs_of(options: ModelOptions, graph: GraphData) -> int:
+    """An encoder for links ends as wide as its hidden layers."""
+    if options.model == "lightgcn" and graph.links is None:
+        raise OptionError("The lightgcn model predicts links. Add --task link.")
+    return graph.num_classes if graph.links is None else options.hidden
+
+
 def _construct(options: ModelOptions, inputs: int | TypedInputs, outputs: int) -> nn.Module:
     if isinstance(inputs, TypedInputs):
         if options.jk or options.residual:
@@ -98,6 +106,8 @@ def _construct(options: ModelOptions, inputs: int | TypedInputs, outputs: int) -
     shared: dict[str, Any] = {"dropout": options.dropout, "act": options.act}
     if name == "label-propagation":
         return pyg.LabelPropagation(hops, options.alpha)
+    if name == "lightgcn":
+        return LightGCN(layers)
     if name == "sgc":
         return pyg.SGConv(inputs, outputs, hops)
     if name == "sign":
@@ -157,6 +167,8 @@ def describe_model(model: BasicGNN, inputs: int) -> ModelOptions | None:
     """Options that rebuild `model`, proven by loading its weights and comparing outputs; None if none do."""
     if type(model) is TypedGNN:  # only `build_model` makes one
         return model.options
+    if type(model) is LightGCN:
+        return ModelOptions(model="lightgcn", layers=model.num_layers)
     if (guess := _guess(model)) is None:
         return None
     try:

@@ -43,7 +43,8 @@ def compare(
             held.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         is_interrupted = False
         with quiet_stdout():
-            graph, options = load_data(source, **vars(flags.loading)), vars(flags.trainer_options) | vars(fitting)
+            flags = flags.for_graph(graph := load_data(source, **vars(flags.loading)))
+            options = vars(flags.trainer_options) | vars(fitting)
             options |= {"sampler": flags.sampling, "nprocs": nprocs}
             try:
                 found = run_comparison(graph, flags.model_for(graph), variants, options)

@@ -19,7 +19,7 @@ def cost(source: Source, *, recipe: RecipeName = None, as_json: Json = False, fl
 
     flags.check()
     with quiet_stdout():
-        graph = load_data(source, **vars(flags.loading))
+        flags = flags.for_graph(graph := load_data(source, **vars(flags.loading)))
         run = build_run(flags.model_for(graph), graph, flags.trainer_options, flags.sampling)
         found = count_cost(run)
         width = run.program.hidden_width if flags.network.is_own else None

@@ -29,6 +29,11 @@ def _parameter(field: Field[object], panel: str) -> inspect.Parameter:
     )
 
 
+def _groups_in(several: type) -> list[type]:
+    """A dataclass of classes of options. Its last field takes the names of the flags that were given."""
+    return list(several.__annotations__.values())[:-1]
+
+
 def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Turn each parameter that is a class of options, or a dataclass of such classes, into their flags.
 
@@ -46,21 +51,22 @@ def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> C
 
     def parameters_of(group: type) -> list[inspect.Parameter]:
         if not issubclass(group, Checked):
-            return [parameter for kind in group.__annotations__.values() for parameter in parameters_of(kind)]
+            return [parameter for kind in _groups_in(group) for parameter in parameters_of(kind)]
         return [_parameter(field, group.__name__.removesuffix("Options")) for field in flags(group)]
 
-    def built(group: type, values: dict[str, object]) -> object:
+    def built(group: type, values: dict[str, object], typed: set[str]) -> object:
         if not issubclass(group, Checked):
-            return group(*(built(kind, values) for kind in group.__annotations__.values()))
+            return group(*[*(built(kind, values, typed) for kind in _groups_in(group)), frozenset(typed)])
         given = {field.name: values.pop(field.name) for field in flags(group)}
         return group(**given | {field.name: not given[field.name] for field in flags(group) if field.default is True})
 
     @functools.wraps(command)
     def run(context: typer.Context, **values: object) -> None:
+        typed = {name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
         if values.get("recipe") is not None:
-            typed = {name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
-            values |= look_up(str(values["recipe"])).defaults(typed, values)
-        options = {name: built(group, values) for name, group in groups.items()}
+            of_recipe = look_up(str(values["recipe"])).defaults(typed, values)
+            values, typed = values | of_recipe, typed | of_recipe.keys()
+        options = {name: built(group, values, typed) for name, group in groups.items()}
         command(**values, **options)
 
     parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for name, p in declared.items() if name not in groups]

@@ -9,21 +9,26 @@ from scalegnn.cli.coarsen import coarsening_lines
 from scalegnn.cli.output import Destination, Json, Overwrite, Source, claimed_graph, quiet_stdout, report
 from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject
-from scalegnn.options import SourceOptions, TableOptions, changed, flag
+from scalegnn.options import LINK, SourceOptions, TableOptions, changed, flag
 from scalegnn.urls import is_url, shown
 
 
 def _lines(summary: JsonObject) -> dict[str, object]:
     edge_features = f", with {summary['edge_features']} features each" if "edge_features" in summary else ""
     integers = "integers, as " if "integer_features" in summary else ""
-    return {
+    lines = {
         "name": summary["name"],
         "nodes": f"{summary['nodes']:,}",
         "edges": f"{summary['edges']:,} directed" + (", weighted" if summary["weighted"] else "") + edge_features,
         "features": f"{summary['features']} ({integers}{summary['feature_format']})",
         "classes": f"{summary['classes']} ({summary['task']})" if summary["task"] else "no labels",
         "splits": ", ".join(f"{part} {count:,}" for part, count in summary["splits"].items()) or "none",
-    } | ({"target": summary["target"]} if "target" in summary else {})
+    }
+    if summary["task"] == LINK:
+        del lines["classes"]
+        predicted = "links" if "relation" not in summary else "links of ({}, {}, {})".format(*summary["relation"])
+        return lines | {"predicts": predicted}
+    return lines | ({"target": summary["target"]} if "target" in summary else {})
 
 
 def info(source: Source, *, loading: SourceOptions, as_json: Json = False) -> None:

@@ -42,6 +42,7 @@ def plan(
     flags.check()
     with quiet_stdout():
         graph, imagined = graph_or_counts(source, counts, flags.loading, coarsens=flags.training.coarsen is not None)
+        flags = flags.for_graph(graph)
         run = build_run(flags.model_for(graph), graph, flags.trainer_options, flags.sampling)
         check_planned(run, fitting)
         typed = changed(fitting) | (changed(flags.network) if flags.network.is_own else {})

@@ -7,7 +7,7 @@ import typer
 
 from scalegnn.cli.output import Json, Overwrite, claimed_path, quiet_stdout, report
 from scalegnn.errors import OptionError
-from scalegnn.options import TrainerOptions
+from scalegnn.options import LINK, TrainerOptions
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +23,17 @@ def _listed(path: str, graph: "GraphData") -> "torch.Tensor":
 
     names = graph.names or NodeNames.of(counted_names(graph.num_nodes), are_integers=True)
     return torch.tensor(read_nodes(path, names))
+
+
+def _check_flags(task: str, top: int | None, pairs: str | None, others: dict[str, str | None]) -> None:
+    if task != LINK:
+        if top is not None or pairs is not None:
+            raise OptionError(f"--top and --pairs go with a run that predicts links, and this one's task is {task}.")
+    elif (top is None) == (pairs is None):
+        raise OptionError("This run predicts links. Give --top K for recommendations, or --pairs FILE to score pairs.")
+    elif others["node_type"] is not None or (pairs is not None and others["nodes"] is not None):
+        clash = "--nodes goes with --top" if others["node_type"] is None else "--node-type is for node labels"
+        raise OptionError(f"{clash}. Leave it out.")
 
 
 def predict(
@@ -41,6 +52,13 @@ def predict(
     node_type: Annotated[
         str | None, typer.Option("--node-type", help="On a typed graph: whose nodes (default: the labelled type).")
     ] = None,
+    top: Annotated[
+        int | None, typer.Option("--top", help="For links: write so many recommendations for each source.")
+    ] = None,
+    new_only: Annotated[
+        bool, typer.Option("--new-only", help="With --top: pass over the held-out links too, and not only training's.")
+    ] = False,
+    pairs: Annotated[str | None, typer.Option("--pairs", help="For links: a table of pairs of ids to score.")] = None,
     embeddings: Annotated[bool, typer.Option("--embeddings", help="Also write each node's last hidden row.")] = False,
     memory: Annotated[str | None, typer.Option("--memory", help="Private memory to stay within, such as 4GiB.")] = None,
     split: Annotated[
@@ -52,7 +70,11 @@ def predict(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write each node's id, exact prediction and scores."""
+    """Write each node's id, exact prediction and scores; or for links, recommendations or pairs' scores."""
+    import torch
+
+    from scalegnn.datasets.tables.pair_lists import read_pairs
+    from scalegnn.graph.link_edges import LinkEdges
     from scalegnn.hardware.memory import PeakMemory
     from scalegnn.inference.export import check_format
     from scalegnn.public_graph import data_of
@@ -65,17 +87,24 @@ def predict(
         saved = open_run(run)
         if split is not None and not (saved.labels and source):
             raise OptionError("--split goes with --graph, for a run that spreads its training labels. Leave it out.")
+        _check_flags(saved.task, top, pairs, {"nodes": nodes, "node_type": node_type})
         caching = {"cache_dir": cache_dir, "cache_size": cache_size}
         trainer = LoadedTrainer(saved, model, source, split, caching, options)
-        graph = data_of(trainer.graph).of_type(node_type)
-        asked = None if nodes is None else _listed(nodes, graph)
-        trainer.write_predictions(out, asked, node_type=node_type, embeddings=embeddings)
-    count = graph.num_nodes if asked is None else len(asked)
+        graph, what = data_of(trainer.graph), "nodes" if pairs is None else "pairs"
+        asked: torch.Tensor | None
+        if pairs is not None:
+            asked = torch.from_numpy(read_pairs(pairs, LinkEdges.of(graph)))
+            count = asked.shape[1]
+        else:
+            graph = graph.of_type(graph.links.relation[0] if graph.links and graph.links.relation else node_type)
+            asked = None if nodes is None else _listed(nodes, graph)
+            count = graph.num_nodes if asked is None else len(asked)
+        trainer.write_predictions(out, asked, node_type=node_type, embeddings=embeddings, top=top, new_only=new_only)
     document = {
         "path": str(out),
-        "nodes": count,
+        what: count,
         "peak_private_bytes": peak.private,
         "peak_mapped_bytes": peak.mapped,
         "spilled_bytes": spilled_bytes(trainer),
     }
-    report(document, {"nodes": f"{count:,}", "written to": out}, as_json=as_json)
+    report(document, {what: f"{count:,}", "written to": out}, as_json=as_json)

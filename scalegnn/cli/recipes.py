@@ -11,7 +11,7 @@ import typer
 from scalegnn.checks import Checked, unknown
 from scalegnn.cli.output import Json
 from scalegnn.files import JsonObject
-from scalegnn.options import MESSAGE_PASSING, RECORDING, ModelOptions, SamplerOptions, as_flags
+from scalegnn.options import LINK, MESSAGE_PASSING, OF_LINKS, RECORDING, ModelOptions, SamplerOptions, as_flags
 
 RecipeName = Annotated[
     str | None, typer.Option("--recipe", help="Start from these named settings; `scalegnn recipes` lists them.")
@@ -25,6 +25,7 @@ _GO_WITH = {
     "sampler": [one.name for one in fields(SamplerOptions)],
     "layers": ["fanout"],
     "jk": ["residual"],
+    "decoder": ["decoder_layers", "decoder_dropout"],
     "eval": ["eval_every"],
 }
 _OF_THE_MACHINE = ("root", "cache_dir", "retry_seconds", "device", "placement", "memory", "device_memory", "prefetch")
@@ -43,8 +44,12 @@ class Recipe:
     differences: str = ""
 
     @property
+    def is_for_links(self) -> bool:
+        return not {*self.settings, *self.own}.isdisjoint(OF_LINKS)
+
+    @property
     def flags(self) -> dict[str, object]:
-        return {**self.settings, **self.own}
+        return {**({"task": LINK} if self.is_for_links else {}), **self.settings, **self.own}
 
     def defaults(self, typed: set[str], values: Mapping[str, object]) -> dict[str, object]:
         """The flags that the user left alone, without those that the user's own would clash with."""
@@ -75,6 +80,11 @@ _products = partial(Recipe, "ogbn-products")
 _OGB = "OGB's examples/nodeproppred/products/"
 _3X256 = {"layers": 3, "hidden": 256, "dropout": 0.5}
 _FULL = {"sampler": "full", "lr": 0.01, "epochs": 300}
+_OGBL = "OGB's examples/linkproppred/"
+_OGBL_SAGE = {"model": "sage", "layers": 3, "hidden": 256, "dropout": 0.0, "decoder": "mlp", "decoder_layers": 3}
+_OGBL_SAGE |= {"negatives": 1, "exclude_edges": False}
+_OGBL_FULL = {**_OGBL_SAGE, "sampler": "full", "batch_size": 65_536, "clip": 1.0}
+_NEGATIVES = "Our negatives replace a link's target, where the example's may be any pair."
 
 RECIPES = {
     "mlp": _products("MLP", 0.6106, _OGB + "mlp.py", settings={"model": "mlp", **_3X256, "dropout": 0.0, **_FULL}),
@@ -147,6 +157,49 @@ RECIPES = {
         settings={"model": "gcn", "residual": True, "norm": "layer", "sampler": "full"},
         own={"layers": 4, "hidden": 64, "dropout": 0.2, "lr": 0.01, "epochs": 400, "eval_every": 5},
         differences="The published ROC AUC is the mean over all ten splits.",
+    ),
+    "ddi": Recipe(
+        "ogbl-ddi",
+        "GraphSAGE",
+        0.5390,
+        _OGBL + "ddi/gnn.py",
+        settings=_OGBL_FULL
+        | {"layers": 2, "dropout": 0.5, "node_embeddings": 256, "decoder_layers": 2, "decoder_dropout": 0.5}
+        | {"lr": 0.005, "epochs": 200, "eval_every": 5},
+        differences=_NEGATIVES,
+    ),
+    "collab": Recipe(
+        "ogbl-collab",
+        "GraphSAGE",
+        0.4810,
+        _OGBL + "collab/gnn.py",
+        settings=_OGBL_FULL | {"lr": 0.001, "epochs": 200},
+        differences=_NEGATIVES,
+    ),
+    "ppa": Recipe(
+        "ogbl-ppa",
+        "GraphSAGE",
+        0.1655,
+        _OGBL + "ppa/gnn.py",
+        settings=_OGBL_FULL | {"lr": 0.01, "epochs": 20},
+        differences=_NEGATIVES,
+    ),
+    "citation2": Recipe(
+        "ogbl-citation2",
+        "Sampled GraphSAGE",
+        0.8044,
+        _OGBL + "citation2/sampler.py",
+        settings=_OGBL_SAGE | {"fanout": (15, 10, 5), "batch_size": 512, "lr": 0.0005, "epochs": 150, "eval_every": 10},
+        differences=f"{_NEGATIVES} Our epoch takes every training link once, and our decoder knows its direction.",
+    ),
+    "gowalla": Recipe(
+        "Gowalla",
+        "LightGCN",
+        0.1824,
+        "He et al. 2020",
+        settings={"model": "lightgcn", "layers": 3, "node_embeddings": 64, "sampler": "full"},
+        own={"loss": "softmax", "lr": 0.01, "epochs": 30},
+        differences="The published run took 1,000 epochs of the BPR loss.",
     ),
 }
 

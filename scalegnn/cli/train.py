@@ -15,6 +15,7 @@ from scalegnn.cli.training_flags import TrainingFlags
 from scalegnn.errors import OutageError, ScaleGNNError
 from scalegnn.files import JsonObject
 from scalegnn.options import (
+    LINK,
     FitOptions,
     flag,
 )
@@ -22,6 +23,8 @@ from scalegnn.options import (
 if TYPE_CHECKING:
     from scalegnn.training.result import Result
     from scalegnn.training.trainer import Trainer
+
+_VALID_SHARE = 0.02
 
 
 def train(
@@ -38,7 +41,7 @@ def train(
     flags: TrainingFlags,
     fitting: FitOptions,
 ) -> None:
-    """Train a model, and score its best-validation weights on the test nodes."""
+    """Train a model, and score its best-validation weights on the test split."""
     from scalegnn.distributed import launch
 
     out = out and (out.rstrip("/") or out)
@@ -68,22 +71,29 @@ def _run(
 
 
 def _train(source: str, recipe: str | None, out: str | None, flags: TrainingFlags, fitting: FitOptions) -> JsonObject:
+    from scalegnn.datasets.link_graphs import lacks_validation
     from scalegnn.datasets.sources import load_data
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.devices import peak_device_bytes
     from scalegnn.hardware.memory import PeakMemory
+    from scalegnn.progress import say
     from scalegnn.training.result import jsonable, traffic_of_all
-    from scalegnn.training.trainer import Trainer, final_test, save_with
+    from scalegnn.training.trainer import Trainer, baseline_of_test, final_test, save_with
 
     with quiet_stdout(), PeakMemory() as peak:
         world = current_world()
         with world.together("load", steady=False):
             graph = load_data(source, **vars(flags.loading))
+            if lacks_validation(graph) and fitting.open_ended and fitting.eval and flags.loading.holdout is None:
+                say(f"{graph.name} has no validation links, so {_VALID_SHARE:.0%} of training's are held out.")
+                graph = load_data(source, **vars(replace(flags.loading, task=LINK, holdout=(_VALID_SHARE, 0))))
+            flags = flags.for_graph(graph)
             model = flags.model_for(graph)
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
         trainer = Trainer(model, graph, sampler=flags.sampling, **vars(flags.trainer_options))
         result = _fit(trainer, fitting, out, flags.loading.retry_seconds)
         scores, is_sampled = final_test(trainer) if fitting.eval else (None, False)
+        baseline = baseline_of_test(trainer) if scores else None
     document = result.to_dict() | {
         "test": jsonable(scores[result.metric]) if scores else None,
         "test_metrics": jsonable(scores),
@@ -93,8 +103,11 @@ def _train(source: str, recipe: str | None, out: str | None, flags: TrainingFlag
         "storage": traffic_of_all(world, graph.traffic.counts() if graph.traffic else None),
         "sampled_evaluation": is_sampled,
     }
+    if baseline is not None:
+        scored = {"method": baseline.method, "valid": None, **(result.baseline or {}), "test": baseline.score}
+        document["baseline"] = jsonable(scored)
     if recipe is not None:
-        document["recipe"] = look_up(recipe).outcome(*vars(flags).values(), fitting)
+        document["recipe"] = look_up(recipe).outcome(*flags.groups, fitting)
     if out is not None:
         save_with(trainer, out, document, flags.loading.retry_seconds)
     return document
@@ -139,6 +152,9 @@ def _lines(run: JsonObject) -> dict[str, object]:
         lines[f"valid {run['metric']}"] = f"{run['valid']:.4f} ({epoch}after {run['seconds_to_best']:.1f} s)"
     if run["test"] is not None:
         lines[f"test {run['metric']}"] = f"{run['test']:.4f}" + (" (sampled)" if run["sampled_evaluation"] else "")
+    if baseline := run["baseline"]:
+        scores = [f"{part} {baseline[part]:.4f}" for part in ("valid", "test") if baseline.get(part) is not None]
+        lines["baseline"] = f"{', '.join(scores)} ({baseline['method']})"
     if recipe := run.get("recipe"):
         changes = f"; this run changed {', '.join(map(flag, recipe['changed']))}" if recipe["changed"] else ""
         lines["published test"] = f"{recipe['published']:.4f} ({recipe['method']} on {recipe['graph']}{changes})"
@@ -150,7 +166,8 @@ def _lines(run: JsonObject) -> dict[str, object]:
             for part in ("sampling", "fetching", "compute")
         )
         lines["trained"] = f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}, {seconds:.1f} s"
-        lines["an epoch"] = f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} nodes/s"
+        items = "links" if run["config"]["graph"]["task"] == LINK else "nodes"
+        lines["an epoch"] = f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} {items}/s"
     if traffic := run["storage"]:
         lines["storage"] = (
             f"{format_bytes(traffic['fetched_bytes'])} fetched in {traffic['requests']:,} requests; hits: memory "

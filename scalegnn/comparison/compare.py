@@ -18,7 +18,7 @@ from torch import nn
 
 from scalegnn import ranks
 from scalegnn.algorithms.fitting import fit_of
-from scalegnn.algorithms.models import build_model, inputs_of
+from scalegnn.algorithms.models import build_model, inputs_of, outputs_of
 from scalegnn.algorithms.recording.probes import copy_on_cpu
 from scalegnn.checks import whole_number
 from scalegnn.comparison.results import Comparison, Row
@@ -160,7 +160,7 @@ def run_comparison(
     check_trainable(inputs, needs_features=model is None)
     if model is None:
         model = build_model(
-            ModelOptions(), inputs_of(ModelOptions(), inputs), graph.num_classes, options.get("seed", 0)
+            ModelOptions(), inputs_of(ModelOptions(), inputs), outputs_of(ModelOptions(), graph), options.get("seed", 0)
         )
     baseline = options | {"model": copy_on_cpu(model)}
     if lazy_weights(model):  # make them now, or each run would start from others

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch_geometric.nn import LabelPropagation
 
-from scalegnn.algorithms.models import build_model
+from scalegnn.algorithms.models import build_model, outputs_of
 from scalegnn.checks import unknown
 from scalegnn.embeddings.features import with_embeddings
 from scalegnn.errors import OptionError
@@ -26,6 +26,10 @@ _COARSE_EPOCHS = 5  # for each of the baseline's
 _LENGTHS = ("epochs", "max_steps")
 _SCORING = ("task", "metrics", "monitor", "minimize")
 _FOR_EDGES = ("representation", "preaggregate", "eval_fanout")
+_NOT_FOR_LINKS = {
+    **dict.fromkeys(("cluster", "saint", "streamed"), "A link's negatives would not be among the nodes at hand."),
+    "coarsened": "A coarse graph's edges are no links between the original's nodes.",
+}
 # Arguments of `load`, the Trainer and `fit`, and perhaps `model` and `nprocs`.
 Settings = dict[str, Any]
 
@@ -56,6 +60,8 @@ def chosen_variants(wanted: object, graph: GraphData, baseline: Settings) -> lis
     if wanted is not None and not (isinstance(wanted, Sequence) and all(isinstance(name, str) for name in wanted)):
         raise OptionError(f"`variants` is a list of names, or a dict of names and their options, not {wanted!r}.")
     usual = list(_usual(graph, baseline))
+    if graph.links is not None:
+        usual = [replace(one, obstacle=_NOT_FOR_LINKS.get(one.name, one.obstacle)) for one in usual]
     known = dict.fromkeys(name for one in usual for name in (one.name, one.technique) if name)
     for name in set(wanted or ()) - set(known):
         raise unknown("variant", name, known)
@@ -83,7 +89,9 @@ def sampler_name(sampler: Sampler | SamplerOptions | str | None) -> str:
 
 def _is_in(baseline: Settings, variant: Variant, graph: GraphData) -> bool:
     if variant.technique == "sampling":
-        return sampler_name(baseline.get("sampler")) == variant.name
+        given = baseline.get("sampler")
+        is_open = graph.links is not None and getattr(given, "sampler", given) is None
+        return not is_open and sampler_name(given) == variant.name
     held = baseline | {"feature_format": graph.features.format}
     return not variant.obstacle and all(held.get(name) == value for name, value in variant.changes.items())
 
@@ -104,11 +112,13 @@ def _usual(graph: GraphData, baseline: Settings) -> Iterator[Variant]:
         if graph.schema is not None:
             yield Variant(kind.model, "algorithm", {}, "Features of several types cannot be propagated as one matrix.")
             continue
-        other = build_model(kind, inputs.num_features, graph.num_classes, baseline.get("seed", 0))
+        other = build_model(kind, inputs.num_features, outputs_of(kind, graph), baseline.get("seed", 0))
         changes = {"model": other, "sampler": SamplerOptions(batch_size=batch_size)}
         yield Variant(kind.model, "algorithm", changes, drops=_FOR_EDGES)
     fanout = getattr(given, "fanout", None) if sampler_name(given) == "neighbor" else None
     labor = SamplerOptions(sampler="labor", fanout=fanout or None, batch_size=batch_size)
+    if graph.links is not None:  # the baseline may be the whole graph
+        yield Variant("neighbor", "sampling", {"sampler": replace(labor, sampler="neighbor")})
     yield Variant("labor", "sampling", {"sampler": labor})
     for name in ("cluster", "saint", "full"):
         yield Variant(name, "sampling", {"sampler": name})

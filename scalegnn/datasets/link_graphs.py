@@ -49,6 +49,15 @@ def without_link_options(options: SourceOptions) -> SourceOptions:
     return replace(options, task=None, split=None, target=None, time=None, holdout=None)
 
 
+def check_link_options(options: SourceOptions) -> None:
+    if options.task != LINK and (unused := changed(options).keys() & {"time", "holdout"}):
+        raise OptionError(f"`{unused.pop()}` goes with task='link', or --task link.")
+
+
+def lacks_validation(graph: GraphData) -> bool:
+    return graph.links is not None and not len(graph.links.splits["valid"])
+
+
 def check_already_split(graph: GraphData, options: SourceOptions) -> None:
     assert graph.links is not None
     if options.task not in (None, LINK):
@@ -131,6 +140,8 @@ def with_links(
     links = Links(
         splits=splits, relation=relation, reverses=edges.reverses, is_symmetric=is_symmetric, is_rated=is_rated
     )
+    if (earlier := graph.links) is not None:  # it only gains a validation split
+        links = replace(earlier, splits=splits)
     check_trainable(links, graph.name)
     kept = replace(_only(graph, is_kept), sections={SECTION: links.as_section()})
     return replace(_without_node_task(graph), edges=kept)

@@ -16,7 +16,15 @@ from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic, synthetic
 from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_split
 from scalegnn.datasets.download import download
 from scalegnn.datasets.given_links import chosen_split, from_pyg_links, is_link_split, is_pyg
-from scalegnn.datasets.link_graphs import check_already_split, predicted_relation, with_links, without_link_options
+from scalegnn.datasets.link_graphs import (
+    GivenPairs,
+    check_already_split,
+    check_link_options,
+    lacks_validation,
+    predicted_relation,
+    with_links,
+    without_link_options,
+)
 from scalegnn.datasets.table_import import from_tables
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import JsonObject, cache_folder, locked, restore_folder, short_hash
@@ -149,8 +157,7 @@ def _cached(job: _Import) -> GraphData:
 
 
 def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
-    if options.task != LINK and (unused := changed(options).keys() & {"time", "holdout"}):
-        raise OptionError(f"`{unused.pop()}` goes with task='link', or --task link.")
+    check_link_options(options)
     found, format = (_find_links if options.task == LINK else _find)(source, options), options.feature_format
     if isinstance(found, _Import):
         found = dataclasses.replace(found, feature_format=format)
@@ -174,14 +181,19 @@ def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
 def _find_links(source: object, options: SourceOptions) -> GraphData | _Import:
     """A stored graph is stored again without its held-out edges."""
     given = None
+    if _is_tabular(source) and not isinstance(options.split, Mapping):
+        return _find(source, options)
     if is_pyg(source):
         graph, relation, given = from_pyg_links(source, options.target, options.time)
     else:
         found = _find(source, without_link_options(options))
-        if (graph := found if isinstance(found, GraphData) else _cached(found)).links is not None:
-            check_already_split(graph, options)
-            return graph
-        if options.time is not None:
+        if (links := (graph := found if isinstance(found, GraphData) else _cached(found)).links) is not None:
+            is_completed = lacks_validation(graph) and options.holdout is not None
+            check_already_split(graph, dataclasses.replace(options, holdout=None) if is_completed else options)
+            if not is_completed:
+                return graph
+            given, options = GivenPairs.of_splits(links.splits), dataclasses.replace(options, target=links.relation)
+        elif options.time is not None:
             raise OptionError(f"`time` names a column of a table, or an attribute of a Data. {graph.name} has neither.")
         relation = predicted_relation(graph, options.target)
     given, seed = chosen_split(LinkEdges(graph, relation), given, options.split)
@@ -202,12 +214,26 @@ def _with_target(graph: GraphData, target: str) -> GraphData | _Import:
     return _Import(graph.name, (graph.contents(), target), lambda writer: with_target(graph, target).write(writer))
 
 
+def _is_frame(source: object) -> bool:
+    library = type(source).__module__.partition(".")[0]
+    return hasattr(source, "tocoo") or library in ("networkx", "pandas", "polars", "pyarrow")
+
+
+def _is_tabular(source: object) -> bool:
+    return _is_frame(source) or (isinstance(source, str | os.PathLike) and is_table(os.fspath(source)))
+
+
+def _of_links(options: SourceOptions) -> JsonObject:
+    """The options that the import of a table applies itself."""
+    names = ("task", "split", "time", "holdout", "target") if options.task == LINK else ()
+    return {name: value for name, value in changed(options).items() if name in names}
+
+
 def _find(source: object, options: SourceOptions) -> GraphData | _Import:
     if isinstance(source, GraphData):
         return source
-    library = type(source).__module__.partition(".")[0]
-    if hasattr(source, "tocoo") or library in ("networkx", "pandas", "polars", "pyarrow"):
-        return data_of(from_tables(source, directed=options.directed))
+    if _is_frame(source):
+        return data_of(from_tables(source, directed=options.directed, **_of_links(options)))
     if not isinstance(source, str | os.PathLike):
         from scalegnn.datasets.pyg import from_pyg
         from scalegnn.storage.pyg_stores import from_stores, is_pair
@@ -265,7 +291,7 @@ def _from_table(source: str, options: SourceOptions) -> _Import:
     from scalegnn.datasets.tables.importing import start_import
     from scalegnn.datasets.tables.reading import files_of, says_bipartite
 
-    loading = SourceOptions(directed=options.directed)
+    loading = SourceOptions(directed=options.directed, **_of_links(options))
     if is_graph_file(source):
         loading = dataclasses.replace(loading, task=options.task, target=options.target)
         identity: object = _stamps(files_read(read_graph_file(source, TableOptions(), loading))), changed(loading)
@@ -273,6 +299,8 @@ def _from_table(source: str, options: SourceOptions) -> _Import:
         identity = _stamps(files_of(source) or ()), options.directed
         if says_bipartite(source, None):  # earlier versions cached it with one set of nodes
             identity = identity, "bipartite"
+        if options.task == LINK:
+            identity = identity, changed(loading)
 
     def write(writer: GraphWriter) -> Annotations:
         job = start_import(source, None, TableOptions(), loading)
@@ -409,6 +437,8 @@ def _origin(source: object, options: SourceOptions) -> JsonObject | None:
     origin |= {name: value for name, value in changed(options).items() if name in ("target", "time", "holdout")}
     if options.task == LINK and not is_index(options.split):
         origin["split"] = options.split  # a column's name
+    if isinstance(options.target, tuple | list):
+        origin["target"] = "__".join(options.target)
     if caches:
         origin |= {"cache_dir": absolute(options.cache_dir), "cache_size": options.cache_size}
     return origin

@@ -19,7 +19,7 @@ from scalegnn.progress import say
 from scalegnn.public_graph import Graph
 from scalegnn.urls import is_url
 
-_LOADING = ("split", "directed", "task", "target", "feature_format")
+_LOADING = ("split", "directed", "task", "target", "time", "holdout", "feature_format")
 
 
 def import_tables(
@@ -52,7 +52,8 @@ def from_tables(edges: object, nodes: object = None, *, to: PathLike | None = No
         nodes: such a table, with a row for each node. Node i is its row i, and `graph.node_ids[i]` is that id.
         to: the folder or URL to store the graph in.
 
-    Options, beside `directed`, `task`, `target`, `feature_format`, and `split` (a column, file, folder or dict):"""
+    Options, beside `directed`, `task`, `target`, `time`, `holdout`, `feature_format`, and `split` (a column, file,
+    folder or dict). With task="link", `split`, `time` and `label` name columns of the edges:"""
     loading = replace(SourceOptions(), **{name: options.pop(name) for name in _LOADING if name in options})
     if unused := options.keys() & {field.name for field in fields(SourceOptions)}:
         raise OptionError(f"`{unused.pop()}` is for `scalegnn.load`, and not for tables.")

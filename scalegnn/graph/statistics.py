@@ -37,9 +37,9 @@ def statistics(graph: GraphData) -> JsonObject:
 
 
 def _warnings(graph: GraphData, found: JsonObject, classes: np.ndarray) -> Iterator[str]:
-    if not found["labelled"]:
+    if not (found["labelled"] or graph.links):
         yield "No node has a label, so there is nothing to train on."
-    if not any(nodes.features.shape[1] for nodes in graph.node_sets.values()):
+    if not graph.links and not any(nodes.features.shape[1] for nodes in graph.node_sets.values()):
         yield "There are no features. " + (
             "Use `node_embeddings`." if graph.schema else "Only label propagation can run."
         )

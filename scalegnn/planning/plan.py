@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from scalegnn.algorithms.models import build_model, describe_model, inputs_of
+from scalegnn.algorithms.models import build_model, describe_model, inputs_of, outputs_of
 from scalegnn.checks import whole_number
 from scalegnn.datasets.sources import load_data
 from scalegnn.display import html_lines, html_table, text_table
@@ -119,7 +119,7 @@ def plan(
     found, counts = graph_or_counts(graph, given, loading, coarsens=chosen.coarsen is not None)
     if model is None:
         check_trainable(inputs := with_embeddings(found, chosen.node_embeddings), needs_features=True)
-        model = build_model(ModelOptions(), inputs_of(ModelOptions(), inputs), found.num_classes)
+        model = build_model(ModelOptions(), inputs_of(ModelOptions(), inputs), outputs_of(ModelOptions(), found))
     return make_plan(Work(build_run(model, found, chosen, sampler), counts), hardware, nprocs, evaluates=eval)
 
 
@@ -213,7 +213,7 @@ def _command(option: Option, machine: Machine, flags: dict[str, object]) -> str 
     if model is None or sampler is None:
         return None
     origin, settings = dict(work.run.given.origin or {"source": "SOURCE"}), changed(work.run.options)
-    if not all(isinstance(settings.get(name, ""), str) for name in ("optimizer", "scheduler", "coarsen")):
+    if not all(isinstance(settings.get(name, ""), str) for name in ("optimizer", "scheduler", "coarsen", "decoder")):
         return None
     if smoothing := settings.pop("correct_and_smooth", None):
         settings |= {"correct_and_smooth": True, **smoothing}

@@ -16,9 +16,10 @@ from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.placement import passing_placement
 from scalegnn.inference.evaluation import Evaluation
-from scalegnn.options import TrainerOptions
+from scalegnn.options import LINK, OF_LINKS, TrainerOptions
 from scalegnn.progress import warn
 from scalegnn.public_graph import Graph
+from scalegnn.tasks.links import LinkTask
 from scalegnn.tasks.protocol import Loss, Metric
 from scalegnn.training.description import layers_of
 from scalegnn.training.own_model import Builder, checked_builder, import_builder
@@ -39,6 +40,7 @@ def load_run(
     model: nn.Module | Builder | str | None = None,
     graph: object = None,
     *,
+    decoder: nn.Module | None = None,
     split: object = None,
     loss: Loss | None = None,
     metrics: Mapping[str, Metric] | None = None,
@@ -57,12 +59,13 @@ def load_run(
         model: needed for a model of your own, since a run holds no code. It is the module, which gets the run's
             weights; or a function of the graph that returns it; or the name of that function, as "FILE.py:NAME".
         graph: anything that `scalegnn.load` takes. By default, the graph that the run trained on.
+        decoder: needed if a link task had a decoder of your own. It gets the run's weights.
         split, cache_dir, cache_size: as for `scalegnn.load`.
         loss, metrics, device, memory, quiet: as for the Trainer.
     """
     if isinstance(run, nn.Module):
         raise OptionError("`load_run` takes the run first: load_run(run, model, graph).")
-    options = TrainerOptions(device=device, memory=memory, quiet=quiet)  # type: ignore[arg-type]
+    options = TrainerOptions(device=device, memory=memory, quiet=quiet, decoder=decoder)  # type: ignore[arg-type]
     caching = {"cache_dir": cache_dir, "cache_size": cache_size}
     return LoadedTrainer(open_run(run), model, graph, split, caching, options, loss, metrics)
 
@@ -85,6 +88,7 @@ class LoadedTrainer(Trainer):
         limit_threads()
         with self._world.together("load_run", steady=False):
             build = _builder(saved, model)
+            saved.decoder.check_given(options.decoder, saved.place)
             self._found = graph_for(saved, source, split, caching)
             self.graph = Graph(self._found.graph)
             self.model = build(Graph(with_embeddings(self._found.graph, saved.options.node_embeddings)))
@@ -94,7 +98,9 @@ class LoadedTrainer(Trainer):
             run = build_run(self.model, self._found.graph, self._options, saved.sampler, loss, metrics)
             saved.embeddings.give_to(run.graph, options.memory and options.memory // ranks.local_size())
             self.device = choose_device(options.device if run.program.trains else "cpu", self.model, ranks.local_rank())
-            self.model.to(self.device).eval()
+            if isinstance(run.task, LinkTask):
+                saved.decoder.give_to(run.task.decoder, saved.place)
+            run.trained.to(self.device).eval()
             run = self._run = replace(run, device=self.device).with_target_scale(saved.target_scale)
             self._placement = passing_placement(run.program.edges.graph.topology, self.device)
             self._evaluation = Evaluation(run, self._placement, self._world, 0)
@@ -161,7 +167,10 @@ def _give_weights(saved: SavedRun, model: nn.Module) -> None:
 def _as_in_run(options: TrainerOptions, saved: SavedRun, found: RunGraph, *, has_loss: bool) -> TrainerOptions:
     """With those of the run's options that decide predictions and scores."""
     theirs, class_weights = saved.options, saved.options.class_weights
-    if has_loss or not len(found.graph.splits[0]["train"]):
+    if saved.task == LINK:
+        of_links = {name: getattr(theirs, name) for name in OF_LINKS}
+        options = replace(options, **of_links | {"decoder": options.decoder or theirs.decoder})
+    elif has_loss or not len(found.graph.splits[0]["train"]):
         class_weights = None
     return replace(
         options,

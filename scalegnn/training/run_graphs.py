@@ -1,8 +1,11 @@
 """The graph that a saved run predicts on: its edges, features and classes are read as those that the run trained on."""
 
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +20,7 @@ from scalegnn.files import JsonObject
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.splits import PARTS
-from scalegnn.options import SourceOptions, TableOptions
+from scalegnn.options import LINK, SourceOptions, TableOptions
 from scalegnn.progress import say, warn
 from scalegnn.training.saved_runs import SavedRun, hash_of_training_nodes, loading_its_graph
 from scalegnn.urls import is_url
@@ -41,6 +44,10 @@ def graph_for(saved: SavedRun, source: object, split: object, caching: Mapping[s
         graph, why_no_scores = _own_graph(saved, split, given)
     graph.verify(None)
     _check_features(saved, graph)
+    if (graph.links is None) == (saved.task == LINK):
+        raise DataError(f"{saved.place} has the task {saved.task}, and {graph.name} is a graph for another.")
+    if saved.task == LINK:
+        return RunGraph(graph)
     is_same, doubts = graph.fingerprint() == saved.fingerprint, []
     if saved.labels:
         _check_spread_labels(saved, graph, must_be_the_runs=is_same and split is None)
@@ -67,6 +74,8 @@ def _own_graph(saved: SavedRun, split: object, caching: JsonObject) -> tuple[Gra
     origin, why_no_scores = saved.origin | caching, None
     if split is not None:
         origin["split"] = split
+    elif saved.task == LINK:
+        pass  # its split is a seed or a column
     elif isinstance(file := origin.get("split"), str) and not saved.labels and not os.path.exists(file):
         origin["split"] = None
         why_no_scores = f"The run's split, {file}, is gone. Give it to `load_run`, as `split=`."
@@ -92,13 +101,26 @@ def _other_graph(saved: SavedRun, source: object, split: object, caching: JsonOb
     kept: JsonObject = {name: origin.get(name) for name in ("directed", "feature_format")}
     kept = {name: value for name, value in kept.items() if not from_columns and value}
     kept |= {name: origin.get(name) for name in ("cache_dir", "cache_size") if is_url(source)}
-    kept |= {"target": saved.target} if saved.target else {}
+    kept |= {"target": saved.target} if saved.target and saved.task != LINK else {}
     edges = settings_from(saved.encoding, origin.get("source"))
-    graph = load_data(_read_like(source, edges), split=split, **kept | caching)
+    load = partial(load_data, _read_like(source, edges), split=split, **kept | caching)
+    graph = _with_links(saved, load, is_split_given=split is not None) if saved.task == LINK else load()
     if edges is not None:
         reads_weights = bool(saved.options.correct_and_smooth or getattr(saved.model, "supports_edge_weight", True))
         check_read_alike(graph, edges, saved.place, reads_weights=reads_weights)
     return encoded_like(graph, saved.encoding, saved.place)
+
+
+def _with_links(saved: SavedRun, load: Callable[..., GraphData], *, is_split_given: bool) -> GraphData:
+    """The run's own graph is split as it was. Another keeps all its edges, unless it has a split of its own."""
+    load = partial(load, task=LINK, target=saved.relation)
+    graph = load()
+    if is_split_given or graph.fingerprint() == saved.fingerprint:
+        return graph
+    with suppress(OptionError), warnings.catch_warnings():  # it is refused for a graph that is split already
+        warnings.simplefilter("ignore")
+        return load(holdout=(0, 0))
+    return graph
 
 
 def _read_like(source: object, edges: EdgeSettings | None) -> object:

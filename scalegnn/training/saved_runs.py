@@ -19,13 +19,14 @@ from scalegnn.checks import whole_number
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.files import JsonObject, PathLike, check_replaceable, parse_document
 from scalegnn.graph.data import GraphData
-from scalegnn.options import TASKS, ModelOptions, TrainerOptions
+from scalegnn.options import DECODERS, LINK, OF_LINKS, TASKS, ModelOptions, TrainerOptions
 from scalegnn.sampling import Neighbor
 from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training.checkpoints import checkpoints_in
 from scalegnn.training.large_arrays import LargeArrays
 from scalegnn.training.result import jsonable
 from scalegnn.training.run_store import CONFIG, Bucket, Files, Folder, checksum, is_leftover, run_store_at, staged_name
+from scalegnn.training.saved_decoders import SavedDecoder, with_decoder
 from scalegnn.training.saved_embeddings import SavedEmbeddings
 from scalegnn.training.serialization import ARRAYS, State
 from scalegnn.training.weights import Weights, weights_of
@@ -102,9 +103,11 @@ def save_run(
     history: State | None,
     retry_seconds: float,
     large: LargeArrays | None = None,
+    decoder: nn.Module | None = None,
 ) -> None:
+    weights = with_decoder(weights_of(model), decoder)
     # Copies, because safetensors refuses tensors that share memory, as GIN's activations do.
-    weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in weights_of(model).items()}
+    weights = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in weights.items()}
     described = {WEIGHTS: safetensors.torch.save(weights), HISTORY: _as_json(jsonable(history))}
     version, large = 1, large or LargeArrays({})
     if large.entries:
@@ -183,6 +186,8 @@ class SavedRun:
     layers: dict[str, str]  # the class of each of its modules, by name
     weights: Weights
     embeddings: SavedEmbeddings
+    decoder: SavedDecoder
+    relation: list[str] | None  # the one whose links it learned, on a typed graph
     options: TrainerOptions  # only those that decide predictions and scores
     sampler: Neighbor | None  # how it sampled where it could not be exact
     target: str | None  # on a typed graph, the type whose labels it learned
@@ -202,6 +207,11 @@ class SavedRun:
 def _described_by(config: JsonObject, store: Folder | Bucket, weights: Weights) -> SavedRun:
     graph, model, sampler = config["graph"], config["model"], config["sampler"]
     options = {name: value for name, value in config["trainer"].items() if name in _OPTIONS_OF_SCORING}
+    decoder = SavedDecoder({}, None)
+    if graph["task"] == LINK:
+        options |= {name: value for name, value in config["trainer"].items() if name in OF_LINKS}
+        own_class = None if options["decoder"] in (None, *DECODERS) else str(options.pop("decoder"))
+        decoder = SavedDecoder.taken_from(weights, own_class)
     inputs = model.get("inputs", graph["features"])
     if isinstance(typed := model.get("typed_inputs"), dict):
         inputs = TypedInputs(
@@ -217,6 +227,8 @@ def _described_by(config: JsonObject, store: Folder | Bucket, weights: Weights) 
         layers=dict(model.get("layers", {})),
         weights=weights,
         embeddings=SavedEmbeddings(store, config.get(ARRAYS, {})),
+        decoder=decoder,
+        relation=graph.get("relation"),
         options=TrainerOptions(**options),
         sampler=Neighbor(sampler["fanout"], batch_size=sampler["batch_size"]) if is_by_hops else None,
         target=graph.get("target"),
@@ -254,12 +266,12 @@ def open_run(place: PathLike) -> SavedRun:
 
 def _check_types(run: SavedRun) -> None:
     """A configuration with no checksum may hold anything."""
-    if run.task not in TASKS:
+    if run.task not in (*TASKS, LINK):
         raise ValueError(f"unknown task {run.task!r}")
     whole_number("features", run.features, 0)
-    whole_number("classes", run.classes, 1)
+    whole_number("classes", run.classes, 0 if run.task == LINK else 1)
     run.embeddings.check()
-    kinds = {"target": str, "origin": dict, "encoding": dict, "class_names": list}
+    kinds = {"target": str, "relation": list, "origin": dict, "encoding": dict, "class_names": list}
     for name, kind in kinds.items():
         if not isinstance(getattr(run, name), kind | None):
             raise TypeError(f"{name} is a {type(getattr(run, name)).__name__}")

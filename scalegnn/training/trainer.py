@@ -39,7 +39,7 @@ from scalegnn.progress import say, warn
 from scalegnn.public_graph import data_of
 from scalegnn.tasks.links import LinkTask
 from scalegnn.tasks.pair_items import DrawnPairs
-from scalegnn.tasks.protocol import Loss, Metric
+from scalegnn.tasks.protocol import Baseline, Loss, Metric
 from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training import checks
 from scalegnn.training.callbacks import Hooks, TensorBoard
@@ -555,7 +555,7 @@ class Trainer:
 
 Trainer.__doc__ = (Trainer.__doc__ or "") + documented(TrainerOptions)
 
-# The command line and `compare` need these three. They are not methods, since every method is a promise to users.
+# The command line and `compare` need these. They are not methods, since every method is a promise to users.
 
 
 def prepare(trainer: Trainer) -> None:
@@ -572,6 +572,10 @@ def final_test(trainer: Trainer) -> tuple[dict[str, float] | None, bool]:
     return trainer.evaluate("test"), bool(trainer._options.eval_fanout) or trainer._evaluation.on_original.has_sampled
 
 
+def baseline_of_test(trainer: Trainer) -> Baseline | None:
+    return trainer._evaluation.baseline("test")
+
+
 def save_with(trainer: Trainer, path: PathLike, history: State | None, retry_seconds: float) -> None:
     if trainer._world.rank:
         return
@@ -583,4 +587,4 @@ def save_with(trainer: Trainer, path: PathLike, history: State | None, retry_sec
         graph["training_labels"] = spreading.fingerprint()
     model = config["model"] | {"layers": layers_of(trainer.model)}
     config = config | {"graph": graph, "model": model}
-    save_run(path, trainer.model, config, history, retry_seconds, arrays_to_save(trainer._run.graph))
+    save_run(path, trainer.model, config, history, retry_seconds, arrays_to_save(trainer._run.graph), trainer.decoder)

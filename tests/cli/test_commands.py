@@ -213,7 +213,7 @@ def test_flags_that_would_do_nothing_are_refused(cli, flags, message):
     assert message in cli("train", "graph.npz", *flags.split(), status=2)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if not recipe.is_for_links])
 def test_recipes_run_and_typed_flags_win(cli, name):
     smaller = ["--parts", 8] if name == "cluster" else []
     run = cli("train", "graph.npz", "--recipe", name, "--epochs", 1, "--lr", 0.003, *smaller)

@@ -19,10 +19,14 @@ _ROWS_AT_ONCE, _VALUES_AT_ONCE, _ROWS_TO_JUDGE = 1 << 16, 1 << 23, 1 << 14
 class EdgeColumns:
     """`table` holds the edges' sources and targets, and then the columns that become features.
 
-    They are encoded by `like`, or else by encoders that are fitted to all rows.
+    They are encoded by `like`, or else by encoders that are fitted to all rows. Numbers are scaled by those that
+    `is_used` marks, so that held-out edges do not count.
     """
 
-    def __init__(self, table: NodeTable, decimal: str | None, like: Sequence[ColumnEncoder]) -> None:
+    def __init__(
+        self, table: NodeTable, decimal: str | None, like: Sequence[ColumnEncoder], is_used: np.ndarray | None = None
+    ) -> None:
+        self._is_used = np.broadcast_to(True, len(table)) if is_used is None else is_used
         self._table, self._columns = table, range(2, len(table.names))
         samples = [self._sample(column) for column in self._columns]
         if decimal is None and len(marks := {mark for one in samples for mark in one.decimal_marks()}) == 1:
@@ -60,14 +64,14 @@ class EdgeColumns:
         return Cells(values, self._table.names[column], lambda k: where(int(rows[k])))
 
     def _fitted(self, column: int, sample: Cells) -> Encoder:
-        name, every_row = sample.name, np.broadcast_to(True, len(self._table))
+        name = sample.name
         try:
             kind, width = kind_of(sample)
             if "%" in kind:
                 dates = (cells.days(kind) for cells in self._chunks(column))
-                return replace(fit_numbers(dates, name, None, every_row, None), date_form=kind)
+                return replace(fit_numbers(dates, name, None, self._is_used, None), date_form=kind)
             if kind in ("number", "vector"):
-                return fit_numbers(self._chunks(column), name, width, every_row, self._decimal)
+                return fit_numbers(self._chunks(column), name, width, self._is_used, self._decimal)
             words: set[str] = set()
             for cells in self._chunks(column):
                 words.update(fit_words(cells, kind, is_asked=True).values)

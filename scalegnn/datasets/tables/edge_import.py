@@ -1,6 +1,6 @@
 """One table of edges in an import: its endpoints, weights and features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,17 +30,29 @@ class EdgeImport:
             raise OptionError("`like` decides the edge features. Leave out `edge_features`.")
         self.features: EdgeColumns | None = None
 
-    def open(self, ids: Ids | None, types: Sequence[str] = ()) -> EdgeSource:
-        """Find the endpoints' columns, with the help of any known `ids`. A typed graph passes None, and its `types`."""
+    def open(
+        self, ids: Ids | None, types: Sequence[str] = (), of_links: Mapping[str, str | int] | None = None
+    ) -> EdgeSource:
+        """Find the endpoints' columns, with the help of any known `ids`. A typed graph passes None, and its `types`.
+
+        `of_links` names the columns that a link task reads.
+        """
         options = self._options
         named = [one.name for one in self._like] or options.edge_features
-        expected = expected_of(options, "edges", [options.src, options.dst, options.weight, *several(named)], types)
+        others = [options.weight, *several(named), *(of_links or {}).values()]
+        expected = expected_of(options, "edges", [options.src, options.dst, *others], types)
         expected = replace(expected, columns=2, is_id=ids.has if ids else None)
         features_of = (lambda table: list(dict.fromkeys(columns_named(table, named)))) if several(named) else None
         reason = "`like` has weighted edges, and so these need weights too. Name their column with --weight."
         try:
             source = EdgeSource(
-                self._table, options, expected, features_of, directed=self._directed, is_typed=ids is None
+                self._table,
+                options,
+                expected,
+                features_of,
+                directed=self._directed,
+                is_typed=ids is None,
+                of_links=of_links,
             )
         except OptionError as error:
             raise OptionError(f"{error} {reason}") if self._is_weight_from_like else error from None
@@ -57,6 +69,7 @@ class EdgeImport:
         summary.warn(edges.warnings)
         about = table.describe()
         roles = dict(zip(source.columns, ("source", "target", "weight"), strict=False))
+        roles |= {column: role for role, column in source.link_columns.items() if column not in roles}
         about["notes"] += [f"{role}: column {table.names[k]!r}" for k, role in roles.items()]
         if others := [repr(name) for k, name in enumerate(table.names) if k not in [*roles, *source.feature_columns]]:
             hint = "" if edges.weighted else "; --weight names a weight"
@@ -77,7 +90,7 @@ class EdgeImport:
             return 0
         wanted = [*source.columns[:2], *source.feature_columns]  # with the endpoints, the same rows are passed over
         table = NodeTable(source.table, 0, missing_of(options), folder, show=not options.quiet, columns=wanted)
-        self.features = EdgeColumns(table, options.decimal, self._like)
+        self.features = EdgeColumns(table, options.decimal, self._like, self.edges.used_rows(len(table)))
         for one in self.features.encoders:
             self.summary.edge_features[one.name] = f"{one.kind} ({one.width})" if one.width > 1 else one.kind
         return self.features.width

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,7 +51,10 @@ class EdgeSource:
         *,
         directed: bool,
         is_typed: bool = False,
+        of_links: Mapping[str, str | int] | None = None,
     ) -> None:
+        self._of_links = of_links or {}
+        self.link_columns: dict[str, int] = {}  # those of a link task's split, time and label
         self.feature_columns: list[int] = []
         self._features_of = features_of
         self.declared: tuple[pa.Array, pa.Array] | None = None
@@ -71,16 +74,20 @@ class EdgeSource:
         given = [None if name is None else table.column(name) for name in (options.src, options.dst)]
         weight = [] if options.weight is None else [table.column(options.weight)]
         self.feature_columns = features = [] if self._features_of is None else self._features_of(table)
+        self.link_columns = {role: table.column(name) for role, name in self._of_links.items()}
+        if self.link_columns.get("label") in (*weight, *features):
+            raise OptionError("The edges' `label` is what is predicted, so it cannot be a weight or a feature too.")
+        others = [*weight, *features, *self.link_columns.values()]
         sample = Sample(table, tuple(k for k in given if k is not None))
         ends, self.warnings = endpoints.choose_endpoints(
-            sample, given, weight + features, directed=self.directed, is_node=expected.is_id
+            sample, given, others, directed=self.directed, is_node=expected.is_id
         )
         if clash := [table.names[k] for k in features if k in ends]:
             raise OptionError(f"Column {clash[0]!r} holds the edges' endpoints, so it cannot be an edge feature.")
         self.table, self.columns, self._sample = table, ends + weight, sample
         if not self._is_typed:
             self.warnings += endpoints.doubts_about_one_node_set(sample, *ends)
-        self.warnings += doubts_about_edge_times(sample, self.columns + features)
+        self.warnings += doubts_about_edge_times(sample, ends + others)
         if options.header is None and expected.is_id is None:
             self.warnings += edge_layouts.doubts_about_first_row(sample)
 
@@ -95,6 +102,8 @@ class EdgeSource:
     def _check_matrix(self, name: object, rows: int, columns: int, entries: int) -> None:
         if given := [flag for flag in ("src", "dst", "weight") if getattr(self._options, flag) is not None]:
             raise OptionError(f"{name} is a matrix, which has no named columns. Leave out `{given[0]}`.")
+        if self._of_links:
+            raise OptionError(f"{name} is a matrix, which has no named columns. Leave out `{min(self._of_links)}`.")
         if self._features_of is not None:
             raise OptionError(f"{name} is a matrix, which has no columns to make edge features of. Give a table.")
         if rows != columns and not self._is_typed:
@@ -210,9 +219,10 @@ class Edges:
         self.example: str | None = None  # of an endpoint that is not among the nodes
         self.warnings: list[str] = []
         self.first: list[tuple[int, int, float | None]] = []  # the source, target and weight of the first few
+        self._is_used: np.ndarray | None = None  # for each edge, if some are held out
 
     def __len__(self) -> int:
-        return sum(self._counts)
+        return sum(self._counts) if self._is_used is None else int(np.count_nonzero(self._is_used))
 
     def add(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> None:
         columns = [sources, targets, *([] if weights is None else [weights.astype(np.float32)])]
@@ -230,6 +240,34 @@ class Edges:
         for column in columns:
             self._file.write(column.data)
 
+    def _chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]]:
+        """The sources, targets and weights of the edges that are used, and their rows in the table."""
+        self._file.seek(0)
+        done = 0
+        for count, (first, bits) in zip(self._counts, self._kept, strict=True):
+            sources, targets = (np.frombuffer(self._file.read(4 * count), np.int32) for _ in range(2))
+            weights = np.frombuffer(self._file.read(4 * count), np.float32) if self.weighted else None
+            rows = first + (np.arange(count) if bits is None else np.flatnonzero(np.unpackbits(bits)))
+            used, done = slice(None) if self._is_used is None else self._is_used[done : done + count], done + count
+            yield sources[used], targets[used], None if weights is None else weights[used], rows[used]
+
+    def listed(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those edges in memory, as [edges, 2], and their rows in the table."""
+        found = [(np.stack([sources, targets], axis=1), rows) for sources, targets, _, rows in self._chunks()]
+        return np.concatenate([ends for ends, _ in found]), np.concatenate([rows for _, rows in found])
+
+    def keep_only(self, is_used: np.ndarray) -> None:
+        self._is_used = is_used
+        self.loops = sum(int(np.count_nonzero(sources == targets)) for sources, targets, _, _ in self._chunks())
+
+    def used_rows(self, count: int) -> np.ndarray | None:
+        """For each of the table's `count` rows, whether it is used. None unless some are held out."""
+        if self._is_used is None:
+            return None
+        is_used = np.zeros(count, bool)
+        is_used[self.listed()[1]] = True
+        return is_used
+
     def add_to(
         self,
         sorter: EdgeSorter | RelationSorter,
@@ -238,17 +276,13 @@ class Edges:
     ) -> None:
         """`renamed` has the new numbers of the sources and of the targets, if they have any."""
         with self._file:
-            self._file.seek(0)
-            for count, (first, bits) in zip(self._counts, self._kept, strict=True):
-                sources, targets = (np.frombuffer(self._file.read(4 * count), np.int32) for _ in range(2))
-                weights = np.frombuffer(self._file.read(4 * count), np.float32) if self.weighted else None
+            for sources, targets, weights, rows in self._chunks():
                 sources = sources if renamed[0] is None else take(renamed[0], sources)
                 targets = targets if renamed[1] is None else take(renamed[1], targets)
                 if features is None:
                     sorter.add(sources, targets, weights, "The edges")
                     continue
-                rows = first + (np.arange(count) if bits is None else np.flatnonzero(np.unpackbits(bits)))
-                for start in range(0, count, features.rows_at_once):
+                for start in range(0, len(rows), features.rows_at_once):
                     some = slice(start, start + features.rows_at_once)
                     their_weights = None if weights is None else weights[some]
                     sorter.add(sources[some], targets[some], their_weights, "The edges", features.read(rows[some]))

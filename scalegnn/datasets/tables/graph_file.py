@@ -22,7 +22,7 @@ _NAMING = ("src_type", "dst_type", "name")
 # At the top of the file, these hold for every table that does not set them itself.
 _SHARED = (*_READING, "directed", "unknown", "seed", "feature_format", "like")
 # These are for the graph as a whole, and so for its target.
-_OF_GRAPH = ("target", "task", "split")
+_OF_GRAPH = ("target", "task", "split", "time", "holdout")
 _LISTS = ("table", "label", "features", "text", "edge_features", "missing")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _FIELDS = {one.name: (group, one) for group in (TableOptions, SourceOptions) for one in fields(group)}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from scalegnn.datasets.link_graphs import check_link_options, without_link_options
 from scalegnn.datasets.tables.edge_import import EdgeImport
 from scalegnn.datasets.tables.edges import Edges
 from scalegnn.datasets.tables.graph_file import bipartite_tables, is_graph_file, read_graph_file
@@ -12,43 +13,61 @@ from scalegnn.datasets.tables.networks import is_network, tables_of
 from scalegnn.datasets.tables.node_import import NodeImport
 from scalegnn.datasets.tables.reading import says_bipartite
 from scalegnn.datasets.tables.summary import Summary
+from scalegnn.datasets.tables.table_links import TableLinks
 from scalegnn.datasets.tables.typed_import import TypedImport
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.labels import Labels
+from scalegnn.graph.links import SECTION
 from scalegnn.graph.splits import Split
 from scalegnn.graph.stored import GraphWriter
 from scalegnn.graph.topology import Topology
 from scalegnn.kernels import structure
 from scalegnn.kernels.csr import count_ids
 from scalegnn.kernels.priority import repeated_entries
-from scalegnn.options import SourceOptions, TableOptions
+from scalegnn.options import LINK, SourceOptions, TableOptions
 
 
 def start_import(edges: object, nodes: object, options: TableOptions, loading: SourceOptions) -> "Import | TypedImport":
     """A YAML file makes a typed graph, and so do edges between two sets of nodes."""
-    if is_graph_file(edges):
+    if not is_graph_file(edges):
+        check_link_options(loading)
+    else:
         if nodes is not None:
             raise OptionError(f"{edges} names its own tables of nodes. Leave out --nodes.")
-        return TypedImport(read_graph_file(edges, options, loading))
+        tables = read_graph_file(edges, options, loading)
+        links = TableLinks(tables.whole.options, tables.whole.loading) if tables.whole.loading.task == LINK else None
+        return TypedImport(tables, links)
+    links = None
+    if loading.task == LINK:
+        links, options = TableLinks(options, loading), replace(options, label=None)
+        loading = replace(without_link_options(loading), target=loading.target)
     if options.bipartite or says_bipartite(edges, options.encoding) or (options.like and read_typed_like(options.like)):
         if is_network(edges):
             raise OptionError("`bipartite` needs a table of edges with a column for each set of nodes, or a matrix.")
-        return TypedImport(bipartite_tables(edges, nodes, options, loading))
-    return Import(edges, nodes, options, loading)
+        return TypedImport(bipartite_tables(edges, nodes, options, loading), links)
+    return Import(edges, nodes, options, loading, links)
 
 
 class Import:
     """One import of a plain graph. `summary` is complete once `write` has returned."""
 
-    def __init__(self, edges: object, nodes: object, options: TableOptions, loading: SourceOptions) -> None:
+    def __init__(
+        self,
+        edges: object,
+        nodes: object,
+        options: TableOptions,
+        loading: SourceOptions,
+        links: TableLinks | None = None,
+    ) -> None:
+        self._links = links
         if loading.target is not None:
             raise OptionError("These tables have one type of node, so there is no `target` to choose. Leave it out.")
         if is_network(edges):
             loading = replace(loading, directed=loading.directed or edges.is_directed())
-            links, attributes = tables_of(edges)
-            if options.weight is None and "weight" in links.column_names and not links["weight"].null_count:
+            table, attributes = tables_of(edges)
+            if options.weight is None and "weight" in table.column_names and not table["weight"].null_count:
                 options = replace(options, weight="weight")
-            edges, nodes = links, attributes if nodes is None else nodes
+            edges, nodes = table, attributes if nodes is None else nodes
         like = read_like(options.like) if options.like else Like([], [], None)
         self.summary = Summary()
         self._nodes = NodeImport(nodes, options, loading, like.encoders, self.summary)
@@ -59,7 +78,7 @@ class Import:
     def write(self, writer: GraphWriter) -> tuple[Labels | None, list[Split]]:
         nodes, folder = self._nodes, writer.folder
         nodes.open(folder)  # each table helps to tell which columns of the other hold ids
-        source = self._edges.open(nodes.ids)
+        source = self._edges.open(nodes.ids, of_links=self._links.columns if self._links else None)
         nodes.settle_id_column(source.first_endpoints())
         if not len(nodes.ids) and source.declared is not None:
             nodes.ids.add(source.declared[0])
@@ -67,13 +86,23 @@ class Import:
         edges = self._edges.read((nodes.ids, nodes.ids), folder)
         if not (count := len(nodes.ids)):
             raise DataError(f"{source.table.name} has no edges, and there is no table of nodes.")
-        renamed, width = nodes.number(), self._edges.read_features(folder)
+        if links := self._links:
+            links.read(self._edges, folder, is_bipartite=False)
+        renamed = nodes.number(links.first_uses([0, 1], count) if links else None)
+        pairs = links.divide((renamed, renamed), nodes.trained) if links else None
+        width = self._edges.read_features(folder)
         with writer.edges(
             count, "keep" if source.directed else "symmetrise", weighted=edges.weighted, num_features=width
         ) as sorter:
             edges.add_to(sorter, (renamed, renamed), self._edges.features)
         self._count(topology := writer.written_topology(), edges, directed=source.directed)
-        return nodes.write(writer, topology, self._edges.encoding())
+        if pairs is None:
+            return nodes.write(writer, topology, self._edges.encoding())
+        writer.sections({SECTION: pairs.as_section()})
+        nodes.write(writer, None, self._edges.encoding())  # features of the structure would tell of a step's own links
+        if "features" not in writer.entry:
+            writer.no_features(count)
+        return None, []
 
     def _count(self, topology: Topology, edges: Edges, *, directed: bool) -> None:
         summary, indptr, indices = self.summary, topology.indptr, topology.indices

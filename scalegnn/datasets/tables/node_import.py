@@ -21,6 +21,7 @@ from scalegnn.datasets.tables.nodes import NodeTable
 from scalegnn.datasets.tables.reading import Table
 from scalegnn.datasets.tables.sample import Column, Sample
 from scalegnn.datasets.tables.summary import Summary
+from scalegnn.datasets.tables.table_links import NEVER
 from scalegnn.datasets.tables.times import doubts_about_node_times
 from scalegnn.errors import DataError, OptionError
 from scalegnn.files import JsonObject
@@ -122,11 +123,23 @@ class NodeImport:
             self.summary.notes.append(f"the last row is read as a node called {last!r}; if it is a sum, remove it")
         ids.listed = len(ids)
 
-    def number(self) -> np.ndarray | None:
-        """Fix the nodes' order: as listed, or else by rising id. Returns each node's new number, if that differs."""
+    def number(self, first_uses: np.ndarray | None = None) -> np.ndarray | None:
+        """Fix the nodes' order: as listed, or else by rising id. Returns each node's new number, if that differs.
+
+        In a link task, `first_uses` has the place of each node's first training edge. Nodes that only held-out edges
+        name come last, after the `trained` ones, so that those edges change no other node's number.
+        """
         ids, renamed = self.ids, None
-        self.texts = ids.texts()
-        if not ids.listed and (order := ids.numeric_order()) is not None:
+        self.texts, order = ids.texts(), None if ids.listed else ids.numeric_order()
+        self.trained: int | None = None
+        if first_uses is not None:
+            first_uses[: ids.listed] = -1
+            is_last = first_uses == NEVER
+            order = (
+                np.argsort(first_uses, kind="stable") if order is None else order[is_last[order].argsort(kind="stable")]
+            )
+            self.trained = len(ids) - int(is_last.sum()) if is_last.any() else None
+        if order is not None:
             self.texts, renamed = self.texts.take(order), np.argsort(order).astype(np.int32)
         self._names = NodeNames.of(self.texts, are_integers=ids.are_integers)
         if gaps := [word for word, has in zip(MISSING, ids.has(list(MISSING)), strict=True) if has]:

@@ -29,11 +29,16 @@ def is_split_column(cells: Cells) -> bool:
     return is_text(cells.values.type) and _parts(cells).null_count < len(cells.values)
 
 
-def from_column(cells: Cells, nodes: np.ndarray, count: int) -> Split:
-    """A row with a gap is in no part."""
+def parts_in(cells: Cells) -> np.ndarray:
+    """Each row's place in PARTS, or -1 for a gap."""
     places = _parts(cells)
     cells.refuse(mask(pc.and_(places.is_null(), cells.values.is_valid())), "is not train, valid or test.")
-    part_of = np.array([*map(PARTS.index, _WORDS.values()), -1])[places.fill_null(-1).to_numpy()]
+    return np.array([*map(PARTS.index, _WORDS.values()), -1], np.int8)[places.fill_null(-1).to_numpy()]
+
+
+def from_column(cells: Cells, nodes: np.ndarray, count: int) -> Split:
+    """A row with a gap is in no part."""
+    part_of = parts_in(cells)
     split = {part: np.sort(nodes[part_of == k]) for k, part in enumerate(PARTS)}
     check_split(split, count, f"Column {cells.name!r}")
     return split

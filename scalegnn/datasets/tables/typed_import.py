@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from scalegnn.checks import unknown
+from scalegnn.datasets.link_graphs import check_link_options, without_link_options
 from scalegnn.datasets.tables.column_names import folded, subject_of
 from scalegnn.datasets.tables.edge_import import EdgeImport
 from scalegnn.datasets.tables.graph_file import GraphTables, TableEntry
@@ -17,9 +18,11 @@ from scalegnn.datasets.tables.like import Like, TypedLike, read_typed_like
 from scalegnn.datasets.tables.node_import import NodeImport, id_column_name
 from scalegnn.datasets.tables.sample import Column
 from scalegnn.datasets.tables.summary import Summary
+from scalegnn.datasets.tables.table_links import TableLinks
 from scalegnn.errors import DataError, OptionError
 from scalegnn.graph.edges import Direction
 from scalegnn.graph.labels import Labels
+from scalegnn.graph.links import SECTION, Links
 from scalegnn.graph.relations import reverse_of
 from scalegnn.graph.schema import Relation, Schema
 from scalegnn.graph.splits import Split
@@ -61,10 +64,32 @@ def _name_of(table: object) -> str:
     return stem.replace(".", "_") or "to"
 
 
+def _predicted_entry(tables: GraphTables) -> TableEntry:
+    """The table of edges whose relation `target` names, or the only one."""
+    names, target = [one.naming.get("name") or _name_of(one.table) for one in tables.edges], tables.whole.loading.target
+    if target is None and len(names) == 1:
+        return tables.edges[0]
+    parts = target.split("__") if isinstance(target, str) else list(target or ())
+    if names.count(name := parts[1] if len(parts) == 3 else target) != 1:
+        raise OptionError(f"Name the one relation to predict, as in target: {names[0]}. There are {', '.join(names)}.")
+    return tables.edges[names.index(name)]
+
+
 class TypedImport:
     """One import of a typed graph. `summary` is complete once `write` has returned."""
 
-    def __init__(self, tables: GraphTables) -> None:
+    def __init__(self, tables: GraphTables, links: TableLinks | None = None) -> None:
+        self._links, self._predicted = links, None
+        if tables.whole.file is not None:
+            with tables.whole.blamed():
+                check_link_options(tables.whole.loading)
+                self._predicted = links and _predicted_entry(tables)
+            if links is not None:  # its task, split and target are not those of a node type
+                tables = replace(
+                    tables, whole=replace(tables.whole, loading=without_link_options(tables.whole.loading))
+                )
+        elif links is not None:
+            self._predicted = tables.edges[0]
         self._tables, self._entries = tables, dict(tables.nodes)
         self._like: TypedLike | None = None
         if place := tables.whole.options.like:
@@ -85,11 +110,16 @@ class TypedImport:
             target=target,
             weighted=frozenset(relation for one in edges if one.job.edges.weighted for relation in one.relations),
         )
-        renamed = {name: job.number() for name, job in nodes.items()}
+        if self._links is None:
+            renamed, links = {name: job.number() for name, job in nodes.items()}, None
+        else:
+            renamed, links = self._hold_out(self._links, edges, nodes, writer.folder)
         with writer.relations(schema) as relations:
             for one in edges:
                 with one.entry.blamed():
                     _sort(one, relations, renamed, writer.folder)
+        if links is not None:
+            writer.sections({SECTION: links.as_section()})
         annotations = {}
         for name, job in nodes.items():
             of_type, entry = writer.node_type(name), self._entries[name]
@@ -97,10 +127,35 @@ class TypedImport:
             sent = [{"relation": one.relation, **one.job.encoding()} for one in edges if one.relation[0] == name]
             with entry.blamed():
                 annotations[name] = job.write(of_type, None, {"relations": sent})
+            if links is not None:
+                annotations[name] = None, []
             if name != target:
                 of_type.annotations(*annotations[name])
         self._sum_up(nodes, edges, writer)
         return annotations[target]
+
+    def _hold_out(
+        self, links: TableLinks, edges: list[_EdgeTable], nodes: dict[str, NodeImport], folder: Path
+    ) -> tuple[dict[str, np.ndarray | None], Links]:
+        """Number the nodes, and split the predicted relation. Its reverses lose the same edges."""
+        (table,) = (one for one in edges if one.entry is self._predicted)
+        source, _, target = relation = table.relation
+        with table.entry.blamed():
+            links.read(table.job, folder, is_bipartite=source != target)
+            renamed = {}
+            for name, job in nodes.items():
+                ends = [k for k, end in enumerate((source, target)) if end == name]
+                renamed[name] = job.number(links.first_uses(ends, len(job.ids)) if len(edges) == 1 else None)
+            found = links.divide((renamed[source], renamed[target]), nodes[target].trained, relation)
+        reverses = table.relations[1:]
+        for other in edges:
+            is_turned = other is not table and other.relation[::2] == (target, source)
+            is_named_so = other.relation == reverse_of(relation)
+            if is_turned and links.is_reversed_by(
+                other.job.edges, (renamed[target], renamed[source]), is_named_so=is_named_so
+            ):
+                reverses += other.relations
+        return renamed, replace(found, reverses=tuple(reverses))
 
     def _open_edges(self) -> list[_EdgeTable]:
         found: list[_EdgeTable] = []
@@ -112,7 +167,8 @@ class TypedImport:
                     naming = dict(zip(("src_type", "name", "dst_type"), relation, strict=True))
                 options = replace(entry.options, edge_features=None) if like.edge_encoders else entry.options
                 job = EdgeImport(entry.table, options, entry.loading, like, Summary())
-                job.open(None, [*self._entries, *(naming[key] for key in ("src_type", "dst_type") if key in naming)])
+                types = [*self._entries, *(naming[key] for key in ("src_type", "dst_type") if key in naming)]
+                job.open(None, types, self._links.columns if self._links and entry is self._predicted else None)
                 source, target = (
                     naming.get(key) or self._type_of(entry, job, k) for k, key in enumerate(("src_type", "dst_type"))
                 )
