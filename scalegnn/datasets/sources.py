@@ -45,6 +45,8 @@ from scalegnn.urls import is_url, named, shown
 _BAG_OF_WORDS = 0.1
 # Part of the key of every cached import: raise it when their results change.
 _CACHE_REVISION = 1
+# The same for tables alone, so that a change in how they are read costs no other source its copy.
+_TABLE_REVISION = 2
 _TABLE = re.compile(r"\.(csv|tsv|txt|edges|edgelist|el|mtx|parquet|pq)(\.(gz|bz2|xz|zst|zip))?$")
 
 
@@ -289,7 +291,7 @@ def is_table(source: str | None) -> bool:
 def _from_table(source: str, options: SourceOptions) -> _Import:
     from scalegnn.datasets.tables.graph_file import files_read, is_graph_file, read_graph_file
     from scalegnn.datasets.tables.importing import start_import
-    from scalegnn.datasets.tables.reading import files_of, says_bipartite
+    from scalegnn.datasets.tables.reading import files_of
 
     loading = SourceOptions(directed=options.directed, **_of_links(options))
     if is_graph_file(source):
@@ -297,8 +299,6 @@ def _from_table(source: str, options: SourceOptions) -> _Import:
         identity: object = _stamps(files_read(read_graph_file(source, TableOptions(), loading))), changed(loading)
     else:
         identity = _stamps(files_of(source) or ()), options.directed
-        if says_bipartite(source, None):  # earlier versions cached it with one set of nodes
-            identity = identity, "bipartite"
         if options.task == LINK:
             identity = identity, changed(loading)
 
@@ -308,7 +308,7 @@ def _from_table(source: str, options: SourceOptions) -> _Import:
         say(str(job.summary))
         return found
 
-    return _Import(Path(source).name, identity, write)
+    return _Import(Path(source).name, (_TABLE_REVISION, identity), write)
 
 
 def _is_download(text: str) -> bool:

@@ -13,6 +13,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_scipy_sparse_matrix, to_undirected
 
 import scalegnn as sg
+from scalegnn.files import cache_folder, short_hash
 from tests.graphs import awkward, edge_list, learnable, npz_file
 from tests.processes import http_server
 
@@ -142,6 +143,14 @@ def test_cora_by_name_equals_pygs(real_data, tmp_path):
     theirs = torch_geometric.datasets.Planetoid(str(tmp_path / "copy"), "Cora")[0]
     assert edge_list(ours) == edge_list(theirs)
     assert all(torch.equal(ours[key], theirs[key]) for key in ("x", "y", "train_mask", "val_mask", "test_mask"))
+
+
+def test_a_table_that_the_last_release_cached_is_read_again(tmp_path):
+    (table := tmp_path / "edges.csv").write_text("id,from_user,to_user\n1,ann,bo\n2,bo,cy\n")
+    (misread := tmp_path / "misread.csv").write_text("src,dst\n1,ann\n2,bo\n")
+    stamps = [(str(table.resolve()), table.stat().st_size, table.stat().st_mtime_ns)]
+    sg.load(misread).save(cache_folder() / "graphs" / f"edges.csv-{short_hash((1, (stamps, False), None))}")
+    assert sorted(sg.load(table).node_ids) == ["ann", "bo", "cy"]
 
 
 def test_real_npz_files(real_data):
