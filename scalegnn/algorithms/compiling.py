@@ -37,6 +37,7 @@ from scalegnn.errors import OptionError, ScaleGNNError
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.features import FeatureSource
 from scalegnn.graph.sets import NODES
+from scalegnn.graph.typed import relation_orders
 from scalegnn.hardware.devices import is_out_of_memory
 from scalegnn.options import DEFAULT_FANOUT, TrainerOptions
 from scalegnn.sparse.representations import Representation
@@ -301,6 +302,7 @@ class Compiler:
             needs_whole_graph=bool(per_item),
             edge_order=graph.edge_order() if per_item and name == "coo" else None,
             relations=graph.schema.relations if graph.schema else (),
+            relation_orders=relation_orders(graph) if per_item else {},
         )
         hops = layers_by_class(unwrapped(model)) if type(unwrapped(model)) in STOCK_CLASSES else None
         program = Program(
@@ -368,6 +370,9 @@ def _whole_embedder(program: Program, fit: Fit) -> Program:
     assert program.whole_model is not None
     whole = replace(program.whole_model, embeds=True)
     with in_mode(program.model, training=False), untouched(program.model), torch.no_grad():
+        if program.graph.schema is not None:
+            calls = {name: whole.hidden_call(fit.arguments(program.model), name) for name in program.results}
+            whole = replace(whole, hidden_calls=calls)
         width = whole(fit.arguments(program.model), list(program.results)).shape[1]
     embedder = replace(program, whole_model=whole, width=width, returns=Outputs.plain(width), current=lambda: embedder)
     return embedder

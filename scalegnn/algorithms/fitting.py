@@ -125,12 +125,12 @@ def fit_of(
             return not_finite
     if per_item_tensor(model, graph):
         graph.verify("A model with a parameter for each node or edge")
-        for convention in conventions(model, graph):
+        for number, convention in enumerate(conventions(model, graph)):
             try:
                 (fit := Fit(convention, graph, True, representation, node_type)).prediction(model)
                 return fit
             except Exception as error:
-                errors.insert(0, error)
+                errors.insert(number, error)
     # A complaint about the shape of the output says more than one about integers.
     cause = next((one for one in errors if isinstance(one, ScaleGNNError)), errors[-1 if graph.integer_features else 0])
     if isinstance(cause, ScaleGNNError):
@@ -161,6 +161,8 @@ def as_the_model_takes(model: nn.Module, graph: GraphData, node_types: Sequence[
         if plain is not None or not str(error).startswith("The model fails"):
             raise
         advice = "If it knows no types, make it typed with `to_hetero(model, graph.metadata())`."
+        if isinstance(error.__cause__, AttributeError) and str(error.__cause__).endswith(("'node_id'", "'n_id'")):
+            advice = "To learn a row for each node, use `node_embeddings`, or make the ids that type's `x`."
         raise OptionError(f"{str(error).rstrip('.')}. {advice}") from error
     return graph
 

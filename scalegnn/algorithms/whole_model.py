@@ -1,7 +1,8 @@
 """A model that cannot be taken apart runs as it is, on a subgraph."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +25,8 @@ from scalegnn.sparse.inputs import read_rows
 from scalegnn.sparse.representations import Representation
 from scalegnn.sparse.tensors import to_tensor
 
+_LayerCall = tuple[nn.Module, int]  # a layer, and which of its calls in a forward pass
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WholeModel:
@@ -35,7 +38,9 @@ class WholeModel:
     needs_whole_graph: bool = False  # it has a parameter for each node or edge
     edge_order: np.ndarray | None = None  # then, where each of the user's edges lies in the topology
     relations: tuple[Relation, ...] = ()  # a typed graph's
+    relation_orders: Mapping[Relation, np.ndarray] = field(default_factory=dict)  # `edge_order` for each of those
     embeds: bool = False  # its result is what its last linear map or graph layer takes
+    hidden_calls: Mapping[str, _LayerCall | None] = field(default_factory=dict)  # which that is, for each node type
 
     @cached_property
     def width(self) -> int:
@@ -86,6 +91,10 @@ class WholeModel:
                 arguments.edge_weight[relation] = weights
             if edges.edge_features is not None:
                 arguments.edge_attr[relation] = to_tensor(edges.edge_features).clone()
+        for relation, order in self.relation_orders.items():
+            arguments.edge_index[relation] = arguments.edge_index[relation][:, order]
+            for of_edges in (one for one in (arguments.edge_weight, arguments.edge_attr) if relation in one):
+                of_edges[relation] = of_edges[relation][order]
         return arguments
 
     def __call__(self, arguments: Arguments, node_types: Sequence[str]) -> Tensor:
@@ -95,22 +104,46 @@ class WholeModel:
         results = results_of(self.convention(self.model, arguments), arguments.counts, node_types, self.returns)
         return joined([result for _, result in results.values()])
 
-    def _embeddings(self, arguments: Arguments, node_type: str) -> Tensor:
-        taken: list[Tensor] = []
+    def _watch(self, arguments: Arguments, node_type: str, see: Callable[[_LayerCall, Tensor], None]) -> None:
+        """Run the model, and `see` the matrix that each call of a layer with weights takes."""
+        calls = Counter[nn.Module]()
 
-        def keep(_layer: nn.Module, args: tuple[object, ...]) -> None:
+        def before(layer: nn.Module, args: tuple[object, ...]) -> None:
+            calls[layer] += 1
             x = args[0] if args else None
-            if isinstance(x, Mapping | tuple) and len(arguments.counts) > 1:  # a pair ends with the targets
+            if isinstance(x, Mapping | tuple) and isinstance(arguments.x, dict):  # a pair ends with the targets
                 x = x.get(node_type) if isinstance(x, Mapping) else x[-1]
-            if isinstance(x, Tensor) and x.dim() == 2 and len(x) == arguments.counts[node_type]:
-                taken[:] = [x.float()]
+            if isinstance(x, Tensor) and x.dim() == 2:
+                see((layer, calls[layer]), x)
 
-        hooks = [layer.register_forward_pre_hook(keep) for layer in _weighted_layers(self.model)]
+        hooks = [layer.register_forward_pre_hook(before) for layer in _weighted_layers(self.model)]
         try:
             self.convention(self.model, arguments)
         finally:
             for hook in hooks:
                 hook.remove()
+
+    def hidden_call(self, arguments: Arguments, node_type: str) -> _LayerCall | None:
+        """The last call that takes a type's rows. They are known by their number, which in a batch is not enough."""
+        counts, lengths = arguments.counts, dict[_LayerCall, int]()
+        self._watch(arguments, node_type, lambda call, x: lengths.update({call: len(x)}))
+        own, of_all = counts[node_type], sum(counts.values())
+        last = next((call for call in reversed(lengths) if lengths[call] in (own, of_all)), None)
+        if last and (lengths[last] != own or list(counts.values()).count(own) > 1):
+            raise OptionError(
+                f"There are no embeddings of this model, since its hidden rows of {node_type!r} cannot be told from "
+                "those of other types. Call the model's layers yourself, on `graph.to_pyg()`."
+            )
+        return last
+
+    def _embeddings(self, arguments: Arguments, node_type: str) -> Tensor:
+        taken: list[Tensor] = []
+
+        def keep(call: _LayerCall, x: Tensor) -> None:
+            if self.hidden_calls.get(node_type, call) == call and len(x) == arguments.counts[node_type]:
+                taken[:] = [x.float()]
+
+        self._watch(arguments, node_type, keep)
         if not taken:
             raise OptionError("There are no embeddings of this model, since it calls no linear or graph layer on rows.")
         return taken[0]

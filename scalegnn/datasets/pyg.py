@@ -1,6 +1,7 @@
 """PyG `Data` and `HeteroData` objects and datasets."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -126,7 +127,9 @@ def _typed(data: HeteroData, name: str, *, task: str | None, keep_split: bool, t
         values = as_array(store.edge_attr) if "edge_attr" in store else None
         is_usable = values is not None and usable_edge_attr(values, edges.shape[-1], f"{where}.edge_attr")
         relations[relation] = RelationEdges(edges, weights, values if is_usable else None)
-    return typed_graph(name, node_sets, relations, target)
+    graph = typed_graph(name, node_sets, relations, target)
+    orders = {one: EdgeOrder.of(edges.edge_index, len(node_sets[one[2]])) for one, edges in relations.items()}
+    return replace(graph, edges=replace(graph.edges, given_orders=orders))
 
 
 def _edge_types(data: Data, edges: np.ndarray, name: str) -> np.ndarray | None:

@@ -29,10 +29,10 @@ class EdgeOrder:
                 return cls(edge_index[1].astype(csr.index_dtype(num_nodes)))
         return cls(None)
 
-    def positions(self, topology: Topology) -> np.ndarray:
-        """The int64 position in `topology` of each of the user's edges."""
+    def positions(self, topology: Topology, num_sources: int | None = None) -> np.ndarray:
+        """The int64 position in `topology` of each of the user's edges. Give `num_sources` for a typed relation."""
         if self.targets is None:
-            return csr.group(topology.indices, topology.num_nodes)[1].astype(np.int64)
+            return csr.group(topology.indices, num_sources or topology.num_nodes)[1].astype(np.int64)
         positions = np.empty(topology.num_edges, np.int64)
         positions[csr.group(self.targets, topology.num_nodes)[1]] = np.arange(topology.num_edges)
         return positions

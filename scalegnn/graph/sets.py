@@ -73,6 +73,7 @@ class EdgeSet:
     types: np.ndarray | None = None  # each edge's relation, in a typed graph or a Data with `edge_type`
     # In a typed graph, in place of `features`. A relation's rows are in the order that its edges have in the topology.
     features_by_relation: Mapping[Relation, RowSource] = field(default_factory=dict)
+    given_orders: Mapping[Relation, EdgeOrder] = field(default_factory=dict)  # a HeteroData's, in place of given_order
     sections: Mapping[str, Section] = field(default_factory=dict)  # stored, uploaded and pickled with the graph
 
     @property

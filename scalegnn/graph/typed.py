@@ -1,6 +1,6 @@
 """Putting a typed graph together from its relations, and taking one relation out of it again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -96,6 +96,27 @@ def relation_edges(graph: GraphData, number: int) -> RelationEdges:
     source = graph.edges.features_by_relation.get(graph.schema.relations[number])
     features = None if source is None else as_given(source, np.arange(topology.num_edges))
     return RelationEdges(topology.edge_index().astype(np.int64, copy=False), topology.weights, features)
+
+
+def relation_orders(graph: GraphData) -> dict[Relation, np.ndarray]:
+    """Where each of a HeteroData's edges lies in its `relation_topology`, if the graph was loaded from one."""
+    return {
+        relation: order.positions(relation_topology(graph, number), len(graph.node_sets[relation[0]]))
+        for number, relation in enumerate(graph.schema.relations if graph.schema else ())
+        if (order := graph.edges.given_orders.get(relation)) is not None
+    }
+
+
+def with_types(graph: GraphData, node_types: Sequence[str], relations: Sequence[Relation]) -> GraphData:
+    """Only these of its types and relations, in this order. Unless that is the graph, its edges are copied."""
+    assert graph.schema is not None
+    if (tuple(node_types), tuple(relations)) == (tuple(graph.node_sets), graph.schema.relations):
+        return graph
+    graph.verify("Another order of the relations")
+    edges = {relation: relation_edges(graph, graph.schema.relations.index(relation)) for relation in relations}
+    copy = typed_graph(graph.name, {name: graph.node_sets[name] for name in node_types}, edges, graph.target)
+    kept = replace(copy.edges, given_orders=graph.edges.given_orders, sections=graph.edges.sections)
+    return replace(copy, edges=kept, traffic=graph.traffic)
 
 
 def with_turned_relations(graph: GraphData) -> GraphData:

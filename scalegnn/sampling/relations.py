@@ -27,7 +27,7 @@ def parse_by_relation(given: Mapping[object, str | Sequence[int]]) -> tuple[tupl
     if len({len(limits) for limits in found.values()}) != 1:
         raise OptionError(f"Give every relation one fan-out for each hop, and so all equally many: {dict(given)}.")
     largest = tuple(-1 if -1 in hop else max(1, *hop) for hop in zip(*found.values(), strict=True))
-    return largest, tuple(found.items())
+    return largest, tuple(sorted(found.items()))
 
 
 def limits_of(request: Request, fanout: Sequence[int], by_relation: ByRelation) -> np.ndarray:

@@ -20,6 +20,7 @@ from scalegnn.files import JsonObject
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.splits import PARTS
+from scalegnn.graph.typed import with_types
 from scalegnn.options import LINK, SourceOptions, TableOptions
 from scalegnn.progress import say, warn
 from scalegnn.training.saved_runs import SavedRun, hash_of_training_nodes, loading_its_graph
@@ -108,7 +109,25 @@ def _other_graph(saved: SavedRun, source: object, split: object, caching: JsonOb
     if edges is not None:
         reads_weights = bool(saved.options.correct_and_smooth or getattr(saved.model, "supports_edge_weight", True))
         check_read_alike(graph, edges, saved.place, reads_weights=reads_weights)
-    return encoded_like(graph, saved.encoding, saved.place)
+    return _typed_like(saved, encoded_like(graph, saved.encoding, saved.place))
+
+
+def _typed_like(saved: SavedRun, graph: GraphData) -> GraphData:
+    """The run's types in the run's order. Many layers, such as HGTConv, know a relation only by its number."""
+    if not saved.node_types or graph.schema is None:
+        return graph
+    theirs, ours = [*saved.node_types, *saved.relations], [*graph.node_sets, *graph.schema.relations]
+    if missing := [one for one in theirs if one not in ours]:
+        raise DataError(
+            f"{saved.place} trained on a graph with {missing[0]!r}, and {graph.name} lacks that. Add it, even if it is "
+            "empty."
+        )
+    for name, width in saved.node_types.items():
+        if (own := graph.node_sets[name].features.shape[1]) != width:
+            raise DataError(f"{saved.place} trained on {width} features of {name!r}, and {graph.name} has {own}.")
+    if new := [one for one in ours if one not in theirs]:
+        warn(f"{saved.place} does not know {', '.join(map(repr, new))}, so its predictions leave that out.")
+    return with_types(graph, list(saved.node_types), saved.relations)
 
 
 def _with_links(saved: SavedRun, load: Callable[..., GraphData], *, is_split_given: bool) -> GraphData:

@@ -19,6 +19,7 @@ from scalegnn.checks import whole_number
 from scalegnn.errors import DataError, OptionError, ScaleGNNError, StorageError
 from scalegnn.files import JsonObject, PathLike, check_replaceable, parse_document
 from scalegnn.graph.data import GraphData
+from scalegnn.graph.schema import Relation
 from scalegnn.options import DECODERS, LINK, OF_LINKS, TASKS, ModelOptions, TrainerOptions
 from scalegnn.sampling import Neighbor
 from scalegnn.tasks.scaling import TargetScale
@@ -191,6 +192,8 @@ class SavedRun:
     options: TrainerOptions  # only those that decide predictions and scores
     sampler: Neighbor | None  # how it sampled where it could not be exact
     target: str | None  # on a typed graph, the type whose labels it learned
+    node_types: dict[str, int]  # a typed graph's, in its order, with the widths of their features
+    relations: list[Relation]
     task: str
     classes: int
     class_names: list[str] | None
@@ -232,6 +235,8 @@ def _described_by(config: JsonObject, store: Folder | Bucket, weights: Weights) 
         options=TrainerOptions(**options),
         sampler=Neighbor(sampler["fanout"], batch_size=sampler["batch_size"]) if is_by_hops else None,
         target=graph.get("target"),
+        node_types={name: one["features"] for name, one in graph.get("node_types", {}).items()},
+        relations=[(one["source"], one["name"], one["target"]) for one in graph.get("relations", ())],
         task=graph["task"],
         classes=graph["classes"],
         class_names=graph.get("class_names"),

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+from torch_geometric.data import HeteroData
 
 import scalegnn as sg
 from scalegnn.errors import DataError, OptionError
 from tests.algorithms.own_models import graph_with, quiet_trainer
-from tests.algorithms.typed_zoo import CITES, TYPED_ZOO, WRITES, awkward_typed, stock_sage, updated
+from tests.algorithms.typed_zoo import CITES, TYPED_ZOO, WRITES, WRITTEN, TwoLayers, awkward_typed, stock_sage, updated
 from tests.oracles import assert_close
 
 each_model = pytest.mark.parametrize("build", TYPED_ZOO.values(), ids=TYPED_ZOO)
@@ -138,6 +139,11 @@ def test_fanouts_hold_for_each_relation(kind):
             assert set(drawn) <= set(zip(senders.tolist(), receivers.tolist(), strict=True))
 
 
+def test_the_order_of_fanouts_by_relation_does_not_matter():
+    """A checkpoint is resumed only by an equal sampler."""
+    assert sg.sampling.Neighbor({CITES: [1], WRITES: [2]}) == sg.sampling.Neighbor({WRITES: [2], CITES: [1]})
+
+
 def test_relations_that_cannot_reach_the_target_are_not_sampled():
     model, data = built(TYPED_ZOO["MixedHeteroConv"])
     trainer = quiet_trainer(model, data)
@@ -186,6 +192,81 @@ def test_embeddings_of_a_type_that_the_model_does_not_return():
     assert_close(trainer.embed(node_type="topic"), hidden["topic"].detach())
     with pytest.raises(OptionError, match="must return"):
         trainer.predict(node_type="topic")
+
+
+def test_an_entry_for_each_edge_of_a_relation_that_is_listed_by_source():
+    data = awkward_typed()
+    senders, receivers = data[WRITES].edge_index
+    data[WRITES].edge_index = data[WRITES].edge_index[:, (90 * senders + receivers).argsort()]
+    assert_exact_predictions(quiet_trainer(TYPED_ZOO["HoldsAWeightForEachEdge"](None), data), data)
+
+
+class WholeWithTwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.of_papers, self.of_authors = pyg.SAGEConv((-1, -1), 6), nn.Linear(6, 4), nn.Linear(6, 4)
+
+    def hidden(self, x_dict, edge_index_dict):
+        return self.conv((x_dict["author"], x_dict["paper"]), edge_index_dict[WRITES]) + x_dict["author"].mean(0)
+
+    def forward(self, x_dict, edge_index_dict):
+        papers = self.of_papers(self.hidden(x_dict, edge_index_dict))
+        return {"paper": papers, "author": self.of_authors(x_dict["author"])}
+
+
+def test_a_whole_model_embeds_the_right_type_when_two_have_equally_many_nodes():
+    data, model = awkward_typed(), WholeWithTwoHeads()
+    data["author"].x = torch.randn(90, 6)
+    embeddings = quiet_trainer(model, data).embed()
+    assert_close(embeddings, model.hidden(data.x_dict, data.edge_index_dict).detach())
+
+
+def test_a_model_that_joins_all_types_predicts_and_has_no_embeddings():
+    data = updated(awkward_typed())
+    del data["author", "likes", "topic"]
+    model = pyg.to_hetero_with_bases(
+        TwoLayers(lambda _, width: pyg.SAGEConv(16, width)), data.metadata(), num_bases=2, in_channels={"x": 16}
+    )
+    trainer = quiet_trainer(model, data)
+    assert_exact_predictions(trainer, data)
+    with pytest.raises(OptionError, match="cannot be told"):
+        trainer.embed()
+
+
+def test_a_model_that_looks_up_node_id_is_told_of_learned_embeddings():
+    class LooksUp(nn.Embedding):
+        def forward(self, data):
+            return super().forward(data["paper"].node_id)
+
+    with pytest.raises(OptionError, match=r"NodeStorage.*node_id.*node_embeddings"):
+        quiet_trainer(LooksUp(90, 4), awkward_typed())
+
+
+@pytest.mark.parametrize("name", ["Hgt", "stock_sage"])
+def test_a_saved_run_predicts_on_types_in_another_order(name, tmp_path):
+    data, turned = updated(awkward_typed()), HeteroData()
+    data["topic"].num_nodes = len(data["topic"].pop("x"))  # it gets means of two widths
+    data["author", "likes", "topic"].edge_index = torch.randint(20, (2, 40))
+    for key in (*data.node_types[::-1], *data.edge_types[::-1]):
+        turned[key].update(data[key].to_dict())
+    fanout = dict.fromkeys(data.edge_types, (2, 1)) | {CITES: (0, 3)}
+    trainer = quiet_trainer(TYPED_ZOO[name](data.metadata()), data, sampler=sg.sampling.Neighbor(fanout))
+    trainer.fit(1)
+    trainer.save(tmp_path / "run")
+
+    def predictions():
+        return sg.load_run(tmp_path / "run", lambda graph: TYPED_ZOO[name](graph.metadata()), turned).predict()
+
+    assert_close(predictions(), trainer.predict())
+    turned["paper", "mentions", "topic"].edge_index = torch.randint(20, (2, 40))
+    with pytest.warns(sg.ScaleGNNWarning, match="mentions"):
+        assert_close(predictions(), trainer.predict())
+    turned["author"].num_nodes = len(turned["author"].pop("x"))
+    with pytest.raises(DataError, match="6 features of 'author'"):
+        predictions()
+    del turned[WRITTEN]
+    with pytest.raises(DataError, match=r"written_by.*lacks"):
+        predictions()
 
 
 def test_a_type_without_features_gets_the_mean_of_its_neighbours():

@@ -220,3 +220,15 @@ class HoldsItsOwnEmbeddings(TurnsEdgesAround):
 
     def forward(self, x_dict, edge_index_dict):
         return super().forward(x_dict | {"author": self.authors.weight}, edge_index_dict)
+
+
+@model(hops=None)
+class HoldsAWeightForEachEdge(nn.Module):
+    def __init__(self, metadata):
+        super().__init__()
+        self.weights = nn.Parameter(torch.rand(awkward_typed().edge_index_dict[WRITES].size(1), 1))
+        self.conv = pyg.TransformerConv((-1, -1), CLASSES, edge_dim=EDGE_WIDTH)
+
+    def forward(self, data):
+        rows, edges = (data["author"].x, data["paper"].x), data[WRITES]
+        return self.conv(rows, edges.edge_index, self.weights * edges.edge_attr)
