@@ -6,10 +6,12 @@ import pytest
 import torch
 from sklearn.metrics import ndcg_score, roc_auc_score
 from torch import nn
+from torch_geometric.data import Data
 from torch_geometric.nn import to_hetero
 from torch_geometric.utils import to_dense_adj
 
 import scalegnn as sg
+from scalegnn.hardware.memory import PeakMemory, resident_bytes
 from scalegnn.tasks import ranking, scorers
 from tests.links.graphs import RATES, REVERSE, as_set, communities, encoder, shop
 from tests.links.ogb_files import by_ogb
@@ -83,6 +85,17 @@ def test_recommend_equals_a_ranking_of_all_scores(decoder, in_parts, tmp_path):
         torch.testing.assert_close(scores[nodes].gather(1, targets), found)
         if not isinstance(decoder, str):  # of equal scores, the lower target comes first
             assert torch.equal(targets, expected.indices[:, :20])
+
+
+def test_recommend_never_holds_all_scores():
+    """They would take 1.5 GiB."""
+    data = Data(x=torch.randn(100_000, 10), edge_index=torch.randint(100_000, (2, 200_000)))
+    trainer = sg.Trainer(encoder(), sg.load(data, task="link"), quiet=True, device="cpu")
+    trainer.recommend([0])
+    before = resident_bytes()[0]
+    with PeakMemory() as peak:
+        assert (trainer.recommend(torch.arange(4000))[0] >= 0).all()
+    assert peak.private - before < 200 << 20
 
 
 def test_a_user_with_nearly_every_item_one_with_none_and_more_places_than_items():
