@@ -1,4 +1,4 @@
-"""Text as features. Times are CPU times, which other work on the machine disturbs less."""
+"""Text as features. Targets are for CPU time, which other work on the machine disturbs less than wall time."""
 
 import resource
 import statistics
@@ -51,9 +51,9 @@ def text(scale: float, rounds: int) -> list[bool]:
         imports = [Measurement(f"{n:,} rows", command("import", "--nodes", _text_file(n), *flags)) for n in sizes]
         timings = [[_cpu_seconds(one) for one in imports] for _ in range(rounds)]
     seconds = [statistics.median(column) for column in zip(*timings, strict=True)]
-    print("\n| | CPU time | Private |\n|---|---|---|")
+    print("\n| | CPU time | Wall time | Private |\n|---|---|---|---|")
     for one, median in zip(imports, seconds, strict=True):
-        print(f"| {one.name} | {median:.1f} s | {one.private / GIB:.2f} GiB |")
+        print(f"| {one.name} | {median:.1f} s | {one.median:.1f} s | {one.private / GIB:.2f} GiB |")
     print()
     return [
         target("CPU time over that of a tenth", seconds[1] / seconds[0], most=12),
@@ -69,7 +69,8 @@ def _wordnet_accuracy(rounds: int, *flags: str) -> float:
         made = Measurement(
             "the import", command("import", *tables, "--text", "words,gloss", *flags, "--to", graph), home
         )
-        print(f"\nThe import took {_cpu_seconds(made):.0f} s of CPU time, and {made.private / GIB:.2f} GiB.\n")
+        times = f"{_cpu_seconds(made):.0f} s of CPU time, {made.median:.0f} s of wall time"
+        print(f"\nThe import took {times}, and {made.private / GIB:.2f} GiB.\n", flush=True)
         runs = [
             Measurement(f"seed {seed}", command("train", graph, "--hidden", 128, "--seed", seed, "--json"))
             for seed in range(rounds)
@@ -77,7 +78,7 @@ def _wordnet_accuracy(rounds: int, *flags: str) -> float:
         for run in runs:
             seconds = _cpu_seconds(run)
             scores = f"validation {run.printed['valid']:.2%}, test {run.printed['test']:.2%}"
-            print(f"- {run.name}: {scores}, in {seconds:.0f} s of CPU time")
+            print(f"- {run.name}: {scores}, in {seconds:.0f} s of CPU time and {run.median:.0f} s of wall time")
     return 100 * statistics.mean(run.printed["test"] for run in runs)
 
 
