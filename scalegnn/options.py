@@ -96,6 +96,8 @@ def _parse_holdout(value: object) -> tuple[float, float]:
 
 
 def _parse_decoder(value: object) -> object:
+    if isinstance(value, type):
+        raise OptionError(f"`decoder` takes a module, and not its class. Build one: decoder={value.__name__}(...).")
     if value not in DECODERS and not hasattr(value, "forward"):
         raise OptionError(f"`decoder` is {', '.join(DECODERS)}, or a module of two matrices of rows, not {value!r}.")
     return value

@@ -274,6 +274,7 @@ def test_ratings_are_fitted_in_their_own_units():
         ({"class_weights": "balanced"}, "no classes"),
         ({"negatives": 0}, "must hold negatives"),
         ({"decoder": "bilinear"}, "`decoder` is dot"),
+        ({"decoder": nn.CosineSimilarity}, "not its class"),
         ({"decoder": nn.Linear(16, 1)}, "The decoder is called with"),
         ({"decoder": nn.Bilinear(16, 16, 2)}, "one score for each"),
         ({"decoder_layers": 3}, "goes with decoder='mlp'"),
