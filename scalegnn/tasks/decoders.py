@@ -73,7 +73,7 @@ class Own(Decoder):
     def forward(self, sources: Tensor, targets: Tensor) -> Tensor:
         try:
             scores = self.module(sources, targets)
-        except (TypeError, RuntimeError) as error:
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
             raise OptionError(

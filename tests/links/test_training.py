@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch_geometric.data import Data
-from torch_geometric.nn import GAT, GCN, GraphConv, GraphSAGE, SGConv, to_hetero
+from torch_geometric.nn import GAT, GCN, GraphConv, GraphSAGE, InnerProductDecoder, SGConv, to_hetero
 from torch_geometric.transforms import RandomLinkSplit
 from torch_geometric.utils import to_undirected
 
@@ -276,6 +276,7 @@ def test_ratings_are_fitted_in_their_own_units():
         ({"decoder": "bilinear"}, "`decoder` is dot"),
         ({"decoder": nn.CosineSimilarity}, "not its class"),
         ({"decoder": nn.Linear(16, 1)}, "The decoder is called with"),
+        ({"decoder": InnerProductDecoder()}, "The decoder is called with"),
         ({"decoder": nn.Bilinear(16, 16, 2)}, "one score for each"),
         ({"decoder_layers": 3}, "goes with decoder='mlp'"),
         ({"monitor": "hits@0"}, "Unknown metric"),
