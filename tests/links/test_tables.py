@@ -138,6 +138,18 @@ def test_three_commands_make_recommendations_under_the_users_ids(cli, table):  #
     assert "is not a node" in cli("predict", "run", "--pairs", "wrong.csv", "--out", "none.csv", status=2)
 
 
+def test_the_columns_of_pairs_are_found_by_their_names(cli, table):  # noqa: F811
+    """Both ids name a user and an item, so only the header says which is which."""
+    cli("import", "--edges", "visits.csv", "--task", "link", "--bipartite", "--to", "graph")
+    cli("train", "graph", "--max-steps", 1, "--out", "run")
+    for header in (["item_id", "user_id"], ["target", "source"]):
+        pd.DataFrame([[1007, 1014]], columns=header).to_csv("pairs.csv", index=False)
+        cli("predict", "run", "--pairs", "pairs.csv", "--out", "scores.csv", "--overwrite")
+        assert pd.read_csv("scores.csv").loc[0, ["source", "target"]].tolist() == [1014, 1007]
+    pd.DataFrame({"user": ["nobody"], "item": ["nothing"]}).to_csv("pairs.csv", index=False)
+    assert "'nobody' is not a node" in cli("predict", "run", "--pairs", "pairs.csv", "--out", "none.csv", status=2)
+
+
 def test_without_a_validation_split_train_takes_one_and_predict_finds_it_again(cli, table):  # noqa: F811
     table.assign(split=np.where(table.index % 5, "train", "test")).to_csv("visits.csv", index=False)
     stored = cli("import", "--edges", "visits.csv", "--task", "link", "--bipartite", "--to", "graph")["splits"]
