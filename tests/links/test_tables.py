@@ -150,6 +150,13 @@ def test_the_columns_of_pairs_are_found_by_their_names(cli, table):  # noqa: F81
     assert "'nobody' is not a node" in cli("predict", "run", "--pairs", "pairs.csv", "--out", "none.csv", status=2)
 
 
+def test_user_and_item_are_a_header_above_plain_words(cli):  # noqa: F811
+    rows = [(user, item) for user in ("ann", "bob", "eve") for item in ("dune", "emma", "ulysses")]
+    pd.DataFrame(rows, columns=["user", "item"]).to_csv("reads.csv", index=False)
+    cli("import", "--edges", "reads.csv", "--task", "link", "--bipartite", "--to", "graph")
+    assert sorted(sg.load("graph").node_ids_of("user")) == ["ann", "bob", "eve"]
+
+
 def test_without_a_validation_split_train_takes_one_and_predict_finds_it_again(cli, table):  # noqa: F811
     table.assign(split=np.where(table.index % 5, "train", "test")).to_csv("visits.csv", index=False)
     stored = cli("import", "--edges", "visits.csv", "--task", "link", "--bipartite", "--to", "graph")["splits"]

@@ -21,6 +21,7 @@ _PEER = re.compile(
     r"|contact|partner|co[a-z]+or|linked|related|similar|next|prev(ious)?|left|right|first|second|who|whom|alter"
     r"|node|vertex|.*ee"
 )
+_USERS, _ITEMS = {"user", "customer"}, {"item", "product", "movie", "book", "song", "artist"}
 _USUAL_PAIRS = {("a", "b"), ("i", "j"), ("x", "y"), ("row", "col"), ("row", "column")}
 _STARTS, _ENDS = SOURCES | {"subject"}, TARGETS | {"object", "recipient"}
 
@@ -92,6 +93,11 @@ def named_pairs(names: Sequence[str]) -> list[tuple[int, int]]:
         for ends in (_STARTS, _ENDS)
     )
     return [(a, b) for a in sources for b in targets if a != b and sources[a] == targets[b]]
+
+
+def name_user_and_item(names: Sequence[str]) -> bool:
+    roles = set(map(role, names))
+    return bool(roles & _USERS and roles & _ITEMS)
 
 
 def subject_of(name: str) -> set[str]:

@@ -11,6 +11,7 @@ from scalegnn.datasets.tables.column_names import (
     SOURCES,
     TARGETS,
     folded,
+    name_user_and_item,
     named_pairs,
     names_quantity,
     names_time,
@@ -177,7 +178,7 @@ def _is_header(first: list[str], rest: list[list[str]], expected: Expected) -> b
         return True
     if all("9" in shape_of(cell) and shape_of(cell) in shapes for cell in ids):
         return False
-    return True if expected.columns > 1 and named_pairs(first) else None
+    return True if expected.columns > 1 and (named_pairs(first) or name_user_and_item(ids)) else None
 
 
 def _could_be_header(rows: list[Row], place: int, width: int, expected: Expected) -> bool:
