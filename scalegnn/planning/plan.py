@@ -220,5 +220,8 @@ def _command(option: Option, machine: Machine, flags: dict[str, object]) -> str 
     if work.run.program.needs_no_edges:
         sampler.pop("fanout", None)
     launch = {"nprocs": machine.processes} if machine.processes > 1 else {}
-    words = as_flags(changed(model) | sampler | settings | flags | launch | origin | option.changes | {"source": None})
+    network = changed(model)
+    if work.run.given.links is not None:  # if no model is named, a link task chooses its own
+        network = {"model": model.model} | network
+    words = as_flags(network | sampler | settings | flags | launch | origin | option.changes | {"source": None})
     return shlex.join(["scalegnn", "train", origin["source"], *words])

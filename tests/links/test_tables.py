@@ -187,6 +187,7 @@ def test_plan_cost_and_compare(cli):  # noqa: F811
     assert plan["steps"] == cli("cost", *flags)["steps"] == run["steps"]
     assert {one["config"]["sampler"] for one in plan["candidates"]} == {"neighbor", "labor", "full"}
     assert "--task link" in plan["recommended"]["command"]
+    assert "--model sage" in plan["recommended"]["command"]
     rows = cli("compare", *flags, "--epochs", 1, "--variants", "cluster,coarsened")["rows"]
     assert [row["status"] for row in rows] == ["ok", "skipped", "skipped"]
     assert rows[0]["valid"] == pytest.approx(run["valid"], abs=1e-4)
