@@ -11,18 +11,28 @@ if TYPE_CHECKING:
 
 # LightGCN's published width, and the learning rate that suits its softmax.
 _EMBEDDING_WIDTH, _LIGHT_LR = 64, 0.01
+# With the mlp decoder, this GraphSAGE beats each target's mean rating on bitcoin-otc and on generated ratings. The
+# usual 3 layers of 256 with the dot decoder did not, on a part of the first or on the second.
+_RATING_WIDTH, _RATING_LAYERS = 64, 2
 
 
 def link_defaults(
     graph: "GraphData", network: ModelOptions, training: TrainerOptions, typed: Collection[str]
 ) -> tuple[ModelOptions, TrainerOptions]:
-    """A graph with nothing but edges gets LightGCN, and nodes without features get embeddings."""
+    """A graph with nothing but edges gets LightGCN, and ratings a small GraphSAGE. Bare nodes get embeddings."""
     assert graph.links is not None
     chosen = {*typed, *changed(network), *changed(training)}
     bare = [name for name, nodes in graph.node_sets.items() if not nodes.features.shape[1]]
     is_open = "model" not in chosen and changed(network).keys() <= {"layers"}
     if is_open and len(bare) == len(graph.node_sets) and not graph.links.is_rated:
         network = replace(network, model="lightgcn")
+    if graph.links.is_rated and "model" not in chosen:
+        network = replace(
+            network,
+            hidden=network.hidden if "hidden" in chosen else _RATING_WIDTH,
+            layers=network.layers if chosen & {"layers", "fanout"} else _RATING_LAYERS,
+        )
+        training = replace(training, decoder=training.decoder or "mlp")
     if network.model == "lightgcn" and "lr" not in chosen:
         training = replace(training, lr=_LIGHT_LR)
     if training.node_embeddings is None and not network.is_own:

@@ -157,6 +157,17 @@ def test_user_and_item_are_a_header_above_plain_words(cli):  # noqa: F811
     assert sorted(sg.load("graph").node_ids_of("user")) == ["ann", "bob", "eve"]
 
 
+def test_the_defaults_for_ratings_beat_the_mean_rating(cli):  # noqa: F811
+    random = np.random.default_rng(0)
+    users, items = np.divmod(random.choice(80 * 60, 2000, replace=False), 60)
+    ratings = 3 + random.normal(size=80)[users] + random.normal(size=60)[items] + random.normal(0, 0.3, 2000)
+    pd.DataFrame({"user": users, "item": items, "stars": ratings}).to_csv("stars.csv", index=False)
+    cli("import", "--edges", "stars.csv", "--task", "link", "--bipartite", "--label", "stars", "--to", "graph")
+    run = cli("train", "graph", "--epochs", 10)
+    assert run["test"] < 0.7 * run["baseline"]["test"]
+    assert cli("train", "graph", "--fanout", "2,2,2", "--max-steps", 1)["steps"] == 1
+
+
 def test_without_a_validation_split_train_takes_one_and_predict_finds_it_again(cli, table):  # noqa: F811
     table.assign(split=np.where(table.index % 5, "train", "test")).to_csv("visits.csv", index=False)
     stored = cli("import", "--edges", "visits.csv", "--task", "link", "--bipartite", "--to", "graph")["splits"]
