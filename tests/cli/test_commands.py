@@ -143,8 +143,9 @@ def test_a_terminal_gets_a_bar(tmp_path):
 
 
 def test_inference_stays_within_its_budget_by_spilling(tmp_path):
-    command = ["-m", "scalegnn", "train", "synthetic:products:0.1", "--hidden", 512, "--layers", 2, "--jk", "cat"]
-    assert python(*command, "--fanout", "2,2", "--max-steps", 1, "--no-eval", "--out", tmp_path / "run").returncode == 0
+    command = ["-m", "scalegnn", "train", "synthetic:products:0.1", "--hidden", 512, "--layers", 3, "--jk", "cat"]
+    one_step = "--fanout", "2,2,2", "--max-steps", 1, "--no-eval"
+    assert python(*command, *one_step, "--out", tmp_path / "run").returncode == 0
     done = python(
         "-m", "scalegnn", "predict", tmp_path / "run", "--out", tmp_path / "out.csv", "--memory", "900MiB", "--json"
     )
