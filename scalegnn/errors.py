@@ -13,6 +13,10 @@ class OptionError(ScaleGNNError, ValueError):
     """An argument is invalid, or does not go with another."""
 
 
+class RelationError(OptionError):
+    """A relation was named that the graph does not have."""
+
+
 class StorageError(ScaleGNNError):
     """A read, write or download failed."""
 

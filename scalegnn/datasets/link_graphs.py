@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalegnn.datasets.link_splits import TRAIN, Splitter, are_ratings, joined
-from scalegnn.errors import DataError, OptionError
+from scalegnn.errors import DataError, OptionError, RelationError
 from scalegnn.graph.arrays import checksums, scratch_array
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.edge_features import EdgeFeatures, RowSource, held_dtype
@@ -76,7 +76,7 @@ def predicted_relation(graph: GraphData, target: object) -> Relation | None:
     """The one that the user named, or the only one that is not another's reverse."""
     if (schema := graph.schema) is None:
         if target is not None:
-            raise OptionError(f"{graph.name} has one type of edge, so there is no `target` to choose. Leave it out.")
+            raise RelationError(f"{graph.name} has one type of edge, so there is no `target` to choose. Leave it out.")
         return None
     if target is not None:
         return schema.relations[schema.number_of(target)]

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from scalegnn.checks import unknown
-from scalegnn.errors import OptionError
+from scalegnn.errors import OptionError, RelationError
 
 # As in PyG: the type of the edges' sources, their name, and the type of their targets.
 Relation = tuple[str, str, str]
@@ -62,7 +62,7 @@ class Schema:
         given = tuple(relation) if isinstance(relation, list) else relation
         found = [number for number, one in enumerate(self.relations) if given in (one, one[1], "__".join(one))]
         if not found:
-            raise OptionError(f"There is no relation {relation!r}. There are {', '.join(map(str, self.relations))}.")
+            raise RelationError(f"There is no relation {relation!r}. There are {', '.join(map(str, self.relations))}.")
         if len(found) > 1:
             raise OptionError(f"Several relations are called {relation!r}. Name one, as in {self.relations[found[0]]}.")
         return found[0]

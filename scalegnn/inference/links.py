@@ -19,6 +19,7 @@ from scalegnn.tasks.ranking import best_targets
 from scalegnn.tasks.scorers import ModelScorer
 
 _ROWS_AT_ONCE = 1 << 19
+_MOST_PADDING = 1 << 27  # places in lists that are longer than there are targets
 
 
 class LinkPredictor:
@@ -81,6 +82,8 @@ class LinkPredictor:
     def recommend(self, sources: np.ndarray, k: int, *, new_only: bool) -> tuple[np.ndarray, np.ndarray]:
         """Targets and scores, [sources, k] each. Sources may repeat."""
         k, (distinct, places) = whole_number("k", k, 1), np.unique(sources, return_inverse=True)
+        if len(sources) * (k - len(self._edges.targets)) > _MOST_PADDING:
+            raise OptionError(f"k is {k:,}, and there are only {len(self._edges.targets):,} targets to recommend.")
         scorer = self._scorer_of_all(distinct)
         targets, scores = np.full((len(distinct), k), -1), np.full((len(distinct), k), -np.inf, np.float32)
         for some, their_targets, their_scores in self._best(scorer, distinct, k, new_only):

@@ -143,7 +143,10 @@ class LinkTask:
             raise unknown("split", split, PARTS)
         if (split := KEYS[split]) not in self._items:
             if not self.has(split):
-                raise DataError(f"The {split} split of {self._graph.name} has no link.")
+                raise DataError(
+                    f"The {split} split of {self._graph.name} has no link. Split the graph as you want it scored, with "
+                    'sg.load(..., task="link"), and pass that.'
+                )
             negatives = self.settings.negatives
             if negatives is None and not (self.links.is_rated or self.links.splits[split].has_negatives):
                 negatives = Negatives(count=1)

@@ -29,7 +29,7 @@ class Limits:
 
 def check_ending(options: FitOptions, *, validates: bool) -> None:
     if not validates and (options.open_ended or options.patience or options.eval_every):
-        why = "the graph has no labelled validation nodes" if options.eval else "evaluation is off"
+        why = "the graph has no labelled validation nodes or links" if options.eval else "evaluation is off"
         raise OptionError(
             f"Early stopping needs validation, and {why}. Give `epochs` or `max_steps`, and no `patience` "
             "or `eval_every`."

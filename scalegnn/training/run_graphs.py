@@ -15,7 +15,7 @@ from scalegnn.datasets.edge_settings import EdgeSettings, check_read_alike, sett
 from scalegnn.datasets.reencoding import encoded_like
 from scalegnn.datasets.sources import is_table, load_data
 from scalegnn.datasets.table_import import import_tables
-from scalegnn.errors import DataError, OptionError
+from scalegnn.errors import DataError, OptionError, RelationError
 from scalegnn.files import JsonObject
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.labels import Labels
@@ -133,7 +133,13 @@ def _typed_like(saved: SavedRun, graph: GraphData) -> GraphData:
 def _with_links(saved: SavedRun, load: Callable[..., GraphData], *, is_split_given: bool) -> GraphData:
     """The run's own graph is split as it was. Another keeps all its edges, unless it has a split of its own."""
     load = partial(load, task=LINK, target=saved.relation)
-    graph = load()
+    try:
+        graph = load()
+    except RelationError:
+        raise DataError(
+            f"{saved.place} predicts the relation {saved.relation}, which this graph lacks. If it comes from tables, "
+            f"import them with --like {saved.place}, which gives their types and relations the run's names."
+        ) from None
     if is_split_given or graph.fingerprint() == saved.fingerprint:
         return graph
     with suppress(OptionError), warnings.catch_warnings():  # it is refused for a graph that is split already

@@ -9,6 +9,7 @@ from torch import nn
 import scalegnn as sg
 from scalegnn.cli.recipes import RECIPES
 from scalegnn.datasets import from_tables
+from scalegnn.errors import OptionError
 from tests.cli.conftest import cli  # noqa: F401
 from tests.links.graphs import as_set, communities, encoder, losses_of, visits
 from tests.links.ogb_files import miniature
@@ -148,6 +149,26 @@ def test_the_columns_of_pairs_are_found_by_their_names(cli, table):  # noqa: F81
         assert pd.read_csv("scores.csv").loc[0, ["source", "target"]].tolist() == [1014, 1007]
     pd.DataFrame({"user": ["nobody"], "item": ["nothing"]}).to_csv("pairs.csv", index=False)
     assert "'nobody' is not a node" in cli("predict", "run", "--pairs", "pairs.csv", "--out", "none.csv", status=2)
+
+
+def test_a_newer_table_of_another_name_is_imported_like_the_run(cli, table):  # noqa: F811
+    cli("import", "--edges", "visits.csv", "--task", "link", "--bipartite", "--to", "graph")
+    cli("train", "graph", "--max-steps", 1, "--no-eval", "--out", "run")
+    table.to_csv("december.csv", index=False)
+    cli("import", "--edges", "december.csv", "--bipartite", "--to", "renamed")
+    for graph in ("december.csv", "renamed"):
+        assert "--like run" in cli("predict", "run", "--graph", graph, "--top", 3, "--out", "top.csv", status=2)
+    cli("import", "--edges", "december.csv", "--like", "run", "--to", "newer")
+    assert cli("predict", "run", "--graph", "newer", "--top", 3, "--out", "top.csv")["nodes"] == 120
+    with pytest.raises(OptionError, match="only 80 targets"):
+        sg.load_run("run").recommend(ids=[1000], k=10**12)
+
+
+@pytest.mark.parametrize("bipartite", [False, True])
+def test_an_unused_time_is_offered_as_the_split(bipartite):
+    table = friends()[["a", "b"]].assign(time=lambda rows: pd.date_range("2024-03-01", periods=len(rows), freq="h"))
+    with pytest.warns(sg.ScaleGNNWarning, match="split the links by it, with --time"):
+        from_tables(table, task="link", bipartite=bipartite)
 
 
 def test_user_and_item_are_a_header_above_plain_words(cli):  # noqa: F811

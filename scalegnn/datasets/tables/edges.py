@@ -53,7 +53,7 @@ class EdgeSource:
         is_typed: bool = False,
         of_links: Mapping[str, str | int] | None = None,
     ) -> None:
-        self._of_links = of_links or {}
+        self._of_links, self._predicts_links = of_links or {}, of_links is not None
         self.link_columns: dict[str, int] = {}  # those of a link task's split, time and label
         self.feature_columns: list[int] = []
         self._features_of = features_of
@@ -87,7 +87,7 @@ class EdgeSource:
         self.table, self.columns, self._sample = table, ends + weight, sample
         if not self._is_typed:
             self.warnings += endpoints.doubts_about_one_node_set(sample, *ends)
-        self.warnings += doubts_about_edge_times(sample, ends + others)
+        self.warnings += doubts_about_edge_times(sample, ends + others, predicts_links=self._predicts_links)
         if options.header is None and expected.is_id is None:
             self.warnings += edge_layouts.doubts_about_first_row(sample)
 

@@ -15,7 +15,7 @@ from scalegnn.datasets.tables.reading import says_bipartite
 from scalegnn.datasets.tables.summary import Summary
 from scalegnn.datasets.tables.table_links import TableLinks
 from scalegnn.datasets.tables.typed_import import TypedImport
-from scalegnn.errors import DataError, OptionError
+from scalegnn.errors import DataError, OptionError, RelationError
 from scalegnn.graph.labels import Labels
 from scalegnn.graph.links import SECTION
 from scalegnn.graph.splits import Split
@@ -61,7 +61,7 @@ class Import:
     ) -> None:
         self._links = links
         if loading.target is not None:
-            raise OptionError("These tables have one type of node, so there is no `target` to choose. Leave it out.")
+            raise RelationError("These tables have one type of node, so there is no `target` to choose. Leave it out.")
         if is_network(edges):
             loading = replace(loading, directed=loading.directed or edges.is_directed())
             table, attributes = tables_of(edges)

@@ -69,7 +69,8 @@ class TableLinks:
             job.summary.notes.append(f"the column {cells['label'].name!r} holds {meaning}")
         if not is_bipartite and len(ends) > 2 and not np.isin(ends[:, 0], ends[:, 1], kind="table").any():
             problem = "no id is in both of its columns, so they may be two sets of nodes, such as users and items"
-            job.summary.warn([f"{job.source.table.name}: {problem}. With --bipartite, only items are recommended."])
+            remedy = "Import it with --bipartite, so that only items are recommended."
+            job.summary.warn([f"{job.source.table.name}: {problem}. {remedy}"])
 
     def _cells(self, job: EdgeImport, folder: Path) -> dict[str, Cells]:
         """A column that is called split is taken for one, as it is among the nodes, if it says train or test."""

@@ -6,11 +6,12 @@ from scalegnn.datasets.tables.column_names import words_of
 from scalegnn.datasets.tables.sample import Sample
 
 
-def doubts_about_edge_times(sample: Sample, used: list[int]) -> Iterator[str]:
+def doubts_about_edge_times(sample: Sample, used: list[int], *, predicts_links: bool) -> Iterator[str]:
     if times := [one for k, one in sample.columns.items() if k not in used and one.values and one.holds_times]:
+        remedy = "split the links by it, with --time" if predicts_links else "import only the edges up to a date"
         yield (
             f"{sample.table.name}: column {times[0]} looks like a time, and is ignored, so later edges reach earlier "
-            "predictions. If that matters, import only the edges up to a date."
+            f"predictions. If that matters, {remedy}."
         )
 
 
