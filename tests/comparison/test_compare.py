@@ -111,17 +111,15 @@ def test_label_propagation_is_a_baseline_too(tmp_path):
 def test_a_run_that_compiled_kernels_is_made_again(tmp_path):
     class Compiles(torch.nn.Linear):
         def forward(self, x, edge_index):
-            if not getattr(self, "has_run", False):
-                self.has_run = True
-                with (tmp_path / "runs").open("a") as log:
-                    log.write("x")
-                until = time.perf_counter() + 2 * ((tmp_path / "runs").read_text() == "x")
+            if not (mark := tmp_path / f"{os.getpid()}.run").exists():
+                until = time.perf_counter() + 2 * (not any(tmp_path.glob("*.run")))
+                mark.touch()
                 while time.perf_counter() < until:
                     numba.njit(lambda a: a + 1)(1)
             return super().forward(x)
 
     assert sg.compare(learnable(), Compiles(8, 4), variants=[], epochs=1, quiet=True).rows[0].status == "ok"
-    assert (tmp_path / "runs").read_text() == "xx"
+    assert len(list(tmp_path.glob("*.run"))) == 2
 
 
 def test_results_and_plans_display():
