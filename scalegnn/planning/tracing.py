@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from scalegnn.algorithms.fetching import fetch
 from scalegnn.algorithms.inputs import StoredFeatures
 from scalegnn.algorithms.program import Program
-from scalegnn.algorithms.recording.probes import tensors_of
+from scalegnn.algorithms.recording.probes import copy_on_cpu, tensors_of
 from scalegnn.embeddings.features import LearnedFeatures
 from scalegnn.embeddings.table import EmbeddingTable
 from scalegnn.graph.blocks import Block, Sample, Size, bare, whole
@@ -163,7 +163,7 @@ def trace_step(program: Program, options: TrainerOptions, size: StepSize, *, tra
     else:
         miniature = TypedMiniature(program, size, shrunk, _nodes_like)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        program = program.again(copy.deepcopy(model).cpu(), miniature.graph if miniature else graph, options, train)
+        program = program.again(copy_on_cpu(model), miniature.graph if miniature else graph, options, train)
         program.model.train(train)
         tables = [
             table.source
