@@ -14,11 +14,13 @@ import scalegnn as sg
 from scalegnn.algorithms.models import build_model
 from scalegnn.options import MODELS, REPRESENTATIONS, SAMPLERS, TASKS, ModelOptions
 from scalegnn.public_graph import data_of
+from tests.cli.conftest import cli  # noqa: F401
 from tests.graphs import learnable, npz_file
 from tests.processes import python
 
 SOURCES = ("memory", "stored", "sparse", "streamed", "stores", "tables", "coarse")
-AXES = MODELS, SAMPLERS, SOURCES, REPRESENTATIONS, TASKS
+OF_OTHER_GRAPHS = {"rgcn": "is for typed graphs", "hgt": "is for typed graphs", "lightgcn": "predicts links"}
+AXES = [model for model in MODELS if model not in OF_OTHER_GRAPHS], SAMPLERS, SOURCES, REPRESENTATIONS, TASKS
 USUAL = "sage", "neighbor", "memory", "csr", "multiclass"
 
 
@@ -88,6 +90,11 @@ def test_each_pair_trains_or_is_refused_with_a_reason(case, tmp_path):
         assert trainer.fit(max_steps=4, eval_every=4).valid is not None
         assert trainer.evaluate("train")[error] < before
     assert trainer.predict().isfinite().all()
+
+
+@pytest.mark.parametrize(("model", "reason"), OF_OTHER_GRAPHS.items())
+def test_a_model_for_another_kind_of_graph_is_refused(cli, model, reason):  # noqa: F811
+    assert reason in cli("train", "graph.npz", "--model", model, status=2)
 
 
 def test_a_coarse_fp16_graph_on_s3_by_clusters_on_two_ranks_killed_and_resumed(s3, tmp_path):

@@ -104,8 +104,8 @@ def agreement(folder):
     result = trainer.fit(3)  # the first launch trains, and later ones find it finished
     found["one checkpoint"] = [result.steps, result.valid, *trainer.evaluate("test").values()]
     run, space = trainer._run, trainer._predictor.workspace()
-    plan = InferencePlan(run.program, run.graph, torch.arange(400).numpy())
-    rows = ExactInference(plan, run.input, trainer._placement, trainer._world, space).rows
+    plan = InferencePlan(run.program, torch.arange(400).numpy())
+    rows = ExactInference(plan, trainer._placement, trainer._world, space).rows
     own = trainer.predict([sg.distributed.rank()])  # each asks for another node
     torch.testing.assert_close(own, trainer.predict()[[sg.distributed.rank()]])
 
