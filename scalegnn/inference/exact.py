@@ -101,8 +101,7 @@ class ExactInference:
             count, result = len(self._nodes[sweep.nodes]), self._program.results.get(sweep.node_type)
             world, delivered = self._sharing(count), None
             if any(operation.makes == result for operation in sweep.operations):
-                wanted = self._plan.wanted_of[sweep.node_type]
-                start = int(np.searchsorted(self._plan.wanted, self._plan.graph.rows_of_type(sweep.node_type).start))
+                wanted, start = self._plan.wanted_of[sweep.node_type], self._plan.start_of[sweep.node_type]
                 delivered, is_picked = out[start : start + len(wanted)], self._nodes[sweep.nodes] is not wanted
                 if is_picked and world.size > 1:  # a rank's rows lie anywhere, and zeros stand for the others'
                     delivered.zero_()

@@ -23,6 +23,10 @@ class InferencePlan:
         self._nodes, self._is_ordered = level_nodes(program, wanted), False
         self.sizes = level_sizes(self.graph, self._nodes)
         self.wanted_of = {node_type: of_type(self.graph, wanted, node_type) for node_type in program.results}
+        self.start_of = {  # the place in `wanted` where each type's nodes begin
+            node_type: int(np.searchsorted(wanted, self.graph.rows_of_type(node_type).start))
+            for node_type in program.results
+        }
         self._conditions: Hashable = None
         self._parts: dict[Hashable, object] = {}
 
