@@ -72,13 +72,13 @@ def test_a_recovered_step_has_the_whole_steps_gradient(name, placement, sampler,
 
 
 def test_a_sampler_that_runs_out_in_mid_epoch_loses_no_step(monkeypatch):
-    expected, sample = sage_trainer(learnable()).fit(2, eval=False), neighbor._Hops.sample
+    expected, around = sage_trainer(learnable()).fit(2, eval=False), neighbor._Hops.around
 
-    def limited(self, units, epoch, step):
-        return in_numpy() if step == 2 and len(units) > 40 else sample(self, units, epoch, step)
+    def limited(self, seeds, epoch, step, left_out):
+        return in_numpy() if step == 2 and len(seeds) > 40 else around(self, seeds, epoch, step, left_out)
 
     trainer = sage_trainer(learnable())
-    monkeypatch.setattr(neighbor._Hops, "sample", limited)
+    monkeypatch.setattr(neighbor._Hops, "around", limited)
     with pytest.warns(sg.ScaleGNNWarning, match="2 micro-batches"):
         result = trainer.fit(2, eval=False)
     assert [epoch.loss for epoch in result.epochs] == pytest.approx([epoch.loss for epoch in expected.epochs], rel=1e-4)
