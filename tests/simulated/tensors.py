@@ -47,6 +47,8 @@ class DeviceTensor(torch.Tensor):
             _extra_dispatch_keys=_AUTOCAST,
         )
         tensor.inner, tensor.allocation, tensor.gpu = inner, allocation, gpu
+        # torch 2.7 clears a storage's attributes if Python holds it only in a cycle, as Triton's interpreter does.
+        tensor.kept_storage = inner.untyped_storage()
         return tensor
 
     @property
