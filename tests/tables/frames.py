@@ -11,7 +11,8 @@ FUZZ_ROUNDS = int(os.environ.get("SCALEGNN_FUZZ_ROUNDS", 100))
 
 
 def command(*words):
-    return json.loads(CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False).stdout)
+    printed = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False).stdout
+    return json.loads(printed.splitlines()[-1])  # before click 8.2, the runner mixes the messages in
 
 
 def imported(folder, edges, nodes=None, *, name="graph", **options):

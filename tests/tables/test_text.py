@@ -1,4 +1,3 @@
-import json
 import random
 import sys
 
@@ -7,14 +6,12 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
-from typer.testing import CliRunner
 
 import scalegnn as sg
-from scalegnn.cli.app import app
 from scalegnn.datasets.reencoding import encoded_like
 from scalegnn.datasets.tables import prose, tfidf
 from scalegnn.public_graph import data_of
-from tests.tables.frames import imported
+from tests.tables.frames import command, imported
 
 TOPICS = {"sea": "whale tide reef sail", "sky": "cloud comet eagle kite"}
 
@@ -44,10 +41,6 @@ def features(graph):
 
 def words_of(graph):
     return data_of(graph).encoding["columns"][-1]["words"]
-
-
-def command(*words):
-    return json.loads(CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False).stdout)
 
 
 @pytest.mark.parametrize("chunk_bytes", [1, 200, 1 << 22])

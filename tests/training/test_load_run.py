@@ -120,7 +120,7 @@ def tables(nodes, label="kind", **options):
     table = pd.DataFrame((100 * data.x + 1000).numpy(), columns=list("abcdefgh"))
     table = table.assign(id=[f"n{k}" for k in range(400)], kind=KINDS[data.y], price=5e5 + 1e5 * data.y.numpy() + 0.5)
     edges = pd.DataFrame(data.edge_index.T.numpy(), columns=["source", "target"])
-    edges = edges[edges.isin(nodes).all(axis=1)].map("n{}".format)
+    edges = "n" + edges[edges.isin(nodes).all(axis=1)].astype(str)
     table = table.iloc[list(nodes)].replace(options.pop("renamed", {}))
     return sg.datasets.from_tables(edges, table, id="id", label=label, features=list("abcdefgh"), quiet=True, **options)
 

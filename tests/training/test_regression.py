@@ -8,11 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch_geometric.nn import GraphSAGE
-from typer.testing import CliRunner
 
 import scalegnn as sg
-from scalegnn.cli.app import app
 from tests.graphs import learnable, sage_trainer
+from tests.tables.frames import command
 
 PRICES = (500_000.0, 100_000.0)
 
@@ -24,10 +23,6 @@ def priced(shift, scale):
     y = (y - y[data.train_mask].mean()) / y[data.train_mask].std(correction=0)
     data.y = y[:, None] * torch.tensor(scale) + torch.tensor(shift)
     return data
-
-
-def command(*words):
-    return json.loads(CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False).stdout)
 
 
 @pytest.mark.parametrize(("shift", "scale"), [PRICES, (0.0, 1e-4), (-40.0, 0.5), ([500_000.0, 0.1], [100_000.0, 0.01])])
