@@ -34,6 +34,7 @@ CASES = {
     "log_softmax": (lambda y: y, 4, lambda x: F.log_softmax(x, dim=1), F.nll_loss, torch.exp),
     "softmax": (lambda y: y, 4, nn.Softmax(dim=-1), lambda p, y: F.nll_loss(p.log(), y), torch.clone),
     "sigmoid, binary": (lambda y: y % 2, 1, lambda x: torch.sigmoid(x).squeeze(-1), bce, both_classes),
+    "sigmoid, a column": (lambda y: y % 2, 1, lambda x: torch.sigmoid(x)[:, 0], bce, both_classes),
     "sigmoid, multi-label": (lambda y: torch.eye(4)[y], 4, nn.Sigmoid(), bce, torch.clone),
 }
 

@@ -21,6 +21,7 @@ _OF_EDGES = ("edge_weight", "edge_attr", "edge_type")
 _NAMES_OF_FEATURES = ("x", "x_dict", "input", "inputs", "features")
 # The last steps of a backward graph that only change a shape.
 _RESHAPES = ("Squeeze", "Unsqueeze", "View", "Reshape", "Clone", "Alias")
+_SELECTIONS = ("Select", "Slice")
 _LEAST_PROBABILITY = 1e-7  # float32 holds no number much nearer to 1 than 1 less this
 _ENDINGS = {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax", "LogSoftmaxBackward0": "log_softmax"}
 # The last steps that limit the range of a prediction.
@@ -250,7 +251,15 @@ def prediction_of(returned: object, nodes: int) -> Tensor:
     if not isinstance(out, Tensor) or out.dim() not in (1, 2) or len(out) != nodes:
         found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
         raise OptionError(f"The model must return one row for each of its {nodes} nodes, and returned {found}.")
-    return out if out.dim() == 2 else out[:, None]
+    return out if out.dim() == 2 else out.unsqueeze(1)
+
+
+def _last_step(result: Tensor, passed_over: tuple[str, ...]) -> str:
+    """Its name in the backward graph."""
+    step = result.grad_fn
+    while step is not None and step.name().startswith(passed_over):
+        step = step.next_functions[0][0]
+    return "" if step is None else step.name()
 
 
 def outputs_of(returned: object, nodes: int, edges: int, *, keeps_all: bool) -> Outputs:
@@ -265,10 +274,9 @@ def outputs_of(returned: object, nodes: int, edges: int, *, keeps_all: bool) -> 
             shapes.append((-1, *other.shape[1:]))
         else:
             shapes.append(None if other.dim() and len(other) > nodes else tuple(other.shape))
-    step = prediction.grad_fn
-    while step is not None and step.name().startswith(_RESHAPES):
-        step = step.next_functions[0][0]
-    name = "" if step is None else step.name()
+    name = _last_step(prediction, _RESHAPES)
+    if _ENDINGS.get(before := _last_step(prediction, _RESHAPES + _SELECTIONS)) == "sigmoid":
+        name = before  # a part of a softmax is no softmax, but a part of a sigmoid is one
     activation = name.partition("Backward")[0].lower() if name.startswith(_ACTIVATIONS) else None
     return Outputs(structure, tuple(shapes), _ENDINGS.get(name), activation)
 
