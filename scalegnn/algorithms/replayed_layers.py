@@ -20,7 +20,7 @@ from scalegnn.graph.data import GraphData
 from scalegnn.graph.typed import relation_topology
 from scalegnn.kernels.csr import group
 from scalegnn.kernels.index_ops import is_tensor
-from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, select_rows
+from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, multiply, select_rows
 from scalegnn.sparse.representations import Representation
 from scalegnn.sparse.tensors import to_tensor
 
@@ -126,26 +126,52 @@ class Replayed:
         return Stage(propagate=self._propagate, edge_width=self.edge_width)
 
 
+def _adding_up(
+    block: Block, receivers: Tensor, senders: Tensor | None, weights: Tensor | None, *, mean: bool
+) -> tuple[Matrix, Tensor]:
+    """The matrix that adds up each target's rows, and its values. Without `senders`, there is a row for each edge."""
+    targets, device = len(block.targets), receivers.device
+    if is_tensor(block.indptr):
+        receivers, order = receivers.sort(stable=True)
+        indptr = torch.searchsorted(receivers, torch.arange(targets + 1, device=device))
+    else:
+        indptr, order = map(torch.from_numpy, group(receivers.cpu().numpy(), targets))
+    counts = indptr.diff()
+    values = torch.ones(len(order), device=device) if weights is None else weights.flatten()[order].float()
+    if mean:
+        values = values / counts.repeat_interleave(counts, output_size=len(order))
+    indices, columns = (order, len(order)) if senders is None else (senders[order], block.num_sources)
+    arrays = [indptr, indices.int(), values.detach()]
+    return Matrix(*(arrays if is_tensor(block.indptr) else [one.numpy() for one in arrays]), columns), values  # type: ignore[call-arg]
+
+
 def _fused(gathering: Gathering, found: _WeightedSum, representation: Representation) -> tuple[_Run, Replay]:
     replay = Replay([found.senders, found.receivers, *([found.weights] if found.weights else [])])
 
     def run(rows: dict[Value, Tensor], block: Block, device: torch.device) -> Tensor:
         senders, receivers, *weights = gathering.replayed(replay, rows, block, device)
-        targets = len(block.targets)
-        if is_tensor(block.indptr):
-            receivers, order = receivers.sort(stable=True)
-            indptr = torch.searchsorted(receivers, torch.arange(targets + 1, device=device))
-        else:
-            indptr, order = map(torch.from_numpy, group(receivers.cpu().numpy(), targets))
-        counts = indptr.diff()
-        values = weights[0].flatten()[order].float() if weights else torch.ones(len(order), device=device)
-        if found.mean:
-            values = values / counts.repeat_interleave(counts, output_size=len(order))
-        arrays = [indptr, senders[order].int(), values.detach()]
-        matrix = Matrix(*(arrays if is_tensor(block.indptr) else [one.numpy() for one in arrays]), block.num_sources)  # type: ignore[call-arg]
+        matrix, values = _adding_up(block, receivers, senders, next(iter(weights), None), mean=found.mean)
         return representation.multiply(matrix, rows[found.x], values if values.requires_grad else None)
 
     return run, replay
+
+
+def _with_own_messages(gathering: Gathering) -> _Run:
+    """On the CPU our product takes their sum or mean: PyG's scatter writes several fresh tensors of their size."""
+    if gathering.aggregation is None:
+        return gathering
+    kind, messages = type(gathering.aggregation[0]), gathering.aggregation[1].sample
+    if kind not in (pyg.SumAggregation, pyg.MeanAggregation) or messages.dtype != torch.float32:
+        return gathering
+
+    def run(rows: dict[Value, Tensor], block: Block, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            return gathering(rows, block, device)
+        messages, receivers = gathering.replayed(gathering.replay, rows, block, device)
+        matrix = _adding_up(block, receivers, None, None, mean=kind is pyg.MeanAggregation)[0]
+        return multiply(matrix, messages.float().reshape(len(messages), gathering.value.width))
+
+    return run
 
 
 def kernel_of(
@@ -165,7 +191,10 @@ def kernel_of(
         found = None
     if found and is_plain and not scales_up and gathering.replay.rows == [found.x]:
         return Hop.of_neighbours(context, mean=found.mean, weighted=found.weights is not None)
-    run, replay = (gathering, gathering.replay) if found is None else _fused(gathering, found, context.representation)
+    if found is None:
+        run, replay = _with_own_messages(gathering), gathering.replay
+    else:
+        run, replay = _fused(gathering, found, context.representation)
     # For each edge: its share of the sources' rows, and every tensor of the calls, in floats.
     floats = sum(value.width for value in gathering.replay.rows) + 8
     floats += sum(value.width * value.sample.element_size() // 4 for value in replay.values)
