@@ -412,7 +412,10 @@ class TrainerOptions(Checked):
         None, int, "link: negatives for each link (default 1), or for each step if shared (default 1024).", least=0
     )
     negative_sampling: str | None = option(
-        None, str, "link: how they are drawn (default: shared for softmax, or uniform).", choices=NEGATIVE_SAMPLING
+        None,
+        str,
+        "link: how they are drawn (default: it depends on the loss and the model).",
+        choices=NEGATIVE_SAMPLING,
     )
     temperature: float | None = option(
         None, float, "link: train on cosines over this (default 0.1 for cosine, and lightgcn's softmax).", least=1e-6

@@ -209,7 +209,7 @@ RECIPES = {
         0.1824,
         "He et al. 2020",
         settings={"model": "lightgcn", "layers": 3, "node_embeddings": 64, "sampler": "full"},
-        own={"loss": "softmax", "lr": 0.01, "epochs": 30},
+        own={"loss": "softmax", "negative_sampling": "shared-degree", "lr": 0.01, "scheduler": "cosine", "epochs": 15},
         differences="The published run took 1,000 epochs of the BPR loss.",
     ),
 }

@@ -84,7 +84,7 @@ def link_settings(graph: GraphData, model: nn.Module, options: TrainerOptions, *
         if options.negatives == 0 or (has_labels and is_open and loss == "bce"):
             _check_labelled(graph, loss, options)
         else:
-            negatives = _negatives(loss, options)
+            negatives = _negatives(loss, options, is_light=is_light)
     takes_cosines = options.decoder == "cosine" or (is_light and is_product and loss == "softmax")
     return LinkSettings(
         loss=loss,
@@ -114,8 +114,10 @@ def _check_labelled(graph: GraphData, loss: str, options: TrainerOptions) -> Non
         raise OptionError(f"{what} needs negatives that are drawn for each link. Set `negatives` to 1 or more.")
 
 
-def _negatives(loss: str, options: TrainerOptions) -> Negatives:
-    how = options.negative_sampling or ("shared" if loss == "softmax" else "uniform")
+def _negatives(loss: str, options: TrainerOptions, *, is_light: bool) -> Negatives:
+    # LightGCN gives popular targets longer rows. With uniform negatives their cosines would count popularity again.
+    shared = "shared-degree" if is_light and options.decoder != "cosine" else "shared"
+    how = options.negative_sampling or (shared if loss == "softmax" else "uniform")
     are_shared = how.startswith("shared")
     count = options.negatives or (_SHARED_NEGATIVES if are_shared else 1)
     return Negatives(count=count, by_degree=how.endswith("degree"), are_shared=are_shared)
