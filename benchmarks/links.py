@@ -60,13 +60,12 @@ def gowalla(scale: float, rounds: int) -> list[bool]:
 
 
 def ddi(scale: float, rounds: int) -> list[bool]:
-    """The ddi-small recipe on ogbl-ddi, with a seed for each round. ogb's Evaluator scores each saved run again."""
+    """The ddi recipe on ogbl-ddi, with a seed for each round. ogb's Evaluator scores each saved run again."""
     scores, differences = [], []
     print("\n| Seed | Validation Hits@20 | Test Hits@20 | By ogb | Best epoch | Minutes |\n|---|---|---|---|---|---|")
     for seed in range(rounds):
         with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
-            run = Path(scratch, "run")
-            flags = "--recipe", "ddi-small", *_length("ddi-small", scale), "--seed", seed, "--out", run
+            flags = "--recipe", "ddi", *_length("ddi", scale), "--seed", seed, "--out", (run := Path(scratch, "run"))
             ours = Measurement(f"seed {seed}", command("train", real_data() / "ogbl_ddi", *flags, "--json")).run()
             theirs, found = Measurement("ogb", worker("links", "by_ogb", run)).run().printed["hits@20"], ours.printed
         scores.append(found["test"])

@@ -168,17 +168,6 @@ RECIPES = {
         | {"lr": 0.005, "epochs": 200, "eval_every": 5},
         differences=_NEGATIVES,
     ),
-    "ddi-small": Recipe(
-        "ogbl-ddi",
-        "GraphSAGE",
-        0.5390,
-        _OGBL + "ddi/gnn.py",
-        settings={"model": "sage", "layers": 2, "sampler": "full", "clip": 1.0}
-        | {"decoder": "mlp", "decoder_layers": 2, "negatives": 1},
-        own={"hidden": 128, "node_embeddings": 128, "dropout": 0.2, "decoder_dropout": 0.2, "batch_size": 16_384}
-        | {"lr": 0.01, "scheduler": "cosine", "epochs": 30, "eval_every": 1},
-        differences=f"It is half as wide and trains for 30 epochs, not 200, to suit a CPU. {_NEGATIVES}",
-    ),
     "collab": Recipe(
         "ogbl-collab",
         "GraphSAGE",

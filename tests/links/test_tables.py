@@ -230,7 +230,7 @@ def test_recipes_run(cli, table, name, tmp_path):  # noqa: F811
     if name == "gowalla":
         cli("import", "--edges", "visits.csv", "--task", "link", "--bipartite", "--to", source := "graph")
     else:
-        source = miniature(RECIPES[name].graph.removeprefix("ogbl-"), tmp_path)[0]
+        source = miniature(name, tmp_path)[0]
     run = cli("train", source, "--recipe", name, "--max-steps", 2)
     assert run["recipe"]["changed"] == ["max_steps"]
     assert run["baseline"].keys() == {"method", "valid", "test"}
