@@ -36,7 +36,10 @@ QUICK = {
         "hardware/test_placement.py::test_the_cache_holds_the_hottest_rows_and_only_misses_travel",
         "hardware/test_workspace.py",
     ],
-    "inference": ["algorithms/test_against_pyg.py::test_predict"],
+    "inference": [
+        "algorithms/test_fooling.py",
+        "training/test_trainer.py::test_inference_computes_only_the_nodes_that_it_needs",
+    ],
     "kernels": ["kernels/test_arithmetic.py"],
     "partitioning": ["sampling/test_partition.py::test_reordering_keeps_every_id"],
     "planning": [
