@@ -1,6 +1,5 @@
 """The models of the command line, and the way back from a model to the options that build it."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from scalegnn.algorithms.modules import SIGN, LightGCN, ResidualGNN
 from scalegnn.algorithms.neighbour_means import with_neighbour_means
 from scalegnn.algorithms.recording.calling import conventions
 from scalegnn.algorithms.recording.probe_graphs import probe_graph
+from scalegnn.algorithms.recording.probes import copy_on_cpu
 from scalegnn.algorithms.typed_module import TypedGNN, TypedInputs
 from scalegnn.checks import unknown
 from scalegnn.errors import OptionError
@@ -180,7 +180,7 @@ def describe_model(model: BasicGNN, inputs: int) -> ModelOptions | None:
     except (OptionError, RuntimeError):
         return None
     if not all(parameter.is_cpu for parameter in model.parameters()):  # a device rounds in its own way
-        model = copy.deepcopy(model).cpu()
+        model = copy_on_cpu(model)
     no_edges = Topology(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
     probe = probe_graph(
         GraphData.of(no_edges, ArrayFeatures(np.zeros((1, inputs), np.float32)), name=""), [_PROBE_NODES]
