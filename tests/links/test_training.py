@@ -204,7 +204,7 @@ TECHNIQUES = {
 @pytest.mark.filterwarnings("ignore::scalegnn.ScaleGNNWarning")
 @pytest.mark.parametrize("name", TECHNIQUES)
 def test_held_out_edges_cannot_change_training(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)  # torch emulates what the CPU lacks
+    monkeypatch.setattr("scalegnn.hardware.precision.precisions_of", lambda *_: ("fp32", "bf16"))  # on any CPU
     data, options = communities(), dict(TECHNIQUES[name])
     kind, inputs, store = options.pop("kind", GCN), options.pop("inputs", 10), options.pop("store", None)
     free = torch.tensor(sorted({(a, b) for a in range(20) for b in range(100, 120)})).T[:, torch.randperm(400)]

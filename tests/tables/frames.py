@@ -1,7 +1,7 @@
+import io
 import json
 import os
-
-from typer.testing import CliRunner
+from contextlib import redirect_stdout
 
 import scalegnn as sg
 from scalegnn.cli.app import app
@@ -11,8 +11,9 @@ FUZZ_ROUNDS = int(os.environ.get("SCALEGNN_FUZZ_ROUNDS", 100))
 
 
 def command(*words):
-    printed = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False).stdout
-    return json.loads(printed.splitlines()[-1])  # before click 8.2, the runner mixes the messages in
+    with redirect_stdout(io.StringIO()) as printed:  # before click 8.2, CliRunner mixes the messages in
+        app([*map(str, words), "--json"], standalone_mode=False)
+    return json.loads(printed.getvalue())
 
 
 def imported(folder, edges, nodes=None, *, name="graph", **options):
