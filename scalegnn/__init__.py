@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from scalegnn.datasets.sources import load
     from scalegnn.planning.plan import plan
     from scalegnn.public_graph import Graph
+    from scalegnn.training.callbacks import Callback
     from scalegnn.training.loading import load_run
     from scalegnn.training.result import Result
-    from scalegnn.training.trainer import Callback, Trainer
+    from scalegnn.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,7 +38,7 @@ __all__ = [
 
 # Resolved on first use: torch, PyG and Numba take seconds to import, and `scalegnn --help` needs none.
 _HOMES = {
-    "Callback": "training.trainer",
+    "Callback": "training.callbacks",
     "Graph": "public_graph",
     "Result": "training.result",
     "Trainer": "training.trainer",

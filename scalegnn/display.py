@@ -45,16 +45,23 @@ def check_plotting() -> None:
 
 
 @contextmanager
-def two_plots(height: float = 3.6) -> Iterator[tuple["Figure", Any, Any]]:
-    """A figure, and its left and right axes. It needs no screen, and shows as a notebook cell's last value."""
+def new_figure(width: float, height: float) -> Iterator["Figure"]:
+    """Its size is in inches. It needs no screen, and shows as a notebook cell's last value."""
     check_plotting()
     import matplotlib
     from matplotlib.figure import Figure
 
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     with matplotlib.rc_context(style):
-        figure = Figure((11, height), layout="constrained")
+        figure = Figure((width, height), layout="constrained")
         vars(figure)["_repr_png_"] = lambda: rendered(figure, "png")
+        yield figure
+
+
+@contextmanager
+def two_plots(height: float = 3.6) -> Iterator[tuple["Figure", Any, Any]]:
+    """A figure, and its left and right axes."""
+    with new_figure(11, height) as figure:
         left, right = figure.subplots(1, 2)
         yield figure, left, right
 

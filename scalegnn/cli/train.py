@@ -77,8 +77,9 @@ def _train(source: str, recipe: str | None, out: str | None, flags: TrainingFlag
     from scalegnn.hardware.devices import peak_device_bytes
     from scalegnn.hardware.memory import PeakMemory
     from scalegnn.progress import say
-    from scalegnn.training.result import jsonable, traffic_of_all
-    from scalegnn.training.trainer import Trainer, baseline_of_test, final_test, save_with
+    from scalegnn.training.phases import final_test, save_with
+    from scalegnn.training.result import traffic_of_all
+    from scalegnn.training.trainer import Trainer
 
     with quiet_stdout(), PeakMemory() as peak:
         world = current_world()
@@ -92,20 +93,13 @@ def _train(source: str, recipe: str | None, out: str | None, flags: TrainingFlag
             world.sum([0])  # a host that has the graph waits here, under watch, for one that imports it
         trainer = Trainer(model, graph, sampler=flags.sampling, **vars(flags.trainer_options))
         result = _fit(trainer, fitting, out, flags.loading.retry_seconds)
-        scores, is_sampled = final_test(trainer) if fitting.eval else (None, False)
-        baseline = baseline_of_test(trainer) if scores else None
-    document = result.to_dict() | {
-        "test": jsonable(scores[result.metric]) if scores else None,
-        "test_metrics": jsonable(scores),
+        document = final_test(trainer, result, wanted=fitting.eval)[0]
+    document |= {
         "peak_private_bytes": max(round(world.sum([peak.private])[0]), result.peak_private_bytes),
         "peak_mapped_bytes": max(peak.mapped, result.peak_mapped_bytes),
         "peak_device_bytes": peak_device_bytes(trainer.device),
         "storage": traffic_of_all(world, graph.traffic.counts() if graph.traffic else None),
-        "sampled_evaluation": is_sampled,
     }
-    if baseline is not None:
-        scored = {"method": baseline.method, "valid": None, **(result.baseline or {}), "test": baseline.score}
-        document["baseline"] = jsonable(scored)
     if recipe is not None:
         document["recipe"] = look_up(recipe).outcome(*flags.groups, fitting)
     if out is not None:
@@ -124,7 +118,7 @@ def _holds_run(out: str) -> bool:
 
 def _fit(trainer: "Trainer", fitting: FitOptions, out: str | None, retry_seconds: float) -> "Result":
     from scalegnn.progress import say
-    from scalegnn.training.trainer import save_with
+    from scalegnn.training.phases import save_with
 
     try:
         result = trainer.fit(**vars(fitting))

@@ -21,8 +21,8 @@ def _train(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
     from scalegnn.datasets.sources import load
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.memory import PeakMemory
-    from scalegnn.training.result import jsonable
-    from scalegnn.training.trainer import Trainer, final_test, prepare
+    from scalegnn.training.phases import final_test, prepare
+    from scalegnn.training.trainer import Trainer
 
     loading, fitting = (
         {one.name: settings.pop(one.name) for one in fields(group) if one.name in settings}
@@ -36,11 +36,9 @@ def _train(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
         settings["quiet"] = True
         trainer = Trainer(settings.pop("model"), graph, **settings)
         prepare(trainer)  # so that it is not in the time of `fit` as well
-        result = trainer.fit(**fitting).to_dict()
-        scores = final_test(trainer)[0]
+        result = final_test(trainer, trainer.fit(**fitting))[0]
     return result | {
         "compiling_share": sum(compiling) / (time.perf_counter() - start),
-        "test": scores and jsonable(scores[result["metric"]]),
         "preprocessing_seconds": result["preprocessing_seconds"] + converting,
         "peak_private_bytes": max(result["peak_private_bytes"], round(current_world().sum([peak.private])[0])),
         "warnings": [str(one.message) for one in caught if issubclass(one.category, ScaleGNNWarning)],

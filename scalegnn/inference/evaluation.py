@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from scalegnn.algorithms.recording.calling import Outputs
 from scalegnn.algorithms.sweeps import plan_bytes
 from scalegnn.checks import unknown
 from scalegnn.distributed.world import World
@@ -13,7 +16,17 @@ from scalegnn.errors import OptionError
 from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.inference.predictor import Predictor
 from scalegnn.sampling import Labor, Neighbor
+from scalegnn.tasks.classes import ClassScores
+from scalegnn.tasks.nodes import NodeTask
 from scalegnn.tasks.protocol import LOWER_IS_BETTER, Baseline
+
+
+class Predicted(NamedTuple):
+    """The outputs of all nodes that a split needs."""
+
+    split: str
+    out: np.ndarray
+    returns: Outputs
 
 
 def monitored_metric(run: Run) -> str:
@@ -66,13 +79,29 @@ class Evaluation:
     def baseline(self, split: str) -> Baseline | None:
         return self.original.task.baseline(split, self.metric) if self.has(split) else None
 
-    def score(self, split: str, fanout: Sequence[int] | None, *, smoothed: bool, show: bool) -> dict[str, float]:
+    def predict(self, split: str, fanout: Sequence[int] | None, *, smoothed: bool, show: bool) -> Predicted:
         task, predictor = self.original.task, self.on_original
         nodes, predict = task.items(split).nodes, predictor.predict if smoothed else predictor.unsmoothed
         if split == "valid":
             self._expect_validation()
         with torch.no_grad():
             out = predict(nodes, fanout, show=show)
-            return task.score(
-                out, split, self._run.device, predictor.returns if smoothed else predictor.program.returns
+        return Predicted(split, out, predictor.returns if smoothed else predictor.program.returns)
+
+    @torch.no_grad()
+    def score_of(self, predicted: Predicted) -> dict[str, float]:
+        return self.original.task.score(predicted.out, predicted.split, self._run.device, predicted.returns)
+
+    def score(self, split: str, fanout: Sequence[int] | None, *, smoothed: bool, show: bool) -> dict[str, float]:
+        return self.score_of(self.predict(split, fanout, smoothed=smoothed, show=show))
+
+    def task_with_classes(self) -> NodeTask:
+        task = self.original.task
+        if not (isinstance(task, NodeTask) and task.predicts_classes):
+            raise OptionError(
+                f"Scores by class need a model with an output for each class, and this {task.name} task has none."
             )
+        return task
+
+    def by_class(self, predicted: Predicted) -> ClassScores:
+        return self.task_with_classes().by_class(predicted.out, predicted.split, predicted.returns)

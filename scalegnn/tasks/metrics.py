@@ -34,23 +34,39 @@ def _mean_of_defined(values: list[float]) -> float:
     return sum(defined) / len(defined) if defined else math.nan
 
 
+def predicted_classes(out: np.ndarray) -> np.ndarray:
+    """A single column is the logit of class 1."""
+    if out.shape[1] == 1:
+        return (out[:, 0] > 0).astype(np.int64)
+    return np.concatenate([out[rows].argmax(1) for rows in chunks(out)])
+
+
+def _macro_f1(hits: np.ndarray, claims: np.ndarray) -> float:
+    """`claims` counts each class's true and predicted nodes together. Classes with neither are left out."""
+    return float((2 * hits[claims > 0] / claims[claims > 0]).mean()) if claims.any() else 0.0
+
+
 def multiclass(out: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    return {"accuracy": sum(int((out[rows].argmax(1) == y[rows]).sum()) for rows in chunks(out)) / len(y)}
+    predicted = predicted_classes(out)
+    claims = np.bincount(np.concatenate([y, predicted]))
+    hits = np.bincount(y[predicted == y], minlength=len(claims))
+    return {"accuracy": int(hits.sum()) / len(y), "macro_f1": _macro_f1(hits, claims)}
 
 
 def binary(out: np.ndarray, y: np.ndarray) -> dict[str, float]:
     margin = out[:, 0] if out.shape[1] == 1 else out[:, 1] - out[:, 0]
-    return {"rocauc": roc_auc(margin, y == 1), "accuracy": float(((margin > 0) == y).mean())}
+    return {"rocauc": roc_auc(margin, y == 1), **multiclass(out, y)}
 
 
 def multilabel(out: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    """ROC AUC is the mean over the targets that have both values, as in OGB. F1 is micro-averaged."""
-    areas, hits, claims = [], 0, 0
+    """ROC AUC is the mean over the targets that have both values, as in OGB. `f1` is micro-averaged."""
+    areas, hits, claims = [], [], []
     for scores, truth in _columns(out, y):
         areas.append(roc_auc(scores, truth == 1))
-        hits += int(((scores > 0) & (truth == 1)).sum())
-        claims += int((scores > 0).sum() + (truth == 1).sum())
-    return {"rocauc": _mean_of_defined(areas), "f1": 2 * hits / claims if claims else 0.0}
+        hits.append(int(((scores > 0) & (truth == 1)).sum()))
+        claims.append(int((scores > 0).sum() + (truth == 1).sum()))
+    micro, macro = 2 * sum(hits) / (sum(claims) or 1), _macro_f1(np.array(hits), np.array(claims))
+    return {"rocauc": _mean_of_defined(areas), "f1": micro, "macro_f1": macro}
 
 
 def regression(out: np.ndarray, y: np.ndarray) -> dict[str, float]:

@@ -17,14 +17,15 @@ from scalegnn.graph.items import NodeItems
 from scalegnn.graph.splits import KEYS, PARTS
 from scalegnn.progress import warn
 from scalegnn.tasks import metrics
+from scalegnn.tasks.classes import ClassScores, of_classes, of_targets
 from scalegnn.tasks.protocol import Loss, Metric, Targets
 from scalegnn.tasks.scaling import TargetScale
 
 # Each task's scoring function, and the names that it returns. The first picks the best epoch.
 _METRICS = {
-    "multiclass": (metrics.multiclass, ("accuracy",)),
-    "binary": (metrics.binary, ("rocauc", "accuracy")),
-    "multilabel": (metrics.multilabel, ("rocauc", "f1")),
+    "multiclass": (metrics.multiclass, ("accuracy", "macro_f1")),
+    "binary": (metrics.binary, ("rocauc", "accuracy", "macro_f1")),
+    "multilabel": (metrics.multilabel, ("rocauc", "f1", "macro_f1")),
     "regression": (metrics.regression, ("r2", "rmse", "mae")),
 }
 _LABELS_AT_ONCE = 1 << 20
@@ -237,3 +238,15 @@ class NodeTask:
             except (TypeError, ValueError, RuntimeError) as error:
                 raise OptionError(f"The metric {name!r} must return one number: {error}") from error
         return {name: scores[name] for name in self.metric_names}
+
+    @property
+    def predicts_classes(self) -> bool:
+        return self._standard and self.name != "regression"
+
+    def by_class(self, out: np.ndarray, split: str, returns: Outputs) -> ClassScores:
+        y, names = self._labels.read(self.items(split).nodes), self._graph.class_names or ()
+        logits = self._scores(torch.from_numpy(out), returns).numpy()
+        if self.name == "multilabel":
+            return of_targets(logits > 0, y, names, split)
+        predicted = metrics.predicted_classes(logits)
+        return of_classes(predicted, y, max(self._labels.width, int(predicted.max()) + 1), names, split)

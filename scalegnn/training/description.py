@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from scalegnn.algorithms.label_spreading import LabelSpreading
 from scalegnn.algorithms.models import describe_model
 from scalegnn.algorithms.typed_module import TypedGNN
 from scalegnn.engine.run import Run
@@ -12,6 +13,7 @@ from scalegnn.options import FitOptions
 from scalegnn.planning.work import Work
 from scalegnn.progress import format_bytes
 from scalegnn.training.result import jsonable
+from scalegnn.training.saved_runs import hash_of_training_nodes
 from scalegnn.training.serialization import State
 
 
@@ -68,3 +70,13 @@ def configuration(run: Run, options: object, fit: FitOptions | None) -> State:
             "fit": fit and vars(fit),
         }
     )
+
+
+def config_to_save(config: State, run: Run, spreading: LabelSpreading | None) -> State:
+    """With what lets a loaded run check its graph and its model."""
+    given = run.given
+    graph = config["graph"] | {"fingerprint": given.fingerprint(), "training_nodes": hash_of_training_nodes(given)}
+    graph |= {"class_names": given.class_names, "encoding": (given.original or given).encoding}
+    if spreading:
+        graph["training_labels"] = spreading.fingerprint()
+    return config | {"graph": graph, "model": config["model"] | {"layers": layers_of(run.model)}}

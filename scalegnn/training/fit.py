@@ -14,7 +14,7 @@ from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.inference.evaluation import Evaluation
 from scalegnn.options import MAX_EPOCHS, FitOptions
 from scalegnn.progress import Progress, say, warn
-from scalegnn.training.callbacks import Hooks, Owner, needs_each_step
+from scalegnn.training.callbacks import Callback, TrainerT, needs_each_step
 from scalegnn.training.checkpoints import Checkpoints
 from scalegnn.training.checks import sums_sampled_neighbours
 from scalegnn.training.limits import choose_limits
@@ -35,7 +35,7 @@ class _News(NamedTuple):
     signal: int = 0
 
 
-class Fit(Generic[Owner]):
+class Fit(Generic[TrainerT]):
     """Making one refuses what cannot work. `position` is how far it has come, even after an error."""
 
     def __init__(
@@ -45,8 +45,8 @@ class Fit(Generic[Owner]):
         history: History,
         checkpoints: Checkpoints | None,
         options: FitOptions,
-        callbacks: Sequence[Hooks[Owner]],
-        owner: Owner,
+        callbacks: Sequence[Callback[TrainerT]],
+        owner: TrainerT,
     ) -> None:
         self._loop, self._evaluation, self._history, self._checkpoints = loop, evaluation, history, checkpoints
         self._options, self._callbacks, self._owner = options, callbacks, owner

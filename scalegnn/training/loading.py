@@ -11,7 +11,7 @@ from scalegnn.distributed.world import current_world
 from scalegnn.embeddings.features import with_embeddings
 from scalegnn.engine.run import build_run
 from scalegnn.errors import DataError, OptionError
-from scalegnn.files import PathLike
+from scalegnn.files import JsonObject, PathLike
 from scalegnn.hardware.devices import choose_device
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.placement import passing_placement
@@ -19,6 +19,7 @@ from scalegnn.inference.evaluation import Evaluation
 from scalegnn.options import LINK, OF_LINKS, TrainerOptions
 from scalegnn.progress import warn
 from scalegnn.public_graph import Graph
+from scalegnn.tasks.classes import ClassScores
 from scalegnn.tasks.links import LinkTask
 from scalegnn.tasks.protocol import Loss, Metric
 from scalegnn.training.description import layers_of
@@ -85,6 +86,7 @@ class LoadedTrainer(Trainer):
         metrics: Mapping[str, Metric] | None = None,
     ) -> None:
         self._world, self._history, self._loop, self._has_loss = current_world(), History(), None, loss is not None
+        self._saved_config = saved.config
         limit_threads()
         with self._world.together("load_run", steady=False):
             build = _builder(saved, model)
@@ -110,22 +112,33 @@ class LoadedTrainer(Trainer):
     def _training(self) -> NoReturn:
         raise OptionError(_DOES_NOT_TRAIN)
 
+    @property
+    def config(self) -> JsonObject:
+        return self._saved_config
+
     def fit(self, epochs: int | None = None, **options: object) -> NoReturn:
         raise OptionError(_DOES_NOT_TRAIN)
 
     def save(self, path: PathLike) -> None:
         raise OptionError("A loaded run has not changed, so there is nothing to save. Copy its folder instead.")
 
-    def evaluate(self, split: str = "valid", *, fanout: Sequence[int] | None = None) -> dict[str, float]:
+    def _check_scorable(self) -> None:
         if self._found.why_no_scores:
             raise DataError(self._found.why_no_scores)
         if self._run.task.metric_names == ("loss",) and not self._has_loss:
             raise OptionError("This model's outputs suit only its own loss. Give `load_run` that, as `loss=`.")
         for doubt in self._found.doubts:
             warn(doubt)
+
+    def evaluate(self, split: str = "valid", *, fanout: Sequence[int] | None = None) -> dict[str, float]:
+        self._check_scorable()
         return super().evaluate(split, fanout=fanout)
 
-    evaluate.__doc__ = Trainer.evaluate.__doc__
+    def class_scores(self, split: str = "valid") -> ClassScores:
+        self._check_scorable()
+        return super().class_scores(split)
+
+    evaluate.__doc__, class_scores.__doc__ = Trainer.evaluate.__doc__, Trainer.class_scores.__doc__
 
 
 def spilled_bytes(trainer: Trainer) -> int:

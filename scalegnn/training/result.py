@@ -39,6 +39,16 @@ class Epoch:
         sampled = "" if self.valid_sampled is None else f" (sampled {self.valid_sampled:.4f})"
         return f"epoch {self.epoch}  loss {self.loss:.4f}{valid}{sampled}  {self.seconds:.2f} s"
 
+    def to_dict(self) -> dict[str, float]:
+        """Its numbers in one flat dict, as MLflow and Weights & Biases take them. What was not measured is left out.
+
+        Each validation metric is there as `valid_NAME`, and a remote graph's traffic as `storage_NAME`.
+        """
+        numbers = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        for prefix, group in {"valid": self.valid_metrics, "storage": self.storage}.items():
+            numbers |= {f"{prefix}_{name}": value for name, value in (group or {}).items() if value is not None}
+        return numbers
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -56,7 +66,7 @@ class Result:
     seconds_to_best: float | None  # from the start of `fit`, validation included
     seconds: float
     preprocessing_seconds: float  # partitioning, normalisation and propagation, or reading them from the cache
-    stopped_by: str  # epochs, max_steps, patience, callback, interruption or error; "done" with nothing to train
+    stopped_by: str  # epochs, max_steps, patience, callback, pruning, interruption or error; or else "done"
     path: str  # how the model ran
     peak_private_bytes: int
     peak_mapped_bytes: int

@@ -146,7 +146,10 @@ def read_run(place: PathLike) -> tuple[JsonObject, bytes]:
     store = run_store_at(place)
     while True:
         if (content := store.get(CONFIG)) is None:
-            raise DataError(f"{store} is not a saved run: it has no {CONFIG}. `scalegnn train --out` makes one.")
+            raise DataError(
+                f"{store} is not a saved run: it has no {CONFIG}. `scalegnn train --out` makes one, or with --seeds "
+                "one for each seed, such as seed-0, inside that folder."
+            )
         config = _read_config(store, content)
         expected = config[_CHECKSUMS].get(WEIGHTS)
         is_checksum = re.fullmatch("[0-9a-f]{32}", str(expected))
@@ -182,6 +185,7 @@ def hash_of_training_nodes(graph: GraphData) -> str | None:
 @dataclass(frozen=True, kw_only=True)
 class SavedRun:
     place: str
+    config: JsonObject  # as it was read
     model: nn.Module | None  # with its weights; None for one that only the user's code can build
     model_class: str
     layers: dict[str, str]  # the class of each of its modules, by name
@@ -223,6 +227,7 @@ def _described_by(config: JsonObject, store: Folder | Bucket, weights: Weights) 
     is_by_hops = sampler["class"] in ("Neighbor", "Labor")
     return SavedRun(
         place=str(store),
+        config=config,
         model=None
         if model["options"] is None
         else build_model(ModelOptions(**model["options"]), inputs, model["outputs"]),

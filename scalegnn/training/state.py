@@ -17,6 +17,7 @@ from scalegnn.embeddings.table import Snapshots, Tables, restore_tables, snapsho
 from scalegnn.engine.loop import Loop
 from scalegnn.engine.run import Run
 from scalegnn.hardware.stopwatch import Stopwatch
+from scalegnn.options import FitOptions
 from scalegnn.training.identity import Identity, choices_of
 from scalegnn.training.result import Epoch, Result
 from scalegnn.training.serialization import ARRAYS, State
@@ -54,6 +55,7 @@ class History:
     results: list[Result] = field(default_factory=list)  # of the fits that ended
     weights: list[Weights] = field(default_factory=list)  # that each of those left, if there are checkpoints
     embeddings: list[Snapshots] = field(default_factory=list)  # likewise
+    fit_options: FitOptions | None = None  # of the latest fit that began
     epochs_begun: int = 0
     preprocessing: Stopwatch = field(default_factory=Stopwatch)
     stop_requested: bool = False

@@ -5,10 +5,9 @@ import gc
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,12 +18,11 @@ from scalegnn.checks import parse_fanout
 from scalegnn.datasets.sources import load
 from scalegnn.distributed.world import current_world
 from scalegnn.embeddings.table import snapshots_of
-from scalegnn.engine.feed import MicroBatch
 from scalegnn.engine.loop import Loop
 from scalegnn.engine.optimization import Optimization
 from scalegnn.engine.run import Run, build_run
 from scalegnn.errors import OptionError
-from scalegnn.files import PathLike
+from scalegnn.files import JsonObject, PathLike
 from scalegnn.hardware.devices import choose_device, claim_device, forked_generators, peak_device_bytes, reset_peak
 from scalegnn.hardware.limits import limit_threads
 from scalegnn.hardware.memory import PeakMemory, release_idle
@@ -35,21 +33,22 @@ from scalegnn.inference.links import LinkPredictor
 from scalegnn.inference.predictor import Predictor
 from scalegnn.options import FitOptions, SourceOptions, TrainerOptions, changed, documented, from_keywords
 from scalegnn.planning.cost import Cost, count_cost
-from scalegnn.progress import say, warn
+from scalegnn.progress import say
 from scalegnn.public_graph import data_of
+from scalegnn.tasks.classes import ClassScores
 from scalegnn.tasks.links import LinkTask
-from scalegnn.tasks.pair_items import DrawnPairs
-from scalegnn.tasks.protocol import Baseline, Loss, Metric
+from scalegnn.tasks.protocol import Loss, Metric
 from scalegnn.tasks.scaling import TargetScale
 from scalegnn.training import checks
-from scalegnn.training.callbacks import Hooks, TensorBoard
+from scalegnn.training.batches import Batch, BatchLoader, batches_of, forward_on
+from scalegnn.training.callbacks import Callback, TensorBoard, ending_by
 from scalegnn.training.checkpoints import Checkpoints
-from scalegnn.training.description import announcement, configuration, layers_of
+from scalegnn.training.description import announcement, config_to_save, configuration
 from scalegnn.training.fit import Fit
 from scalegnn.training.identity import check_same, identity_of, identity_of_objects
 from scalegnn.training.result import Result, combined, traffic_of_all
 from scalegnn.training.saved_embeddings import arrays_to_save
-from scalegnn.training.saved_runs import hash_of_training_nodes, save_run
+from scalegnn.training.saved_runs import save_run
 from scalegnn.training.serialization import State
 from scalegnn.training.settling import fitted_to_machine, must_resume_whole, with_sampler_and_precision
 from scalegnn.training.state import History, Position, best_kind, best_weights, earlier_fit, read_embeddings
@@ -57,32 +56,6 @@ from scalegnn.training.target_scale import choose_target_scale
 from scalegnn.training.weights import load_weights, weights_of
 
 _FINISHED = "This Trainer has moved on to the original graph already. To train more there, give `epochs`."
-
-
-class Callback(Hooks["Trainer"]):
-    """Override `on_fit_start`, `on_step_end`, `on_epoch_end` or `on_fit_end`. Each may call `trainer.stop()`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """One step's work. `seeds` (int64 [n]) are the nodes to predict, and `y` their labels.
-
-    `seeds` is on the CPU, and the others are on the Trainer's device.
-
-    `y` is int64 [n] for classes, and float32 [n, targets] otherwise, with NaN for a missing target.
-    `weight` is None, or float32 [n]: multiply each seed's loss by it before taking the mean.
-
-    In a link task, `pairs` (int64 [2, P], on the CPU) holds the step's links and then their negatives, and `y` is
-    float32 [P]: 1, 0 or a rating. The seeds are then the distinct nodes of those pairs.
-    """
-
-    seeds: Tensor
-    y: Tensor
-    weight: Tensor | None
-    _work: MicroBatch = field(repr=False)
-    _maker: object = field(repr=False)  # its ids are checked against that one's graph only
-    _share: float = field(repr=False)  # its total weight over the mean of all ranks'
-    pairs: Tensor | None = None
 
 
 class Trainer:
@@ -122,7 +95,7 @@ class Trainer:
         if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
             raise OptionError("`callbacks` is a list of objects whose class derives from scalegnn.Callback.")
         self.model, self._world, self._history = model, current_world(), History()
-        self._callbacks: list[Hooks[Trainer]] = list(callbacks)
+        self._callbacks: list[Callback[Trainer]] = list(callbacks)
         self._pretrained: Result | None = None  # while the original graph has yet to be finished on
         limit_threads()
         with self._world.together("Trainer", steady=False):
@@ -253,6 +226,14 @@ class Trainer:
         return self._run.target_scale
 
     @property
+    def config(self) -> JsonObject:
+        """All settings as plain JSON values, in the groups "graph", "model", "sampler", "trainer", "setup" and "fit".
+
+        It is complete by the time of a callback's `on_fit_start`. Before the first `fit`, "fit" is None.
+        """
+        return configuration(self._as_it_runs, self._options, self._history.fit_options)
+
+    @property
     def result(self) -> Result | None:
         """That of the latest `fit`, even an interrupted one."""
         return self._history.latest
@@ -328,12 +309,18 @@ class Trainer:
             history.embeddings.append(snapshots_of(self._run.embeddings))
         return result
 
+    def _prepare(self) -> None:
+        if self._loop:
+            with self._history.preprocessing.section("all"):
+                self._loop.feed.prepare()
+
     def _measured_fit(self, options: FitOptions) -> Result:
         """However it ends, the best weights are put back, and there is a result."""
         run, evaluation, world, history = self._run, self._evaluation, self._world, self._history
         fit = self._loop and Fit(self._loop, evaluation, history, self._checkpoints, options, self._callbacks, self)
         if fit is None and (unused := changed(options).keys() - {"eval"}):
             raise OptionError(f"Label propagation has nothing to train, so `{unused.pop()}` does not apply.")
+        history.fit_options = options
         for callback in self._callbacks:
             callback.on_fit_start(self)
         start, stopped_by, peak, smoothed, traffic = time.perf_counter(), "error", PeakMemory(), None, None
@@ -341,7 +328,7 @@ class Trainer:
         try:
             reset_peak(self.device)
             with peak, forked_generators(self.device), torch.enable_grad():
-                prepare(self)
+                self._prepare()
                 ended = fit.train(start) if fit else "done"
                 if self._predictor.spreading and options.eval and evaluation.has("valid"):
                     if fit:  # score what `predict` will return, which is not the model's own output
@@ -351,8 +338,8 @@ class Trainer:
             peak.private = round(world.sum([peak.private])[0])
             traffic = traffic_of_all(world, run.given.traffic.counts() if run.given.traffic else None)
             stopped_by = ended
-        except (KeyboardInterrupt, SystemExit):
-            stopped_by = "interruption"
+        except BaseException as error:
+            stopped_by = ending_by(error)
             raise
         finally:
             at = fit.position if fit else Position(options=vars(options))
@@ -379,7 +366,7 @@ class Trainer:
                 storage=traffic,
                 coarsening=run.graph.coarsening.report if run.graph.coarsening else None,
                 baseline=baseline and {"method": baseline.method, "valid": baseline.score},
-                config=configuration(self._as_it_runs, self._options, options),
+                config=self.config,
             )
             for callback in self._callbacks:
                 callback.on_fit_end(self, result)
@@ -404,6 +391,16 @@ class Trainer:
         hops = self._options.eval_fanout if fanout is None else parse_fanout(fanout)
         with self._inference("evaluate"):
             return self._evaluation.score(split, hops, smoothed=True, show=not self._options.quiet)
+
+    def class_scores(self, split: str = "valid") -> ClassScores:
+        """Precision, recall and F1 for each class, on the labelled nodes of "train", "valid" or "test".
+
+        The answer prints as a table, and its `plot()` draws the confusion matrix. It costs as much as `evaluate`.
+        """
+        self._evaluation.task_with_classes()
+        with self._inference("class_scores"):
+            fanout, show = self._options.eval_fanout, not self._options.quiet
+            return self._evaluation.by_class(self._evaluation.predict(split, fanout, smoothed=True, show=show))
 
     def predict(
         self,
@@ -502,26 +499,15 @@ class Trainer:
         """
         with in_mode(self.model, training=True):
             self._training.follow()
-        prepare(self)
-        return self._shares(self._training.feed.steps(self._history.next_epoch(), self._world.share))
+        self._prepare()
+        return batches_of(self._training, self._history.next_epoch())
 
-    def _shares(self, steps: Iterator[Iterator[MicroBatch]]) -> Iterator[Batch]:
-        schedule, updates = self._training.run.schedule, self._training.optimization.embeddings
-        for step in steps:
-            work = next(step, None) or self._training.feed.empty_batch()
-            with self._world.together("batches", steady=False):
-                total_weight, items = self._world.sum([work.targets.total_weight, len(work.items)])
-            if items:
-                rows = work.items.seeds if isinstance(work.items, DrawnPairs) else np.asarray(work.items)
-                seeds = torch.tensor(self._run.graph.to_ids(rows), dtype=torch.int64)
-                share = self._world.size * work.targets.total_weight / (total_weight or 1)
-                batch = Batch(seeds, work.targets.y, work.targets.weights, work, schedule, share)
-                if isinstance(task := self._run.task, LinkTask):
-                    pairs = torch.from_numpy(task.listed_pairs(work.items))
-                    batch = replace(batch, y=task.listed_labels(work.targets), pairs=pairs)
-                yield batch
-        if not updates.steps and any(parameter.grad is not None for parameter in updates.parameters):
-            warn("The node embeddings have not been updated. Only `trainer.optimizer.step()` does that.")
+    def loader(self) -> BatchLoader:
+        """`batches()` for code that expects a DataLoader, such as Lightning.
+
+        Each pass over it is the next epoch, and `len()` gives the steps of one.
+        """
+        return BatchLoader(self.batches, len(self._training.run.schedule))
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.
@@ -529,62 +515,20 @@ class Trainer:
         In regression they are predictions, in the units of `batch.y`. In a link task they are its pairs' scores, [P].
         With several ranks, the backward pass of their mean loss gives the gradient of the whole step.
         """
-        if not isinstance(batch, Batch) or batch._maker is not self._training.run.schedule:
-            raise OptionError("`forward` takes a batch from this trainer's `batches()`.")
-
-        def compute() -> Tensor:
-            with self._run.precision.step():
-                out = torch.zeros(0, self._run.program.outputs, device=self.device)
-                if len(batch.seeds):
-                    out = self._training.forward_as_it_is(batch._work)
-                if isinstance(task := self._run.task, LinkTask):
-                    task.decoder.train(self.model.training)
-                    return task.listed_scores(out, batch._work.targets)
-            return self.target_scale.to_user_units(out) if self.target_scale else out
-
-        replica = self._training.replica
-        return replica.forward(compute, batch._share) if replica and torch.is_grad_enabled() else compute()
+        return forward_on(self._training, batch)
 
     def save(self, path: PathLike) -> None:
         """Write configuration, history and weights to a folder or an object store. Only another run is replaced.
 
         With several ranks, only rank 0 writes.
         """
-        save_with(self, path, self.result.to_dict() if self.result else None, SourceOptions.retry_seconds)
+        self._save(path, self.result.to_dict() if self.result else None, SourceOptions.retry_seconds)
+
+    def _save(self, path: PathLike, history: State | None, retry_seconds: float) -> None:
+        if self._world.rank == 0:
+            config = self.result.config if self.result else self.config
+            config = config_to_save(config, self._run, self._predictor.spreading)
+            save_run(path, self.model, config, history, retry_seconds, arrays_to_save(self._run.graph), self.decoder)
 
 
 Trainer.__doc__ = (Trainer.__doc__ or "") + documented(TrainerOptions)
-
-# The command line and `compare` need these. They are not methods, since every method is a promise to users.
-
-
-def prepare(trainer: Trainer) -> None:
-    """Propagate features and place the graph now, and not in the first step."""
-    if trainer._loop:
-        with trainer._history.preprocessing.section("all"):
-            trainer._loop.feed.prepare()
-
-
-def final_test(trainer: Trainer) -> tuple[dict[str, float] | None, bool]:
-    """The scores of the test split if there is one, and whether they were sampled."""
-    if not trainer._evaluation.has("test"):
-        return None, False
-    return trainer.evaluate("test"), bool(trainer._options.eval_fanout) or trainer._evaluation.on_original.has_sampled
-
-
-def baseline_of_test(trainer: Trainer) -> Baseline | None:
-    return trainer._evaluation.baseline("test")
-
-
-def save_with(trainer: Trainer, path: PathLike, history: State | None, retry_seconds: float) -> None:
-    if trainer._world.rank:
-        return
-    given = trainer._run.given
-    config = trainer.result.config if trainer.result else configuration(trainer._as_it_runs, trainer._options, None)
-    graph = config["graph"] | {"fingerprint": given.fingerprint(), "training_nodes": hash_of_training_nodes(given)}
-    graph |= {"class_names": given.class_names, "encoding": (given.original or given).encoding}
-    if spreading := trainer._predictor.spreading:
-        graph["training_labels"] = spreading.fingerprint()
-    model = config["model"] | {"layers": layers_of(trainer.model)}
-    config = config | {"graph": graph, "model": model}
-    save_run(path, trainer.model, config, history, retry_seconds, arrays_to_save(trainer._run.graph), trainer.decoder)

@@ -12,7 +12,7 @@ from scalegnn.errors import DataError, OptionError, StorageError
 from scalegnn.public_graph import data_of
 from scalegnn.storage import objects as object_stores
 from scalegnn.storage import upload
-from scalegnn.training.trainer import save_with
+from scalegnn.training.phases import save_with
 from tests import servers
 from tests.graphs import edge_list, learnable, sage_trainer
 from tests.processes import python
