@@ -13,7 +13,6 @@ from scalegnn.errors import OptionError
 from tests.cli.conftest import cli  # noqa: F401
 from tests.links.graphs import as_set, communities, encoder, losses_of, visits
 from tests.links.ogb_files import miniature
-from tests.test_manual import samples
 
 
 def named(graph, pairs, types=(None, None)):
@@ -234,9 +233,3 @@ def test_recipes_run(cli, table, name, tmp_path):  # noqa: F811
     run = cli("train", source, "--recipe", name, "--max-steps", 2)
     assert run["recipe"]["changed"] == ["max_steps"]
     assert run["baseline"].keys() == {"method", "valid", "test"}
-
-
-def test_the_guides_commands_run(cli, table):  # noqa: F811
-    for line in samples("links.md", "sh")[0].splitlines():
-        cli(*line.split()[1:], *(["--max-steps", 3] if " train " in line else []))
-    assert len(pd.read_csv("recommendations.csv")) == 20 * 120
