@@ -2,6 +2,7 @@
 
 `floors.py pins` prints them for pip. `floors.py check` fails unless they are what is installed.
 The linters are left out unless `--linters` asks for them alone, since they need a newer rich than scalegnn does.
+The tools that build the manual count as linters.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from packaging.version import Version
 def floors(pyproject: str, *, linters: bool) -> dict[str, Version]:
     project = tomllib.loads(pyproject)["project"]
     extras = project["optional-dependencies"]
-    lint = extras.pop("lint")
+    lint = extras.pop("lint") + extras.pop("docs", [])
     groups = [lint] if linters else [project["dependencies"], *extras.values()]
     found = {}
     for group in groups:
