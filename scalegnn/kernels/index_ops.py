@@ -71,6 +71,8 @@ def repeat(values: Array, counts: Array, total: int) -> Array:
 
 def rows_of(indptr: Array, entries: int) -> Array:
     """[0, 2, 2, 3] -> [0, 0, 2]"""
+    if is_tensor(indptr):  # repeating would take twice the launches
+        return sys.modules["torch"].searchsorted(indptr[1:], arange(entries, indptr), right=True)
     return repeat(arange(len(indptr) - 1, indptr), lengths(indptr), entries)
 
 

@@ -31,8 +31,9 @@ def spmm(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, dtype: torc
     return _send(indices, rows_of(indptr, len(indices)), values, x, out).to(dtype)
 
 
-@triton_kernel("scalegnn.kernels.triton_products:spread", triton_examples.spread)
-def _spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns: int) -> Tensor:
+@triton_kernel("scalegnn.kernels.triton_products:spread", triton_examples.spread, sums_in_any_order=True)
+def spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns: int) -> Tensor:
+    """matrix.T @ x, in float32."""
     out = x.new_zeros((columns, x.shape[1]), dtype=torch.float32)
     return _send(rows_of(indptr, len(indices)), indices, values, x, out)
 
@@ -44,20 +45,6 @@ def sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
     for part in _chunks(len(out), x.shape[1]):
         out[part] = (a.index_select(0, rows[part]).float() * x.index_select(0, indices[part])).sum(1)
     return out
-
-
-def spread(indptr: Tensor, indices: Tensor, values: Tensor, x: Tensor, columns: int) -> Tensor:
-    """matrix.T @ x, in float32. Triton sums in any order, and torch can be asked not to."""
-    if torch.are_deterministic_algorithms_enabled():
-        return _spread.twin(indptr, indices, values, x, columns)
-    return _spread(indptr, indices, values, x, columns)
-
-
-def softmax(rows: Tensor, count: int, logits: Tensor) -> Tensor:
-    """The softmax among the entries of each of `count` rows, with autograd."""
-    largest = logits.new_zeros(count).scatter_reduce_(0, rows, logits.detach(), "amax", include_self=False)
-    powers = (logits - largest.index_select(0, rows)).exp()
-    return powers / powers.new_zeros(count).index_add_(0, rows, powers).index_select(0, rows)
 
 
 def _pairs(rows: Tensor, indices: Tensor, left: Tensor, right: Tensor) -> Iterator[tuple[slice, Tensor]]:

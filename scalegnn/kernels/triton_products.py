@@ -296,7 +296,7 @@ def sddmm_kernel(
     tl.store(out + entries, total, mask=entries < count)
 
 
-def _width_arguments(width: int, widest: int) -> dict[str, int]:
+def width_arguments(width: int, widest: int) -> dict[str, int]:
     group = math.gcd(width, 16)
     wide = next((wide for wide in (16, 64) if width <= wide), widest)
     return {"groups": width // group, "GROUP": group, "WIDE": wide}
@@ -307,7 +307,7 @@ def _tiling(indptr: Tensor, indices: Tensor, width: int) -> tuple[tuple[int, int
     count, pieces = len(indptr) - 1, math.ceil(len(indices) / _PIECE)
     rows, step = (8, 2) if len(indices) <= 16 * count else (1, 16)
     sizes = {"count": count, "pieces": pieces, "ROWS": rows, "STEP": step, "PIECE": _PIECE}
-    sizes |= _width_arguments(width, 128)
+    sizes |= width_arguments(width, 128)
     return (pieces + math.ceil(count / rows), math.ceil(width / sizes["WIDE"])), sizes
 
 
@@ -347,6 +347,6 @@ def sddmm(indptr: Tensor, indices: Tensor, a: Tensor, x: Tensor) -> Tensor:
     count, step = len(indices), 32
     out = x.new_empty(count, dtype=torch.float32)
     sddmm_kernel[(math.ceil(count / step),)](
-        rows_of(indptr, count), indices, a, x, out, count, STEP=step, **_width_arguments(x.shape[1], 64)
+        rows_of(indptr, count), indices, a, x, out, count, STEP=step, **width_arguments(x.shape[1], 64)
     )
     return out

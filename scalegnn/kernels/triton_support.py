@@ -6,7 +6,7 @@ A kernel is declared on its plain torch twin, in a module named `tensor_*`:
     def spmm(indptr, indices, values, x, dtype): ...
 
 The named function launches Triton. It takes the twin's arguments, changes none of them, and returns the same new
-tensor. It is named, not imported, because Triton may be missing. Before its first use on a device, it must agree
+tensors. It is named, not imported, because Triton may be missing. Before its first use on a device, it must agree
 with the twin on every example. It is never given an empty tensor.
 """
 
@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +27,8 @@ from scalegnn.kernels import triton_verdicts
 from scalegnn.kernels.ledger import counting
 from scalegnn.progress import warn
 
-Argument = Tensor | torch.dtype | int
+Argument = Tensor | torch.dtype | float | None
+_Result = TypeVar("_Result", bound=Tensor | tuple[Tensor, ...])
 Examples = Callable[[], Iterable[tuple[Argument, ...]]]
 
 _COST = "Plain torch gives the same results, but it is slower and needs more GPU memory."
@@ -43,25 +45,27 @@ _verdicts: dict[tuple["Kernel", torch.device], str | None] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class Kernel(Generic[_Result]):
     """A Triton kernel with its twin. The first argument of a call is a tensor on the device that computes."""
 
     launcher_name: str
-    twin: Callable[..., Tensor]
+    twin: Callable[..., _Result]
     examples: Examples
+    sums_in_any_order: bool = False  # if so, the twin runs whenever torch is asked for deterministic algorithms
 
     @property
     def name(self) -> str:
         return self.launcher_name.partition(":")[2]
 
     @cached_property
-    def launcher(self) -> Callable[..., Tensor]:
+    def launcher(self) -> Callable[..., _Result]:
         return pkgutil.resolve_name(self.launcher_name)
 
-    def __call__(self, first: Tensor, *others: Argument) -> Tensor:
+    def __call__(self, first: Tensor, *others: Argument) -> _Result:
         device = first.device
         is_empty = any(isinstance(one, Tensor) and not one.numel() for one in (first, *others))
-        if is_empty or self.verdict(device) is not None:
+        needs_order = self.sums_in_any_order and torch.are_deterministic_algorithms_enabled()
+        if is_empty or needs_order or self.verdict(device) is not None:
             return self.twin(first, *others)
         try:
             return self.launch(device, (first, *others))
@@ -74,7 +78,7 @@ class Kernel:
                     self._reject(device, error)
             return out
 
-    def launch(self, device: torch.device, arguments: Iterable[Argument]) -> Tensor:
+    def launch(self, device: torch.device, arguments: Iterable[Argument]) -> _Result:
         """Run in Triton, checked or not. Triton launches on the current device, whatever its arguments' is."""
         with torch.cuda.device(device) if device.type == "cuda" else _INTERPRETER:
             return self.launcher(*(one.contiguous() if isinstance(one, Tensor) else one for one in arguments))
@@ -105,7 +109,7 @@ class Kernel:
                 expected = self.twin(*example)
                 moved = [one.to(device) if isinstance(one, Tensor) else one for one in example]
                 try:
-                    _compare(self.launch(device, moved).cpu(), expected)
+                    _compare(self.launch(device, moved), expected)
                 except Exception as error:
                     if not _may_be_the_kernels_fault(error):
                         raise
@@ -132,14 +136,16 @@ class Kernel:
 
     def _file(self, device: torch.device) -> Path:
         modules = self.launcher_name.partition(":")[0], self.twin.__module__, self.examples.__module__
-        return triton_verdicts.file_of(self.name, device, modules)
+        return triton_verdicts.file_of(self.name, device, (*modules, "scalegnn.kernels.triton_numbers"))
 
 
-def triton_kernel(launcher_name: str, examples: Examples) -> Callable[[Callable[..., Tensor]], Kernel]:
+def triton_kernel(
+    launcher_name: str, examples: Examples, *, sums_in_any_order: bool = False
+) -> Callable[[Callable[..., _Result]], Kernel[_Result]]:
     """Declare a kernel on its twin. `examples` yields small argument lists on the host, for each of its variants."""
 
-    def declare(twin: Callable[..., Tensor]) -> Kernel:
-        kernel = Kernel(launcher_name, twin, examples)
+    def declare(twin: Callable[..., _Result]) -> Kernel[_Result]:
+        kernel = Kernel(launcher_name, twin, examples, sums_in_any_order)
         _kernels[kernel.name] = kernel
         return kernel
 
@@ -206,8 +212,10 @@ def _start_triton(device: torch.device) -> None:
             triton.runtime.driver.active.get_current_target()
 
 
-def _compare(found: Tensor, expected: Tensor) -> None:
-    torch.testing.assert_close(found, expected, msg=lambda details: f"It disagrees with plain torch. {details}")
+def _compare(found: object, expected: object) -> None:
+    torch.testing.assert_close(
+        found, expected, check_device=False, msg=lambda details: f"It disagrees with plain torch. {details}"
+    )
 
 
 def _is_out_of_memory(error: Exception) -> bool:

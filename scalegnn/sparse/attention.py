@@ -3,15 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from scalegnn.kernels import attention, csr, pairs, tensor_products
+from scalegnn.kernels import attention, csr, pairs
 from scalegnn.kernels.index_ops import arange, is_tensor, rows_of
 from scalegnn.kernels.sample import take
 from scalegnn.sparse.matrix import Matrix
-from scalegnn.sparse.on_device import DevicePairScores
+from scalegnn.sparse.on_device import DeviceAttend, DevicePairScores
 from scalegnn.sparse.tensors import empty, to_array, to_tensor
 
 
@@ -32,10 +31,8 @@ def attend(matrix: Matrix, source: Tensor, target: Tensor, entry: Tensor | None,
     """Each row's softmax of leaky_relu(source[column] + target[row] + entry), as [entries]."""
     if is_tensor(matrix.indptr):
         rows = rows_of(matrix.indptr, len(matrix.indices))
-        logits = take(source.float(), matrix.indices) + take(target.float(), rows)
-        logits = F.leaky_relu(logits if entry is None else logits + entry, slope)
-        logits = logits if matrix.ignored is None else logits.masked_fill(matrix.ignored, -torch.inf)
-        return tensor_products.softmax(rows, matrix.num_rows, logits)
+        scores = source.float(), target.float(), None if entry is None else entry.float()
+        return DeviceAttend.apply(rows, matrix.indices, *scores, matrix.ignored, float(slope))
     return _Attend.apply(matrix, slope, source, target, torch.empty(0) if entry is None else entry)
 
 

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from scalegnn.kernels import activation, matmul
 from scalegnn.kernels.activation import Mask, dropout_mask
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, multiply
+from scalegnn.sparse.on_device import activate_on_device
 from scalegnn.sparse.tensors import empty, to_array
 
 _drops: ContextVar[bool] = ContextVar("drops", default=True)
@@ -44,7 +45,7 @@ def dense(
         raise ValueError(f"Rows of shape {list(x.shape)} do not fit a weight of shape {list(weight.shape)}.")
     if not x.is_cpu:
         x = F.linear(x, weight, bias) if weight is not None else x if bias is None else x + bias
-        return F.dropout(x.relu() if relu else x, dropout, training=dropout > 0)
+        return activate_on_device(x, relu=relu, dropout=dropout)
     if weight is not None and torch.is_autocast_enabled("cpu"):
         x, weight = F.linear(x, weight).float(), None
     mask = dropout_mask(dropout, int(torch.randint(1 << 62, ())) if dropout else 0)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from scalegnn.errors import DataError
 from scalegnn.graph.blocks import Block
 from scalegnn.graph.data import GraphData
-from scalegnn.kernels import csr
+from scalegnn.kernels import csr, tensor_indices
 from scalegnn.kernels.index_ops import Array, cast, full, is_tensor, lengths, like, repeat, rows_of, where
 from scalegnn.kernels.sample import offsets_of, take
 from scalegnn.sparse.matrix import Matrix
@@ -39,11 +40,26 @@ def neighbours(block: Block, *, mean: bool) -> Matrix:
     return Matrix(block.indptr, block.indices, values * of_edges if len(of_edges) else values, block.num_sources)
 
 
+def _has_equal_edges_on_a_device(block: Block) -> bool:
+    return is_tensor(block.indptr) and not block.unbiased_mean and not (block.counted and block.weights is not None)
+
+
+def _in_one_launch(
+    block: Block, *, mean: bool = False, paired: bool = False, beside: bool = False, drops_loops: bool = False
+) -> Matrix:
+    columns = 2 * block.num_sources if paired else block.num_sources
+    arrays = block.indptr, block.indices, block.target_rows, torch.int32 if columns < 2**31 else torch.int64
+    indptr, indices, values = tensor_indices.with_own_rows(*arrays, mean, paired, beside, drops_loops)
+    return Matrix(indptr, indices, values, columns, values == 0 if drops_loops else None)
+
+
 def neighbours_plus_self(block: Block, *, mean: bool = False, paired: bool = False) -> Matrix:
     """The mean or sum over each target's neighbours, plus its own row.
 
     With `paired`, each source has two input rows: the one that it sends, then the one that it keeps.
     """
+    if _has_equal_edges_on_a_device(block):
+        return _in_one_launch(block, mean=mean, paired=paired)
     indices, rows, columns = block.indices, block.target_rows, block.num_sources
     if paired:
         columns *= 2
@@ -58,6 +74,8 @@ def neighbours_beside_self(block: Block, *, mean: bool) -> Matrix:
 
     Viewed as [targets, 2 * width] the product is [neighbours | self], ready for a single matmul.
     """
+    if _has_equal_edges_on_a_device(block):
+        return _in_one_launch(block, mean=mean, beside=True)
     joined = neighbours_plus_self(block, mean=mean)
     indptr = repeat(joined.indptr, 2, 2 * len(joined.indptr))[1:]
     indptr[1::2] -= 1
@@ -107,6 +125,8 @@ def with_one_loop(block: Block, loop_weight: float | None) -> Matrix:
 
 def _with_loops_ignored(block: Block, loop_weight: float | None) -> Matrix:
     """Removing the self-loops would make the host wait for the device to count them."""
+    if block.weights is None and loop_weight == 1:
+        return _in_one_launch(block, drops_loops=True)
     loops, weights = _is_loop(block).float(), weighted(block).values
     ones = full(len(block.target_rows), 1, block.target_rows)
     if loop_weight is None:

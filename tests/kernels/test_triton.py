@@ -40,22 +40,23 @@ def _compiler_cache(tmp_path_factory):
         yield
 
 
-def launch_of(name, arguments):
-    """The Triton function that a kernel launches for these arguments, and what it passes to it."""
+def launches_of(name, arguments):
+    """Each Triton function that a kernel launches for these arguments, and what it passes to it."""
     from triton.runtime.jit import JITFunction
 
     with mock.patch.object(JITFunction, "run", autospec=True) as run:
         declared_kernels()[name].launcher(*arguments)
-    (function, *args), kwargs = run.call_args
-    return function, args, {key: value for key, value in kwargs.items() if key not in ("grid", "warmup")}
+    return [
+        (function, args, {key: value for key, value in kwargs.items() if key not in ("grid", "warmup")})
+        for (function, *args), kwargs in run.call_args_list
+    ]
 
 
-def ptx_of(name, arguments, capability):
+def ptx_of_launch(function, args, kwargs, capability):
     """Compiled with the types, constants and alignments that a launch on a GPU would find."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    function, args, kwargs = launch_of(name, arguments)
     bound, specialization = bind(function, args, kwargs, capability)
     signature = {key: kind for key, (kind, _) in specialization.items()}
     constants = {key: bound[key] for key in bound if signature[key] == "constexpr"}
@@ -71,17 +72,23 @@ def ptx_of(name, arguments, capability):
     return compiled.asm["ptx"]
 
 
+def ptx_of(name, arguments, capability):
+    return "".join(ptx_of_launch(*launch, capability) for launch in launches_of(name, arguments))
+
+
 @pytest.mark.parametrize("name", declared_kernels())
 def test_every_example_compiles(name):
     """The two generations of GPU take turns, since each compilation takes about a second."""
-    for example, capability in zip(declared_kernels()[name].examples(), cycle([80, 90])):
+    examples = list(declared_kernels()[name].examples())
+    assert len(examples) > 1
+    for example, capability in zip(examples, cycle([80, 90])):
         assert f".target sm_{capability}" in ptx_of(name, example, capability)
 
 
-@pytest.mark.parametrize("name", ["spmm", "spread", "sddmm"])
+@pytest.mark.parametrize("name", ["spmm", "spread", "sddmm", "drop"])
 def test_the_examples_reach_every_tile(name):
     def tile(arguments):
-        return tuple(launch_of(name, arguments)[2].get(key) for key in ("ROWS", "STEP", "WIDE"))
+        return tuple(launches_of(name, arguments)[0][2].get(key) for key in ("ROWS", "STEP", "WIDE"))
 
     examples, launched = list(declared_kernels()[name].examples()), set()
     for example in examples:

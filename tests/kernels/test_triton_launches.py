@@ -59,7 +59,7 @@ def test_a_tensor_that_is_not_contiguous_is_caught():
     ],
 )
 def test_a_wrong_argument_list_is_caught(sizes, message, monkeypatch):
-    monkeypatch.setattr("scalegnn.kernels.triton_products._width_arguments", lambda *_: sizes)
+    monkeypatch.setattr("scalegnn.kernels.triton_products.width_arguments", lambda *_: sizes)
     with pytest.raises(DeviceFault, match=message), Simulation():
         tensor_products.spmm(*operands())
 
@@ -92,6 +92,6 @@ def test_checking_every_kernel_draws_no_random_numbers():
 
     before = states()
     with Simulation() as gpu:
-        assert verdicts("cuda", again=True) == dict.fromkeys(["sample", "spmm", "spread", "sddmm"])
+        assert verdicts("cuda", again=True) == dict.fromkeys(declared_kernels())
     assert gpu.launches.count("spmm_kernel") == len(list(triton_examples.spmm()))
     assert states() == before

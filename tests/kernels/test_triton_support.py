@@ -10,7 +10,7 @@ import torch
 
 from scalegnn.errors import ScaleGNNWarning
 from scalegnn.kernels import ledger, tensor_products, triton_support, triton_verdicts
-from scalegnn.kernels.triton_support import Kernel, verdicts
+from scalegnn.kernels.triton_support import Kernel, declared_kernels, verdicts
 from tests.simulated import Simulation, triton_launches
 
 pytestmark = pytest.mark.filterwarnings("error::scalegnn.errors.ScaleGNNWarning")
@@ -63,7 +63,7 @@ def test_a_missing_triton_is_named_once(monkeypatch):
     with pytest.warns(ScaleGNNWarning, match="Triton is not installed.*slower.*Install"):
         product()
     product()
-    assert verdicts("cuda") == dict.fromkeys(["sample", "spmm", "spread", "sddmm"], "Triton is not installed")
+    assert verdicts("cuda") == dict.fromkeys(declared_kernels(), "Triton is not installed")
 
 
 @pytest.mark.usefixtures("_bare_gpu")

@@ -12,7 +12,7 @@ import torch
 
 from tests.simulated import triton_launches
 from tests.simulated.streams import Allocation, DeviceFault, Event, Host, Stream, merge
-from tests.simulated.tensors import Dispatch, allow_xla_tensors, apply_in_place, tensor_methods
+from tests.simulated.tensors import Dispatch, allow_xla_tensors, apply_in_place, inner_of, tensor_methods
 
 
 class Simulation:
@@ -58,6 +58,10 @@ class Simulation:
         for race in filter(None, races):
             self.faults.append(race)
             raise DeviceFault(race)
+
+    def compute(self, function, *arguments):
+        """Call what gives a launch its values, on the CPU tensors that hold the arguments'."""
+        return function(*inner_of(arguments))
 
     def allocation_of(self, inner, stream, name):
         """That of a CPU tensor's storage: a new one, unless this is a view."""

@@ -124,6 +124,10 @@ def _mapped(function, value):
     return type(value)([_mapped(function, item) for item in value]) if isinstance(value, list | tuple) else value
 
 
+def inner_of(value):
+    return _mapped(lambda x: x.inner if isinstance(x, DeviceTensor) else x, value)
+
+
 def _tensors(value):
     _mapped((found := []).append, value)
     return found
@@ -189,7 +193,7 @@ def _run(gpu, function, args, kwargs):
     to_host = is_copy and not to_device and (target is not None or not isinstance(args[0], DeviceTensor))
     stream = gpu.current_stream(gpu.resolve(target) if to_device else on_device[0].device)
 
-    inner_args, inner_kwargs = _mapped(lambda x: x.inner if isinstance(x, DeviceTensor) else x, (args, kwargs))
+    inner_args, inner_kwargs = inner_of((args, kwargs))
     out = function(*inner_args, **inner_kwargs | ({} if target is None else {"device": _CPU}))
     written = [x for x in _written(function, args, kwargs) if isinstance(x, DeviceTensor)]
     if not to_host:

@@ -41,10 +41,6 @@ def bind(function, args, kwargs, capability=90):
     return bound, dict(zip(bound, specialization, strict=True))
 
 
-def _inner(value):
-    return value.inner if isinstance(value, DeviceTensor) else value
-
-
 def _launch(gpu, function, grid, args, kwargs):
     """All that a launch does, apart from computing."""
     name, current = function.fn.__name__, gpu.resolve(None)
@@ -75,12 +71,22 @@ def _on_the_stand_in(gpu, real_getitem):
                 return
             _launch(gpu, function, grid, args, kwargs)
             if triton_verdicts.is_interpreted():
-                with _INTERPRETER:
-                    real_getitem(function, grid)(*map(_inner, args), **{k: _inner(v) for k, v in kwargs.items()})
+                gpu.compute(_interpret, real_getitem(function, grid), args, kwargs)
 
         return launch
 
     return getitem
+
+
+def _fill(twin, arguments, out):
+    found = twin(*arguments)
+    for tensor, values in zip(*(one if isinstance(one, tuple) else [one] for one in (out, found)), strict=True):
+        tensor.copy_(values.view_as(tensor))
+
+
+def _interpret(launch, args, kwargs):
+    with _INTERPRETER:
+        launch(*args, **kwargs)
 
 
 def _strict(gpu, real_launch):
@@ -97,7 +103,7 @@ def _strict(gpu, real_launch):
         with gpu.lock:
             gpu.triton_launches[kernel.name] += 1
         if not triton_verdicts.is_interpreted():
-            out.inner.copy_(kernel.twin(*map(_inner, arguments)).view_as(out.inner))
+            gpu.compute(_fill, kernel.twin, arguments, out)
         return out
 
     return launch
