@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from scalegnn.planning.plan import plan
     from scalegnn.public_graph import Graph
     from scalegnn.training.callbacks import Callback
+    from scalegnn.training.experiment import experiment
     from scalegnn.training.loading import load_run
     from scalegnn.training.result import Result
     from scalegnn.training.trainer import Trainer
@@ -29,6 +30,7 @@ __all__ = [
     "compare",
     "datasets",
     "distributed",
+    "experiment",
     "load",
     "load_run",
     "plan",
@@ -43,6 +45,7 @@ _HOMES = {
     "Result": "training.result",
     "Trainer": "training.trainer",
     "compare": "comparison.compare",
+    "experiment": "training.experiment",
     "plan": "planning.plan",
     "load": "datasets.sources",
     "load_run": "training.loading",

@@ -188,6 +188,11 @@ def from_keywords(cls: type[_Options], keywords: Mapping[str, object]) -> _Optio
     return cls(**keywords)
 
 
+def take(keywords: dict[str, Any], cls: type[Checked]) -> dict[str, Any]:
+    """Remove from `keywords` those that are options of `cls`, and return them."""
+    return {field.name: keywords.pop(field.name) for field in fields(cls) if field.name in keywords}
+
+
 def changed(options: Any) -> dict[str, Any]:
     """The options that are not at their defaults."""
     return {f.name: getattr(options, f.name) for f in fields(options) if getattr(options, f.name) != f.default}
@@ -466,3 +471,15 @@ class FitOptions(Checked):
     @property
     def open_ended(self) -> bool:
         return self.epochs is None and self.max_steps is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentOptions(Checked):
+    seeds: int | None = option(
+        None, int, "Run with so many seeds, counting up from --seed, and give the mean and the deviation.", least=1
+    )
+    baselines: bool = option(False, bool, "Also score an MLP on the features alone, and label propagation.")
+
+    def seeds_from(self, first: object) -> range:
+        start = whole_number("seed", first, 0)
+        return range(start, start + (self.seeds or 1))

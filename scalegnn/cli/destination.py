@@ -1,12 +1,13 @@
-"""Whether `train --out` may write to its folder."""
+"""Whether `train` may write to its folder, and to its picture."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from scalegnn import ranks
-from scalegnn.cli.output import check_free, check_writable
+from scalegnn.cli.output import check_free, check_writable, claimed_path
+from scalegnn.display import check_plotting
 from scalegnn.errors import OptionError, StorageError
 from scalegnn.files import PathLike
 from scalegnn.options import TrainerOptions
@@ -27,6 +28,25 @@ def claimed_out(place: str, training: TrainerOptions, *, overwrite: bool) -> Ite
     with run_store_at(place).claimed():
         _check_out(place, training, overwrite=overwrite)
         yield
+
+
+def check_holds_no_run(place: str) -> None:
+    """The runs of several seeds go inside `place`, and would spoil a single run that is there."""
+    from scalegnn.training.checkpoints import checkpoints_in
+    from scalegnn.training.run_store import CONFIG, run_store_at
+    from scalegnn.training.saved_runs import CHECKPOINTS
+
+    if run_store_at(place).get(CONFIG) is not None or checkpoints_in(run_store_at(f"{place}/{CHECKPOINTS}")):
+        raise StorageError(f"{place} holds a single run, and --seeds writes a folder for each seed. Choose another.")
+
+
+def claimed_picture(path: Path, out: str | None, *, overwrite: bool) -> AbstractContextManager[None]:
+    check_plotting()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
+        raise OptionError(f"The picture is one file whose name ends in .png, .svg or .pdf, and {path} is not.")
+    if out is not None and path.resolve().is_relative_to(_resolved(out)):
+        raise OptionError(f"{out} holds only the run. Give --confusion a file outside it.")
+    return claimed_path(path, overwrite=overwrite)
 
 
 def _check_out(place: str, training: TrainerOptions, *, overwrite: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from scalegnn.checks import Checked
+from scalegnn.cli.config_file import ConfigFile
 from scalegnn.cli.recipes import look_up
 
 
@@ -37,7 +38,7 @@ def _groups_in(several: type) -> list[type]:
 def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Turn each parameter that is a class of options, or a dataclass of such classes, into their flags.
 
-    A `recipe` gives their defaults.
+    A `recipe` gives their defaults. A command that takes one takes --config too, whose values count as typed.
     """
     declared = inspect.signature(command).parameters
     groups = {
@@ -62,6 +63,7 @@ def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> C
 
     @functools.wraps(command)
     def run(context: typer.Context, **values: object) -> None:
+        values.pop("config", None)
         typed = {name for name in values if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
         if values.get("recipe") is not None:
             of_recipe = look_up(str(values["recipe"])).defaults(typed, values)
@@ -71,6 +73,10 @@ def with_flags(command: Callable[..., None], without: Collection[str] = ()) -> C
 
     parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for name, p in declared.items() if name not in groups]
     parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
+    if "recipe" in declared:
+        parameters.append(
+            inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=ConfigFile)
+        )
     parameters += [parameter for group in groups.values() for parameter in parameters_of(group)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

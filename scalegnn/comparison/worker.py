@@ -6,13 +6,12 @@ import pickle
 import sys
 import time
 import warnings
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from scalegnn.errors import BudgetError, ScaleGNNError, ScaleGNNWarning
-from scalegnn.options import FitOptions, SourceOptions
+from scalegnn.options import FitOptions, SourceOptions, take
 
 
 def _train(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
@@ -24,10 +23,7 @@ def _train(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
     from scalegnn.training.phases import final_test, prepare
     from scalegnn.training.trainer import Trainer
 
-    loading, fitting = (
-        {one.name: settings.pop(one.name) for one in fields(group) if one.name in settings}
-        for group in (SourceOptions, FitOptions)
-    )
+    loading, fitting = take(settings, SourceOptions), take(settings, FitOptions)
     compiling: list[float] = []
     timer = event.install_timer("numba:compile", compiling.append)
     with PeakMemory() as peak, warnings.catch_warnings(record=True) as caught, timer:

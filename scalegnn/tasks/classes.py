@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+NO_CONFUSION = "In a multi-label task a node has several classes, so there is no confusion matrix."
 _SHOWN_CLASSES = 50
 _LONGEST_NAME = 28  # in a plot
 _MOST_NUMBERED = 15  # with more classes, a plot's cells are too small for their numbers
@@ -61,7 +62,7 @@ class ClassScores:
 
     def _confusion(self) -> sparse.csr_array:
         if self._pairs is None:
-            raise OptionError("In a multi-label task a node has several classes, so there is no confusion matrix.")
+            raise OptionError(NO_CONFUSION)
         return self._pairs
 
     def to_dict(self) -> JsonObject:

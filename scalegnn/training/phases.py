@@ -3,8 +3,9 @@
 The commands and experiments need these. They are not methods of the Trainer, since every method is a promise to users.
 """
 
+from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject, PathLike
-from scalegnn.tasks.classes import ClassScores
+from scalegnn.tasks.classes import NO_CONFUSION, ClassScores
 from scalegnn.training.result import Result, jsonable
 from scalegnn.training.trainer import Trainer
 
@@ -14,9 +15,12 @@ def prepare(trainer: Trainer) -> None:
     trainer._prepare()
 
 
-def check_has_classes(trainer: Trainer) -> None:
+def check_has_classes(trainer: Trainer, *, one_a_node: bool) -> None:
     """Refuse now, and not after training, to score a run by class."""
-    trainer._evaluation.task_with_classes().items("test")
+    task = trainer._evaluation.task_with_classes()
+    task.items("test")
+    if one_a_node and task.name == "multilabel":
+        raise OptionError(NO_CONFUSION)
 
 
 def final_test(
