@@ -94,6 +94,7 @@ def follow(tmp_path, monkeypatch):
         "algorithms.md",
         "coarsening.md",
         "embeddings.md",
+        "experiments.md",
         "hardware.md",
         "migrating.md",
         "representation.md",
@@ -189,7 +190,9 @@ def test_the_commands_for_an_object_store(s3):
     assert sg.load_run(f"{s3.url}/run").predict([0]).shape == (1, 47)
 
 
-def test_every_command_in_the_manual_has_real_flags():
+def test_every_command_in_the_manual_has_real_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gcn.yaml").write_text(samples("experiments.md", "yaml")[0])
     commands = typer.main.get_command(app).commands
     lines = [line for page in PAGES for code in samples(page, "sh") for line in commands_in(code)]
     assert len(lines) > 30
