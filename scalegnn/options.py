@@ -460,6 +460,12 @@ class FitOptions(Checked):
         least=1,
     )
     max_steps: int | None = option(None, int, "Stop after this many optimiser steps.", least=1)
+    max_seconds: float | None = option(
+        None,
+        float,
+        "Stop once this many seconds have passed. In `compare`, each variant gets that time.",
+        least=0,
+    )
     patience: int | None = option(None, int, "Stop after this many epochs with no better score.", least=1)
     eval_every: int | None = option(
         None, int, "Epochs between validations (default: 1, or more if it would outweigh training).", least=1

@@ -56,6 +56,10 @@ _NORMS: dict[str | None, dict[str, object]] = {
 }
 
 
+def options_taken_by(model: str) -> tuple[str, ...]:
+    return _TAKES[model]
+
+
 def check_flags(options: ModelOptions) -> None:
     if options.is_own:
         for name in changed(options).keys() - {"model"}:

@@ -4,14 +4,19 @@ import json
 import signal
 import threading
 from contextlib import ExitStack
-from typing import Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from scalegnn.cli.output import Json, Overwrite, Processes, Source, claimed_path, quiet_stdout
 from scalegnn.cli.recipes import RecipeName
 from scalegnn.cli.training_flags import TrainingFlags
-from scalegnn.options import FitOptions
+from scalegnn.files import JsonObject
+from scalegnn.options import ExperimentOptions, FitOptions
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 def compare(
@@ -25,6 +30,7 @@ def compare(
     nprocs: Processes = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
+    repeats: ExperimentOptions,
     flags: TrainingFlags,
     fitting: FitOptions,
 ) -> None:
@@ -33,6 +39,7 @@ def compare(
     from scalegnn.comparison.results import report_path
     from scalegnn.datasets.sources import load_data
     from scalegnn.display import check_plotting
+    from scalegnn.training.seeds import model_of_seed
 
     flags.check()
     with ExitStack() as held:
@@ -46,8 +53,13 @@ def compare(
             flags = flags.for_graph(graph := load_data(source, **vars(flags.loading)))
             options = vars(flags.trainer_options) | vars(fitting)
             options |= {"sampler": flags.sampling, "nprocs": nprocs}
+
+            def model_for(own: JsonObject) -> "nn.Module":
+                seeded = replace(flags, training=replace(flags.training, seed=own["seed"]))
+                return model_of_seed(seeded.model_for(graph), graph, own)
+
             try:
-                found = run_comparison(graph, flags.model_for(graph), variants, options)
+                found = run_comparison(graph, model_for, variants, options, repeats)
             except Interrupted as stop:
                 found, is_interrupted = stop.comparison, True
         print(json.dumps(found.to_dict()) if as_json else found, flush=True)

@@ -2,17 +2,19 @@
 
 import base64
 import dataclasses
-import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from html import escape
-from itertools import accumulate, cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from scalegnn.display import format_seconds, html_lines, html_table, rendered, text_table, two_plots
+from scalegnn.comparison.plot import plot_rows
+from scalegnn.comparison.rows import Row
+from scalegnn.comparison.settings import listed
+from scalegnn.display import format_seconds, html_lines, html_table, rendered, text_table
 from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject, PathLike, atomic_file
 from scalegnn.progress import format_bytes
+from scalegnn.training.seeds import format_score
 from scalegnn.urls import is_url, shown
 
 if TYPE_CHECKING:
@@ -21,18 +23,24 @@ if TYPE_CHECKING:
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff }
-body { max-width: 1080px; margin: 2em auto; padding: 0 1em }
+body { max-width: 1200px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3em .6em; border-bottom: 1px solid #ddd; white-space: nowrap }
 img { width: 100% }
 div { overflow-x: auto }
 """
-_COLOURS = ("black", *(f"C{k}" for k in range(10)), "navy", "gold", "lime", "magenta", "tan")
+_RISING = "*"
+_ON_RISING = f"{_RISING} The score was still improving when training ended, so it could do better with more time."
+_ON_ONE_SEED = "With one seed, a difference in score may be chance. Use 3 seeds or more before you call one a win."
+_ON_SPREAD = "Scores are means and deviations over the seeds. A difference is clear if it is well beyond their spread."
 _METHOD = (
-    "Each variant ran in a process of its own from an empty cache, with the changes below. The best validation score "
-    "picks the weights that are tested. An epoch is the median one, without validation; epochs of different samplers "
-    "hold different numbers of steps. The time to the best score includes preprocessing and validation. Memory is "
-    "private: it leaves out mapped files."
+    "Each run took place in a process of its own from an empty cache, with the changes below. The best validation "
+    "score picks the weights that are tested. An epoch is the median one, without validation; epochs of different "
+    "samplers hold different numbers of steps. The time to the best score includes preprocessing and validation. "
+    "Memory is private: it leaves out mapped files.",
+    "With several seeds, times are medians and memory is the largest peak. A variant is called better or worse only if "
+    "its mean validation score differs from the baseline's by more than either standard deviation, and Welch's t-test "
+    "gives p < 0.05. The test scores play no part in that.",
 )
 
 
@@ -42,125 +50,86 @@ def report_path(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """One variant. `status` is ok, out of memory, refused, failed or skipped; only ok has figures."""
-
-    name: str
-    technique: str | None  # None for the baseline
-    changes: JsonObject  # the options in which it differs from the baseline
-    status: str
-    note: str = ""
-    valid: float | None = None
-    test: float | None = None
-    epochs: int | None = None
-    steps: int | None = None
-    epoch_seconds: float | None = None
-    seconds_to_best: float | None = None
-    nodes_per_second: float | None = None
-    peak_private_bytes: int | None = None
-    peak_mapped_bytes: int | None = None
-    peak_device_bytes: int | None = None
-    preprocessing_seconds: float | None = None
-    curve: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # (seconds, validation score)
-
-    def _measured(self, run: JsonObject, remark: str) -> "Row":
-        epochs, before = run["epochs"], run["preprocessing_seconds"]
-        ends = accumulate(epoch["seconds"] + epoch["valid_seconds"] for epoch in epochs)
-        peaks = {name: value for name, value in run.items() if name.startswith("peak_")}
-        return dataclasses.replace(
-            self,
-            status="ok",
-            note=" ".join(dict.fromkeys([remark, *run["warnings"]])).strip(),
-            epochs=len(epochs),
-            epoch_seconds=statistics.median(epoch["seconds"] for epoch in epochs) if epochs else None,
-            nodes_per_second=statistics.median(epoch["nodes_per_second"] for epoch in epochs) if epochs else None,
-            seconds_to_best=run["seconds_to_best"] and before + run["seconds_to_best"],
-            curve=tuple(
-                (before + end, one["valid"]) for end, one in zip(ends, epochs, strict=True) if one["valid"] is not None
-            ),
-            **{name: run[name] for name in ("valid", "test", "steps", "preprocessing_seconds")},
-            **peaks,
-        )
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Comparison:
-    """What `scalegnn.compare` returns. The baseline's row is the first."""
+    """What `scalegnn.compare` returns. It prints as a table.
+
+    Attributes:
+        graph: the graph's name.
+        hardware: what the runs took place on.
+        metric: the name of the score. None if no run ended.
+        seeds: the seeds that each variant ran with.
+        settings: the baseline's graph, model, sampler, training options and length, in words.
+        rows: one for each variant. The baseline's is the first.
+    """
 
     graph: str
     hardware: str
-    metric: str | None  # None if no run ended
+    metric: str | None
+    seeds: tuple[int, ...]
+    settings: dict[str, str]
     rows: tuple[Row, ...]
 
+    def _settings(self) -> list[tuple[str, str]]:
+        lines = self.settings | {"seeds": ", ".join(map(str, self.seeds)), "hardware": self.hardware}
+        return [(name.capitalize(), text) for name, text in lines.items()]
+
     def _table(self) -> list[list[str]]:
-        valid = f"Valid {self.metric or 'score'}"
-        table = [["Variant", "Technique", valid, "Test", "Epoch", "To best", "Nodes/s", "Memory", "Preprocessing"]]
+        against = ["Against baseline"] if len(self.seeds) > 1 else []
+        scores = [f"Valid {self.metric or 'score'}", "Test", *against]
+        table = [["Variant", "Technique", *scores, "Epoch", "To best", "Nodes/s", "Memory", "Preprocessing"]]
         for row in self.rows:
-            if row.status != "ok":
-                table.append([row.name, row.technique or "-", row.status, *"-" * 6])
-                continue
-            scores = ["-" if score is None else f"{score:.4f}" for score in (row.valid, row.test)]
-            memory = format_bytes(row.peak_private_bytes or 0)
-            memory += f" + {format_bytes(row.peak_device_bytes)} GPU" if row.peak_device_bytes else ""
-            times = map(format_seconds, (row.epoch_seconds, row.seconds_to_best))
-            rest = [f"{row.nodes_per_second or 0:,.0f}", memory, f"{row.preprocessing_seconds:.1f} s"]
-            table.append([row.name, row.technique or "-", *scores, *times, *rest])
+            cells = [row.status, *"-" * (len(table[0]) - 3)]
+            if row.status == "ok":
+                valid = format_score(row.valid, row.valid_std) + (f" {_RISING}" if row.still_rising else "")
+                memory = format_bytes(row.peak_private_bytes or 0)
+                memory += f" + {format_bytes(row.peak_device_bytes)} GPU" if row.peak_device_bytes else ""
+                cells = [valid, format_score(row.test, row.test_std), *([row.verdict or "-"] if against else [])]
+                cells += map(format_seconds, (row.epoch_seconds, row.seconds_to_best))
+                speed = "-" if row.nodes_per_second is None else f"{row.nodes_per_second:,.0f}"
+                cells += [speed, memory, f"{row.preprocessing_seconds:.1f} s"]
+            table.append([row.name, row.technique or "-", *cells])
         return table
 
     def _runs(self) -> list[list[str]]:
-        table = [["Variant", "Changes", "Epochs", "Steps", "Mapped"]]
+        table = [["Variant", "Changes", "Epochs", "Steps", "Stopped by", "Mapped"]]
         for row in (row for row in self.rows if row.status == "ok"):
-            changes = ", ".join(f"{name}={value}" for name, value in row.changes.items()) or "-"
+            ended = ", ".join(dict.fromkeys(run["stopped_by"] for run in row.runs))
             mapped = format_bytes(row.peak_mapped_bytes or 0)
-            table.append([row.name, changes, f"{row.epochs:,}", f"{row.steps:,}", mapped])
+            table.append([row.name, listed(row.changes) or "-", f"{row.epochs:,}", f"{row.steps:,}", ended, mapped])
         return table
 
     def _notes(self) -> list[str]:
-        return [f"{row.name}: {row.note}" for row in self.rows if row.note]
+        notes = [_ON_RISING] if any(row.still_rising for row in self.rows) else []
+        notes += [_ON_ONE_SEED if len(self.seeds) == 1 else _ON_SPREAD] if len(self.rows) > 1 else []
+        return notes + [f"{row.name}: {row.note}" for row in self.rows if row.note]
 
     def __repr__(self) -> str:
-        table, notes = text_table(self._table()), self._notes()
-        return "\n".join([table, "", *notes]) if notes else table
+        parts = ["The baseline:\n" + text_table(self._settings()), text_table(self._table()), "\n".join(self._notes())]
+        return "\n\n".join(filter(None, parts))
+
+    def _html(self, heading: str) -> str:
+        return (
+            f"<{heading}>The baseline</{heading}><div>{html_table(self._settings(), has_header=False)}</div>"
+            f"<{heading}>Results</{heading}><div>{html_table(self._table())}</div>{html_lines(self._notes())}"
+        )
 
     def _repr_html_(self) -> str:
-        return f"<div>{html_table(self._table())}</div>{html_lines(self._notes())}"
+        return self._html("h4")
 
     def to_dict(self) -> JsonObject:
+        """The attributes as plain JSON values."""
         return dataclasses.asdict(self)
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each variant, by name."""
         import pandas as pd
 
-        return pd.DataFrame(map(vars, self.rows)).drop(columns="curve").set_index("name")
+        return pd.DataFrame(map(vars, self.rows)).drop(columns=["curve", "runs"]).set_index("name")
 
     def plot(self) -> "Figure":
-        """A Matplotlib figure: the validation score against time, and peak memory."""
-        rows = [row for row in self.rows if row.status == "ok"]
-        with two_plots(max(3.8, 0.38 * len(rows))) as (figure, curves, bars):
-            colours = list(islice(cycle(_COLOURS), len(rows)))
-            for row, colour in zip(rows, colours, strict=True):
-                points = [point[0] for point in row.curve], [point[1] for point in row.curve]
-                curves.plot(*points, "o-", color=colour, markersize=3.5)
-            curves.set(
-                xlabel="Seconds, preprocessing included",
-                ylabel=f"Validation {self.metric or 'score'}",
-                title="Score against time",
-            )
-            places, host = range(len(rows)), [(row.peak_private_bytes or 0) / 2**30 for row in rows]
-            drawn = bars.barh(places, host, color=colours)
-            unit = "GiB, private"
-            if any(device := [(row.peak_device_bytes or 0) / 2**30 for row in rows]):
-                drawn = bars.barh(places, device, left=host, color=colours, alpha=0.45)
-                unit += " and, lighter, on the device"
-            bars.bar_label(drawn, fmt="%.2f", padding=3)
-            bars.set_yticks(places, [row.name for row in rows])
-            bars.set(xlabel=unit, title="Peak memory")
-            bars.invert_yaxis()
-            names = [row.name for row in rows]
-            figure.legend(curves.lines, names, loc="outside lower center", ncols=7, frameon=False)
-        return figure
+        """A Matplotlib figure: the validation score against time, the best score with its spread, and peak memory."""
+        return plot_rows([row for row in self.rows if row.status == "ok"], self.metric or "score")
 
     def save(self, path: PathLike) -> None:
         """Write one HTML page that needs no other file and no network."""
@@ -168,9 +137,9 @@ class Comparison:
         image, title = base64.b64encode(rendered(self.plot(), "svg")).decode(), escape(f"scalegnn on {self.graph}")
         page = (
             f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-            f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{html_lines([f'On {self.hardware}.'])}"
-            f'{self._repr_html_()}<img alt="Validation score against time, and peak memory" '
-            f'src="data:image/svg+xml;base64,{image}"><h2>Method</h2>{html_lines([_METHOD])}'
+            f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{self._html('h2')}"
+            f'<img alt="Validation score against time, the best score, and peak memory" '
+            f'src="data:image/svg+xml;base64,{image}"><h2>Method</h2>{html_lines(_METHOD)}'
             f"<div>{html_table(self._runs())}</div></html>\n"
         )
         with atomic_file(path) as partial:

@@ -18,12 +18,14 @@ from scalegnn.options import COMPARED_EPOCHS, ModelOptions, SamplerOptions, Trai
 from scalegnn.planning.machines import this_machine
 from scalegnn.sampling.named import name_of
 from scalegnn.sampling.protocol import Sampler
+from scalegnn.training.baselines import BASELINES, LABEL_PROPAGATION, baseline_model, baseline_options
 
 # A smaller graph is a few chunks, and streaming it shows nothing.
 _LEAST_STREAMED_BYTES = 16 << 20
 _COARSE_RATIO = 0.1
 _COARSE_EPOCHS = 5  # for each of the baseline's
-_LENGTHS = ("epochs", "max_steps")
+_COUNTS = ("epochs", "max_steps")
+_LENGTHS = (*_COUNTS, "max_seconds")
 _SCORING = ("task", "metrics", "monitor", "minimize")
 _FOR_EDGES = ("representation", "preaggregate", "eval_fanout")
 _NOT_FOR_LINKS = {
@@ -45,11 +47,22 @@ class Variant:
 
     def settings(self, baseline: Settings) -> Settings:
         if isinstance(self.changes.get("model"), LabelPropagation):
-            baseline = {name: baseline[name] for name in (*_SCORING, "memory") if name in baseline}
-        dropped = (*self.drops, *(_LENGTHS if self.changes.keys() & _LENGTHS else ()))
+            baseline = baseline_options(LABEL_PROPAGATION, baseline)
+        dropped = (*self.drops, *(_COUNTS if self.changes.keys() & _LENGTHS else ()))
         merged = {name: value for name, value in baseline.items() if name not in dropped} | self.changes
-        is_open = not isinstance(merged["model"], LabelPropagation) and not any(map(merged.get, _LENGTHS))
-        return merged | ({"epochs": COMPARED_EPOCHS} if is_open else {})
+        if isinstance(merged["model"], LabelPropagation) or any(merged.get(name) is not None for name in _LENGTHS):
+            return merged
+        return merged | {"epochs": COMPARED_EPOCHS}
+
+
+def simple_variants(graph: GraphData, baseline: Settings) -> Iterator[Variant]:
+    """For `baselines=True`. They take as long as the other variants, and none of the baseline's techniques."""
+    for name in BASELINES:
+        drops = baseline.keys() - {*baseline_options(name, baseline), *_LENGTHS}
+        try:
+            yield Variant(name, "reference", {"model": baseline_model(name, graph, baseline["seed"])}, drops=(*drops,))
+        except OptionError as error:
+            yield Variant(name, "reference", obstacle=str(error))
 
 
 def chosen_variants(wanted: object, graph: GraphData, baseline: Settings) -> list[Variant]:
@@ -127,7 +140,7 @@ def _usual(graph: GraphData, baseline: Settings) -> Iterator[Variant]:
     small = "The graph is too small to stream." if graph.nbytes < _LEAST_STREAMED_BYTES else None
     yield Variant("streamed", "storage", {"cache_size": graph.nbytes // 3}, small)
     coarse, remark = {"coarsen": _COARSE_RATIO}, ""
-    if not baseline.get("max_steps"):
+    if not baseline.get("max_steps") and (baseline.get("epochs") or baseline.get("max_seconds") is None):
         coarse["epochs"] = _COARSE_EPOCHS * (baseline.get("epochs") or COMPARED_EPOCHS)
-        remark = f"It trained for {coarse['epochs']} epochs, on {_COARSE_RATIO:.0%} of the nodes."
+        remark = f"It was given {coarse['epochs']} epochs, on {_COARSE_RATIO:.0%} of the nodes."
     yield Variant("coarsened", "coarsening", coarse, remark=remark)

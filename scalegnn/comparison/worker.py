@@ -20,6 +20,7 @@ def _train(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
     from scalegnn.datasets.sources import load
     from scalegnn.distributed.world import current_world
     from scalegnn.hardware.memory import PeakMemory
+    from scalegnn.progress import warn
     from scalegnn.training.phases import final_test, prepare
     from scalegnn.training.trainer import Trainer
 
@@ -31,7 +32,11 @@ def _train(graph: object, settings: dict[str, Any]) -> dict[str, Any]:
         graph, converting = load(graph, **loading), time.perf_counter() - start
         settings["quiet"] = True
         trainer = Trainer(settings.pop("model"), graph, **settings)
-        prepare(trainer)  # so that it is not in the time of `fit` as well
+        spent = converting + prepare(trainer)  # now, so that it is not in the time of `fit` as well
+        if fitting.get("max_seconds") is not None:
+            if spent >= fitting["max_seconds"]:
+                warn("Preprocessing took all of its time, so it trained for one step.")
+            fitting["max_seconds"] = max(0, fitting["max_seconds"] - spent)
         result = final_test(trainer, trainer.fit(**fitting))[0]
     return result | {
         "compiling_share": sum(compiling) / (time.perf_counter() - start),

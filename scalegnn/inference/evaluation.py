@@ -18,7 +18,7 @@ from scalegnn.inference.predictor import Predictor
 from scalegnn.sampling import Labor, Neighbor
 from scalegnn.tasks.classes import ClassScores
 from scalegnn.tasks.nodes import NodeTask
-from scalegnn.tasks.protocol import LOWER_IS_BETTER, Baseline
+from scalegnn.tasks.protocol import Baseline, lower_is_better
 
 
 class Predicted(NamedTuple):
@@ -42,7 +42,7 @@ class Evaluation:
     def __init__(self, run: Run, placement: Placement, world: World, spare_bytes: int | None) -> None:
         self._run, self._world, self._spare_bytes = run, world, spare_bytes
         self.metric = monitored_metric(run)
-        self.minimize = self.metric in LOWER_IS_BETTER if run.options.minimize is None else run.options.minimize
+        self.minimize = lower_is_better(self.metric, run.options.minimize)
         self.on_training_graph = self._predictor(run, placement)
 
     def _predictor(self, run: Run, placement: Placement) -> Predictor:

@@ -110,7 +110,7 @@ class ClassScores:
         pairs, counts = self._confusion().tocoo(), np.zeros((len(names), len(names)))
         np.add.at(counts, (place[pairs.row], place[pairs.col]), pairs.data)
         shares, side = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1), 4 + 0.22 * len(names)
-        with new_figure(side + 1.5, side) as figure:
+        with new_figure(side + 2, side) as figure:
             axes = figure.subplots()
             image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
             figure.colorbar(image, shrink=0.8, label="Percent of the true class")

@@ -13,7 +13,11 @@ from scalegnn.graph.items import Items
 
 Loss = Callable[..., Tensor]  # of all that the model returns, and the labels
 Metric = Callable[[Tensor, Tensor], float | Tensor]
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
+
+
+def lower_is_better(metric: str, minimize: bool | None) -> bool:
+    """`minimize` is the user's word on it."""
+    return metric in ("loss", "rmse", "mae") if minimize is None else minimize
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -30,7 +30,7 @@ _MOST_PENDING = 128
 class _News(NamedTuple):
     """What any rank has to tell the others."""
 
-    stop: bool = False
+    stop: bool = False  # a callback asks for it, or the time is up
     checkpoint: bool = False  # it is time for one
     signal: int = 0
 
@@ -53,6 +53,7 @@ class Fit(Generic[TrainerT]):
         self._run, self._world, self._signals = loop.run, loop.world, Signals()
         self.position = Position(options=vars(options))
         self.resumed_seconds = 0.0  # those before the checkpoint that it goes on from
+        self._is_out_of_time = False  # as all ranks have heard
         limits = self._limits = choose_limits(loop.run, evaluation, options)
         loop.optimization.begin(
             None if limits.open_ended else limits.steps,
@@ -102,7 +103,7 @@ class Fit(Generic[TrainerT]):
                 except RuntimeError:  # another rank has left, as when a signal reaches it in validation
                     self._checkpoint()
                     raise
-                at.ended = "callback" if news.stop else self._reason_to_end()
+                at.ended = "callback" if self._history.stop_requested else self._reason_to_end()
                 if at.ended or news.signal:
                     self._checkpoint(news.signal)
         return at.ended
@@ -128,7 +129,8 @@ class Fit(Generic[TrainerT]):
     def _resume(self, saved: State, read: ReadArray) -> None:
         at = self.position = restore(self._loop, self._history, saved, read)
         self.resumed_seconds = at.seconds
-        if at.ended is None or at.options != vars(self._options):  # a run that has ended may be given more to do
+        # A run that has ended may be given more to do. An older checkpoint lacks the newer options.
+        if at.ended is None or vars(FitOptions()) | at.options != vars(self._options):
             at.options, at.ended = vars(self._options), None if at.open else self._reason_to_end()
         self._say(f"The checkpointed run {'had ended after' if at.ended else 'goes on from'} step {at.steps:,}.")
 
@@ -136,6 +138,8 @@ class Fit(Generic[TrainerT]):
         limits, at, last = self._limits, self.position, self.position.epochs[-1]
         if at.steps >= limits.steps:
             return "max_steps" if limits.steps == self._options.max_steps else "epochs"
+        if self._is_out_of_time:
+            return "max_seconds"
         stalled = last.valid is not None and limits.patience and last.epoch - at.best.last_gain >= limits.patience
         return "patience" if stalled else None
 
@@ -189,13 +193,16 @@ class Fit(Generic[TrainerT]):
     def _confer(self) -> Callable[[], _News]:
         """Send this rank's news. Call the result to hear that of all. One rank's `stop` holds for all."""
         due, received = self._checkpoints is not None and self._checkpoints.is_time(), self._signals.received
+        is_late = self._options.max_seconds is not None and self._seconds >= self._options.max_seconds
         flags = self._world.start_sum(
-            [self._history.stop_requested, due, received == signal.SIGINT, received == signal.SIGTERM]
+            [self._history.stop_requested, is_late, due, received == signal.SIGINT, received == signal.SIGTERM]
         )
 
         def hear() -> _News:
-            stop, checkpoint, interrupted, terminated = map(bool, flags())
-            self._history.stop_requested |= stop
+            asked, late, checkpoint, interrupted, terminated = map(bool, flags())
+            self._history.stop_requested |= asked
+            self._is_out_of_time |= late
+            stop = asked or late
             if terminated or interrupted:
                 return _News(stop, checkpoint, signal.SIGTERM if terminated else signal.SIGINT)
             return _News(stop, checkpoint)
@@ -225,7 +232,7 @@ class Fit(Generic[TrainerT]):
             )
         traffic = traffic_of_all(self._world, open.traffic)
         number, scores, sampled = len(at.epochs) + 1, None, None
-        last = at.steps >= limits.steps or self._history.stop_requested
+        last = at.steps >= limits.steps or self._history.stop_requested or self._is_out_of_time
         if limits.eval_every and (number % limits.eval_every == 0 or last):
             try:
                 with self._surviving_outage(), watch.section("valid"), self._signals.prompt():

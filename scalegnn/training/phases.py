@@ -10,9 +10,10 @@ from scalegnn.training.result import Result, jsonable
 from scalegnn.training.trainer import Trainer
 
 
-def prepare(trainer: Trainer) -> None:
-    """Propagate features and place the graph now, and not in the first step."""
+def prepare(trainer: Trainer) -> float:
+    """Propagate features and place the graph now, and not in the first step. Returns all preprocessing's seconds."""
     trainer._prepare()
+    return trainer._history.preprocessing.seconds["all"]
 
 
 def check_has_classes(trainer: Trainer, *, one_a_node: bool) -> None:

@@ -66,7 +66,7 @@ class Result:
     seconds_to_best: float | None  # from the start of `fit`, validation included
     seconds: float
     preprocessing_seconds: float  # partitioning, normalisation and propagation, or reading them from the cache
-    stopped_by: str  # epochs, max_steps, patience, callback, pruning, interruption or error; or else "done"
+    stopped_by: str  # epochs, max_steps, max_seconds, patience, callback, pruning, interruption, error or done
     path: str  # how the model ran
     peak_private_bytes: int
     peak_mapped_bytes: int

@@ -47,6 +47,18 @@ def shares_weights(model: object) -> bool:
     return isinstance(model, nn.Module) and len(lazy_weights(model)) < len(model.state_dict(keep_vars=True))
 
 
+def check_model(model: object) -> None:
+    if not callable(model):
+        kind = type(model).__name__
+        raise OptionError(f"The model must be a torch.nn.Module, or a function of the graph, not a {kind}.")
+    if not isinstance(model, nn.Module):
+        _builder(model)
+
+
+def _builder(model: object) -> Builder:
+    return checked_builder(model, getattr(model, "__name__", "`model`"))
+
+
 def model_of_seed(model: nn.Module | Builder | None, graph: GraphData, options: Mapping[str, Any]) -> nn.Module:
     """A new model for a run with these options: a copy, what a function builds, or by default a GraphSAGE."""
     chosen = TrainerOptions(seed=options["seed"], node_embeddings=options.get("node_embeddings"))
@@ -54,16 +66,9 @@ def model_of_seed(model: nn.Module | Builder | None, graph: GraphData, options: 
     check_trainable(inputs, needs_features=model is None)
     if model is None:
         return build_model(ModelOptions(), inputs_of(ModelOptions(), inputs), outputs_of(ModelOptions(), graph), seed)
-    if not callable(model):
-        raise OptionError(
-            f"The model must be a torch.nn.Module, or a function of the graph that builds one, not a "
-            f"{type(model).__name__}."
-        )
+    check_model(model)
     with _seeded(seed):
-        if isinstance(model, nn.Module):
-            made = copy_on_cpu(model)
-        else:
-            made = checked_builder(model, getattr(model, "__name__", "`model`"))(Graph(inputs))
+        made = copy_on_cpu(model) if isinstance(model, nn.Module) else _builder(model)(Graph(inputs))
         if lazy_weights(made):  # make them now, so that they depend on the seed alone
             with suppress(OptionError):
                 fit_of(made, inputs)

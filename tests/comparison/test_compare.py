@@ -69,6 +69,9 @@ def test_mistakes_are_refused_before_any_run():
         ({"variants": {"baseline": {}}}, "another name"),
         ({"variants": {"a": {"monitor": "loss"}}}, "share one score"),
         ({"variants": {"a": {"model": "gcn"}}}, "torch.nn.Module"),
+        ({"variants": {"a": {"model": lambda: None}}}, "with a graph alone"),
+        ({"variants": {"a": {"seed": 3}}, "seeds": 2}, "share their seeds"),
+        ({"seeds": 0}, "at least 1"),
     ]:
         with pytest.raises(OptionError, match=message):
             sg.compare(learnable(), **options)
