@@ -386,7 +386,7 @@ class TrainerOptions(Checked):
     representation: str | None = option(
         None,
         str,
-        "How edges are held in a layer (default: csr; coo for a module of your own).",
+        "How edges are held in a layer (default: csr; coo for a model that runs whole).",
         choices=REPRESENTATIONS,
     )
     node_embeddings: int | Mapping[str, int] | None = option(

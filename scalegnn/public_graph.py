@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Graph:
     """A graph with node features, and perhaps labels and splits. Get one from `scalegnn.load`.
 
-    It does not change once made. A stored graph is mapped, and costs no private memory.
+    It does not change once it is made. A stored graph is mapped from disk, so it takes no private memory.
 
     In a typed graph, `num_nodes` and `num_edges` count all types. The features, classes, splits and ids are those of
     the `target` type, and each type's nodes are numbered from 0.
@@ -35,6 +35,7 @@ class Graph:
 
     @property
     def name(self) -> str:
+        """What messages and reports call the graph. You can set it."""
         return self._data.name
 
     @name.setter
@@ -43,15 +44,17 @@ class Graph:
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes, of all types together."""
         return self._data.num_nodes
 
     @property
     def num_edges(self) -> int:
-        """Directed edges, as stored: an undirected edge counts twice."""
+        """The number of directed edges, so an undirected edge counts twice."""
         return self._data.num_edges
 
     @property
     def num_features(self) -> int:
+        """The width of a node's features, which is the number of inputs that a model needs."""
         return self._data.num_features
 
     @property
@@ -61,16 +64,17 @@ class Graph:
 
     @property
     def num_classes(self) -> int:
-        """The outputs that a model needs: classes, or targets in multi-label and regression tasks."""
+        """The number of outputs that a model needs. In multi-label and regression tasks, it counts the targets."""
         return self._data.num_classes
 
     @property
     def task(self) -> str | None:
-        """multiclass, binary, multilabel, regression or link; None without labels."""
+        """One of multiclass, binary, multilabel, regression and link. It is None if the graph has no labels."""
         return self._data.task
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
+        """The name of each class or target, in the order of a model's outputs. It is None if they have no names."""
         return self._data.class_names
 
     @property
@@ -89,7 +93,7 @@ class Graph:
 
     @property
     def node_types(self) -> list[str]:
-        """Empty if the graph has no types, as are `edge_types` and the counts by type."""
+        """The names of the node types. In a plain graph this is empty, as are `edge_types` and the counts by type."""
         return list(self.num_nodes_dict)
 
     @property
@@ -99,10 +103,12 @@ class Graph:
 
     @property
     def num_nodes_dict(self) -> dict[str, int]:
+        """The number of nodes of each type."""
         return dict(self._data.schema.counts) if self._data.schema else {}
 
     @property
     def num_edges_dict(self) -> dict[Relation, int]:
+        """The number of edges of each relation."""
         return self._data.edges_by_relation()
 
     @property
@@ -118,30 +124,38 @@ class Graph:
 
     @property
     def coarsening(self) -> Coarsening | None:
-        """For a coarse graph, what ties it to its original."""
+        """For a coarse graph, what ties it to its original. It is None for any other graph."""
         return self._data.coarsening
 
     @property
     def node_ids(self) -> np.ndarray:
-        """What the user's tables called node 0, node 1 and so on. For other graphs, those numbers."""
+        """The id that your tables gave each node, as an array [nodes]. In other graphs, a node's id is its row."""
         return self.node_ids_of(None)
 
     def node_ids_of(self, node_type: str | None) -> np.ndarray:
-        """`node_ids`, for the nodes of one type."""
+        """Like `node_ids`, for the nodes of one type."""
         nodes = self._data.nodes_of_type(node_type)
         return np.arange(len(nodes)) if nodes.names is None else nodes.names.typed().to_numpy(zero_copy_only=False)
 
     def index_of(self, ids: object, *, node_type: str | None = None) -> "torch.Tensor":
-        """The int64 number of each node in `ids`, which are as in `node_ids`, within its type."""
+        """Translate your ids into rows. This is the inverse of `node_ids`.
+
+        Args:
+            ids: a list, an array or a column of ids.
+            node_type: in a typed graph, the type of those nodes. By default it is the target type.
+
+        Returns:
+            The row of each node within its type, int64 [len(ids)].
+        """
         import torch
 
         return torch.from_numpy(self._data.index_of(ids, node_type))
 
     @property
     def splits(self) -> "dict[str, torch.Tensor]":
-        """A copy of the int64 node ids under "train", "valid" and "test"; empty if there is no split.
+        """A copy of the rows of the nodes in each split, as int64 tensors under "train", "valid" and "test".
 
-        In a link task, each holds that split's links as [2, links].
+        It is empty if the graph has no split. In a link task, each tensor holds that split's links, as [2, links].
         """
         import torch
 
@@ -151,9 +165,14 @@ class Graph:
         return {part: torch.tensor(self._data.to_ids(rows)) for part, rows in split.items()}
 
     def pairs(self, split: str) -> "tuple[torch.Tensor, torch.Tensor]":
-        """What a link task's split is scored on, as PyG's `edge_label_index` [2, P] and `edge_label` [P].
+        """The pairs of nodes that a split of a link task is scored on.
 
-        The links come first, with the label 1, and then their negatives, with 0. Pairs with ratings have those.
+        Args:
+            split: "train", "valid" or "test".
+
+        Returns:
+            PyG's `edge_label_index`, int64 [2, P], and its `edge_label`, [P]. The links come first, with the label 1,
+                and then their negatives, with 0. If the pairs have ratings, those are the labels.
         """
         import torch
 
@@ -168,7 +187,12 @@ class Graph:
         return _as_edge_index(pairs.ends), torch.tensor(pairs.values)
 
     def save(self, path: PathLike) -> None:
-        """Write the stored format to a folder or a store's URL, atomically. Only another stored graph is replaced."""
+        """Write the graph in the stored format, which `scalegnn.load` maps and does not read into memory.
+
+        Args:
+            path: a folder, or the URL of a remote store. A stored graph that is there is replaced in one step. Anything
+                else that is there is left alone, with an error.
+        """
         if is_url(path):
             from scalegnn.storage.upload import upload
 
@@ -177,16 +201,19 @@ class Graph:
             self._data.save(Path(path).expanduser())
 
     def to_pyg(self) -> "Data | HeteroData":
-        """A copy as a PyG `Data`, or `HeteroData` if the graph is typed, with each target's edges together.
+        """A copy in memory as a PyG `Data`, or as a `HeteroData` if the graph is typed.
 
-        It takes 16 bytes an edge, and dense features.
+        The edges are grouped by their targets. The copy takes 16 bytes for each edge, and holds the features densely.
         """
         from scalegnn.graph.to_pyg import to_pyg
 
         return to_pyg(self._data)
 
     def to_pyg_stores(self) -> "tuple[FeatureStore, GraphStore]":
-        """A read-only (FeatureStore, GraphStore) pair for PyG's loaders. The edges are copied, at 8 bytes each."""
+        """A read-only (FeatureStore, GraphStore) pair for PyG's loaders. The graph must not be typed.
+
+        The features stay where they are. The edges are copied into memory, at 8 bytes each.
+        """
         from scalegnn.storage.pyg_stores import GraphEdgeStore, GraphFeatureStore
 
         if self._data.schema is not None:

@@ -18,12 +18,12 @@ def _number(name: str, default: int) -> int:
 
 
 def world_size() -> int:
-    """The processes of this run, on all hosts; 1 without torchrun or `launch`."""
+    """The number of processes in this run, on all hosts. It is 1 without torchrun or `launch`."""
     return group.get_world_size() if (group := _group()) else _number("WORLD_SIZE", 1)
 
 
 def rank() -> int:
-    """This process's number, from 0. Only rank 0 prints and writes."""
+    """This process's number, counted from 0. scalegnn prints and writes only on rank 0."""
     return group.get_rank() if (group := _group()) else _number("RANK", 0)
 
 

@@ -33,9 +33,14 @@ def _convolution(kind: str, inputs: int, outputs: int, heads: int) -> pyg.Messag
 
 
 class LightGCN(nn.Module):
-    """The mean of the inputs and their smoothed copies, with no weights of its own (He et al. 2020).
+    """An encoder for recommendation, with no weights of its own (He et al. 2020).
 
-    It is an encoder for recommendation. All that is learned is its input, so train it with `node_embeddings`.
+    It averages its input over each node's neighbours, again and again, and returns the mean of the input and all those
+    results. Only the input is learned, so train it with the Trainer's `node_embeddings`. It maps float32 [nodes, width]
+    to the same shape, and each layer's time grows as edges * width.
+
+    Args:
+        num_layers: the number of hops.
     """
 
     def __init__(self, num_layers: int = 3) -> None:
@@ -52,12 +57,21 @@ class LightGCN(nn.Module):
 
 
 class ResidualGNN(nn.Module):
-    """Layers of dropout(act(norm(conv(x) + linear(x)))), then a linear one (after Luo, Shi and Wu 2024).
+    """A GNN with a skip connection in each layer, and a linear layer at the end (after Luo, Shi and Wu 2024).
+
+    Each layer is `dropout(act(norm(conv(x) + linear(x))))`. The model maps float32 [nodes, in_channels] to [nodes,
+    out_channels]. A layer of width H takes time in proportion to edges * H + nodes * H * H.
 
     Args:
-        conv: "sage", "gcn", "gat", "gatv2" or "gin". Edge weights reach "gcn".
-        norm: "layer" (for each node), "batch" or None.
-        heads: attention heads, which share the hidden width.
+        in_channels: the width of the features.
+        hidden_channels: the width of every layer.
+        num_layers: the number of message-passing layers.
+        out_channels: the number of outputs.
+        conv: "sage", "gcn", "gat", "gatv2" or "gin". Only "gcn" uses edge weights.
+        dropout: the dropout rate after each layer.
+        norm: "layer", which normalises each node by itself; "batch"; or None.
+        act: the name of an activation in torch.nn.
+        heads: the number of attention heads, which share the hidden width.
     """
 
     act_first, jk_mode = False, "last"  # as in PyG's BasicGNN
@@ -101,10 +115,23 @@ class ResidualGNN(nn.Module):
 
 
 class SIGN(nn.Module):
-    """One MLP for each of X, PX, ..., P^hops X, and another for their joined outputs (Frasca et al. 2020).
+    """MLPs on features that are propagated beforehand (Frasca et al. 2020).
 
-    P is D^-1/2 A D^-1/2, as in PyG's SIGN transform. The Trainer computes those features once, and a step then
-    costs the same on any graph. `num_layers` is the depth of each MLP.
+    It has one MLP for each of X, PX, ..., P^hops X, and another for their joined outputs. P is D^-1/2 A D^-1/2, as in
+    PyG's SIGN transform. The model maps float32 [nodes, in_channels] to [nodes, out_channels].
+
+    The Trainer computes the propagated features once, and keeps them on disk at 4 * hops * nodes * in_channels bytes. A
+    step then costs the same on any graph.
+
+    Args:
+        in_channels: the width of the features.
+        hidden_channels: the width of the MLPs' layers.
+        out_channels: the number of outputs.
+        hops: how many times the features are propagated.
+        num_layers: the depth of each MLP.
+        dropout: the dropout rate within the MLPs.
+        input_dropout: the dropout rate on their inputs.
+        act: the name of an activation in torch.nn.
     """
 
     def __init__(
@@ -131,7 +158,7 @@ class SIGN(nn.Module):
         self.joined = pyg.MLP([(hops + 1) * hidden_channels, *hidden[1:], out_channels], **settings)
 
     def classify(self, xs: Sequence[Tensor]) -> Tensor:
-        """The logits, from the rows of each hop's features."""
+        """The logits [nodes, out_channels], from `hops + 1` matrices of features, each [nodes, in_channels]."""
         rows = (F.dropout(x, self.input_dropout, self.training) for x in xs)
         return self.joined(torch.cat([branch(x) for branch, x in zip(self.branches, rows, strict=True)], dim=1))
 

@@ -34,16 +34,19 @@ _REVISION = 1
 
 
 def coarsen(graph: object, ratio: float, *, method: str = "features", seed: int = 0, quiet: bool = False) -> Graph:
-    """A graph with `ratio` times the nodes. It is made once, cached and mapped; `.coarsening` ties it to `graph`.
+    """Make a smaller graph by merging nodes. Its attribute `coarsening` ties it to the original.
 
-    Of the labels, only those of the training split are read. Time is linear in the edges, and private memory in
-    the nodes.
+    Only the labels of the training split are read. The time is linear in the edges, and private memory is linear in the
+    nodes. The result is cached, and mapped from disk.
 
     Args:
         graph: anything that `scalegnn.load` takes.
-        method: "features" merges nodes whose propagated features agree, within each class (after Gao et al. 2025).
-            "matching" merges along heavy edges, as Graclus does. "partition" contracts the parts of a partition.
-            "random" keeps random nodes, as a baseline.
+        ratio: the share of the nodes to keep, above 0 and at most 1.
+        method: "features" merges nodes of one class whose propagated features agree (after Gao et al. 2025). "matching"
+            merges along heavy edges, as Graclus does. "partition" merges each part of a partition. "random" keeps
+            random nodes, as a baseline.
+        seed: the seed of the method's random choices.
+        quiet: print no progress.
     """
     chosen = CoarseningOptions(ratio=ratio, method=method, seed=seed)
     return Graph(_coarsened(load_data(graph), chosen, quiet=quiet))

@@ -61,15 +61,20 @@ class _Import:
 
 
 def load(source: object, **options: object) -> Graph:
-    """Open a graph. Downloads, OGB files and synthetic graphs are converted once, cached, and then mapped.
+    """Open a graph from a name, a path, a URL or a PyG object.
+
+    Downloads, OGB's files and synthetic graphs are converted once and cached. From then on they are mapped from
+    disk, so they open at once and take no private memory. A PyG object or a .npz file is held in memory.
 
     Args:
-        source: a data set's name ("ogbn-products", "cora", "synthetic:products:0.1"); the path or URL of a
-            .npz file or OGB zip; a YAML file that lists tables; an OGB folder; a stored graph, on a disk, in an
-            object store or in Redis; a PyG Data, HeteroData or dataset, taken as it is; or PyG's (FeatureStore,
-            GraphStore). With task="link", also the three objects that RandomLinkSplit returns.
+        source: the name of a data set, such as "ogbn-products", "cora" or "synthetic:products:0.1". Or the path or URL
+            of a .npz file or an OGB zip file; an OGB folder; a table of edges; a YAML file that lists tables; or a
+            stored graph on a disk, in an object store or in Redis. Or a PyG Data, HeteroData or dataset, which is taken
+            as it is; or PyG's (FeatureStore, GraphStore). With task="link", it may also be the three objects that
+            RandomLinkSplit returns.
 
-    Options (`split` may also be a dict of ids, masks or pairs under "train", "valid" and "test"):"""
+    It takes the options below as keywords. In Python, `split` may also be a dict of ids, masks or pairs under
+    "train", "valid" and "test"."""
     if isinstance(source, Graph) and not options:
         return source
     return Graph(load_data(source, **options))

@@ -41,19 +41,21 @@ def import_tables(
 
 
 def from_tables(edges: object, nodes: object = None, *, to: PathLike | None = None, **options: Any) -> Graph:
-    """A graph from a table of edges, and perhaps one of nodes. It is streamed to disk, and mapped.
+    """Make a graph from a table of edges, and perhaps a table of nodes.
 
-    Private memory is about 60 bytes a node and the text of the ids, whatever the number of edges.
+    The edges are written to disk piece by piece, and the graph is mapped. So private memory is about 60 bytes for
+    each node, plus the text of the ids, whatever the number of edges. Only a link task holds its edges in memory.
 
     Args:
-        edges: a CSV, TSV, edge-list, Parquet or Matrix Market file, packed or not; a folder, pattern or list of
-            parts; a pandas, Polars or Arrow table; a NetworkX graph; or a SciPy matrix. Or a YAML file that lists the
+        edges: a CSV, TSV, edge-list, Parquet or Matrix Market file, packed or not; a folder, pattern or list of such
+            files; a pandas, Polars or Arrow table; a NetworkX graph; or a SciPy matrix. Or a YAML file that lists the
             tables of a typed graph.
-        nodes: such a table, with a row for each node. Node i is its row i, and `graph.node_ids[i]` is that id.
+        nodes: a table with a row for each node. Its row i becomes node i, whose id is `graph.node_ids[i]`.
         to: the folder or URL to store the graph in.
 
-    Options, beside `directed`, `task`, `target`, `time`, `holdout`, `feature_format`, and `split` (a column, file,
-    folder or dict). With task="link", `split`, `time` and `label` name columns of the edges:"""
+    It takes these options of `scalegnn.load`: `directed`, `task`, `target`, `time`, `holdout`, `feature_format` and
+    `split`, which may also name a column. With task="link", `split`, `time` and `label` name columns of the edges.
+    Its own options are below."""
     loading = replace(SourceOptions(), **{name: options.pop(name) for name in _LOADING if name in options})
     if unused := options.keys() & {field.name for field in fields(SourceOptions)}:
         raise OptionError(f"`{unused.pop()}` is for `scalegnn.load`, and not for tables.")

@@ -36,10 +36,15 @@ _CHECKPOINT_SECONDS = 46
 
 
 def launch(fn: Callable[..., _Result], nprocs: int, *, args: Sequence[object] = ()) -> _Result:
-    """Run `fn(*args)` in `nprocs` new processes, as torchrun would, and return what it returns on rank 0.
+    """Run a function on several ranks, as torchrun would, and return what it returns on rank 0.
 
-    `fn` may be defined in a notebook cell. It is copied with what it refers to, so objects here do not change:
-    return the weights, or save them. A stored graph is not copied, but mapped again. If a rank fails, all end.
+    Each rank is a new process, which takes some seconds to start. If one fails, they all end.
+
+    Args:
+        fn: the function. It may be defined in a notebook cell. It is copied with all that it refers to, so your objects
+            do not change: return the weights, or save them. A stored graph is not copied, but mapped again.
+        nprocs: the number of processes.
+        args: the arguments of `fn`.
     """
     from scalegnn.distributed.pickling import dumps
 

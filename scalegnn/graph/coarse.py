@@ -24,15 +24,16 @@ ARRAYS = {
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Coarsening:
-    """`graph.coarsening`, for a coarse graph. The arrays count in node ids.
+    """What ties a coarse graph to its original. You get it as `graph.coarsening`.
 
     Attributes:
-        mapping: [original nodes], the coarse node of each; -1 for one that was left out.
-        sizes: [nodes], the original nodes in each.
-        label_counts: [nodes], the labelled training nodes among those. They weigh a node's loss.
-        label_distribution: float32 [nodes, classes or targets], the mean of their labels; NaN without any.
-        feature_spread: float32 [features], the standard deviation of a node about its coarse node.
-        report: the method, and nodes, edges and bytes before and after, label purity and seconds.
+        mapping: integers [original nodes], with the coarse node of each, or -1 if it was left out.
+        sizes: integers [coarse nodes], with the number of original nodes in each.
+        label_counts: [coarse nodes], with the number of labelled training nodes among those. It weighs a node's loss.
+        label_distribution: float32 [coarse nodes, classes or targets], the mean of their labels. It is NaN for a node
+            that has none.
+        feature_spread: float32 [features], the standard deviation of the original nodes about their coarse nodes.
+        report: the method, its seconds and label purity, and the nodes, edges and bytes before and after.
     """
 
     mapping: np.ndarray = field(repr=False)
@@ -43,9 +44,14 @@ class Coarsening:
     report: JsonObject
 
     def lift(self, values: object, *, fill: float = float("nan")) -> "torch.Tensor":
-        """A row for each original node, from one for each coarse node, such as logits or embeddings.
+        """Give each original node the row of its coarse node.
 
-        Nodes that were left out get `fill`; for whole numbers that is -1 by default.
+        Args:
+            values: a tensor or array [coarse nodes, ...], such as logits or embeddings.
+            fill: the value for nodes that were left out. For whole numbers the default is -1.
+
+        Returns:
+            A tensor [original nodes, ...] of the same dtype.
         """
         import torch
 

@@ -31,20 +31,35 @@ _STEPS_DRAWN = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """What `Trainer.cost` returns. A FLOP is a multiplication or an addition in a dense or sparse product."""
+    """What `Trainer.cost` returns. A FLOP is a multiplication or an addition in a dense or sparse product.
 
-    time: str  # of a step, as a formula
+    Attributes:
+        time: the time of a step, as a formula.
+        space: its memory, as a formula.
+        batch: the formulas for the nodes and edges that the sampler gives a step.
+        layers: a micro-batch's (sources, targets, edges) in each layer, starting with the input layer.
+        seeds: the seeds in a step.
+        steps: the steps in an epoch.
+        step_flops: the FLOPs of a step, forward and backward.
+        epoch_flops: those of an epoch.
+        once_flops: those of propagating features or labels, which is done once.
+        activation_bytes: a step's peak memory, with its gradients and sparse matrices.
+        table_bytes: the size of the propagated features on disk.
+        score_bytes: the memory that spreading labels takes.
+    """
+
+    time: str
     space: str
-    batch: str  # the sampler's n and m
-    layers: tuple[tuple[int, int, int], ...] = ()  # a micro-batch's (sources, targets, edges), the input layer's first
-    seeds: int = 0  # in a step
-    steps: int = 0  # in an epoch
-    step_flops: int = 0  # forward and backward
+    batch: str
+    layers: tuple[tuple[int, int, int], ...] = ()
+    seeds: int = 0
+    steps: int = 0
+    step_flops: int = 0
     epoch_flops: int = 0
-    once_flops: int  # propagation of features or labels
-    activation_bytes: int = 0  # a step's peak, with its gradients and sparse matrices
-    table_bytes: int = 0  # of propagated features, on disk
-    score_bytes: int  # of spreading labels
+    once_flops: int
+    activation_bytes: int = 0
+    table_bytes: int = 0
+    score_bytes: int
 
 
 def drawn_size(schedule: Schedule, graph: GraphData, shares: int = 1) -> StepSize:

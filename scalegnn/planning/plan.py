@@ -51,12 +51,31 @@ class Recommendation(Candidate):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Candidate):
-    """The figures of the run as asked, and what else could be done. Printing it gives a table."""
+    """What `scalegnn.plan` returns. It prints as a table, and `to_dict()` gives it as JSON values.
+
+    Attributes:
+        fits: whether the run fits as you asked for it.
+        problem: why it does not fit, or None.
+        config: the choices that the Trainer would make or be given.
+        peak_private_bytes: the peak of private memory, for all processes together.
+        peak_device_bytes: the peak of memory on a GPU.
+        least_private_bytes: the smallest `memory` that the run accepts with these micro-batches.
+        epoch_seconds: the time of an epoch, without validation.
+        steps: the steps in an epoch.
+        bottleneck: what takes most of that time.
+        hardware: the machine that the plan is for.
+        estimated: True unless the plan is for a real graph on this machine's CPU.
+        candidates: other ways to run it, each with a `name` and the fields from `fits` to `bottleneck`.
+        recommended: the fastest candidate that takes the same steps, with its `reasons` and its `command`. It is None
+            if nothing fits.
+        advice: sentences that say when more memory, more GPUs, remote storage or coarsening would help.
+        smallest_hardware: the smallest machine that would do.
+    """
 
     hardware: str
-    estimated: bool  # times come from assumptions, and not from a model that was checked on a calibrated machine
+    estimated: bool
     candidates: tuple[Candidate, ...]
-    recommended: Recommendation | None  # None if nothing fits
+    recommended: Recommendation | None
     advice: tuple[str, ...]
     smallest_hardware: str
 
@@ -100,17 +119,20 @@ def plan(
     eval: bool = True,
     **options: Any,
 ) -> Plan:
-    """Will it fit, how long will an epoch take, and what would be better? The model does not change.
+    """Estimate a run's memory and time without training it, and say what would be better.
+
+    On a real graph and this machine's CPU, it times about two seconds of steps on a copy of the model. Your model
+    does not change.
 
     Args:
-        graph: anything that `scalegnn.load` takes. Without one, give its counts.
-        model: by default, the command line's GraphSAGE.
-        sampler: as for the Trainer, whose options this takes too, and those of `load`.
-        hardware: T4, L4, A10, A100, A100-80GB or H100, or several as in "4xA100". By default, this machine.
-        nprocs: processes on this machine.
+        graph: anything that `scalegnn.load` takes. Without one, give its counts, which are listed below.
+        model: a module, as for the Trainer. By default it is the command line's GraphSAGE.
+        sampler: as for the Trainer.
+        hardware: T4, L4, A10, A100, A100-80GB or H100, or several as in "4xA100". By default it is this machine.
+        nprocs: the number of processes on this machine.
         eval: whether the peak of memory includes validation and testing.
 
-    Counts:"""
+    It also takes the options of the Trainer and of `scalegnn.load`, and these counts:"""
     if isinstance(graph, nn.Module):
         raise OptionError("`plan` takes the graph first: plan(graph, model), or plan(model=model, nodes=...).")
     given = CountOptions(**{field.name: options.pop(field.name, None) for field in fields(CountOptions)})

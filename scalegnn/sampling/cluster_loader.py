@@ -26,10 +26,21 @@ from scalegnn.sampling.subgraphs import Subgraph
 
 
 class ClusterData(Dataset[Data]):
-    """`torch_geometric.loader.ClusterData`: item i is the subgraph of part i. Its attributes are not copied.
+    """A replacement for `torch_geometric.loader.ClusterData` (ClusterGCN, Chiang et al. 2019).
 
-    `partitioner` is "fast" or "metis"; `recursive=True` means METIS's recursive bisection. The partition is
-    cached by content, in `save_dir` or in scalegnn's cache, so `filename` has no effect.
+    Item i is the subgraph of part i, as a Data. It holds a sorted copy of the edges, and copies no other attribute. The
+    partition is cached under a hash of the edges.
+
+    Args:
+        data: a homogeneous Data.
+        num_parts: the number of parts.
+        recursive: use METIS's recursive bisection.
+        save_dir: the folder that caches the partition. By default it is scalegnn's cache.
+        filename: has no effect.
+        log: print progress.
+        keep_inter_cluster_edges: must be False.
+        sparse_format: "csr" sorts a batch's edges by source, and "csc" by target.
+        partitioner: "fast", or "metis", which needs pymetis.
     """
 
     def __init__(
@@ -84,7 +95,12 @@ class ClusterData(Dataset[Data]):
 
 
 class ClusterLoader(ThreadedLoader):
-    """`torch_geometric.loader.ClusterLoader`: `batch_size` parts at a time, with the edges between them."""
+    """A replacement for `torch_geometric.loader.ClusterLoader`. Each batch is a Data with the edges among a few parts.
+
+    Args:
+        cluster_data: scalegnn's ClusterData.
+        kwargs: those of torch's DataLoader, such as `shuffle` and `batch_size`, which counts parts.
+    """
 
     def __init__(self, cluster_data: ClusterData, **kwargs: object) -> None:
         if not isinstance(cluster_data, ClusterData):

@@ -29,10 +29,17 @@ from scalegnn.sampling.loader_threads import Batch, Output, ThreadedLoader
 
 
 class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
-    """`torch_geometric.loader.NeighborLoader`, with the same arguments and batches. It holds 8 bytes an edge.
+    """A replacement for `torch_geometric.loader.NeighborLoader`, with the same arguments and the same kind of batches.
 
-    `data` is a Data, a HeteroData or a (FeatureStore, GraphStore). It may be a Graph too, which is copied with
-    `to_pyg()`. On a typed Graph, `input_nodes` without a type are of the target type.
+    It needs neither pyg-lib nor torch-sparse, and samples on a thread. It holds 8 bytes for each edge. The arguments
+    that are not listed here are as in PyG.
+
+    Args:
+        data: a Data, a HeteroData or a (FeatureStore, GraphStore). It may also be a Graph, which is copied into memory
+            with `to_pyg()`.
+        num_neighbors: the neighbours to draw at each hop, with -1 for all; or a dict of such lists by relation.
+        input_nodes: the nodes to make batches of, as int64 [n] or a mask. By default it is all nodes. On a typed graph,
+            give a type, or a pair of a type and its nodes. On a typed Graph, the type is by default its target.
     """
 
     def __init__(
@@ -112,10 +119,18 @@ class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
 
 
 class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
-    """`torch_geometric.loader.LinkNeighborLoader`, with the same arguments and batches. It holds 8 bytes an edge.
+    """A replacement for `torch_geometric.loader.LinkNeighborLoader`, with the same arguments and kind of batches.
 
-    `data` is as for NeighborLoader. As in PyG, a negative may happen to be a true edge, and a batch's own pairs carry
-    messages if they are among the graph's edges.
+    It holds 8 bytes for each edge. As in PyG, a negative may happen to be a true edge, and a batch's own pairs carry
+    messages if they are among the graph's edges. The arguments that are not listed here are as in PyG.
+
+    Args:
+        data: as for NeighborLoader.
+        num_neighbors: as for NeighborLoader. They are drawn around both ends of each pair.
+        edge_label_index: the pairs to make batches of, int64 [2, P]. By default it is all edges. On a typed graph, give
+            a relation, or a relation and its pairs.
+        edge_label: a label for each pair, [P].
+        neg_sampling: None, "binary" or "triplet"; or PyG's NegativeSampling, or a dict of its arguments.
     """
 
     def __init__(

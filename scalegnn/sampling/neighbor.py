@@ -86,16 +86,17 @@ class FromItems(Sampler):
 
 @dataclass(frozen=True)
 class Neighbor(FromItems):
-    """Sample incoming edges uniformly and without replacement (Hamilton, Ying and Leskovec 2017).
+    """Draw a few incoming edges of each node, uniformly and without replacement (Hamilton, Ying and Leskovec 2017).
 
     A step's time and memory grow as `batch_size * prod(1 + fanout)`, whatever the size of the graph.
 
     Args:
-        fanout: neighbours a node at each hop, from the seeds outward; -1 is all. One for each layer: by default
-            15, 10, 5, 5 and so on. On a typed graph they hold for each relation, or are a dict by relation.
-        batch_size: seeds in one optimiser step; in a link task, links.
-        shuffle: take the seeds in a new order each epoch.
-        weighted: draw edges in proportion to their weights. This reads all edges of each target.
+        fanout: the neighbours to draw at each hop, from the seeds outward, with -1 for all. Give one for each layer.
+            The default is 15, 10, 5, 5 and so on. On a typed graph they apply to each relation, or you can give a dict
+            with a list for each relation.
+        batch_size: the seeds in one optimiser step. In a link task, it counts links.
+        shuffle: take the seeds in a new order in each epoch.
+        weighted: draw edges in proportion to their weights. This reads all edges of each node.
     """
 
     _: KW_ONLY
@@ -124,9 +125,11 @@ class Neighbor(FromItems):
 class Labor(FromItems):
     """The fan-outs of neighbour sampling, with far fewer distinct nodes (LABOR-0, Balin and Catalyurek 2023).
 
-    In each step every node draws one random number, and each target takes its neighbours with the lowest. A
-    target's choice is still uniform, but targets agree, at every hop. This reads all edges of each target, and
-    holds a bit for each edge of the graph. The arguments are those of `Neighbor`.
+    In each step, every node draws one random number, and each node takes the neighbours that have the lowest. A node's
+    choice is still uniform, but nodes tend to choose the same neighbours, at every hop. So fewer features are read. In
+    return, it reads all edges of each node that it reaches, and holds one bit for each edge of the graph.
+
+    `fanout`, `batch_size` and `shuffle` are as for `Neighbor`.
     """
 
     complexity = "n < min(N, b k^L), m = b k^L; choosing reads all edges of each target"
@@ -146,10 +149,12 @@ class Labor(FromItems):
 
 @dataclass(frozen=True)
 class Shadow(FromItems):
-    """Each seed gets a small subgraph of its own, and all layers run inside it (ShaDow, Zeng et al. 2021).
+    """Give each seed a small subgraph of its own, and run all layers inside it (ShaDow, Zeng et al. 2021).
 
-    The subgraph holds all edges among the nodes that `fanout` reaches. Its hops need not match the model's
-    depth, so a deeper model costs no more nodes. The other arguments are those of `Neighbor`.
+    The subgraph has all edges among the nodes that `fanout` reaches, which are at most `prod(1 + fanout)`. The number
+    of hops need not match the model's depth, so a deeper model costs no more nodes.
+
+    `batch_size` and `shuffle` are as for `Neighbor`.
     """
 
     fanout: Sequence[int] = (10, 5)

@@ -9,10 +9,17 @@ from scalegnn.public_graph import Graph, data_of
 
 
 def reorder(graph: Graph, path: PathLike, *, parts: int, partitioner: str = "fast") -> Graph:
-    """Store `graph` at `path` with each part's nodes together, and return it mapped.
+    """Store a graph with each part's nodes together, and return the stored graph.
 
-    Node ids stay as they were: in splits, `predict`, `batch.seeds` and `to_pyg`. `Cluster` uses these parts.
-    Memory is that of partitioning, plus a few arrays of one number a node.
+    `Cluster` then uses these parts, and reads each from the disk in one piece. The nodes keep their numbers in splits,
+    `predict`, `batch.seeds` and `to_pyg`. It takes the memory of partitioning, and a few arrays with one number for
+    each node.
+
+    Args:
+        graph: a Graph that is not typed.
+        path: the folder to write.
+        parts: the number of parts.
+        partitioner: "fast", or "metis", which needs pymetis.
     """
     if not isinstance(graph, Graph):
         raise OptionError(f"`reorder` takes a Graph, not a {type(graph).__name__}. Get one from scalegnn.load.")

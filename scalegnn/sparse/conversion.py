@@ -31,17 +31,21 @@ def sparse_tensor_class() -> type:
 
 
 def convert(edges: Any, to: str, *, num_nodes: int | None = None, rows: str = "targets") -> Any:
-    """The same edges in another form, on the CPU, in O(nodes + edges) time and memory unless a form is dense.
+    """Convert edges from one form to another, on the CPU.
+
+    Time and memory are linear in the nodes and edges, unless one of the two forms is dense.
 
     Args:
-        edges: a Graph; a pair (edge_index, weights or None); integers of shape [2, edges], even [2, 2]; or a matrix:
-            dense, torch.sparse, SciPy or torch-sparse's.
-        to: "coo" gives the pair (edge_index, float32 weights or None); "dense", "csr" and "torch-coo" a float32
-            tensor of that layout; "sparse-tensor" a SparseTensor; "scipy" a csr_array. The first three matrices
-            hold the sum of a repeated edge's weights, and the other forms keep each repeat.
-        num_nodes: for an edge list; by default one more than its largest id.
-        rows: what a matrix has a row for, coming in and going out. With "targets" it is PyG's `adj_t`, and
-            `matrix @ x` aggregates. PyG's `to_dense_adj` and `to_scipy_sparse_matrix` use "sources".
+        edges: a Graph; a pair (edge_index, weights or None); a matrix that is dense, or from torch.sparse, SciPy or
+            torch-sparse; or integers of shape [2, edges], which are always read as an edge_index, even if they are [2,
+            2].
+        to: "coo" gives the pair (edge_index, float32 weights or None), "scipy" a csr_array, and "sparse-tensor" a
+            SparseTensor. Those keep repeated edges. "dense", "csr" and "torch-coo" give a float32 tensor [nodes, nodes]
+            of that layout, which holds the sum of a repeated edge's weights.
+        num_nodes: for a list of edges. By default it is one more than the largest id.
+        rows: whether a matrix, given or returned, has a row for each of the "targets" or the "sources". With "targets"
+            it is PyG's `adj_t`, so `matrix @ x` aggregates. PyG's `to_dense_adj` and `to_scipy_sparse_matrix` use
+            "sources".
     """
     if to not in _FORMS:
         raise unknown("representation", to, _FORMS)

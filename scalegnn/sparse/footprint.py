@@ -30,10 +30,15 @@ def message_bytes(name: str, entries: int, width: int) -> int:
 
 
 def footprint(graph: Graph, *, width: int = 256) -> dict[str, dict[str, int]]:
-    """For each representation of the whole graph, two sizes in bytes. Nothing is allocated.
+    """Work out the bytes that the whole graph would take in each representation. Nothing is allocated.
 
-    "edges" is what `convert` returns (less in CSR, if edges repeat). "messages" is what one layer of this `width`
-    adds at its peak in training.
+    Args:
+        graph: a Graph.
+        width: the width of a hidden layer.
+
+    Returns:
+        For each representation, a dict of two sizes. "edges" is the size of what `convert` returns, though CSR takes
+            less if edges repeat. "messages" is what one layer of that width adds at its peak in training.
     """
     if not isinstance(graph, Graph):
         raise OptionError(f"`footprint` takes a Graph, not a {type(graph).__name__}. Get one from scalegnn.load.")
