@@ -49,7 +49,7 @@ class BatchLoader:
     _steps: int
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._next_epoch()
+        yield from self._next_epoch()  # an iterator that is never read, as Lightning makes, uses up no epoch
 
     def __len__(self) -> int:
         return self._steps
