@@ -1,10 +1,12 @@
-"""The techniques together."""
+"""The techniques together: every pair on each kind of job, and each model with each sampler, source and task."""
 
 import json
 import subprocess
 import sys
 import time
+from functools import cache
 from itertools import combinations, product
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +19,51 @@ from scalegnn.public_graph import data_of
 from tests.cli.conftest import cli  # noqa: F401
 from tests.graphs import learnable, npz_file
 from tests.processes import python
+from tests.technique_pairs import JOBS, PAIRS, TECHNIQUES, outcomes
+
+MANUAL = Path(__file__).parents[1] / "docs/combinations.md"
+
+
+@cache
+def in_the_manual():
+    """For each pair in its table, the jobs on which it trains."""
+    lines = [line for line in MANUAL.read_text(encoding="utf-8").splitlines() if line.startswith("|")]
+    header, _, *rows = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines[-len(TECHNIQUES) - 2 :]]
+    assert header[1:] == [row[0] for row in rows] == list(TECHNIQUES)
+    cells = {(first, row[0]): cell for row in rows for first, cell in zip(header[1:], row[1:], strict=True) if cell}
+    assert cells.keys() == set(PAIRS)
+    return {
+        pair: {job for letter, job in JOBS.items() if cell == "all" or letter in cell} for pair, cell in cells.items()
+    }
+
+
+def assert_as_in_the_manual(job, found):
+    """`found` has each pair's reason for its refusal, or its losses before and after training."""
+    trained = {pair: losses for pair, losses in found.items() if not isinstance(losses, str)}
+    assert set(trained) == {pair for pair in found if job in in_the_manual()[pair]}
+    assert {pair: losses for pair, losses in trained.items() if not losses[1] < losses[0]} == {}
+    assert [reason for reason in found.values() if isinstance(reason, str) and len(reason.split()) < 8] == []
+
+
+@pytest.mark.parametrize("technique", [name for name in TECHNIQUES if name != "ranks"])
+@pytest.mark.parametrize("job", JOBS.values())
+def test_each_pair_of_techniques_lowers_its_loss_or_is_refused(job, technique, tmp_path):
+    chosen = [pair for pair in PAIRS if pair[1] == technique and "ranks" not in pair]
+    assert_as_in_the_manual(job, outcomes(job, chosen, tmp_path))
+
+
+def test_each_technique_on_two_ranks(tmp_path):
+    """A refusal would end the launch, so the techniques that a job refuses by themselves stay out of it."""
+    chosen = {job: [] for job in JOBS.values()}
+    for pair in (pair for pair in PAIRS if "ranks" in pair):
+        other = pair[0] if pair[1] == "ranks" else pair[1]
+        assert in_the_manual()[pair] == in_the_manual()[other, other]
+        for job in in_the_manual()[pair]:
+            chosen[job].append(pair)
+    found = sg.distributed.launch(lambda: {job: outcomes(job, chosen[job], tmp_path) for job in chosen}, 2)
+    for job in chosen:
+        assert_as_in_the_manual(job, found[job])
+
 
 SOURCES = ("memory", "stored", "sparse", "streamed", "stores", "tables", "coarse")
 OF_OTHER_GRAPHS = {"rgcn": "is for typed graphs", "hgt": "is for typed graphs", "lightgcn": "predicts links"}
