@@ -61,8 +61,8 @@ def load_run(
             weights; or a function of the graph that returns it; or the name of that function, as "FILE.py:NAME".
         graph: anything that `scalegnn.load` takes. By default, the graph that the run trained on.
         decoder: needed if a link task had a decoder of your own. It gets the run's weights.
-        split, cache_dir, cache_size: as for `scalegnn.load`.
-        loss, metrics, device, memory, quiet: as for the Trainer.
+
+    `split`, `cache_dir` and `cache_size` are as for `scalegnn.load`. The other arguments are as for the Trainer.
     """
     if isinstance(run, nn.Module):
         raise OptionError("`load_run` takes the run first: load_run(run, model, graph).")

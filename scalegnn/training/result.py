@@ -17,22 +17,39 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Epoch:
-    """One epoch. `seconds` is training alone: the sum of waiting for the sampler, fetching and compute."""
+    """What one epoch measured.
 
-    epoch: int  # from 1
+    Attributes:
+        epoch: its number, counted from 1.
+        loss: the mean training loss.
+        seconds: the time of training alone, which is the sum of the next three.
+        sampling_seconds: the time spent waiting for the sampler.
+        fetching_seconds: the time spent reading features.
+        compute_seconds: the time spent computing.
+        valid: the validation score, or None if this epoch was not validated.
+        valid_metrics: all validation metrics by name, or None.
+        valid_sampled: for a model that sums its sampled neighbours, the score at the training fan-outs.
+        valid_seconds: the time that validation took.
+        nodes_per_second: the seeds that were trained on in a second.
+        steps: the number of optimiser steps.
+        lr: the learning rate.
+        storage: for a remote graph, the traffic of these steps.
+    """
+
+    epoch: int
     loss: float
     seconds: float
-    valid: float | None  # None if this epoch was not validated
+    valid: float | None
     valid_metrics: dict[str, float] | None
-    valid_sampled: float | None  # for sum layers that train sampled: the score at the training fan-outs
+    valid_sampled: float | None
     valid_seconds: float
     sampling_seconds: float
     fetching_seconds: float
     compute_seconds: float
-    nodes_per_second: float  # seeds
+    nodes_per_second: float
     steps: int
     lr: float
-    storage: dict[str, float] | None = None  # for a remote graph: the traffic of its steps
+    storage: dict[str, float] | None = None
 
     def __str__(self) -> str:
         valid = "" if self.valid is None else f"  valid {self.valid:.4f}"
@@ -52,29 +69,49 @@ class Epoch:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `Trainer.fit` returns. `valid` is the best validation score, that of the weights left in the model.
+    """What `Trainer.fit` returns. In Jupyter it shows as a table.
 
-    With Correct and Smooth it is their smoothed score, while each epoch has the model's own.
+    Attributes:
+        metric: the name of the metric that picked the best epoch.
+        valid: the best validation score, which is that of the weights left in the model. With Correct and Smooth it is
+            their smoothed score, while each epoch has the model's own.
+        loss: the mean training loss of the last epoch.
+        steps: the number of optimiser steps.
+        epochs: an Epoch for each epoch.
+        best_epoch: the number of the best epoch. It is 0 if a second `fit` did not beat the weights it began with.
+        seconds_to_best: the time from the start of `fit` to that score, with validation.
+        seconds: the time of the whole `fit`.
+        preprocessing_seconds: the time to partition, normalise and propagate, or to read those from the cache.
+        stopped_by: one of epochs, max_steps, max_seconds, patience, callback, pruning, interruption and error. It is
+            "done" if there was nothing to train.
+        path: how the model ran.
+        peak_private_bytes: the peak of memory that no file backs, summed over the ranks.
+        peak_mapped_bytes: the peak of resident pages of mapped files.
+        peak_device_bytes: the peak of rank 0's tensors on its GPU.
+        world_size: the number of ranks.
+        storage: for a remote graph, all its traffic since it was loaded.
+        coarsening: for a coarse graph, its report.
+        baseline: in a link task, the "method" and the "valid" score of a baseline that learns nothing.
+        config: all settings, as in `Trainer.config`.
     """
 
     metric: str
     valid: float | None
-    loss: float | None  # the last epoch's mean
+    loss: float | None
     steps: int
     epochs: list[Epoch] = field(repr=False)
-    best_epoch: int | None  # 0: a second `fit` did not beat the weights that it began with
-    seconds_to_best: float | None  # from the start of `fit`, validation included
+    best_epoch: int | None
+    seconds_to_best: float | None
     seconds: float
-    preprocessing_seconds: float  # partitioning, normalisation and propagation, or reading them from the cache
-    stopped_by: str  # epochs, max_steps, max_seconds, patience, callback, pruning, interruption, error or done
-    path: str  # how the model ran
+    preprocessing_seconds: float
+    stopped_by: str
+    path: str
     peak_private_bytes: int
     peak_mapped_bytes: int
     peak_device_bytes: int = 0
     world_size: int = 1
-    storage: dict[str, float] | None = None  # for a remote graph: all its traffic since it was loaded
-    coarsening: dict[str, object] | None = field(default=None, repr=False)  # the report of a coarse graph
-    # In a link task, what learns nothing scores: its "method", and its "valid" score by the same metric.
+    storage: dict[str, float] | None = None
+    coarsening: dict[str, object] | None = field(default=None, repr=False)
     baseline: dict[str, Any] | None = None
     config: dict[str, Any] = field(repr=False)
 

@@ -59,22 +59,32 @@ _FINISHED = "This Trainer has moved on to the original graph already. To train m
 
 
 class Trainer:
-    """Trains a PyG model, in place, on a graph of any size. The model moves to `trainer.device`.
+    """Trains a PyG model on a graph of any size, and then evaluates it and predicts with it.
+
+    The model is trained in place, and moves to the Trainer's device. Making a Trainer runs the model on two tiny
+    graphs to find its layers, and refuses options that do not go together or do not fit in memory.
 
     Args:
-        model: any module that returns a row for each node, or several outputs of which the first does. Its
-            `forward` takes `(x, edge_index)`, with `edge_weight` or `edge_attr` if it likes; or `(data)`; or `(x)`.
-            PyG's LabelPropagation works too. `explain()` tells how the model runs.
+        model: any module that returns a row for each node. If it returns several outputs, the first is the prediction.
+            Its `forward` takes `(x, edge_index)`, and may also take `edge_weight` or `edge_attr`; or it takes `(data)`,
+            or `(x)`. On a typed graph it may take `(x_dict, edge_index_dict)`. PyG's LabelPropagation works too.
         graph: a Graph, or anything that `scalegnn.load` takes.
-        sampler: one from `scalegnn.sampling`, or its name; or a NeighborLoader or ClusterLoader, PyG's or
-            ours. The default is neighbour sampling.
-        loss: replaces the task's. It maps (out, y) of a batch's seeds to their mean loss. `out` is all that the
-            model returns, or in a link task the scores of the pairs. A link task also takes a loss's name.
-        metrics: more scores by name, each a function of (out, y) for a whole split. The first one
-            picks the best epoch. A link task also takes a list of names, such as ["recall@50", "hits@10"].
-        callbacks: `scalegnn.Callback` objects.
+        sampler: a sampler from `scalegnn.sampling`, or its name; or a NeighborLoader or ClusterLoader, PyG's or ours.
+            The default is neighbour sampling.
+        loss: a function that replaces the task's loss. It takes `(out, y)` for a batch's seeds, and returns their mean
+            loss. `out` is all that the model returns, or in a link task the scores of the pairs. A link task also takes
+            the name of a loss.
+        metrics: more scores, as a dict of functions of `(out, y)` for a whole split. The first one picks the best
+            epoch. A link task also takes a list of names, such as ["recall@50", "hits@10"].
+        callbacks: a list of `scalegnn.Callback` objects.
 
-    Options (`optimizer` and `scheduler` also take an object, or a function that builds one):"""
+    Attributes:
+        model: your model.
+        graph: the Graph.
+        device: the torch device that it computes on.
+
+    It takes the options below as keywords. `optimizer` and `scheduler` also take an object, or a function that
+    builds one."""
 
     def __init__(
         self,
@@ -200,6 +210,7 @@ class Trainer:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        """The torch optimiser. Step this one in a loop of your own, since it also updates learned embeddings."""
         return self._training.optimization.optimizer
 
     @property
@@ -235,7 +246,7 @@ class Trainer:
 
     @property
     def result(self) -> Result | None:
-        """That of the latest `fit`, even an interrupted one."""
+        """The Result of the latest `fit`, even if that was interrupted. It is None before the first."""
         return self._history.latest
 
     @result.setter
@@ -243,21 +254,25 @@ class Trainer:
         self._history.latest = result
 
     def explain(self) -> str:
-        """How the model runs: each graph layer's hops and kernel, and where it is slow, the line that is the cause."""
+        """Describe how the model runs, with a line for each message-passing layer.
+
+        It says how many hops each layer takes, and whether it has a fused kernel. If the model must run whole on each
+        sampled subgraph, which is slow, it names the line of your code that is the cause.
+        """
         with in_mode(self.model, training=True):
             in_training = self._run.program.current()
         return explanation(in_training, self._evaluation.on_training_graph.follow())
 
     def cost(self) -> Cost:
-        """Time and space as formulas, and as FLOPs and bytes for batches drawn from this graph. Nothing is trained."""
+        """Count a step's arithmetic and memory, on a few batches drawn from this graph. Nothing is trained."""
         return count_cost(self._run)
 
     def fit(self, epochs: int | None = None, **options: object) -> Result:
-        """Train, and leave the model in evaluation mode with its best-validation weights.
+        """Train the model, and leave it in evaluation mode with the weights that had the best validation score.
 
         A second call goes on from those weights, with new batches, and keeps them unless it does better.
 
-        Options:"""
+        It takes these options:"""
         chosen, history = from_keywords(FitOptions, {"epochs": epochs, **options}), self._history
         history.stop_requested = False
         if not (chosen.finetune_epochs or chosen.finetune_steps):
@@ -373,7 +388,7 @@ class Trainer:
         return result
 
     def stop(self) -> None:
-        """From a callback: end `fit` after this step, with a last validation."""
+        """End `fit` after the current step, with a last validation. Call it from a callback."""
         self._history.stop_requested = True
 
     @contextmanager
@@ -384,9 +399,17 @@ class Trainer:
             yield
 
     def evaluate(self, split: str = "valid", *, fanout: Sequence[int] | None = None) -> dict[str, float]:
-        """The metrics and loss on the labelled nodes of "train", "valid" or "test".
+        """Score the model on the labelled nodes of a split, or in a link task on its pairs.
 
-        It is exact, unless `fanout` or the Trainer's `eval_fanout` asks for sampling.
+        It costs as much as `predict` does for those nodes.
+
+        Args:
+            split: "train", "valid" or "test".
+            fanout: sample so many neighbours at each hop. By default it is the Trainer's `eval_fanout`, and without
+                that the scores are exact.
+
+        Returns:
+            Each metric by its name, and the "loss".
         """
         hops = self._options.eval_fanout if fanout is None else parse_fanout(fanout)
         with self._inference("evaluate"):
@@ -410,14 +433,23 @@ class Trainer:
         node_type: str | None = None,
         fanout: Sequence[int] | None = None,
     ) -> Tensor:
-        """Exact logits, float32 [nodes, outputs] on the CPU, in the order asked; by default for all nodes.
+        """Compute the model's outputs for some nodes, exactly as it would on the whole graph.
 
-        `nodes` are rows, from 0, or a mask. `ids` are what your tables call the nodes, of any type.
-        On a typed graph they are those of `node_type`, which is by default the type with the labels.
-        It costs only the nodes' neighbourhoods, and spills to disk what does not fit in `memory`.
-        `fanout` samples instead. Label propagation and Correct and Smooth give the logarithms of their scores.
+        It computes one layer at a time, and only on the neighbourhoods of those nodes. What does not fit in `memory`
+        goes to a temporary file.
 
-        In a link task it takes pairs, as rows [2, P] or as `ids=(sources, targets)`, and returns float32 [P].
+        Args:
+            nodes: rows, counted from 0, or a mask. By default it is all nodes. In a link task, give pairs of rows, as
+                [2, P].
+            ids: in place of `nodes`, the ids that your tables gave the nodes. In a link task, give `(sources,
+                targets)`.
+            node_type: in a typed graph, the type of those nodes. By default it is the target type.
+            fanout: sample so many neighbours at each hop, so that the result is no longer exact.
+
+        Returns:
+            Logits, float32 [nodes, outputs] on the CPU, in the order asked. In regression they are predictions in your
+                units. Label propagation and Correct and Smooth give the logarithms of their scores. In a link task they
+                are the pairs' scores, float32 [P].
         """
         hops = None if fanout is None else parse_fanout(fanout)
         if self._run.graph.links is not None:
@@ -435,10 +467,20 @@ class Trainer:
     def recommend(
         self, nodes: object = None, k: int = 20, *, ids: object = None, new_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Each source's `k` best targets, as int64 rows, and their scores: [nodes, k] each, best first, on the CPU.
+        """In a link task, find the best targets for each of some sources.
 
-        All targets are scored exactly, a chunk at a time. Those that the source has a training link to are passed
-        over, or with `new_only` those of any split. If fewer than `k` are left, the rest are -1 with a score of -inf.
+        Every target is scored exactly, a chunk at a time. So it stays within `memory`, and its time grows as sources *
+        targets * width. A target that the source has a training link to is left out.
+
+        Args:
+            nodes: the rows of the sources. By default it is all of them.
+            k: the number of targets for each source.
+            ids: in place of `nodes`, the ids that your tables gave the sources.
+            new_only: also leave out the targets of validation and test links.
+
+        Returns:
+            The targets' rows, int64 [sources, k], and their scores, float32 [sources, k]. Both are on the CPU, with the
+                best first. If fewer than `k` targets are left, the rest are -1, with a score of -inf.
         """
         sources = (links := self._links("recommend")).select_sources(nodes, ids, "recommend")
         with self._inference("recommend"):
@@ -446,7 +488,10 @@ class Trainer:
         return torch.from_numpy(targets), torch.from_numpy(scores)
 
     def embed(self, nodes: object = None, *, ids: object = None, node_type: str | None = None) -> Tensor:
-        """Like `predict`, for the last hidden rows: float32 [nodes, width]. In a link task, the model's outputs."""
+        """Compute the last hidden row of some nodes. In a link task, that is the encoder's output.
+
+        The arguments and the cost are those of `predict` on nodes. It returns float32 [nodes, width] on the CPU.
+        """
         chosen = self._run.given.of_type(node_type).select(nodes, "embed", ids)
         with self._inference("embed"):
             if self._run.graph.links is not None:
@@ -467,9 +512,16 @@ class Trainer:
         top: int | None = None,
         new_only: bool = False,
     ) -> None:
-        """Write ids, class names and probabilities to a .csv or .parquet file, as `scalegnn predict` does.
+        """Write ids, predicted classes and probabilities to a file, as `scalegnn predict` does.
 
-        In a link task, it writes the scores of pairs; or with `top`, so many recommendations for each of the nodes.
+        Args:
+            path: a local file that ends in .csv or .parquet.
+            nodes: as for `predict`. In a link task they are the pairs to score, or with `top` the sources.
+            ids: as for `predict`.
+            node_type: as for `predict`.
+            embeddings: also write each node's last hidden row.
+            top: in a link task, write so many recommendations for each source.
+            new_only: as for `recommend`.
         """
         from scalegnn.inference.export import check_format, write_predictions
 
@@ -493,9 +545,9 @@ class Trainer:
             )
 
     def batches(self) -> Iterator[Batch]:
-        """One epoch of training batches, for a loop of your own. Each call gives the next epoch.
+        """Iterate over one epoch of training batches, for a loop of your own. Each call gives the next epoch.
 
-        With several ranks each gets its share of every step, which may be empty: take the step all the same.
+        With several ranks, each gets its share of every step. That share may be empty: take the step all the same.
         """
         with in_mode(self.model, training=True):
             self._training.follow()
@@ -510,17 +562,22 @@ class Trainer:
         return BatchLoader(self.batches, len(self._training.run.schedule))
 
     def forward(self, batch: Batch) -> Tensor:
-        """The logits of a batch's seeds, [seeds, outputs], with gradients, in the model's current mode.
+        """Run the model on a batch from `batches()`, with gradients, and in the model's current mode.
 
-        In regression they are predictions, in the units of `batch.y`. In a link task they are its pairs' scores, [P].
-        With several ranks, the backward pass of their mean loss gives the gradient of the whole step.
+        With several ranks, the backward pass of the mean loss gives the gradient of the whole step.
+
+        Returns:
+            The logits of the batch's seeds, [seeds, outputs], on the Trainer's device. In regression they are
+                predictions in the units of `batch.y`. In a link task they are the scores of `batch.pairs`, [P].
         """
         return forward_on(self._training, batch)
 
     def save(self, path: PathLike) -> None:
-        """Write configuration, history and weights to a folder or an object store. Only another run is replaced.
+        """Write the run's settings, history and weights, for `scalegnn.load_run`. Only rank 0 writes.
 
-        With several ranks, only rank 0 writes.
+        Args:
+            path: a folder, or the URL of an object store. An earlier run that is there is replaced. Anything else that
+                is there is left alone, with an error.
         """
         self._save(path, self.result.to_dict() if self.result else None, SourceOptions.retry_seconds)
 
