@@ -43,17 +43,17 @@ class ClassScores:
 
     @property
     def precision(self) -> np.ndarray:
-        """Of the nodes that were predicted to have each class, the share that do: float64 [classes]."""
+        """Of the nodes that were predicted to have each class, the share that do, as float64 [classes]."""
         return self.correct / np.maximum(self.predicted, 1)
 
     @property
     def recall(self) -> np.ndarray:
-        """Of the nodes that have each class, the share that were found: float64 [classes]."""
+        """Of the nodes that have each class, the share that were found, as float64 [classes]."""
         return self.correct / np.maximum(self.support, 1)
 
     @property
     def f1(self) -> np.ndarray:
-        """The harmonic mean of precision and recall: float64 [classes]."""
+        """The harmonic mean of precision and recall, as float64 [classes]."""
         return 2 * self.correct / np.maximum(self.support + self.predicted, 1)
 
     def confusion(self) -> np.ndarray:
