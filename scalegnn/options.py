@@ -435,6 +435,7 @@ class TrainerOptions(Checked):
     placement: str | None = option(
         None, str, "Where graph and features lie (default: by what fits).", choices=PLACEMENTS
     )
+    capture: bool = option(False, bool, "Replay each step as CUDA graphs, with no wait for the GPU (experimental).")
     auto: bool = option(False, bool, "Let the planner choose the sampler and precision, unless they are given.")
     memory: int | None = option(None, str, "Private memory for the whole run, such as 4GiB.", parse=parse_bytes)
     device_memory: int | None = option(

@@ -230,6 +230,7 @@ class Compiler:
             edges=lowered.edges,
             returns=returns,
             operations=lowered.operations,
+            calls=analysis.recording.calls,
             results=lowered.results,
             width=next(iter(results.values())).width,
             depth=max(1, depth),

@@ -120,7 +120,7 @@ def _outermost(
             return finished(block, [features.rows(block.sources)])  # type: ignore[list-item, arg-type]
     if block.sources is None and sources > _NEARLY_ALL * targets:
         block = _local(block)
-        projecting = all_sized(block.num_sources)
+        projecting = all_sized(block.size.sources)
     ids = block.sources
     if ids is None and not only_adds_up:  # a row operation gets rows of its own, and never the stored ones
         ids = arange(sources, block.target_rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch_geometric.nn as pyg
@@ -12,7 +13,7 @@ from scalegnn.algorithms.row_steps import RowStep, has_hooks
 
 @dataclass(frozen=True)
 class Moments:
-    rows: int
+    rows: int | Tensor
     mean: Tensor
     variance: Tensor
 
@@ -20,6 +21,13 @@ class Moments:
     def of(cls, x: Tensor) -> "Moments":
         variance, mean = torch.var_mean(x if x.is_mps else x.double(), dim=0, unbiased=False)
         return cls(len(x), mean, variance)
+
+    @classmethod
+    def of_first(cls, x: Tensor, rows: Tensor) -> "Moments":
+        """Of so many rows, without the host learning their number."""
+        is_padding, count = torch.arange(len(x), device=x.device)[:, None] >= rows, rows.clamp(min=1)
+        mean = x.masked_fill(is_padding, 0).sum(0) / count
+        return cls(count, mean, (x - mean).masked_fill(is_padding, 0).square().sum(0) / count)
 
     def __add__(self, other: "Moments") -> "Moments":
         rows, shift = self.rows + other.rows, other.mean - self.mean
@@ -72,7 +80,7 @@ _WITH_MOMENTS: dict[type, Callable[..., RowStep]] = {
     pyg.PairNorm: _pair,
     ColumnMeans: lambda norm, moments: lambda x: moments.mean.float().expand_as(x),
     pyg.MeanSubtractionNorm: lambda norm, moments: _affine(norm, moments.mean, torch.ones(())),
-    pyg.GraphSizeNorm: lambda norm, moments: _affine(norm, torch.zeros(()), torch.tensor(moments.rows**0.5)),
+    pyg.GraphSizeNorm: lambda norm, moments: _affine(norm, torch.zeros(()), torch.as_tensor(moments.rows**0.5)),
 }
 
 
@@ -82,6 +90,32 @@ def needs_moments(step: RowStep) -> bool:
         return False
     inner = getattr(step, "module", step)
     return not getattr(inner, "track_running_stats", False) and getattr(inner, "mode", "graph") == "graph"
+
+
+def over_real_rows(step: RowStep, rows: Tensor) -> RowStep:
+    """`step` for a matrix of which only so many rows are real. If it is a norm, it leaves out the padding."""
+    if not isinstance(step, nn.Module) or type(step) not in _WITH_MOMENTS:
+        return step
+    learns_statistics = step.training and getattr(getattr(step, "module", step), "track_running_stats", False)
+    return partial(_norm_of_first, step, rows) if learns_statistics or needs_moments(step) else step
+
+
+def _norm_of_first(norm: nn.Module, rows: Tensor, x: Tensor) -> Tensor:
+    moments, inner = Moments.of_first(x.float(), rows), getattr(norm, "module", norm)
+    if getattr(inner, "track_running_stats", False):
+        _update_statistics(inner, moments)
+    return with_moments(norm, moments)(x)
+
+
+@torch.no_grad()
+def _update_statistics(norm: nn.BatchNorm1d, moments: Moments) -> None:
+    """As a batch norm does in training. PyG's InstanceNorm does the same, but counts no batches."""
+    assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None  # noqa: PT018
+    if isinstance(norm, nn.BatchNorm1d):
+        norm.num_batches_tracked += 1
+    share = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+    norm.running_mean.lerp_(moments.mean, share)
+    norm.running_var.lerp_(moments.variance * moments.rows / (moments.rows - 1), share)
 
 
 def with_moments(norm: RowStep, moments: Moments) -> RowStep:

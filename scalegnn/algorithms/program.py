@@ -23,8 +23,10 @@ from torch import Tensor, nn
 
 from scalegnn.algorithms.directions import SampledEdges
 from scalegnn.algorithms.inputs import Input
+from scalegnn.algorithms.norms import over_real_rows
 from scalegnn.algorithms.operations import GraphLayer, Lookup, Operation, RowOperation
 from scalegnn.algorithms.recording.calling import Arguments, Outputs
+from scalegnn.algorithms.recording.calls import Call
 from scalegnn.algorithms.recording.probes import device_of
 from scalegnn.algorithms.row_steps import RowStep, apply_steps
 from scalegnn.algorithms.stage import GATHER_COST
@@ -60,6 +62,7 @@ class Program:
     edges: SampledEdges
     returns: Outputs
     operations: tuple[Operation, ...] = ()  # by level
+    calls: Sequence[Call] = ()  # of the recording that they were made of
     # The node types that it predicts for, each with the operation at the last level that makes its rows.
     results: Mapping[str, int] = field(default_factory=lambda: {NODES: 0})
     whole_model: WholeModel | None = None  # in their place, if the model cannot be taken apart
@@ -230,6 +233,8 @@ class Program:
             assert isinstance(operation, RowOperation)
             x, steps = operation.join(rows, count), operation.prepare(Size(count, count, 0))[1]
         del rows
+        if (real := nodes[level - 1].real_targets if level else nodes[0].real_sources) is not None:
+            steps = [over_real_rows(step, real) for step in steps]
         out = x = apply_steps(steps, x)
         # Rows are cut down now, so that the backward pass makes the zeros of their gradients as late as it can.
         for read_at in sorted(self._last_readers[operation.makes]):

@@ -25,7 +25,7 @@ from scalegnn.hardware.placement import Placement
 from scalegnn.kernels.index_ops import is_tensor, to_host
 from scalegnn.kernels.random import derive_key
 from scalegnn.progress import warn
-from scalegnn.sampling.protocol import Share
+from scalegnn.sampling.protocol import Schedule, Share
 from scalegnn.tasks.protocol import Targets
 from scalegnn.threads import prefetched
 
@@ -65,7 +65,7 @@ def _in_window(program: Program, table: Table, window: Window) -> FeatureSource:
 
 class Feed:
     def __init__(self, run: Run, placement: Placement) -> None:
-        self._run, self._placement, self._is_ready, self._jitter = run, placement, False, None
+        self._run, self.placement, self._is_ready, self._jitter = run, placement, False, None
         coarsening = run.graph.coarsening
         # Propagated features have lost their noise on the original graph too.
         passes_messages = run.program.blocks != 0 and not run.program.is_preaggregated
@@ -73,15 +73,15 @@ class Feed:
         if wants_noise and coarsening is not None and coarsening.feature_spread.any():
             self._jitter = Jitter(run.graph, run.options.seed, placement.device)
 
-    def _tables(self) -> list[RowSource]:
-        return placed_tables(self._run.program, self._placement)
+    def tables(self) -> list[RowSource]:
+        return placed_tables(self._run.program, self.placement)
 
     def prepare(self) -> None:
         """Propagate and upload, once. Both streams may use the result."""
-        run, placement = self._run, self._placement
+        run, placement = self._run, self.placement
         while not self._is_ready:
             try:
-                self._tables()
+                self.tables()
                 if run.program.blocks and is_tensor(placement.topology.indptr):
                     run.schedule.move_to(placement.topology)
                 placement.link.drain()
@@ -101,10 +101,10 @@ class Feed:
             warn("The device has less room than was planned for, so fewer features are cached on it.", any_rank=True)
 
     def inputs(self, batch: MicroBatch) -> Inputs:
-        return batch.inputs if batch.inputs and batch.feed is self else self._fetch(batch.sample, batch.key)
+        return batch.inputs if batch.inputs and batch.feed is self else self.fetch(batch.sample, batch.key)
 
-    def _fetch(self, sample: Sample, key: int) -> Inputs:
-        tables = self._tables()
+    def fetch(self, sample: Sample, key: int = 0) -> Inputs:
+        tables = self.tables()
         if self._jitter is not None:
             are_features = [table.source is self._run.graph.features for table in self._run.program.input]
             tables = [
@@ -113,17 +113,17 @@ class Feed:
         if self._run.graph.coarsening is not None:
             blocks = (block.derived("counted", partial(replace, block, counted=True)) for block in sample.blocks)
             sample = replace(sample, blocks=tuple(blocks))
-        return placed_inputs(self._run.program, sample, tables, self._placement)
+        return placed_inputs(self._run.program, sample, tables, self.placement)
 
     def _batch(self, sample: Sample, key: int, *, fetched: bool = False) -> MicroBatch:
         items = to_host(sample.seeds) if sample.items is None else sample.items
         return MicroBatch(
             sample=sample,
             items=items,
-            targets=self._run.task.targets(items, sample.loss_weights, self._placement.tensor),
+            targets=self._run.task.targets(items, sample.loss_weights, self.placement.tensor),
             key=key,
             feed=self,
-            inputs=self._fetch(sample, key) if fetched and len(items) else None,
+            inputs=self.fetch(sample, key) if fetched and len(items) else None,
         )
 
     def empty_batch(self) -> MicroBatch:
@@ -131,26 +131,30 @@ class Feed:
         return self._batch(Sample(blocks=(bare(np.empty(0, np.int64)),)), 0)
 
     def steps(
-        self, epoch: int, share: Share, *, start: int = 0, micro_batches: int = 1
+        self, epoch: int, share: Share, *, start: int = 0, micro_batches: int = 1, deferred: Schedule | None = None
     ) -> Generator[Iterator[MicroBatch], None, None]:
-        """Each step's micro-batches, none empty. With several, each gets its features only in its turn."""
+        """Each step's micro-batches, none empty. With several, each gets its features only in its turn.
+
+        A `deferred` schedule takes the place of the run's. Its samples have no blocks yet, so nothing is fetched.
+        """
         self.prepare()
-        schedule, options = self._run.schedule, self._run.options
+        schedule, options = self._run.schedule if deferred is None else deferred, self._run.options
         samples = schedule.epoch(epoch, start=start, share=share, micro_batches=micro_batches)
         keys = (derive_key(options.seed, "jitter", epoch, step) for step in count(start))
-        is_far = self._placement.name != "host" or isinstance(self._run.graph.features, RemoteFeatures)
+        is_far = self.placement.name != "host" or isinstance(self._run.graph.features, RemoteFeatures)
         # Each step changes learned embeddings, so they cannot be read ahead of it.
-        staged = self._staged(samples, keys, fetched=is_far and micro_batches == 1 and not self._run.embeddings)
+        fetched = is_far and micro_batches == 1 and not self._run.embeddings and deferred is None
+        staged = self._staged(samples, keys, fetched=fetched)
         try:
             with closing(prefetched(staged, options.prefetch if schedule.threadsafe else 0)) as ready:
                 for batches, mark in ready:
-                    self._placement.link.receive(mark, batches)
+                    self.placement.link.receive(mark, batches)
                     if micro_batches > 1 and not schedule.divisible:
                         yield self._cut(batches[0], min(micro_batches, len(batches[0].items)))
                     else:
                         yield (batch for batch in batches if len(batch.items))
         finally:  # steps that were made ahead and never taken may still be reading the graph, which may now be freed
-            self._placement.link.receive(self._placement.link.mark(), None)
+            self.placement.link.receive(self.placement.link.mark(), None)
 
     def _cut(self, batch: MicroBatch, shares: int) -> Iterator[MicroBatch]:
         return (self._batch(batch.sample.share(number, shares), batch.key) for number in range(shares))
@@ -159,9 +163,9 @@ class Feed:
         self, steps: Iterator[list[Sample]], keys: Iterator[int], *, fetched: bool
     ) -> Iterator[tuple[list[MicroBatch], Mark]]:
         for key in keys:
-            with self._placement.link.aside():
+            with self.placement.link.aside():
                 if (samples := next(steps, None)) is None:
                     return
                 batches = [self._batch(sample, key, fetched=fetched) for sample in samples]
-                mark = self._placement.link.mark()
+                mark = self.placement.link.mark()
             yield batches, mark

@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from scalegnn.algorithms.explaining import cost_of_running_whole
 from scalegnn.algorithms.fetching import placed_tables
 from scalegnn.distributed.replica import Replica
 from scalegnn.distributed.world import World
+from scalegnn.engine.capture import Capture
 from scalegnn.engine.feed import Feed, MicroBatch, placed_inputs
 from scalegnn.engine.optimization import Optimization
+from scalegnn.engine.rewind import Rewind
 from scalegnn.engine.run import Run
 from scalegnn.engine.setup import MOST_MICRO_BATCHES
 from scalegnn.errors import OptionError, TrainingError
@@ -23,6 +26,7 @@ from scalegnn.hardware.placement import Placement, passing_placement
 from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.kernels.random import derive_key
 from scalegnn.progress import warn
+from scalegnn.sampling.fixed_shapes import DeferredSample
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,21 @@ def check_finite(loss: float, step: int) -> None:
 
 
 class Loop:
-    """Takes a run's optimiser steps. One that runs out of memory is taken again in more `micro_batches`."""
+    """Takes a run's optimiser steps. One that runs out of memory is taken again in more `micro_batches`.
 
-    def __init__(self, run: Run, placement: Placement, world: World, optimization: Optimization) -> None:
+    With `capture`, a step is not certain until `settle` has been called. Call that before anything looks at the model.
+    """
+
+    def __init__(
+        self, run: Run, placement: Placement, world: World, optimization: Optimization, *, capture: bool = False
+    ) -> None:
         self.run, self.world, self.optimization, self._placement = run, world, optimization, placement
         self.feed, self.micro_batches = Feed(run, placement), run.setup.accumulate
         self.replica = Replica(run.trained, world, run.embeddings) if world.size > 1 else None
         # Dividing by a step's usual weight keeps the gradient at the size of a mean's, as fp16 needs.
         self._usual_weight = max(1.0, len(run.task.items("train")) / len(run.schedule) / world.size)
+        self._rewind = Rewind(run.trained, optimization, run.device) if capture else None
+        self._capture = self._rewind and Capture(run, self.feed, self._rewind.outgrown)
 
     def steps(self, epoch: int, start: int, done: int, watch: Stopwatch) -> Generator[Step, None, None]:
         """Take an epoch's steps from `start` on, after `done` earlier ones. Each is taken when it is asked for."""
@@ -57,12 +68,18 @@ class Loop:
         while True:
             try:
                 self.follow()
-                feed = self.feed.steps(epoch, self.world.share, start=index, micro_batches=self.micro_batches)
+                deferred = self._capture.schedule() if self._capture else None
+                feed = self.feed.steps(
+                    epoch, self.world.share, start=index, micro_batches=self.micro_batches, deferred=deferred
+                )
                 with closing(feed):
                     while index < len(self.run.schedule):
                         self.run.graph.check_unchanged()
                         with watch.section("sample"):
                             batches = next(feed)
+                        # A rank that has no captured step of its own goes back with the others.
+                        if self._rewind and (deferred is not None or (self.replica and self.run.device.type == "cuda")):
+                            self._rewind.before_step(epoch, index, done + index - start)
                         self._seed_dropout(epoch, index)
                         step = self._gradients(batches, watch)
                         self.run.graph.check_unchanged()  # before any weight changes
@@ -79,6 +96,17 @@ class Loop:
                 reason = str(error)
             self._split(reason)  # out here, where the failed step's tensors are no longer held by its traceback
 
+    def settle(self, latest: list[Step], watch: Stopwatch) -> list[Step]:
+        """The steps since the last call, taken again if a captured one outgrew its blocks. It waits for the device."""
+        if self._capture is None or (place := self.undo_if_outgrown()) is None:
+            return latest
+        with self._capture.making_room(), closing(self.steps(*place, watch)) as again:
+            return self.settle(list(islice(again, len(latest))), watch)
+
+    def undo_if_outgrown(self) -> tuple[int, int, int] | None:
+        """In place of `settle`, when no more steps can be taken. Returns where to go on from, if it undid them."""
+        return self._rewind.go_back_if_outgrown() if self._rewind else None
+
     def follow(self) -> bool:
         """From now on, run the model as it is now. Returns whether that is another program."""
         if (program := self.run.program.current()) is self.run.program:
@@ -89,13 +117,16 @@ class Loop:
         if not self._placement.holds(topology := program.edges.graph.topology):
             self._placement = passing_placement(topology, self.run.device)
         self.feed = Feed(self.run, self._placement)
+        if self._capture:
+            self._capture.follow(self.run, self.feed)
         return True
 
     def forward(self, batch: MicroBatch, watch: Stopwatch) -> Tensor:
+        if self._capture and isinstance(batch.sample, DeferredSample):
+            return self._capture.forward(batch.sample, watch)
         with watch.section("fetch"):
             inputs = self.feed.inputs(batch)
-        with self.run.precision.forward():
-            return self.run.program.forward(inputs, watch).float()
+        return self.run.forward(inputs, watch)
 
     def forward_as_it_is(self, batch: MicroBatch) -> Tensor:
         """The prediction, for a loop of the user's own: it may have changed the model, or its mode, since the batch."""
@@ -138,17 +169,20 @@ class Loop:
     def _over_all_ranks(self, step: Step, replica: Replica) -> Step:
         """Add up the counts, and average the gradients. Both travel on the device, so the host goes on."""
         total_weight, items = step.counts.tolist()
-        sums = step.loss_sum.new_empty(3, dtype=torch.float64)
-        for place, value in enumerate((step.loss_sum, total_weight, items)):
+        outgrown = self._rewind.outgrown if self._rewind else 0
+        sums = step.loss_sum.new_empty(4, dtype=torch.float64)
+        for place, value in enumerate((step.loss_sum, total_weight, items, outgrown)):
             sums[place].fill_(value)
         self.world.add_up(sums, sums.device)
+        if self._rewind:
+            self._rewind.outgrown.copy_(sums[3].sign())
         lacks_gradients = bool(replica.unused())
         count_ranks = self.world.start_sum([lacks_gradients, items > 0])
         # A rank that has every gradient knows the answers: not all ranks lack one, and some rank has items.
         lacking, with_items = count_ranks() if lacks_gradients else (0, 1)
         if with_items:
             replica.average_gradients(some_unused=lacking == self.world.size)
-        return Step(sums[0].float(), sums[1:])
+        return Step(sums[0].float(), sums[1:3])
 
     def _apply(self, step: Step, number: int) -> Step:
         """Each rank's gradient is a sum over its items, so their mean over the total weight is the whole batch's."""
@@ -167,6 +201,8 @@ class Loop:
     def _split(self, reason: str) -> None:
         run, count = self.run, self.micro_batches
         self.optimization.optimizer.zero_grad()
+        if self._capture:
+            self._capture.forget()
         release_all(run.device)
         can_be_cut = run.schedule.divisible or run.program.blocks is not None
         if not can_be_cut or count >= min(MOST_MICRO_BATCHES, self._usual_weight):

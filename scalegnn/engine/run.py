@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch_geometric.nn import LabelPropagation
 
 from scalegnn.algorithms.compiling import Compiler
-from scalegnn.algorithms.program import Program
+from scalegnn.algorithms.program import Inputs, Program
 from scalegnn.coarsening.build import coarse_graph_for, original_of
 from scalegnn.embeddings.features import tables_of, with_embeddings
 from scalegnn.embeddings.table import Tables
@@ -21,6 +21,7 @@ from scalegnn.graph.data import GraphData
 from scalegnn.graph.items import Items
 from scalegnn.graph.link_edges import LinkEdges
 from scalegnn.hardware.precision import Precision
+from scalegnn.hardware.stopwatch import Stopwatch
 from scalegnn.options import SamplerOptions, TrainerOptions
 from scalegnn.sampling.adapters import Loader, is_loader
 from scalegnn.sampling.full import Full
@@ -78,6 +79,11 @@ class Run:
     @cached_property
     def precision(self) -> Precision:
         return Precision(self.setup.precision, self.device)
+
+    def forward(self, inputs: Inputs, watch: Stopwatch) -> Tensor:
+        """The program's float32 outputs, computed in the run's precision."""
+        with self.precision.forward():
+            return self.program.forward(inputs, watch).float()
 
     @property
     def original(self) -> "Run | None":

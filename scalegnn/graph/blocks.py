@@ -42,6 +42,16 @@ class LeftOut:
         return LeftOut(*(like(part, array) for part in vars(self).values()))
 
 
+@dataclass(frozen=True, eq=False)
+class Padding:
+    """What a block of a fixed shape knows of its real part. `kernels/tensor_padding.py` describes such blocks."""
+
+    real_targets: Array  # how many there are, as a tensor on the device
+    real_sources: Array | None  # likewise. None for a global block, whose sources are all real
+    room_for_sources: int  # once it is local
+    usual: Size  # that of such a block without padding, once it is local
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Block:
     """One layer's edges: a CSR by target, whose `indices` are rows of the layer's input.
@@ -75,11 +85,24 @@ class Block:
     is_bipartite: bool = False  # its targets are of another type than its sources, and `target_rows` only counts them
     left_out: LeftOut | None = None  # a layer that normalises by the graph's degrees must take these from them
     is_reused: bool = False  # as in validation, so that more of what is made of it is worth keeping
+    padding: Padding | None = None
     _derived: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def size(self) -> Size:
-        return Size(self.num_sources, len(self.targets), len(self.indices))
+        """To choose by how a layer runs. A padded block gives its usual size, so that padding changes no choice."""
+        if self.padding is None:
+            return Size(self.num_sources, len(self.targets), len(self.indices))
+        return self.padding.usual._replace(sources=self.num_sources) if self.sources is None else self.padding.usual
+
+    @property
+    def real_targets(self) -> Array | None:
+        """How many of its targets are no padding, as a tensor. None if it has no padding."""
+        return self.padding and self.padding.real_targets
+
+    @property
+    def real_sources(self) -> Array | None:
+        return self.padding and self.padding.real_sources
 
     def of_type(self, node_type: str) -> "Block":
         """As for a TypedBlock. A plain graph has one type and one relation."""
@@ -96,6 +119,8 @@ class Block:
 
     def local(self) -> "tuple[Block, Array]":
         """This block with only the input rows that it reads, targets first; and those rows."""
+        if self.padding is not None:
+            return self._local_with_padding(self.padding)
         rows, indices = relabel(
             self.target_rows[:0] if self.is_bipartite else self.target_rows, self.indices, self.num_sources
         )
@@ -105,6 +130,17 @@ class Block:
         sources = rows if self.sources is None else self.sources[rows]
         target_rows = arange(len(self.targets), rows)
         return replace(self, indices=indices, sources=sources, num_sources=len(rows), target_rows=target_rows), rows
+
+    def _local_with_padding(self, padding: Padding) -> "tuple[Block, Array]":
+        from scalegnn.kernels.tensor_padding import relabel_padded  # importing a graph needs no torch
+
+        if self.sources is not None:
+            return self, arange(self.num_sources, self.sources)
+        rows, indices, target_rows, real = relabel_padded(
+            self.targets, self.indices, self.indptr, padding.real_targets, self.num_sources, padding.room_for_sources
+        )
+        renumbered = replace(self, indices=indices, sources=rows, num_sources=len(rows), target_rows=target_rows)
+        return replace(renumbered, padding=replace(padding, real_sources=real)), rows
 
     def narrowed(self, rows: Array) -> "Block":
         """The same input, and only these output rows."""

@@ -4,6 +4,7 @@ import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from scalegnn.hardware.memory import available_bytes, release_idle
 from scalegnn.progress import format_bytes
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
+_set_aside: WeakKeyDictionary[object, tuple[torch.device, int]] = WeakKeyDictionary()
 
 
 def choose_device(asked: str, model: nn.Module | None = None, local_rank: int = 0) -> torch.device:
@@ -51,10 +53,20 @@ def claim_device(device: torch.device, local_rank: int, local_size: int) -> None
         torch.cuda.set_device(device)
 
 
+def idle_device_bytes(device: torch.device) -> int:
+    """What torch holds on a CUDA device, and no tensor uses."""
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def set_aside(owner: object, device: torch.device, size: int) -> None:
+    """While `owner` lives, so many of the idle bytes are not free. Those of a CUDA graph serve only its replays."""
+    _set_aside[owner] = device, size
+
+
 def free_device_bytes(device: torch.device, budget: int | None = None) -> int:
     """What this process could still allocate there, counting what torch holds idle."""
     if device.type == "cuda":
-        used = torch.cuda.memory_allocated(device)
+        used = torch.cuda.memory_allocated(device) + sum(size for on, size in _set_aside.values() if on == device)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
     elif device.type == "mps":
         used = torch.mps.current_allocated_memory()

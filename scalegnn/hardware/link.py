@@ -35,6 +35,13 @@ class Link:
         self.sent_bytes += tensor.nbytes
         return tensor.to(self.device, non_blocking=self._stream is not None)
 
+    def fill(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Copy a small array into a tensor that is on the device already."""
+        pinned, view = self.buffer(array.shape, array.dtype)
+        view[...] = array
+        self.sent_bytes += pinned.nbytes
+        tensor.copy_(pinned, non_blocking=self._stream is not None)
+
     def upload(self, array: np.ndarray) -> Tensor:
         if array.nbytes <= _PIECE_BYTES or len(array) == 1:
             tensor, view = self.buffer(array.shape, array.dtype)

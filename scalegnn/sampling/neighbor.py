@@ -20,13 +20,15 @@ from scalegnn.kernels.index_ops import Array, like
 from scalegnn.kernels.priority import repeated_entries, sample_by_id, sample_by_weight
 from scalegnn.kernels.random import derive_key
 from scalegnn.kernels.sample import sample_rows, take
+from scalegnn.kernels.tensor_indices import MOST_TRITON_FANOUT
 from scalegnn.options import DEFAULT_BATCH_SIZE, default_fanout
 from scalegnn.progress import format_bytes
 from scalegnn.sampling.estimates import Batches, Counts, StepSize, hop_sizes, subgraph_size
+from scalegnn.sampling.fixed_shapes import FixedShapes
 from scalegnn.sampling.frontier import Chooser, grow
 from scalegnn.sampling.hubs import expected_reach, varies_with_hubs
 from scalegnn.sampling.item_batches import ItemSchedule
-from scalegnn.sampling.protocol import Request, Sampler, UnitSchedule
+from scalegnn.sampling.protocol import Request, Sampler, Schedule, UnitSchedule
 from scalegnn.sampling.relations import ByRelation, choose_by_relation, limits_of, parse_by_relation
 from scalegnn.sampling.subgraphs import Subgraph
 
@@ -211,12 +213,15 @@ class _ItemBatches(ItemSchedule):
         if self._sampler.runs_on_device:
             self._sample_from(topology)
 
+    def _key(self, epoch: int, step: int, hop: int) -> int:
+        return derive_key(self._request.seed, epoch, step, 0 if self._same_key else hop)
+
     def around(self, seeds: np.ndarray, epoch: int, step: int, left_out: LeftOut | None) -> Sample:
         left_out = left_out and left_out.beside(self._topology.indptr)
         excluded = left_out and left_out.positions
 
         def choose(targets: Array, fanout: int, hop: int) -> tuple[Array, ...]:
-            key = derive_key(self._request.seed, epoch, step, 0 if self._same_key else hop)
+            key = self._key(epoch, step, hop)
             if (runs := self._request.runs) is None:
                 return self._choose(targets, fanout, key, excluded=excluded)
             return choose_by_relation(
@@ -266,6 +271,16 @@ class _Hops(_ItemBatches):
             chosen = choose(targets, limit, hop)
             blocks.append(chosen_block(topology, targets, *chosen, with_edge_ids=request.edge_ids, left_out=left_out))
         return Sample(blocks=tuple(reversed(blocks)))
+
+
+def with_fixed_shapes(schedule: Schedule) -> FixedShapes | None:
+    """The same steps in padded blocks, if the schedule can make those. It must have moved to its device."""
+    if not isinstance(schedule, _Hops) or schedule._as_subgraph or not schedule._sampler.runs_on_device:
+        return None
+    topology, fanout = schedule._topology, schedule._fanout
+    if not all(0 < limit <= MOST_TRITON_FANOUT and topology.num_edges for limit in fanout):
+        return None
+    return FixedShapes(schedule, topology, fanout, schedule._choose, schedule._key)
 
 
 class _Scopes(_ItemBatches):

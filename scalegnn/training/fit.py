@@ -154,7 +154,7 @@ class Fit(Generic[TrainerT]):
         before = traffic.counts() if traffic else {}
         steps = self._loop.steps(epoch.sampler_epoch, epoch.steps, at.steps, watch)
         with closing(steps), ExitStack() as ending:
-            ending.callback(self._count, pending, epoch, watch)
+            ending.callback(self._count_after_failure, pending, epoch, watch)
             while epoch.steps < self._limits.steps_per_epoch and at.steps < self._limits.steps:
                 with watch.section("step"):
                     pending.append(next(steps))
@@ -172,12 +172,22 @@ class Fit(Generic[TrainerT]):
                     self._count(pending, epoch, watch)
                     self._checkpoint(news.signal)
                     unheard = None  # it would ask for this checkpoint again
+            self._count(pending, epoch, watch)
         if traffic:
             epoch.traffic = {name: count - before[name] for name, count in traffic.counts().items()}
+
+    def _count_after_failure(self, pending: list[Step], epoch: OpenEpoch, watch: Stopwatch) -> None:
+        """The other ranks may be gone, so steps that would have to be taken again are dropped."""
+        if self._loop.undo_if_outgrown():
+            self.position.steps -= len(pending)
+            epoch.steps -= len(pending)
+            pending.clear()
+        self._count(pending, epoch, watch)
 
     def _count(self, pending: list[Step], epoch: OpenEpoch, watch: Stopwatch) -> None:
         """Read the losses of the latest steps. This waits for the device."""
         with watch.section("step"):
+            pending[:] = self._loop.settle(pending, watch)
             losses = torch.stack([step.loss_sum for step in pending]).tolist() if pending else []
             counts = torch.stack([step.counts for step in pending]).tolist() if pending else []
         epoch.seconds, first = dict(watch.seconds), self.position.steps - len(pending) + 1

@@ -6,7 +6,8 @@
 
 As on CUDA, its tensors have no NumPy view, do not mix with the host's, and follow CUDA's autocast rules. Unlike CUDA,
 it reports every access that streams and events leave unordered, and every missing `record_stream`, however the
-timing happens to fall. `python -m tests.simulated MODULE ARGUMENTS` runs a whole program on it.
+timing happens to fall. It records and replays CUDA graphs.
+`python -m tests.simulated MODULE ARGUMENTS` runs a whole program on it.
 """
 
 from tests.simulated.simulation import Simulation

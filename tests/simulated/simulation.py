@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from tests.simulated import triton_launches
+from tests.simulated.graphs import Graph
 from tests.simulated.streams import Allocation, DeviceFault, Event, Host, Stream, merge
 from tests.simulated.tensors import Dispatch, allow_xla_tensors, apply_in_place, inner_of, tensor_methods
 
@@ -19,7 +20,8 @@ class Simulation:
     """A context manager. Leaving it raises the first `DeviceFault`, even one that was caught or met on another thread.
 
     Attributes:
-        launches: the name of each kernel and copy, in order.
+        launches: the name of each kernel and copy, in order. The replay of a CUDA graph is one, called "graph".
+        graphs: each CUDA graph that was recorded, with its own `launches`.
         triton_launches: how often each of Triton's kernels was launched, by name.
         waits: a `Wait` for each time that the host would have waited for a stream.
         contexts: the devices on which CUDA would have opened a context.
@@ -27,7 +29,7 @@ class Simulation:
 
     def __init__(self, *, devices=1, memory=16 << 30, capability=(9, 0)):
         self.launches, self.waits, self.contexts, self.faults = [], [], set(), []
-        self.triton_launches = Counter()
+        self.triton_launches, self.graphs, self._sync_debug_mode = Counter(), [], 0
         self.lock, self.host = threading.RLock(), Host()
         self._memory, self._capability = memory, capability
         self._limits, self._used, self._peaks = [memory] * devices, [0] * devices, [0] * devices
@@ -49,19 +51,38 @@ class Simulation:
     def launch(self, name, reads, writes, stream=None):
         """Count a kernel, by default on the current stream, and check its tensors for races."""
         stream = stream or self.current_stream()
+        if self.host.graph:
+            self.host.graph.add_launch(name, reads, writes, stream)
+        else:
+            self.use(name, [(x.allocation, False) for x in reads] + [(x.allocation, True) for x in writes], stream)
+
+    def use(self, name, uses, stream):
+        """`uses` holds each allocation, and whether the launch writes to it."""
         with self.lock:
             self.launches.append(name)
             self.contexts.add(stream.device.index)
             access = stream.next_access(name)
-            races = [x.allocation.use(access, writes=False) for x in reads]
-            races += [x.allocation.use(access, writes=True) for x in writes]
+            races = [allocation.use(access, writes=writes) for allocation, writes in uses]
         for race in filter(None, races):
-            self.faults.append(race)
-            raise DeviceFault(race)
+            self.fail(race)
+
+    def fail(self, fault):
+        self.faults.append(fault)
+        raise DeviceFault(fault)
+
+    def check_wait(self, name):
+        """Raise what torch raises, if the host may not wait now."""
+        if self.host.graph:
+            self.host.graph.error = name
+            raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({name})")
+        if self._sync_debug_mode in (2, "error"):
+            raise RuntimeError(f"called a synchronizing CUDA operation ({name})")
 
     def compute(self, function, *arguments):
         """Call what gives a launch its values, on the CPU tensors that hold the arguments'."""
-        return function(*inner_of(arguments))
+        function(*inner_of(arguments))
+        if self.host.graph:
+            self.host.graph.add_call(function, arguments)
 
     def allocation_of(self, inner, stream, name):
         """That of a CPU tensor's storage: a new one, unless this is a view."""
@@ -74,6 +95,8 @@ class Simulation:
                 self._used[index] += storage.nbytes()
                 self._peaks[index] = max(self._peaks[index], self._used[index])
             storage.allocation = Allocation(stream, storage.nbytes(), name)
+            if self.host.graph:
+                self.host.graph.add_memory(storage.allocation, inner)
             weakref.finalize(storage, self._free, storage.allocation).atexit = False
         return storage.allocation
 
@@ -146,7 +169,11 @@ class Simulation:
             "current_stream": self.current_stream,
             "default_stream": lambda device=None: self._defaults[self.resolve(device).index],
             "set_stream": self._set_stream,
-            "is_current_stream_capturing": lambda: False,
+            "CUDAGraph": partial(Graph, self),
+            "graph": Graph.recording,
+            "is_current_stream_capturing": lambda: self.host.graph is not None,
+            "get_sync_debug_mode": lambda: self._sync_debug_mode,
+            "set_sync_debug_mode": partial(setattr, self, "_sync_debug_mode"),
             "synchronize": self._synchronize,
             "mem_get_info": lambda device=None: (self._memory - used(device), self._memory),
             "memory_allocated": used,

@@ -7,6 +7,7 @@ thread has waited for is a matter of timing, and orders nothing.
 
 import threading
 import time
+import weakref
 from typing import NamedTuple
 
 
@@ -24,6 +25,7 @@ class Host(threading.local):
 
     def __init__(self):
         self.device, self.streams, self.clock = 0, {}, {}
+        self.graph = None  # that which it is recording
 
 
 class Wait(NamedTuple):
@@ -84,6 +86,7 @@ class Event:
         (stream or self._gpu.current_stream()).wait_event(self)
 
     def synchronize(self, name="synchronize"):
+        self._gpu.check_wait(name)
         self._gpu.waits.append(Wait(name, self._stream))
         merge(self._gpu.host.clock, self.clock)
 
@@ -91,13 +94,27 @@ class Event:
         return 1000 * (end._time - self._time)
 
 
+class _Claim:
+    """Each tensor holds that of its memory."""
+
+
 class Allocation:
     """The memory of a tensor and of its views. It belongs to the stream that was current when it was made."""
 
     def __init__(self, stream, size, name):
-        self.stream, self.size, self._name = stream, size, name
+        self.stream, self.size, self.name = stream, size, name
         self.recorded = set()
-        self._write, self._uses = None, {}
+        self._write, self._uses, self._claim = None, {}, lambda: None
+
+    def claim(self):
+        claim = self._claim() or _Claim()
+        self._claim = weakref.ref(claim)
+        return claim
+
+    @property
+    def has_tensors(self):
+        """A graph keeps the values alive on the stand-in. On a GPU it would be left with an address."""
+        return self._claim() is not None
 
     def use(self, access, *, writes):
         """Note an access. Returns what it races with, in words, or None."""
@@ -109,7 +126,7 @@ class Allocation:
             if other is not None and not other.precedes(access.stream.clock):
                 return (
                     f"A wait is missing: {access.name} on {access.stream} races with {other.name} on {other.stream}, "
-                    f"over the result of {self._name}."
+                    f"over the result of {self.name}."
                 )
         return None
 
@@ -122,7 +139,7 @@ class Allocation:
                 and not access.precedes(host_clock)
             ):
                 return (
-                    f"A record_stream is missing: the result of {self._name} on {self.stream} was freed while "
+                    f"A record_stream is missing: the result of {self.name} on {self.stream} was freed while "
                     f"{access.name} on {stream} could still be using it."
                 )
         return None

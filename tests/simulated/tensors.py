@@ -47,6 +47,7 @@ class DeviceTensor(torch.Tensor):
             _extra_dispatch_keys=_AUTOCAST,
         )
         tensor.inner, tensor.allocation, tensor.gpu = inner, allocation, gpu
+        tensor.claim = allocation.claim()
         # torch 2.7 clears a storage's attributes if Python holds it only in a cycle, as Triton's interpreter does.
         tensor.kept_storage = inner.untyped_storage()
         return tensor
@@ -115,21 +116,21 @@ class Dispatch(TorchDispatchMode):
         return _run(self._gpu, function, args, kwargs or {})
 
 
-def _mapped(function, value):
+def mapped(function, value):
     """torch's `tree_map` would take most of the simulation's time."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return type(value)([_mapped(function, item) for item in value]) if isinstance(value, list | tuple) else value
+        return {key: mapped(function, item) for key, item in value.items()}
+    return type(value)([mapped(function, item) for item in value]) if isinstance(value, list | tuple) else value
 
 
 def inner_of(value):
-    return _mapped(lambda x: x.inner if isinstance(x, DeviceTensor) else x, value)
+    return mapped(lambda x: x.inner if isinstance(x, DeviceTensor) else x, value)
 
 
 def _tensors(value):
-    _mapped((found := []).append, value)
+    mapped((found := []).append, value)
     return found
 
 
@@ -175,6 +176,13 @@ def _waits(name, args, kwargs, on_host, to_host):
     return name in _WAITING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
 
 
+def _again(function, args, kwargs, out):
+    """An operation in a graph's replay: it writes to the memory that it was given at the recording."""
+    for kept, new in zip(_tensors(out), _tensors(function(*args, **kwargs)), strict=True):
+        if kept.data_ptr() != new.data_ptr():
+            kept.copy_(new)
+
+
 def _run(gpu, function, args, kwargs):
     name, target, tensors = function.overloadpacket.__name__, kwargs.get("device"), _tensors((args, kwargs))
     on_device = [x for x in tensors if isinstance(x, DeviceTensor)]
@@ -183,7 +191,7 @@ def _run(gpu, function, args, kwargs):
         return _on_host(gpu, function, name, args, kwargs)
     is_copy = name in ("_to_copy", "copy_")
     if not is_copy and target is not None and not to_device:  # such as x.new_zeros(3, device="cpu")
-        return function(*_mapped(lambda x: x.inner, args), **kwargs)
+        return function(*mapped(lambda x: x.inner, args), **kwargs)
     on_host = [x for x in tensors if not isinstance(x, DeviceTensor) and (x.dim() or is_copy)]
     if is_copy:  # DDP gets its reduced bucket back from gloo as the inner tensor
         on_host = [x for x in on_host if not hasattr(x.untyped_storage(), "allocation")]
@@ -193,14 +201,21 @@ def _run(gpu, function, args, kwargs):
     to_host = is_copy and not to_device and (target is not None or not isinstance(args[0], DeviceTensor))
     stream = gpu.current_stream(gpu.resolve(target) if to_device else on_device[0].device)
 
-    inner_args, inner_kwargs = inner_of((args, kwargs))
-    out = function(*inner_args, **inner_kwargs | ({} if target is None else {"device": _CPU}))
+    waits, graph = _waits(name, args, kwargs, on_host, to_host), gpu.host.graph
+    if waits:
+        gpu.check_wait(name)
+    inner_args, inner_kwargs = inner_of((args, kwargs | ({} if target is None else {"device": _CPU})))
     written = [x for x in _written(function, args, kwargs) if isinstance(x, DeviceTensor)]
+    if graph:
+        graph.before_write(written + (on_device if name == "native_batch_norm" else []))  # it does not declare them
+    out = function(*inner_args, **inner_kwargs)
     if not to_host:
-        out = _mapped(lambda x: DeviceTensor(x, gpu.allocation_of(x, stream, name), gpu), out)
+        out = mapped(lambda x: DeviceTensor(x, gpu.allocation_of(x, stream, name), gpu), out)
     if not (function.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in function.tags):
         gpu.launch(name, on_device, written + ([] if to_host else _tensors(out)), stream)
-    if _waits(name, args, kwargs, on_host, to_host):
+        if graph:
+            graph.add_call(_again, (function, args, kwargs | ({} if target is None else {"device": _CPU}), out))
+    if waits:
         stream.synchronize(name)
     if function.namespace == "aten" and not to_host and (function.is_view or (written and out is not None)):
         return return_and_correct_aliasing(function, args, kwargs, out)
