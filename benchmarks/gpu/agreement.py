@@ -65,6 +65,7 @@ class Case:
     representation: str | None = None
     decoder: str | None = None  # with one, the task is on links
     loss: str | None = None
+    capture: bool = False
 
     def __str__(self) -> str:
         changed = [one.name for one in fields(self)[2:] if getattr(self, one.name) != one.default]
@@ -91,11 +92,12 @@ class Case:
                 representation=self.representation,
                 decoder=self.decoder,
                 loss=self.loss,
+                capture=self.capture,
                 quiet=True,
             )
 
     def on_host(self) -> "Case":
-        return replace(self, placement="host", precision="fp32")
+        return replace(self, placement="host", precision="fp32", capture=False)
 
 
 class GradientRecorder(torch.optim.Optimizer):
@@ -109,6 +111,14 @@ class GradientRecorder(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         super().__init__(parameters, {"lr": lr})
         self.steps: list[list[Tensor]] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the number of steps, so that those which `capture` takes again are kept once."""
+        return super().state_dict() | {"steps": len(self.steps)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        del self.steps[state["steps"] :]
 
     @torch.no_grad()
     def step(self) -> None:
@@ -149,7 +159,7 @@ def train(case: Case, device: str) -> Outcome:
     if trainer.device.type == "cuda":
         delays = [skew.slow_side_stream(trainer.device), skew.slow_main_stream(trainer.device, trainer.optimizer)]
     for delay in delays:
-        with delay:
+        with delay, internals.without_falling_back():
             results.append(trainer.fit(max_steps=STEPS, eval=False))
     setup = results[-1].config["setup"]
     require(setup["placement"] == case.placement, f"The placement was {setup['placement']}.")

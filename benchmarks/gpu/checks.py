@@ -12,7 +12,7 @@ import torch
 import scalegnn as sg
 from benchmarks.gpu import agreement, internals
 from benchmarks.gpu.agreement import Case, GradientRecorder, Outcome, Tolerance
-from benchmarks.gpu.models import MODELS, TYPED
+from benchmarks.gpu.models import MODELS, TYPED, build
 from benchmarks.gpu.run import Run, require
 
 _PLACEMENTS = ("device", "cached")
@@ -90,6 +90,42 @@ def precision(run: Run, name: str) -> None:
     if supported:
         _in_each_placement(run, [Case(model, precision=name) for model in MODELS])
         _learns(run, Case(precision=name))
+
+
+def _same_with_dropout(run: Run, name: str) -> None:
+    """Against the ordinary path on the same device, which draws the same masks. A frozen mask would show here."""
+    with run.check(f"captured {name} has the ordinary losses with dropout, Adam, a schedule and clipping"):
+        graph, losses = sg.load(f"synthetic:products:{Case.scale:g}"), []
+        for capture in (True, False):
+            model, sampler = build(name, graph, hidden=32, layers=2), agreement.SAMPLERS["neighbor"]
+            options = {"scheduler": "cosine", "clip": 1.0, "placement": "device", "capture": capture, "quiet": True}
+            with run.on_device(), internals.without_falling_back():
+                trainer = sg.Trainer(model, graph, sampler=sampler, device=run.device, **options)
+                losses.append(torch.tensor([epoch.loss for epoch in trainer.fit(2).epochs]))
+        error = float((losses[0] / losses[1] - 1).abs().max())
+        require(error <= 1e-3, f"They differ by {error:.2g} of their size.")
+
+
+def capture(run: Run) -> None:
+    if not run.can_capture:
+        return
+    for name in ("sage", "gat"):
+        _same_with_dropout(run, name)
+    with run.on_device():
+        precisions = internals.precisions(run.device)[1:]
+    cases = [Case(name) for name in MODELS] + [Case(precision=name) for name in precisions]
+    cases += [Case(sampler="labor"), Case("gcn", decoder="mlp"), Case(accumulate=3), Case(feature_format="int8")]
+    for case in cases:
+        agreement.check(run, replace(case, capture=True))
+    outgrown(run)
+
+
+def outgrown(run: Run) -> None:
+    with run.check("steps that outgrow their blocks are taken again") as findings:
+        case = Case("gcn", sampler=sg.sampling.Neighbor([10, 5], batch_size=8), capture=True)
+        with run.on_device(), internals.without_margins():
+            found = agreement.train(case, run.device)
+        findings.update(agreement.compare(found, agreement.train(case.on_host(), "cpu"), "fp32"))
 
 
 def memory(run: Run) -> None:

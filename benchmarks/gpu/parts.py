@@ -31,6 +31,8 @@ def _timing(name: str, function: str, *arguments: str, limit: float = 50) -> Par
 # The first part generates the graph, and it and the checks fill Numba's and Triton's caches, so their limits are long.
 PARTS = (
     _timing("reference", "timings:reference", limit=180),
+    _timing("captured", "timings:captured", limit=90),
+    _check("capture", "checks:capture"),
     _check("triton", "checks:triton", interpreted=True),
     _check("kernels", "checks:kernels"),
     _check("models", "checks:models"),

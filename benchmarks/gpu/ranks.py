@@ -50,6 +50,8 @@ def _several_ranks(run: Run, size: int) -> None:
     if run.is_cuda:
         too_few = sg.sampling.Neighbor([10, 5], batch_size=size - 1)
         cases["gradients in fp16, when a rank has no seeds"] = Case(precision="fp16", sampler=too_few)
+    if run.can_capture:
+        cases["gradients of captured steps"] = Case(capture=True)
     outcomes, contexts = sg.distributed.launch(_on_each_rank, size, args=(run, list(cases.values())))
     for (title, case), found in zip(cases.items(), outcomes, strict=True):
         with run.check(f"{size} ranks, {title}") as findings:

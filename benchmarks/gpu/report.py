@@ -7,10 +7,13 @@ from benchmarks.gpu.run import Settings
 
 
 def collect(settings: Settings) -> dict[str, Any]:
-    by_kind: dict[str, list[dict[str, Any]]] = {"check": [], "timing": [], "machine": [], "step": []}
+    by_kind: dict[str, list[dict[str, Any]]] = {"check": [], "timing": [], "machine": []}
     for record in settings.records():
         by_kind.setdefault(record.pop("kind"), []).append(record)
-    step = next(iter(by_kind["step"]), None)
+
+    def counts(kind: str) -> dict[str, int] | None:
+        return next(({name: one[name] for name in ("launches", "host_waits")} for one in by_kind.get(kind, [])), None)
+
     return {
         "ok": all(check["ok"] for check in by_kind["check"]),
         "device": settings.device,
@@ -18,7 +21,8 @@ def collect(settings: Settings) -> dict[str, Any]:
         "scale": settings.scale,
         "machine": next((one["description"] for one in by_kind["machine"]), None),
         "checks": by_kind["check"],
-        "step": step and {"launches": step["launches"], "host_waits": step["host_waits"]},
+        "step": counts("step"),
+        "captured_step": counts("captured step"),
         "timings": by_kind["timing"],
     }
 
@@ -48,8 +52,11 @@ def markdown(results: dict[str, Any]) -> str:
     lines += [f"{where}; synthetic:products:{results['scale']:g}", ""]
     if results["timings"]:
         lines += [*_table(results["timings"]), ""]
-    if step := results["step"]:
-        lines.append(f"- A reference step has {step['launches']} launches, and {step['host_waits']} waits by the host.")
+    for title, step in [("An ordinary", results["step"]), ("A captured", results["captured_step"])]:
+        if step:
+            lines.append(
+                f"- {title} reference step has {step['launches']} launches, and {step['host_waits']} waits by the host."
+            )
     lines.append(f"- {sum(check['ok'] for check in checks)} of {len(checks)} checks passed.")
     return "\n".join(lines)
 

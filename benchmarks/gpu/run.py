@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -33,6 +34,7 @@ class Run:
         self.simulated = settings.simulated
         self.is_cuda = settings.device.startswith("cuda")
         self.is_real_gpu = self.is_cuda and not settings.simulated
+        self.can_capture = self.is_cuda and find_spec("triton") is not None
 
     def record(self, kind: str, **values: Any) -> None:
         """One write that appends, so that the lines of parts that run side by side do not mix."""

@@ -9,6 +9,7 @@ from typing import Any
 from torch.profiler import ProfilerActivity, profile
 
 import scalegnn as sg
+from benchmarks.gpu import internals
 from benchmarks.gpu.run import Run, require
 from benchmarks.gpu.timings import load_graph, make_trainer
 from benchmarks.workers import workload
@@ -36,9 +37,37 @@ def count_in_trace(trace: bytes) -> tuple[int, int]:
 def _count(run: Run, gpu: Any, trainer: sg.Trainer, steps: int) -> tuple[int, int]:
     if gpu is None:
         return count_in_trace(_trace(run, trainer, steps))
-    launches, waits = len(gpu.launches), len(gpu.waits)
+    before = _count_so_far(gpu)
     trainer.fit(max_steps=steps, eval=False)
-    return len(gpu.launches) - launches, len(gpu.waits) - waits
+    launches, waits = (now - earlier for now, earlier in zip(_count_so_far(gpu), before, strict=True))
+    return launches, waits
+
+
+def _count_so_far(gpu: Any) -> tuple[int, int]:
+    """As in a trace, a replay counts as all the launches in its graph."""
+    return len(gpu.launches) + sum(one.replays * (len(one.launches) - 1) for one in gpu.graphs), len(gpu.waits)
+
+
+def _count_step(run: Run, kind: str, **options: Any) -> None:
+    with (
+        run.check(f"the launches and waits of a {kind} are counted"),
+        run.on_device() as gpu,
+        internals.without_falling_back(),
+    ):
+        # With no batch made ahead, a longer fit differs from a shorter one by whole steps and nothing else.
+        trainer = make_trainer(run, prefetch=0, **options)
+        trainer.fit(max_steps=_MORE, eval=False)
+        few, more = (_count(run, gpu, trainer, steps) for steps in (_FEW, _MORE))
+        launches, waits = (round((b - a) / (_MORE - _FEW)) for a, b in zip(few, more, strict=True))
+        require(launches > 0, "No launch was seen. The profiler may lack access to the GPU.")
+        run.record(kind, launches=launches, host_waits=waits)
+
+
+def _save_trace(run: Run, name: str, **options: Any) -> None:
+    with run.check(f"a trace of {_MORE} reference steps is saved as {name}"), internals.without_falling_back():
+        trainer = make_trainer(run, **options)
+        trainer.fit(max_steps=_MORE, eval=False)
+        run.settings.file(name).write_bytes(gzip.compress(_trace(run, trainer, _MORE)))
 
 
 def step(run: Run) -> None:
@@ -46,16 +75,10 @@ def step(run: Run) -> None:
     batch_size = min(workload.BATCH_SIZE, max(1, len(load_graph(run).splits["train"]) // (2 * _MORE)))
     sampler = sg.sampling.Neighbor(workload.FANOUT, batch_size=batch_size)
     if not run.simulated:
-        with run.check(f"a trace of {_MORE} reference steps is saved"):
-            trainer = make_trainer(run, sampler=sampler)
-            trainer.fit(max_steps=_MORE, eval=False)
-            run.settings.file("trace.json.gz").write_bytes(gzip.compress(_trace(run, trainer, _MORE)))
+        _save_trace(run, "trace.json.gz", sampler=sampler)
     if run.is_cuda:
-        with run.check("the launches and waits of a reference step are counted"), run.on_device() as gpu:
-            # With no batch made ahead, a longer fit differs from a shorter one by whole steps and nothing else.
-            trainer = make_trainer(run, sampler=sampler, prefetch=0)
-            trainer.fit(max_steps=_FEW, eval=False)
-            few, more = (_count(run, gpu, trainer, steps) for steps in (_FEW, _MORE))
-            launches, waits = (round((b - a) / (_MORE - _FEW)) for a, b in zip(few, more, strict=True))
-            require(launches > 0, "No launch was seen. The profiler may lack access to the GPU.")
-            run.record("step", launches=launches, host_waits=waits)
+        _count_step(run, "step", sampler=sampler)
+    if run.can_capture:
+        if not run.simulated:
+            _save_trace(run, "captured-trace.json.gz", sampler=sampler, capture=True)
+        _count_step(run, "captured step", sampler=sampler, capture=True)

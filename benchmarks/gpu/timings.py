@@ -18,7 +18,7 @@ from benchmarks.workers import workload
 _WARM_UP_STEPS = 10
 # Three whole epochs are timed if they fit in these seconds, and otherwise as many steps as do.
 _SECONDS = 5
-_H100_TARGET_SECONDS = 0.5
+_H100_TARGET_SECONDS, _H100_CAPTURED_TARGET_SECONDS = 0.5, 0.25
 
 
 def load_graph(run: Run) -> sg.Graph:
@@ -65,12 +65,19 @@ def _time_epoch(run: Run, trainer: sg.Trainer, title: str, contender: str) -> fl
     return seconds
 
 
-def _epoch(run: Run, name: str, **options: str) -> None:
+def _epoch(run: Run, name: str, *, capture: bool = False, **options: str) -> float | None:
     """LABOR does other work than PyG's sampler, so it is a workload of its own."""
     title = f"{name} epoch with LABOR" if options.get("sampler") == "labor" else f"{name} epoch"
-    contender = ", ".join(["scalegnn", *options.values()])
-    with run.check(f"an epoch of {name}, {', '.join(options.values())}"), run.on_device():
-        _time_epoch(run, make_trainer(run, name, **options), title, contender)
+    settings = ", ".join([*options.values(), *(["captured"] if capture else [])])
+    with run.check(f"an epoch of {name}, {settings}"), run.on_device(), internals.without_falling_back():
+        return _time_epoch(run, make_trainer(run, name, capture=capture, **options), title, f"scalegnn, {settings}")
+    return None
+
+
+def _check_target(run: Run, what: str, seconds: float, target: float) -> None:
+    if run.is_real_gpu and "H100" in torch.cuda.get_device_name(run.device) and run.settings.scale == 1:
+        with run.check(f"{what} takes at most {target} s on an H100"):
+            require(seconds <= target, f"It took {seconds:.3g} s.")
 
 
 def precisions(run: Run) -> tuple[str, ...]:
@@ -96,15 +103,28 @@ def reference(run: Run) -> None:
             seconds = _time_epoch(run, trainer, "sage epoch", "scalegnn, fp32")
         if seconds is None:
             return
-        if "H100" in name and run.settings.scale == 1:
-            with run.check(f"the reference epoch takes at most {_H100_TARGET_SECONDS} s on an H100"):
-                require(seconds <= _H100_TARGET_SECONDS, f"It took {seconds:.3g} s.")
+        _check_target(run, "the reference epoch", seconds, _H100_TARGET_SECONDS)
         with run.check("a second validation gives the scores of the first"):
             scores = []
             for turn in ("first", "second"):
                 seconds = wall_seconds(run, lambda: scores.append(trainer.evaluate("valid")))
                 run.timing(f"sage, {turn} validation", "scalegnn, fp32", seconds)
             require(math.isclose(scores[0]["loss"], scores[1]["loss"], rel_tol=1e-4), f"They are {scores}.")
+
+
+def captured(run: Run) -> None:
+    """The reference epoch with `capture=True`, in each precision."""
+    if run.can_capture:
+        times = [_epoch(run, "sage", capture=True, precision=precision) for precision in precisions(run)]
+        if fastest := min(filter(None, times), default=None):
+            _check_target(run, "the fastest captured reference epoch", fastest, _H100_CAPTURED_TARGET_SECONDS)
+
+
+def _with_and_without_capture(run: Run, name: str, **options: str) -> None:
+    for precision in plain_and_best(run):
+        _epoch(run, name, precision=precision, **options)
+    if run.can_capture:
+        _epoch(run, name, capture=True, precision=precisions(run)[-1], **options)
 
 
 def sage(run: Run) -> None:
@@ -114,10 +134,8 @@ def sage(run: Run) -> None:
 
 
 def model(run: Run, name: str) -> None:
-    for precision in plain_and_best(run):
-        _epoch(run, name, precision=precision)
+    _with_and_without_capture(run, name)
 
 
 def labor(run: Run) -> None:
-    for precision in plain_and_best(run):
-        _epoch(run, "sage", precision=precision, sampler="labor")
+    _with_and_without_capture(run, "sage", sampler="labor")

@@ -21,7 +21,7 @@ from scalegnn.algorithms.fitting import (
     per_item_tensor,
 )
 from scalegnn.algorithms.inputs import StoredFeatures
-from scalegnn.algorithms.lowering import Analysis, Lowering, OnGraph, rows_needed
+from scalegnn.algorithms.lowering import Analysis, Lowering, OnGraph, calls_needed, rows_needed
 from scalegnn.algorithms.neighbour_means import with_neighbour_means
 from scalegnn.algorithms.program import Program
 from scalegnn.algorithms.recording.calling import Convention, Outputs, unwrapped
@@ -230,7 +230,7 @@ class Compiler:
             edges=lowered.edges,
             returns=returns,
             operations=lowered.operations,
-            calls=analysis.recording.calls,
+            calls=calls_needed(results.values()),
             results=lowered.results,
             width=next(iter(results.values())).width,
             depth=max(1, depth),

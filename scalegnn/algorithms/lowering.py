@@ -88,6 +88,11 @@ def rows_needed(results: Iterable[Value], stop: set[Value] | frozenset[Value] = 
     return sorted(found, key=lambda value: value.number)
 
 
+def calls_needed(results: Iterable[Value]) -> list[Call]:
+    """Those that `results` depend on."""
+    return list(dict.fromkeys(call for value in rows_needed(results) for call in Replay([value]).calls))
+
+
 @dataclass(frozen=True)
 class Analysis:
     """A recording, and what each of its calls that gather edges into nodes turned out to be."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
@@ -108,10 +109,9 @@ def _norm_of_first(norm: nn.Module, rows: Tensor, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _update_statistics(norm: nn.BatchNorm1d, moments: Moments) -> None:
+def _update_statistics(norm: Any, moments: Moments) -> None:
     """As a batch norm does in training. PyG's InstanceNorm does the same, but counts no batches."""
-    assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None  # noqa: PT018
-    if isinstance(norm, nn.BatchNorm1d):
+    if not isinstance(norm, pyg.InstanceNorm):
         norm.num_batches_tracked += 1
     share = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
     norm.running_mean.lerp_(moments.mean, share)

@@ -62,7 +62,7 @@ class Program:
     edges: SampledEdges
     returns: Outputs
     operations: tuple[Operation, ...] = ()  # by level
-    calls: Sequence[Call] = ()  # of the recording that they were made of
+    calls: Sequence[Call] = ()  # the recorded ones that they were made of
     # The node types that it predicts for, each with the operation at the last level that makes its rows.
     results: Mapping[str, int] = field(default_factory=lambda: {NODES: 0})
     whole_model: WholeModel | None = None  # in their place, if the model cannot be taken apart
@@ -137,6 +137,13 @@ class Program:
             for number, level in operation.needs:
                 readers[number][level] = operation
         return readers
+
+    @cached_property
+    def idle_parameters(self) -> frozenset[Tensor]:
+        """Those that none of its calls can read, such as a last layer's for a node type that is not predicted."""
+        if self.whole_model:
+            return frozenset()
+        return frozenset(self.model.parameters()).difference(*(call.parameters_in_reach for call in self.calls))
 
     def covers(self, other: "Program") -> bool:
         """Whether the last blocks of this one's samples hold every relation that the other needs."""

@@ -1,6 +1,6 @@
 """The model under DistributedDataParallel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import torch
 import torch.distributed as dist
@@ -63,26 +63,28 @@ class Replica:
                 dist.broadcast(table.data, 0)
         return self._wrapped
 
-    def unused(self) -> set[int]:
-        """The parameters that have no gradient on this rank."""
-        parameters = enumerate(self._model.parameters())
-        return {k for k, one in parameters if one.requires_grad and one.grad is None and not is_lazy(one)}
-
     def share_buffers(self) -> None:
         if buffers := [one for one in self._model.buffers() if not is_lazy(one)]:
             for buffer, first in zip(buffers, self._world.first([one.cpu() for one in buffers]), strict=True):
                 buffer.data.copy_(first)
 
-    def average_gradients(self, *, some_unused: bool) -> None:
+    def average_gradients(self, *, has_items: bool, idle: Set[Tensor]) -> None:
         """A pass of its own, after a rank's micro-batches: it may have had none, or have had to take them again.
 
         A GNN's weights fit in one of DDP's buckets, so reducing during the backward pass would overlap nothing.
+        `idle` are parameters that are known to get no gradient on any rank.
         """
-        unused = set.intersection(*self._world.every(self.unused())) if some_unused else set()
-        self._current()(None).backward()
-        self._average_tables()
-        for k, parameter in enumerate(self._model.parameters()):
-            if k in unused:  # as on one process, where weight decay passes them by
+        trained = [one for one in self._model.parameters() if one.requires_grad and not is_lazy(one)]
+        flags = [has_items, *(one.grad is not None for one in trained)]
+        of_any_rank = self._world.start_any(flags)
+        # A rank that has every gradient that can be had knows the answer, and need not wait for it.
+        if not has_items or any(one.grad is None and one not in idle for one in trained):
+            flags = of_any_rank()
+        if flags[0]:
+            self._current()(None).backward()
+            self._average_tables()
+        for parameter, has_gradient in zip(trained, flags[1:], strict=True):
+            if not has_gradient:  # as on one process, where weight decay passes it by
                 parameter.grad = None
 
     def _average_tables(self) -> None:

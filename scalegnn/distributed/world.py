@@ -64,6 +64,17 @@ class World:
 
         return result
 
+    def start_any(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
+        """For each flag, whether any rank has set it. As with `start_sum`, only calling the result waits."""
+        counts = torch.tensor(flags, dtype=torch.int32)
+        reduction = dist.all_reduce(counts, group=self._control, async_op=True)
+
+        def result() -> list[bool]:
+            reduction.wait()
+            return (counts > 0).tolist()
+
+        return result
+
     def first(self, value: _Value) -> _Value:
         """Rank 0's value."""
         if self.size > 1:

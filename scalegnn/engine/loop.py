@@ -60,7 +60,7 @@ class Loop:
         # Dividing by a step's usual weight keeps the gradient at the size of a mean's, as fp16 needs.
         self._usual_weight = max(1.0, len(run.task.items("train")) / len(run.schedule) / world.size)
         self._rewind = Rewind(run.trained, optimization, run.device) if capture else None
-        self._capture = self._rewind and Capture(run, self.feed, self._rewind.outgrown)
+        self._capture = Capture(run, self.feed, self._rewind.outgrown) if self._rewind else None
 
     def steps(self, epoch: int, start: int, done: int, watch: Stopwatch) -> Generator[Step, None, None]:
         """Take an epoch's steps from `start` on, after `done` earlier ones. Each is taken when it is asked for."""
@@ -176,12 +176,9 @@ class Loop:
         self.world.add_up(sums, sums.device)
         if self._rewind:
             self._rewind.outgrown.copy_(sums[3].sign())
-        lacks_gradients = bool(replica.unused())
-        count_ranks = self.world.start_sum([lacks_gradients, items > 0])
-        # A rank that has every gradient knows the answers: not all ranks lack one, and some rank has items.
-        lacking, with_items = count_ranks() if lacks_gradients else (0, 1)
-        if with_items:
-            replica.average_gradients(some_unused=lacking == self.world.size)
+        # The user's own loss might read any parameter.
+        idle = frozenset() if self.run.has_own_loss else self.run.program.idle_parameters
+        replica.average_gradients(has_items=items > 0, idle=idle)
         return Step(sums[0].float(), sums[1:3])
 
     def _apply(self, step: Step, number: int) -> Step:

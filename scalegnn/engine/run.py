@@ -42,6 +42,7 @@ class Run:
     program: Program  # with its Input, for the model in training
     sampler: Sampler
     task: Task
+    has_own_loss: bool = False  # a function of the user's
     target_scale: TargetScale | None = None  # if the model's outputs are scaled regression targets
     options: TrainerOptions
     device: torch.device = field(default=torch.device("cpu"))
@@ -228,6 +229,7 @@ def build_run(
         program=program,
         sampler=chosen,
         task=task,
+        has_own_loss=loss is not None,
         options=options,
         sampler_is_free=is_free,
         make_schedule=_scheduler(chosen, program, task, options),

@@ -78,6 +78,7 @@ class RecordedPass:
                 self._record(stream)
             finally:
                 torch.cuda.synchronize(device)
+        self._grad_out.record_stream(torch.cuda.current_stream(device))
 
     def _rehearse(self) -> None:
         out, leaves = with_new_leaves(self._model, self._compute)

@@ -128,7 +128,8 @@ class PaddedSampler:
         topology, fanout, room = self._schedule.topology, self._schedule.fanout[hop], self._rooms[hop]
         edges, excluded = min(room.edges, fanout * len(targets)), self._left_out and self._left_out.positions
         chosen = self._schedule.choose(targets, fanout, self._keys[hop], excluded=excluded, padded=(real, edges))
-        indptr, positions, indices, scale, real = pad_edges(*chosen, topology.indices, real)
+        of_graph: Array = topology.indices
+        indptr, positions, indices, scale, real = pad_edges(*chosen, of_graph, real)
         sources = max(len(targets), min(room.sources, len(targets) + edges))
         return Block(
             indptr=indptr,

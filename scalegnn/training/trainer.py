@@ -181,9 +181,9 @@ class Trainer:
             self._placement = DevicePlacement(
                 topology, self.device, run.setup.placement, run.setup.cached_rows, run.options.device_memory
             )
-        self._loop = self._optimization and Loop(
-            run, self._placement, self._world, self._optimization, capture=run.options.capture
-        )
+        self._loop: Loop | None = None
+        if self._optimization:
+            self._loop = Loop(run, self._placement, self._world, self._optimization, capture=run.options.capture)
         self._evaluation = Evaluation(run, self._placement, self._world, spare_bytes)
         if run.options.eval_fanout:  # refuse a wrong depth now, not after an epoch
             self._evaluation.on_training_graph.schedule(run.task.items("train").nodes, run.options.eval_fanout)

@@ -8,8 +8,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch_geometric.nn import GraphSAGE
 
+import scalegnn as sg
 from scalegnn import ranks
+from scalegnn.sampling import fixed_shapes
 from tests.graphs import learnable, sage_trainer
 from tests.simulated import Simulation
 
@@ -18,7 +21,23 @@ def _weights(trainer):
     return torch.cat([one.detach().cpu().flatten() for one in trainer.model.parameters()]).tolist()
 
 
-def _waits_for_the_host(gpu):
+def _with_an_unused_layer(**options):
+    graph = learnable()
+    torch.manual_seed(0)
+    model = GraphSAGE(8, 16, 2, 4)
+    model.unused = torch.nn.Linear(2, 2)
+    return sg.Trainer(model, graph, sampler=sg.sampling.Neighbor([4, 4], batch_size=30), quiet=True, **options)
+
+
+def _captured_without_margin():
+    """Only the last rank's batches outgrow their blocks."""
+    room_for = fixed_shapes.room_for if ranks.rank() < ranks.world_size() - 1 else lambda count, seeds: count + 1
+    with mock.patch.object(fixed_shapes, "room_for", room_for):
+        (trainer := sage_trainer(learnable(), batch_size=30, capture=True)).fit(2, eval=False)
+    return _weights(trainer)
+
+
+def _waits_for_the_host(gpu, trainer):
     """For each reduction on the host, whether a step waited for it in that very step. And the waits for the GPU."""
     steps, waited, reduce = [], [], dist.all_reduce
 
@@ -39,7 +58,7 @@ def _waits_for_the_host(gpu):
         steps.append([wait.name for wait in gpu.waits if wait.stream.is_default])
 
     with mock.patch.object(dist, "all_reduce", watched), register_optimizer_step_post_hook(count):
-        sage_trainer(learnable(), batch_size=30).fit(1, eval=False)
+        trainer.fit(1, eval=False)
     return {"reductions": len(waited), "blocking": sum(waited), "device waits": steps[7][len(steps[2]) :]}
 
 
@@ -74,5 +93,12 @@ def findings(folder):
         trainer.fit(max_steps=4, eval=False)
         found["fp16"] = _weights(trainer)
         stopped_at, found["resumed"] = _interrupted(folder)
-        own = {"stopped at": stopped_at, "device": str(trainer.device), **_waits_for_the_host(gpu)}
+        found["captured"], recordings = _captured_without_margin(), len(gpu.graphs) // 2
+        own = {"stopped at": stopped_at, "device": str(trainer.device), "recordings": recordings}
+        own["steps"] = []
+        for capture in (False, True):
+            own["steps"].append(
+                _waits_for_the_host(gpu, trainer := _with_an_unused_layer(weight_decay=0.1, capture=capture))
+            )
+            found[f"with an unused layer, capture={capture}"] = _weights(trainer)
     return found | {"each": own | {"contexts": sorted(gpu.contexts)}}

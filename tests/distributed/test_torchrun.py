@@ -1,4 +1,5 @@
 import json
+from importlib.util import find_spec
 from itertools import chain
 
 import pytest
@@ -29,13 +30,16 @@ def test_two_gpus_agree_with_one_and_keep_to_themselves(torchrun, tmp_path):
     alone = findings(tmp_path / "1")
     assert alone.pop("each")["stopped at"] == 3
     assert alone["resumed"] == pytest.approx(alone["weights"], abs=1e-5)
+    assert alone["captured"] == pytest.approx(alone["weights"], abs=1e-5)
     for rank, found in enumerate(torchrun.job(2, "on_gpus", tmp_path / "2")):
         own = found.pop("each")
         for name, values in alone.items():
             assert found[name] == pytest.approx(values, abs=1e-4), name
         assert (own["device"], own["contexts"]) == (f"cuda:{rank}", [rank])
-        assert own["reductions"] > own["blocking"] == 0
-        assert own["device waits"] == []
+        for steps in own["steps"]:
+            assert steps["reductions"] > steps["blocking"] == 0
+            assert steps["device waits"] == []
+        assert own["recordings"] > 1 or not find_spec("triton")  # so both ranks went back
         assert own["stopped at"] == 4
 
 

@@ -31,14 +31,6 @@ each_gpu = pytest.mark.parametrize("gpu", [Simulation, pytest.param(nullcontext,
 SAMPLER = Neighbor([3, 2], batch_size=20)
 
 
-@pytest.fixture(autouse=True)
-def _no_collection(monkeypatch):
-    """It would take most of these tests' time, and only a real GPU needs it."""
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(replay, "release_all", lambda device: None)
-        monkeypatch.setattr("gc.collect", lambda: 0)
-
-
 def trainer_of(model, graph, **options):
     options = {"sampler": SAMPLER, "optimizer": "sgd", "lr": 0.01, "quiet": True, "device": "cuda"} | options
     return sg.Trainer(copy.deepcopy(model), graph, **options)
@@ -87,6 +79,27 @@ def test_the_reference_step_has_no_wait_and_at_most_80_launches():
     assert (len(gpu.graphs), replays, waits) == (2, 2, 0)
     assert launches <= 22
     assert launches - replays + sum(len(one.launches) for one in gpu.graphs) <= 80
+
+
+@pytest.mark.parametrize("kind", [Neighbor, Labor])
+def test_a_replay_samples_the_hosts_blocks(kind, simulation, monkeypatch):
+    """`test_triton.py` runs this in Triton's interpreter too."""
+    samples, sample = [], fixed_shapes.PaddedSampler.sample
+    monkeypatch.setattr(fixed_shapes.PaddedSampler, "sample", lambda self: samples.append(sample(self)) or samples[-1])
+
+    class Compares(sg.Callback):
+        def on_step_end(self, trainer, step, loss):
+            for ours, theirs in zip(samples[-1].blocks, next(batches)._work.sample.blocks, strict=True):
+                assert int(ours.real_targets) == len(theirs.targets) < len(ours.targets)
+                assert int(ours.indptr[-1]) == len(ours.indices)
+                for name in ("indptr", "indices", "targets"):
+                    assert getattr(ours, name)[: len(real := getattr(theirs, name))].tolist() == real.tolist()
+
+    model, options = GraphSAGE(20, 32, 2, 4, dropout=0.5), {"sampler": kind([3, 2], batch_size=30)}
+    batches = trainer_of(model, awkward(), device="cpu", **options).batches()
+    found = outcome(model, awkward(), 1, capture=True, callbacks=[Compares()], **options)
+    assert next(batches, None) is None
+    assert_same(found, outcome(model, awkward(), 1, device="cpu", **options))
 
 
 @pytest.mark.parametrize(
@@ -217,13 +230,18 @@ def test_a_failure_leaves_no_outgrown_step_in_the_weights(rewinds, simulation):
         assert torch.equal(ours.cpu(), before)
 
 
+class Fails(sg.Callback):
+    def on_step_end(self, trainer, step, loss):
+        if step == 3:
+            raise KeyboardInterrupt
+
+
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, simulation):
     model, options = GraphSAGE(20, 8, 2, 4, dropout=0.5), {"capture": True, "optimizer": "adam"}
     expected = outcome(model, awkward(), **options)
-    trainer_of(model, awkward(), checkpoint=tmp_path, **options).fit(max_steps=3, eval=False)
-    found = outcome(model, awkward(), checkpoint=tmp_path, resume=True, **options)
-    for one, other in zip(found[1], expected[1], strict=True):
-        assert_close(one, other)
+    with pytest.raises(KeyboardInterrupt):
+        outcome(model, awkward(), checkpoint=tmp_path, checkpoint_steps=2, callbacks=[Fails()], **options)
+    assert_same(outcome(model, awkward(), checkpoint=tmp_path, resume=True, **options), expected)
 
 
 class Meddles(sg.Callback):
@@ -234,7 +252,7 @@ class Meddles(sg.Callback):
         if step == 5:
             trainer.model.norm.eval()
         if step == 6:
-            trainer.model.first.weight.data = 2 * trainer.model.first.weight.data
+            trainer.model.first.weight = nn.Parameter(2 * trainer.model.first.weight.detach())
 
 
 def test_what_a_callback_changes_is_recorded_anew(monkeypatch):
@@ -309,7 +327,6 @@ def test_a_dropout_key_that_is_drawn_on_the_host_is_caught(monkeypatch):
         return drawn if device is None else torch.full((), int(drawn), device=device)
 
     monkeypatch.setattr(torch, "randint", on_the_host)
-    monkeypatch.setattr(replay, "release_all", lambda device: torch.rand(1))  # a GPU's generator is not the host's
     assert_falls_back("the output differs")
 
 

@@ -9,14 +9,16 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.gpu import agreement, parts, peers, report, step
+from benchmarks.gpu import agreement, checks, parts, peers, report, step
 from benchmarks.gpu.agreement import Case
 from benchmarks.gpu.parts import Part
 from benchmarks.gpu.processes import run_stages
 from benchmarks.gpu.run import Run, Settings
 from benchmarks.processes import ROOT
+from scalegnn.engine.loop import Loop
 from scalegnn.hardware.link import Link
 from scalegnn.kernels import tensor_products
+from tests.kernels.test_triton import needs_triton
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the command needs process groups")
 
@@ -78,6 +80,23 @@ def test_a_host_tensor_passed_to_a_kernel_is_caught(check, monkeypatch):
     record = check(Case())
     assert not record["ok"]
     assert ("is a host tensor" if find_spec("triton") else "same device") in record["error"]
+
+
+def test_a_captured_step_that_falls_back_fails_its_check(check):
+    record = check(Case(placement="cached", capture=True))
+    assert not record["ok"]
+    assert "`capture` is off" in record["error"]
+
+
+@needs_triton
+@pytest.mark.parametrize("goes_back", [True, False])
+def test_a_truncated_step_is_caught(goes_back, tmp_path, monkeypatch):
+    if not goes_back:
+        monkeypatch.setattr(Loop, "settle", lambda loop, latest, watch: (loop.undo_if_outgrown(), latest)[1])
+    settings = Settings(device="cuda", scale=0.001, simulated=True, out=str(tmp_path))
+    checks.outgrown(Run(settings, "test"))
+    (record,) = report.collect(settings)["checks"]
+    assert record["ok"] == goes_back, record
 
 
 # These parts do not import torch, so they start at once.
@@ -175,7 +194,10 @@ def test_the_command_prints_one_document_with_checks_and_step(tmp_path):
     done = subprocess.run([*command, "--out", tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads(done.stdout)
-    assert [(one["name"].partition(":")[0], one["ok"]) for one in results["checks"]] == [("step", True)] * 2
+    assert {(one["name"].partition(":")[0], one["ok"]) for one in results["checks"]} == {("step", True)}
+    if find_spec("triton"):
+        assert results["captured_step"]["host_waits"] == 0
+        assert 60 < results["captured_step"]["launches"] <= 80
     assert {name: type(count) for name, count in results["step"].items()} == {"launches": int, "host_waits": int}
     assert results["step"]["launches"] > results["step"]["host_waits"] >= 0
     assert results["timings"] == []

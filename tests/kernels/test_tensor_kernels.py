@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scalegnn.kernels import tensor_products
+from scalegnn.kernels import activation, attention, tensor_attention, tensor_dropout, tensor_padding, tensor_products
 from scalegnn.kernels.attention import repeat_for_heads
 from scalegnn.kernels.csr import append_to_rows
 from scalegnn.kernels.induce import induce
@@ -84,6 +84,66 @@ def test_products_agree_with_a_dense_matrix(dtype, seed, width, longest):
         torch.testing.assert_close(ours.cpu(), theirs, rtol=1e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize("fanout", [1, 15, 64])
+@pytest.mark.parametrize("leaves_out", [False, True])
+def test_labor_draws_from_hubs_what_numba_does(fanout, leaves_out):
+    random, indptr = np.random.default_rng(fanout), offsets_of(np.array([128, 129, 0, 3000, 257, 70] + [1] * 900))
+    indices, rows = random.integers(906, size=indptr[-1], dtype=np.int32), np.array([3, 0, 1, 2, 4, 5, 3, 9])
+    excluded = np.sort(random.choice(indptr[6], 200, replace=False)) if leaves_out else None
+    assert_twins_agree(
+        lambda *arrays: sample_by_id(*arrays[:-1], fanout, 2**62 + 1, excluded=arrays[-1]),
+        *(indptr, indices, repeated_entries(indptr, indices), rows, excluded),
+    )
+
+
+@pytest.mark.parametrize("sample", [sample_rows, sample_by_id])
+@pytest.mark.parametrize(("spare_edges", "spare_sources"), [(0, 1), (40, 30), (-1, 30), (-25, 30), (40, 0), (40, -9)])
+def test_a_padded_block_holds_the_whole_one_or_says_that_it_does_not(sample, spare_edges, spare_sources):
+    _, indptr, indices = matrix(3, longest=300)
+    arrays, seeds = (
+        [indptr, indices, repeated_entries(indptr, indices)][: 1 if sample is sample_rows else 3],
+        np.arange(9),
+    )
+    offsets, positions, _ = sample(*arrays, seeds, 5, 11)
+    distinct, numbers = relabel(seeds, indices[positions], 40)
+
+    *arrays, indices, targets, key, real = (
+        torch.tensor(one, device=DEVICE) for one in (*arrays, indices, np.r_[seeds, 0, 0, 0], 11, 9)
+    )
+    chosen = sample(*arrays, targets, 5, key, padded=(real, len(positions) + spare_edges))
+    ends, _, ids, _, real = tensor_padding.pad_edges(*chosen, indices, real)
+    sources, columns, _, real = tensor_padding.relabel_padded(
+        targets, ids, ends, real, 40, len(distinct) + spare_sources
+    )
+    assert (ends[0], ends[-1], ends.diff().min() >= 0) == (0, len(columns), True)
+    assert 0 <= columns.min() <= columns.max() < len(sources)
+    assert 0 <= sources.min() <= sources.max() < 40
+    assert real == (len(distinct) if spare_edges >= 0 < spare_sources else -1)
+    for ours, theirs in [(ends, offsets), (columns, numbers), (sources, distinct)] if real >= 0 else []:
+        assert ours[: len(theirs)].tolist() == theirs.tolist()
+
+
+@quick
+@given(st.integers(0, 999))
+def test_attention_and_dropout_agree_with_numbas(seed):
+    random, indptr, indices = matrix(seed)
+    source, target, entry, grad = (random.standard_normal(n, np.float32) for n in (40, 40, len(indices), len(indices)))
+    attention.softmax(held := (indptr, indices, np.empty_like(entry)), (source, target, entry), 0.2)
+    rows = np.repeat(np.arange(40), np.diff(indptr))
+    *scores, alpha, there = (
+        torch.tensor(one, device=DEVICE) for one in (rows, indices, source, target, entry, held[2], grad)
+    )
+    torch.testing.assert_close(tensor_attention.attend(*scores, None, 0.2), alpha)
+    expected = attention.softmax_backward(held, (source, target, entry), 0.2, grad)
+    for ours, theirs in zip(tensor_attention.attend_backward(*scores, alpha, there, 0.2), expected, strict=True):
+        np.testing.assert_allclose(ours.cpu(), theirs, atol=1e-5)
+
+    x, mask = random.standard_normal((33, 1 + seed % 150), np.float32), activation.dropout_mask(seed / 1000, seed << 50)
+    activation.relu_dropout(x, np.zeros_like(x[0]), mask, dropped := np.empty_like(x))
+    x, key = torch.tensor(x, device=DEVICE), torch.tensor(mask.key, device=DEVICE)
+    np.testing.assert_allclose(tensor_dropout.drop(x, x, key, int(mask.least), float(mask.gain)).cpu(), dropped, 1e-6)
+
+
 def test_plain_products_work_in_chunks(monkeypatch):
     _, indptr, indices = matrix(0)
     arguments = torch.from_numpy(indptr), torch.from_numpy(indices), torch.rand(len(indices)), torch.randn(40, 8)
@@ -121,22 +181,36 @@ def test_hubs_are_summed_whole_wherever_their_pieces_meet(degrees, width):
 if INTERPRETED:
     from triton.runtime.interpreter import interpreter_builder
 
+    def count_loads(array, monkeypatch):
+        """How many of its elements each program loads, by the program's place in its grid."""
+        walked, load = Counter(), interpreter_builder.create_masked_load
+
+        def counting_load(pointers, mask, *others, **keywords):
+            places = (pointers.data.astype(np.int64) - array.data_ptr()) // array.itemsize
+            walked[interpreter_builder.grid_idx] += np.sum((places >= 0) & (places < len(array)) & mask.data)
+            return load(pointers, mask, *others, **keywords)
+
+        monkeypatch.setattr(interpreter_builder, "create_masked_load", counting_load)
+        return walked
+
     @pytest.mark.parametrize("name", ["spmm", "spread"])
     @pytest.mark.parametrize("other_rows", [1, 400])
     def test_no_program_walks_all_of_a_hub(name, other_rows, monkeypatch):
         indptr, indices, values, x = with_hubs([1] * other_rows + [4000])
         verdicts("cpu")
-        walked, load = Counter(), interpreter_builder.create_masked_load
-
-        def counting_load(pointers, mask, *others, **keywords):
-            places = (pointers.data.astype(np.int64) - values.data_ptr()) // 4
-            walked[interpreter_builder.grid_idx] += np.sum((places >= 0) & (places < len(values)) & mask.data)
-            return load(pointers, mask, *others, **keywords)
-
-        monkeypatch.setattr(interpreter_builder, "create_masked_load", counting_load)
+        walked = count_loads(values, monkeypatch)
         getattr(tensor_products, name)(indptr, indices, values, x, torch.float32 if name == "spmm" else len(x))
         assert walked.total() == len(values)
         assert max(walked.values()) < 1024
+
+    def test_no_program_ranks_all_of_a_hub(monkeypatch):
+        indptr, indices, _, _ = with_hubs([1, 6000])
+        repeats = torch.zeros(len(indices) // 8 + 1, dtype=torch.uint8)
+        verdicts("cpu")
+        walked = count_loads(indices, monkeypatch)
+        sample_by_id(indptr, indices, repeats, torch.arange(2), 5, 0)
+        assert walked.total() == len(indices)
+        assert max(walked.values()) < 1200
 
     def test_a_product_is_the_same_in_whichever_order_its_programs_run(monkeypatch):
         operands = with_hubs([3, 2000, 0, 3000], width=130)

@@ -29,6 +29,7 @@ def test_the_interpreter_agrees_with_the_references():
         f"{TESTS}/hardware/test_placement.py::test_every_model[device-simulated-{name}]"
         for name in ("gat", "sage-wide")
     ]
+    models.append(f"{TESTS}/hardware/test_capture.py::test_a_replay_samples_the_hosts_blocks")
     environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = python("-m", "pytest", "-q", TESTS / "kernels/test_tensor_kernels.py", *models, env=environment)
     assert done.returncode == 0, done.stdout[-4000:]

@@ -192,6 +192,18 @@ class Call:
         return name_of(self.function)
 
     @property
+    def parameters_in_reach(self) -> set[Tensor]:
+        """All that it might read."""
+        parts = list(leaves(self.arguments))
+        if isinstance(self.function, Fused):
+            parts += leaves(self.function.settings)
+        if isinstance(self.function, Fused | Unopened):
+            parts.append(self.function.module)
+        parts = [getattr(one.module, one.name) if isinstance(one, Attribute) else one for one in parts]
+        of_modules = {one for part in parts if isinstance(part, nn.Module) for one in part.parameters()}
+        return of_modules | {one for one in parts if isinstance(one, nn.Parameter)}
+
+    @property
     def module(self) -> nn.Module | None:
         """The module that it calls whole, if any."""
         return self.function.module if isinstance(self.function, Unopened) and self.name == "__call__" else None
