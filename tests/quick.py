@@ -35,6 +35,7 @@ QUICK = {
     "hardware": [
         "hardware/test_placement.py::test_the_cache_holds_the_hottest_rows_and_only_misses_travel",
         "hardware/test_workspace.py",
+        "hardware/test_capture.py::test_a_replay_samples_the_hosts_blocks",
     ],
     "inference": [
         "algorithms/test_fooling.py",

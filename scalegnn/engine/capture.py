@@ -37,6 +37,9 @@ _TOLERANCES = {"fp32": 2e-3, "tf32": 0.02, "fp16": 0.02, "bf16": 0.05}
 _FLOOR = 0.01
 # A recording takes as long as many steps. After the first few, each must be earned by so many replays.
 _FREE_RECORDINGS, _REPLAYS_A_RECORDING = 8, 50
+# Looking for changes to the model takes the host longer than all else in a step. So after this many steps without one,
+# it looks only when a callback may have run.
+_WATCHED_STEPS = 32
 
 
 def _obstacle(run: Run, feed: Feed) -> str | None:
@@ -71,9 +74,12 @@ def _obstacle(run: Run, feed: Feed) -> str | None:
 def _host_values(program: Program) -> list[object]:
     """All that a recording freezes: the settings of the model and of its calls, and where its tensors lie."""
     found: list[object] = [torch.are_deterministic_algorithms_enabled(), has_hooks(unwrapped(program.model))]
-    values = list(leaves([call.arguments for call in program.calls]))
-    for module in program.model.modules():
-        values += [*vars(module).values(), *module._parameters.values(), *module._buffers.values()]
+    values = [
+        *leaves([call.arguments for call in program.calls]),
+        *program.model.parameters(),
+        *program.model.buffers(),
+    ]
+    values += [value for module in program.model.modules() for value in vars(module).values()]
     for value in values:
         if isinstance(value, int | float | str):
             found.append(repr(value))  # NaN equals itself this way
@@ -133,6 +139,9 @@ class _Recording:
     recorded: RecordedPass
     host_values: list[object]
 
+    def serves(self, sample: DeferredSample, host_values: list[object]) -> bool:
+        return self.host_values == host_values and self.sampler.has_room_for(sample)
+
     def replay(self, sample: DeferredSample) -> Tensor:
         self.sampler.load(sample)
         return self.recorded(len(sample.seeds))
@@ -147,6 +156,7 @@ class Capture:
     def __init__(self, run: Run, feed: Feed, outgrown: Tensor) -> None:
         self._outgrown, self._recordings, self._replays = outgrown, 0, 0
         self._has_given_up = self._only_measures = False
+        self._unchanged_steps, self.may_have_changed = 0, True
         self.follow(run, feed)
 
     def follow(self, run: Run, feed: Feed) -> None:
@@ -159,6 +169,11 @@ class Capture:
         """Free the graphs' memory, and learn the batches' sizes anew."""
         self._recording: _Recording | None = None
         self._largest, self._most_left_out = list[Size](), 0
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the model may be taken to be as it was recorded."""
+        return self._recording is not None and self._unchanged_steps >= _WATCHED_STEPS and not self.may_have_changed
 
     def schedule(self) -> FixedShapes | None:
         """That which the feed should follow. None once the ordinary path has taken over."""
@@ -186,9 +201,11 @@ class Capture:
     def forward(self, sample: DeferredSample, watch: Stopwatch) -> Tensor:
         # A batch norm treats a single row in a way of its own.
         if not (self._has_given_up or self._only_measures or len(sample.seeds) == 1):
-            host_values, known = _host_values(self._run.program), self._recording
-            if known is None or known.host_values != host_values or not known.sampler.has_room_for(sample):
-                del known
+            host_values = (
+                self._recording.host_values if self._recording and self.is_steady else _host_values(self._run.program)
+            )
+            self._unchanged_steps, self.may_have_changed = self._unchanged_steps + 1, False
+            if not (self._recording and self._recording.serves(sample, host_values)):
                 self._record_or_give_up(sample, host_values)
             if self._recording is not None:
                 self._replays += 1
@@ -204,7 +221,7 @@ class Capture:
         return inputs
 
     def _record_or_give_up(self, sample: DeferredSample, host_values: list[object]) -> None:
-        self._recording = None
+        self._recording, self._unchanged_steps = None, 0
         self._recordings += 1
         try:
             if self._recordings > _FREE_RECORDINGS + self._replays // _REPLAYS_A_RECORDING:

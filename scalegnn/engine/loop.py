@@ -85,7 +85,8 @@ class Loop:
                         self.run.graph.check_unchanged()  # before any weight changes
                         index += 1
                         yield self._apply(step, done + index - start)
-                        if index < len(self.run.schedule) and self.follow():
+                        is_steady = self._capture is not None and self._capture.is_steady
+                        if index < len(self.run.schedule) and not is_steady and self.follow():
                             break  # the batches that were made ahead are for another program
                 if index >= len(self.run.schedule):
                     return
@@ -105,6 +106,8 @@ class Loop:
 
     def undo_if_outgrown(self) -> tuple[int, int, int] | None:
         """In place of `settle`, when no more steps can be taken. Returns where to go on from, if it undid them."""
+        if self._capture:
+            self._capture.may_have_changed = True
         return self._rewind.go_back_if_outgrown() if self._rewind else None
 
     def follow(self) -> bool:

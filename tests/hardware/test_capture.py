@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch_geometric.nn import GAT, GCN, GIN, GraphSAGE, SAGEConv, SGConv
 
 import scalegnn as sg
+from scalegnn.algorithms import compiling
 from scalegnn.engine import capture, rewind
 from scalegnn.hardware import replay
 from scalegnn.sampling import Labor, Neighbor, fixed_shapes
@@ -255,7 +257,18 @@ class Meddles(sg.Callback):
             trainer.model.first.weight = nn.Parameter(2 * trainer.model.first.weight.detach())
 
 
-def test_what_a_callback_changes_is_recorded_anew(monkeypatch):
+def test_a_steady_model_is_looked_at_once_an_epoch(monkeypatch, simulation):
+    monkeypatch.setattr(capture, "_WATCHED_STEPS", 2)
+    trainer = trainer_of(GraphSAGE(8, 8, 2, 4), learnable(), capture=True)
+    trainer.fit(1, eval=False)
+    with mock.patch.object(compiling, "departure", wraps=compiling.departure) as follows:
+        assert trainer.fit(2, eval=False).steps == 24
+    assert follows.call_count == 2
+
+
+@pytest.mark.parametrize("watched_steps", [0, 32])
+def test_what_a_callback_changes_is_recorded_anew(watched_steps, monkeypatch):
+    monkeypatch.setattr(capture, "_WATCHED_STEPS", watched_steps)
     monkeypatch.setattr(Own, "rate", 0.0)
     torch.manual_seed(0)
     gpu = assert_captured_as_on_the_host(Own(), awkward(), callbacks=[Meddles()])
@@ -306,6 +319,17 @@ def assert_falls_back(reason):
     expected = outcome(model, awkward(), device="cpu")
     with Simulation(), pytest.warns(sg.errors.ScaleGNNWarning, match=reason):
         assert_same(outcome(model, awkward(), capture=True), expected)
+
+
+def test_graphs_that_do_not_fit_in_memory_give_way(monkeypatch):
+    monkeypatch.setattr(replay.RecordedPass, "_record", mock.Mock(side_effect=torch.OutOfMemoryError("out of memory")))
+    assert_falls_back("do not fit in memory")
+
+
+def test_without_triton_it_gives_way(monkeypatch):
+    monkeypatch.setenv("SCALEGNN_TRITON", "0")
+    with Simulation(), pytest.warns(sg.errors.ScaleGNNWarning, match="needs Triton's kernels"):
+        outcome(GraphSAGE(20, 8, 2, 4), awkward(), capture=True)
 
 
 def test_a_sampling_key_that_is_frozen_is_caught(monkeypatch):
