@@ -105,17 +105,19 @@ def test_a_replay_samples_the_hosts_blocks(kind, simulation, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "sampler", "most"), [(GraphSAGE, Neighbor, 111), (GraphSAGE, Labor, 120), (GAT, Neighbor, 275)]
+    ("kind", "sampler", "most"),
+    [(GraphSAGE, Neighbor, (111, 9)), (GraphSAGE, Labor, (120, 9)), (GAT, Neighbor, (275, 10))],
 )
-def test_the_launches_of_an_ordinary_step(kind, sampler, most, simulation):
+def test_the_launches_and_waits_of_an_ordinary_step(kind, sampler, most, simulation):
     graph, counts = sg.load("synthetic:products:0.01"), []
     model = kind(graph.num_features, 256, 3, graph.num_classes, dropout=0.5, **({"heads": 4} if kind is GAT else {}))
     trainer = trainer_of(model, graph, sampler=sampler([15, 10, 5], batch_size=4), optimizer="adam", prefetch=0)
     for steps in (1, 1, 2):
-        simulation.launches.clear()
         trainer.fit(max_steps=steps, eval=False)
-        counts.append(len(simulation.launches))
-    assert 0 < counts[2] - counts[1] <= most
+        counts.append((len(simulation.launches), len(simulation.waits)))
+    (of_a_step,) = np.diff(counts, n=2, axis=0)
+    assert all(of_a_step > 0)
+    assert all(of_a_step <= most)
 
 
 class Own(nn.Module):
