@@ -17,7 +17,7 @@ release = scalegnn.__version__
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxcontrib.mermaid"]
 
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/*", "notebooks/*.ipynb"]
+include_patterns = ["README.md", "docs/*", "notebooks/*"]
 exclude_patterns = [".*", "build", "docs/site"]
 
 myst_heading_anchors = 3
