@@ -1,6 +1,7 @@
 """The techniques together: every pair on each kind of job, and each model with each sampler, source and task."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -26,11 +27,11 @@ MANUAL = Path(__file__).parents[1] / "docs/combinations.md"
 
 @cache
 def in_the_manual():
-    """For each pair in its table, the jobs on which it trains."""
-    lines = [line for line in MANUAL.read_text(encoding="utf-8").splitlines() if line.startswith("|")]
-    header, _, *rows = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines[-len(TECHNIQUES) - 2 :]]
-    assert header[1:] == [row[0] for row in rows] == list(TECHNIQUES)
-    cells = {(first, row[0]): cell for row in rows for first, cell in zip(header[1:], row[1:], strict=True) if cell}
+    """For each pair in its tables, the jobs on which it trains."""
+    cells = {}
+    for table in re.findall(r"(?m)^\| \|.*\n(?:\|.*\n)+", MANUAL.read_text(encoding="utf-8")):
+        header, _, *rows = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+        cells |= {(one, row[0]): cell for row in rows for one, cell in zip(header[1:], row[1:], strict=True) if cell}
     assert cells.keys() == set(PAIRS)
     return {
         pair: {job for letter, job in JOBS.items() if cell == "all" or letter in cell} for pair, cell in cells.items()

@@ -84,7 +84,7 @@ class _Job:
     def run(self) -> tuple[JsonObject, "ClassScores | None"]:
         """What each rank does. It returns the first seed's result, with what the others and the baselines add."""
         from scalegnn.distributed.world import current_world
-        from scalegnn.training.experiment import announce, score_baselines
+        from scalegnn.training.experiment import say_scores, score_baselines
         from scalegnn.training.seeds import spread_of
 
         plain_warnings()
@@ -96,10 +96,10 @@ class _Job:
                 with current_world().together("load", steady=False):
                     current_world().on_first(lambda: self._claim(jobs, held))
             for seed, job in zip(seeds, jobs, strict=True):
-                if len(jobs) > 1:
-                    announce(f"Seed {seed}", options)
                 outcomes.append(job._train())
-                gc.collect()  # or that Trainer would count against the next one's memory
+                if len(jobs) > 1:
+                    say_scores(seed, outcomes[-1][0], options)
+                    gc.collect()  # or that Trainer would count against the next one's memory
             document, classes = outcomes[0]
             if self.repeats.seeds is not None:
                 runs = [{"seed": seed} | run for seed, (run, _) in zip(seeds, outcomes, strict=True)]

@@ -130,16 +130,17 @@ def experiment(
         warn(SAME_WEIGHTS)
     runs: list[JsonObject] = []
     for seed in numbers:
-        announce(f"Seed {seed}", options)
         own = options_of_seed(options, seed)
         runs.append({"seed": seed} | _tested(model_of_seed(model, data, own), data, own, fitting))
+        say_scores(seed, runs[-1], options)
     others = score_baselines(data, options, fitting, numbers) if baselines else {}
     return Experiment(metric=runs[0]["metric"], runs=runs, baselines=others, **spread_of(runs))
 
 
-def announce(title: str, options: Mapping[str, object]) -> None:
+def say_scores(seed: int, run: JsonObject, options: Mapping[str, object]) -> None:
+    """As each seed ends, so that an interruption loses no score."""
     if not options.get("quiet"):
-        say(f"{title}:")
+        say(f"Seed {seed} has ended: valid {format_score(run['valid'])}, test {format_score(run['test'])}.")
 
 
 def _tested(model: nn.Module, graph: GraphData, options: Mapping[str, Any], fitting: FitOptions) -> JsonObject:
@@ -159,7 +160,8 @@ def score_baselines(
     length = FitOptions() if validates else FitOptions(epochs=fitting.epochs, max_steps=fitting.max_steps)
     found = {}
     for name in BASELINES:
-        announce(name.capitalize(), options)
+        if not options.get("quiet"):
+            say(f"Scoring a baseline: {name}.")
         own = baseline_options(name, options)
         try:
             if name == FEATURES_ALONE:

@@ -22,6 +22,7 @@ def stay_offline(event, arguments):
 sys.addaudithook(stay_offline)
 endings = []
 sg.Callback.on_fit_end = lambda self, trainer, result: endings.append([result.stopped_by, result.valid])
+torch.manual_seed(0)
 page = {}
 for code in re.findall(r"(?ms)^```python\n(.*?)^```", Path(sys.argv[1]).read_text(encoding="utf-8")):
     exec(code, page)
