@@ -14,7 +14,7 @@ from scalegnn.graph.blocks import Block, Size
 from scalegnn.kernels.index_ops import lengths, rows_of
 from scalegnn.sparse import operators
 from scalegnn.sparse.attention import attend, entries_for_heads, for_heads, pair_scores
-from scalegnn.sparse.dense import by_heads, dense
+from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, dot_products, select_rows
 from scalegnn.sparse.tensors import to_tensor
 
@@ -55,20 +55,26 @@ class _Attention:
         return edges, block.derived((key, conv.heads), lambda: for_heads(edges, conv.heads))
 
     def _stage(
-        self, project: Callable[[Rows], tuple[Tensor, ...]], heads_of: Callable[[Sequence[Tensor], Block], Tensor]
+        self,
+        project: Callable[[Rows], tuple[Tensor, ...]],
+        heads_of: Callable[[Sequence[Tensor], Block], Tensor],
+        weight: Tensor | None = None,
     ) -> Stage:
-        """`heads_of(z, block)` gives [targets, heads, width]."""
+        """`heads_of(z, block)` gives a row for each target and head, which `weight` then maps head by head."""
         conv = self._conv
+        # If only the bias follows the weight, it is a row step, and so fuses with ReLU and dropout.
+        now, later = (None, weight) if conv.concat and conv.res is None else (weight, None)
 
         def propagate(z: tuple[Rows, ...], block: Block) -> Tensor:
             out = heads_of(list(map(as_tensor, z)), block)
-            out = out.reshape(-1, conv.heads * conv.out_channels) if conv.concat else out.mean(1)
+            out = dense(out.reshape(-1, conv.heads * out.shape[-1]), now)
+            out = out if conv.concat else out.unflatten(1, (conv.heads, -1)).mean(1)
             return out if conv.res is None else out + select_rows(z[-1], block.target_rows)
 
         return Stage(
             project=project if conv.res is None else lambda x: (*project(x), dense(x, conv.res.weight)),
             propagate=propagate,
-            steps=[Dense(None, conv.bias)],
+            steps=[Dense(later, conv.bias)],
             edge_width=4 + 4 * conv.heads,
         )
 
@@ -103,11 +109,11 @@ class Gat(_Attention):
         def heads_of(z: Sequence[Tensor], block: Block) -> Tensor:
             (matrix, alpha), multiply = self._coefficients(z[1], z[2], block), self._representation.multiply
             if first:
-                return multiply(matrix, z[0].view(-1, width), alpha).view(-1, heads, width)
+                return multiply(matrix, z[0].view(-1, width), alpha)
             shared = Matrix(matrix.indptr, matrix.indices // heads, matrix.values, block.num_sources)
-            return by_heads(multiply(shared, z[0], alpha).view(-1, heads, inputs), weight)
+            return multiply(shared, z[0], alpha)
 
-        return self._stage(project, heads_of)
+        return self._stage(project, heads_of, None if first else weight)
 
 
 class GatV2(_Attention):
@@ -126,7 +132,7 @@ class GatV2(_Attention):
         )
         scores = pair_scores(matrix, left, right, conv.att[0], conv.negative_slope)
         alpha = _dropped(_softmax(matrix, scores), conv)
-        return self._representation.multiply(matrix, left, alpha).view(-1, conv.heads, width)
+        return self._representation.multiply(matrix, left, alpha)
 
     def stage(self, size: Size) -> Stage:
         return self._stage(self._project, self._heads)

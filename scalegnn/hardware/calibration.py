@@ -91,7 +91,12 @@ def _measure_host() -> HostRates:
         "fresh": (half[0].nbytes, lambda: half[0].clone()),
     }
     if matmul.suits(rows, _WIDTH, _WIDTH):
-        layer = table[:rows], table[:_WIDTH], table[0], True, activation.dropout_mask(0.5, 0), out
+        layer = (
+            table[:rows],
+            table[None, :_WIDTH],
+            matmul.Activation(table[0], True, activation.dropout_mask(0.5, 0)),
+            out,
+        )
         jobs["matmul"] = 2 * out.size * _WIDTH, lambda: matmul.linear(*layer)
     found = _rates(jobs | _products(cpu, rows, _WIDTH), cpu)
     library = {name: found.pop(name) for name in precisions_on(cpu)}

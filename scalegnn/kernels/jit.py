@@ -29,6 +29,11 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(forceinline=True, **_SETTINGS)(function)
 
 
+def apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a hot loop as a function of its own. Inside a large kernel, its addresses would not stay in registers."""
+    return numba.njit(**_SETTINGS)(function)
+
+
 @intrinsic
 def element_bytes(typing: Context, array: Any) -> Intrinsic:
     """`array.itemsize`, as a constant that loops can be unrolled by."""

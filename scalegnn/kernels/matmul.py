@@ -1,67 +1,143 @@
 """Tall matrices times a layer's weights, on x86.
 
-These beat BLAS on this shape for three reasons. The activation is applied while a tile is in cache. The
-backward pass skips the gradients that ReLU and dropout zeroed, three in four at dropout 0.5. And they run on
-the kernels' own threads, which torch's idle OpenMP threads would otherwise spin against.
+This beats BLAS on that shape for two reasons. The activation is applied while a tile is in cache. And it runs on the
+kernels' own threads, which torch's idle OpenMP threads would otherwise spin against.
+
+Weights are [heads, outputs, inputs]. Each head multiplies its own columns of x and makes its own columns of the result,
+so an ordinary linear map has one head.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
+from numba.core import types
+from numba.extending import overload
 
 from scalegnn.kernels import buffers
 from scalegnn.kernels.activation import Mask, activate_row
-from scalegnn.kernels.jit import inline, kernel, prefetch
-from scalegnn.kernels.ledger import counting, record
-from scalegnn.kernels.simd import REGISTER_FLOATS, add_scaled, load, lowest_bit, store, zeros
-from scalegnn.kernels.threads import run_parallel, thread_count
+from scalegnn.kernels.jit import apart, inline, kernel, prefetch
+from scalegnn.kernels.ledger import record
+from scalegnn.kernels.simd import (
+    HAS_FAST_BF16,
+    LINE,
+    REGISTER_FLOATS,
+    Vector,
+    add_scaled,
+    bf16_pairs,
+    load,
+    load_first,
+    nonzero_bits,
+    store,
+    width_of,
+    zeros,
+)
+from scalegnn.kernels.threads import run_parallel
 
-# Forward: 6 rows of this many columns fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
-_PANEL = 64 if REGISTER_FLOATS == 16 else 16
-_FORWARD_ROWS = 48
-# Backward: a uint64 marks the live ones among 64 rows, and 64 rows of this many columns stay in L1.
-_SPAN = 64
-_EXTRA = 16  # more in each span, where that saves a pass: 200 columns take three, and not four
-_WIDE_SPAN = _SPAN + _EXTRA
-_BITS = 64
+# 6 rows of this many columns fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+_PANEL = 64 if REGISTER_FLOATS == 16 else LINE
+_TILE_ROWS = 48
+WORD_BITS = 64
+NO_BITS = np.empty((0, 0), np.uint64)
+
+
+class Activation(NamedTuple):
+    """What follows the product."""
+
+    bias: np.ndarray
+    relu: bool
+    mask: Mask  # dropout's, which applies only with ReLU
+    # Unless it is empty, this gets a bit for each output that is not zero: all that the backward pass needs of them.
+    live: np.ndarray = NO_BITS
 
 
 def suits(rows: int, inputs: int, outputs: int) -> bool:
-    """Whether to use these kernels: padding must not dominate, and a panel of weights must fit in L2."""
-    return REGISTER_FLOATS > 0 and rows >= 64 and 32 <= outputs <= 2048 and 16 <= inputs <= 4096
+    """Whether to use these kernels for a head of this size. A panel of weights must fit in L2."""
+    return REGISTER_FLOATS > 0 and rows >= 64 and 4 <= outputs <= 2048 and 16 <= inputs <= 4096
+
+
+def room_for_bits(rows: int, outputs: int) -> np.ndarray:
+    return buffers.empty(rows, 2 * -(-outputs // WORD_BITS)).view(np.uint64)
 
 
 @inline
-def _aligned(count: int) -> np.ndarray:
-    """Zeros that start on a cache line: a vector that straddles two takes twice as long to load."""
-    spare = np.zeros(count + 16, np.float32)
-    first = np.int64(16 - spare.ctypes.data % 64 // 4)
-    return spare[first : first + count]
+def whole_lines(count: int) -> int:
+    """`count` floats, rounded up to an odd number of cache lines. Rows of that length spread over the cache's sets."""
+    return (-(-count // LINE) | 1) * LINE
+
+
+@inline
+def aligned(rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
+    """Zeros of four bytes that start on a cache line: a vector that straddles two takes twice as long to load."""
+    spare = np.zeros(rows * columns + LINE, dtype)
+    first = np.int64(LINE - spare.ctypes.data % 64 // 4)
+    return spare[first : first + rows * columns].reshape(rows, columns)
 
 
 @kernel
-def _panels(matrix: np.ndarray, width: int) -> np.ndarray:
-    """[rows, columns] as [panels, rows, width], flat and padded with zeros."""
-    rows, columns = matrix.shape
-    out = _aligned(-(-columns // width) * rows * width)
-    for first in range(0, columns, width):
+def in_panels(matrices: np.ndarray, width: int) -> np.ndarray:
+    """[heads, rows, columns] as [heads * panels, rows * width], padded with zeros."""
+    heads, rows, columns = matrices.shape
+    count = -(-columns // width)
+    out = aligned(heads * count, rows * width, matrices.dtype)
+    for panel in range(len(out)):
+        first = panel % count * width
         for i in range(rows):
-            for c in range(min(width, columns - first)):
-                out[first * rows + i * width + c] = matrix[i, first + c]
+            source, place = matrices[panel // count, i, first : first + width], out[panel, i * width :]
+            for c in range(len(source)):
+                place[c] = source[c]
     return out
 
 
-@inline
+def _operand(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
+    """One line of a row of x, from place k on. If `like` is uint32, the row's two halves are paired, in bf16."""
+    raise NotImplementedError("Only kernels call this.")
+
+
+@overload(_operand, strict=False)
+def _operand_for(x: object, row_start: object, inputs: object, k: object, like: types.Array) -> Callable[..., Vector]:
+    def as_floats(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
+        return load_first(zeros(LINE), x, row_start + k, inputs - k)
+
+    def as_pairs(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
+        half = (inputs + 1) >> 1
+        low = load_first(zeros(LINE), x, row_start + k, half - k)
+        return bf16_pairs(low, load_first(low, x, row_start + half + k, inputs - half - k))
+
+    return as_pairs if like.dtype == types.uint32 else as_floats
+
+
+@kernel
+def _as_operands(rows: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(rows)):
+        for k in range(0, out.shape[1], LINE):
+            store(out, i * out.shape[1] + k, _operand(rows, i * rows.shape[1], rows.shape[1], k, out))
+
+
+@apart
 def _six_rows(
-    x: np.ndarray, row: int, panels: np.ndarray, panel: int, tile: np.ndarray, place: int, stride: int
+    zero: Vector,
+    depth: int,
+    operands: np.ndarray,
+    six: int,
+    panels: np.ndarray,
+    panel: int,
+    tile: np.ndarray,
+    column: int,
 ) -> None:
-    """Rows past the end of x repeat its last one."""
-    inputs, last = x.shape[1], len(x) - 1
-    a0, a1, a2 = row * inputs, min(row + 1, last) * inputs, min(row + 2, last) * inputs
-    a3, a4, a5 = min(row + 3, last) * inputs, min(row + 4, last) * inputs, min(row + 5, last) * inputs
-    s0 = s1 = s2 = s3 = s4 = s5 = zeros(_PANEL)
-    for k in range(inputs):
-        w = load(s0, panels, panel + k * _PANEL)
-        s0, s1, s2 = add_scaled(s0, w, x, a0 + k), add_scaled(s1, w, x, a1 + k), add_scaled(s2, w, x, a2 + k)
-        s3, s4, s5 = add_scaled(s3, w, x, a3 + k), add_scaled(s4, w, x, a4 + k), add_scaled(s5, w, x, a5 + k)
+    """Multiply six rows by a panel of weights that is as wide as `zero`, into those rows of `tile`.
+
+    A row of `operands` has a line of each of the six in turn, so that one address serves them all.
+    """
+    s0 = s1 = s2 = s3 = s4 = s5 = zero
+    rows, weights = six * operands.shape[1], panel * panels.shape[1]
+    for k in range(depth):
+        w, at = load(zero, panels, weights + k * width_of(zero)), rows + (k >> 4) * 6 * LINE + (k & 15)
+        s0, s1 = add_scaled(s0, w, operands, at), add_scaled(s1, w, operands, at + LINE)
+        s2, s3 = add_scaled(s2, w, operands, at + 2 * LINE), add_scaled(s3, w, operands, at + 3 * LINE)
+        s4, s5 = add_scaled(s4, w, operands, at + 4 * LINE), add_scaled(s5, w, operands, at + 5 * LINE)
+    stride = tile.shape[1]
+    place = 6 * six * stride + column
     store(tile, place, s0)
     store(tile, place + stride, s1)
     store(tile, place + 2 * stride, s2)
@@ -70,152 +146,82 @@ def _six_rows(
     store(tile, place + 5 * stride, s5)
 
 
-@kernel
-def _forward(
-    start: int, stop: int, x: np.ndarray, panels: np.ndarray, bias: np.ndarray, relu: bool, mask: Mask, out: np.ndarray
-) -> None:
-    inputs, outputs = x.shape[1], out.shape[1]
-    stride = len(panels) // inputs
-    flat = _aligned(_FORWARD_ROWS * stride)
-    tile = flat.reshape(_FORWARD_ROWS, stride)
-    for first in range(start, stop, _FORWARD_ROWS):
-        count = min(_FORWARD_ROWS, stop - first)
-        for column in range(0, stride, _PANEL):
-            for r in range(0, count, 6):
-                _six_rows(x, first + r, panels, column * inputs, flat, r * stride + column, stride)
-        for r in range(count):
-            if relu:
-                activate_row(tile, r, bias, mask, out, first + r)
-            else:
-                for c in range(outputs):
-                    out[first + r, c] = tile[r, c] + bias[c]
-
-
-def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool, mask: Mask, out: np.ndarray) -> None:
-    """out = x @ weight.T + bias, followed with `relu` by ReLU and dropout."""
-    record("dense", *out.shape, x.shape[1])
-    panels = _panels(np.ascontiguousarray(weight.T), _PANEL)
-    run_parallel(_forward, len(x), x, panels, bias, relu, mask, out, work=out.size * x.shape[1] // 32)
+@inline
+def share_bytes(array: np.ndarray, rows: int, shares: int) -> int:
+    """The size of one share of so many rows, in whole cache lines."""
+    return -(-rows * array.shape[1] // (LINE * shares)) * 64
 
 
 @inline
-def _add_live(
-    span: int,
-    sums: np.ndarray,
-    place: int,
-    live: np.uint64,
-    rows: np.ndarray,
-    first: int,
-    scales: np.ndarray,
-    at: int,
-    step: int,
-) -> None:
-    """To a span of `sums`, add span b of `rows` times scales[at + b * step], for each bit b of `live`.
+def request_share(array: np.ndarray, first_row: int, share: int, size: int) -> None:
+    """Prefetch one share of the rows that come next. Asking for a little now and then hides the wait for them all."""
+    for offset in range(share * size, (share + 1) * size, 64):
+        prefetch(array, first_row * array.strides[0] + offset)
 
-    `span` is a constant. Extra columns have their own vector: LLVM spills one whose width is no power of two.
-    """
-    extra = _SPAN if span > _SPAN else 0  # where those start
-    total, rest = load(zeros(_SPAN), sums, place), load(zeros(_EXTRA), sums, place + extra)
-    while live:
-        b = lowest_bit(live)
-        live &= live - np.uint64(1)
-        row = first + b * span
-        total = add_scaled(total, load(total, rows, row), scales, at + b * step)
-        rest = add_scaled(rest, load(rest, rows, row + extra), scales, at + b * step)
-    store(sums, place + extra, rest)  # without extra columns this is overwritten, and so never computed
-    store(sums, place, total)
+
+@apart
+def _finish(tile: np.ndarray, count: int, activation: Activation, out: np.ndarray, first: int) -> None:
+    (bias, relu, mask, live), outputs = activation, out.shape[1]
+    for r in range(count):
+        if relu:
+            activate_row(tile, r, bias, mask, out, first + r)
+        else:
+            for c in range(outputs):
+                out[first + r, c] = tile[r, c] + bias[c]
+    for i in range(first, first + count):
+        for word in range(live.shape[1]):
+            c = word * WORD_BITS
+            live[i, word] = nonzero_bits(load_first(zeros(WORD_BITS), out, i * outputs + c, outputs - c))
 
 
 @kernel
-def _backward(
+def _forward(
     start: int,
     stop: int,
-    span: int,
-    grad: np.ndarray,
-    y: np.ndarray,
-    gain: np.float32,
     x: np.ndarray,
+    heads: int,
     panels: np.ndarray,
-    grad_x: np.ndarray,
-    weight_sums: np.ndarray,
-    bias_sums: np.ndarray,
+    width: int,
+    activation: Activation,
+    out: np.ndarray,
 ) -> None:
-    (rows, outputs), inputs, groups = y.shape, x.shape[1], len(bias_sums)
-    stride = (outputs // 16 | 1) * 16 + 32  # an odd number of lines, so that a column spreads over the cache's sets
-    masked, spans = _aligned(_BITS * stride).reshape(_BITS, stride), _aligned(_BITS * span).reshape(_BITS, span)
-    live_rows, live_outputs = np.empty((2, outputs), np.uint32), np.empty((_BITS, -(-outputs // _BITS)), np.uint64)
-    pace = -(-4 * max(inputs, outputs) // (outputs * -(-inputs // span)))
-    for group in range(start, stop):
-        sums, end = weight_sums[group], rows * (group + 1) // groups
-        sums[:] = 0
-        for first in range(rows * group // groups, end, _BITS):
-            count = min(_BITS, end - first)
-            live_rows[:], ahead = 0, 0
+    inputs, outputs, depth = x.shape[1] // heads, out.shape[1] // heads, panels.shape[1] // width
+    operands = aligned(_TILE_ROWS // 6, 6 * whole_lines(depth), panels.dtype)
+    tile = aligned(_TILE_ROWS, whole_lines(out.shape[1] + width), out.dtype)
+    per_head, shares = len(panels) // heads, len(panels) * len(operands)
+    of_x, of_out = share_bytes(x, _TILE_ROWS, shares), share_bytes(out, _TILE_ROWS, shares)
+    for first in range(start, stop, _TILE_ROWS):
+        count, share = min(_TILE_ROWS, stop - first), 0
+        for head in range(heads):  # a head's last panel may spill into the next one's columns, which come later
             for r in range(count):
-                for j in range(outputs):
-                    value = grad[first + r, j] * gain
-                    masked[r, j] = value if y[first + r, j] > 0 else np.float32(0)
-                half, bit = r // 32, np.uint32(1 << r % 32)  # 32-bit words fill a vector as the floats do
-                for j in range(outputs):
-                    bias_sums[group, j] += masked[r, j]
-                    live_rows[half, j] |= bit if masked[r, j] != 0 else np.uint32(0)
-            for r in range(count if len(grad_x) else 0):
-                for word in range(live_outputs.shape[1]):
-                    bits, part = np.uint64(0), masked[r, word * _BITS : min(outputs, (word + 1) * _BITS)]
-                    for b in range(len(part)):
-                        bits |= np.uint64(part[b] != 0) << np.uint64(b)
-                    live_outputs[r, word] = bits
-
-            for column in range(0, inputs, span):
-                width = min(span, inputs - column)
-                for r in range(count):
-                    part = x[first + r, column : column + width]
-                    for c in range(width):
-                        spans[r, c] = part[c]
-                for j in range(outputs):
-                    for _ in range(pace):  # the next rows arrive while these are multiplied
-                        if ahead < 4 * _BITS * outputs:
-                            prefetch(grad, 4 * (first + count) * outputs + ahead)
-                            prefetch(y, 4 * (first + count) * outputs + ahead)
-                        if ahead < 4 * _BITS * inputs:
-                            prefetch(x, 4 * (first + count) * inputs + ahead)
-                        ahead += 64
-                    live = np.uint64(live_rows[0, j]) | np.uint64(live_rows[1, j]) << np.uint64(32)
-                    if span == _SPAN:
-                        _add_live(_SPAN, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
+                row_start, place = ((first + r) * heads + head) * inputs, r // 6 * operands.shape[1] + r % 6 * LINE
+                for k in range(0, depth, LINE):
+                    store(operands, place + 6 * k, _operand(x, row_start, inputs, k, operands))
+            for number in range(per_head):
+                panel, column = head * per_head + number, head * outputs + number * width
+                for six in range(-(-count // 6)):
+                    request_share(x, first + count, share, of_x)
+                    request_share(out, first, share, of_out)
+                    share += 1
+                    if width == _PANEL:
+                        _six_rows(zeros(_PANEL), depth, operands, six, panels, panel, tile, column)
                     else:
-                        _add_live(_WIDE_SPAN, sums, column * outputs + j * span, live, spans, 0, masked, j, stride)
-                if len(grad_x):
-                    spans[:] = 0
-                    for word in range(live_outputs.shape[1]):
-                        panel, j = column * outputs + word * _BITS * span, word * _BITS
-                        for r in range(count):
-                            live, at = live_outputs[r, word], r * stride + j
-                            if span == _SPAN:
-                                _add_live(_SPAN, spans, r * span, live, panels, panel, masked, at, 1)
-                            else:
-                                _add_live(_WIDE_SPAN, spans, r * span, live, panels, panel, masked, at, 1)
-                    for r in range(count):
-                        part = grad_x[first + r, column : column + width]
-                        for c in range(width):
-                            part[c] = spans[r, c]
+                        _six_rows(zeros(LINE), depth, operands, six, panels, panel, tile, column)
+        _finish(tile, count, activation, out, first)
 
 
-def relu_linear_backward(
-    grad: np.ndarray, y: np.ndarray, mask: Mask, x: np.ndarray, weight: np.ndarray, grad_x: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """For y = `linear(x, ...)` with ReLU: fill `grad_x`, and return the gradients of weight and bias."""
-    (outputs, inputs), none = weight.shape, np.empty((0, 0), np.float32)
-    span = min(_SPAN, _WIDE_SPAN, key=lambda width: -(-inputs // width) * (width + _SPAN // 2))
-    spans = -(-inputs // span)
-    record("dense", *y.shape, inputs, 1 if grad_x is None else 2)
-    # Each group of rows sums by itself, so that the result does not depend on which thread ran it.
-    groups = max(1, min(4 * thread_count() + 8, len(x) // (8 * _BITS)))
-    with counting(None):  # it does not grow with the rows
-        weight_sums = buffers.empty(groups, spans * outputs * span)
-    bias_sums = np.zeros((groups, outputs), np.float32)
-    panels = _panels(none if grad_x is None else weight, span)
-    arguments = span, grad, y, mask.gain, x, panels, none if grad_x is None else grad_x
-    run_parallel(_backward, groups, *arguments, weight_sums, bias_sums, work=y.size * inputs // 32)
-    grad_weight = weight_sums.sum(0).reshape(spans, outputs, span).transpose(1, 0, 2).reshape(outputs, -1)
-    return np.ascontiguousarray(grad_weight[:, :inputs]), bias_sums.sum(0)
+def linear(x: np.ndarray, weight: np.ndarray, activation: Activation, out: np.ndarray, *, bf16: bool = False) -> None:
+    """out = x @ weight.T for each head, and then the activation.
+
+    With `bf16`, both factors are rounded to it on a CPU where that is faster. The sums are always float32.
+    """
+    heads, outputs, inputs = weight.shape
+    record("dense", *out.shape, inputs)
+    if bf16 and HAS_FAST_BF16:
+        depth = -(-inputs // 2)
+        pairs = np.empty((heads * outputs, -(-depth // LINE) * LINE), np.uint32)
+        _as_operands(weight.reshape(-1, inputs), pairs)
+        weight = pairs[:, :depth].reshape(heads, outputs, depth)
+    width = _PANEL if outputs > 2 * LINE else LINE
+    panels = in_panels(np.ascontiguousarray(weight.transpose(0, 2, 1)), width)
+    run_parallel(_forward, len(x), x, heads, panels, width, activation, out, work=out.size * inputs // 32 + x.size)

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from scalegnn.kernels import activation, matmul
 from scalegnn.kernels.activation import Mask, dropout_mask
+from scalegnn.kernels.matmul_backward import linear_backward
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, multiply
 from scalegnn.sparse.on_device import activate_on_device
 from scalegnn.sparse.tensors import empty, to_array
@@ -34,54 +35,62 @@ def dense(
 ) -> Tensor:
     """dropout(relu(x @ weight.T + bias)), each part optional. Dropout is below 1.
 
-    x is [rows, inputs] and weight [outputs, inputs]. The mask is seeded from torch's generator.
+    x is [rows, inputs] and weight [outputs, inputs]. A weight of [heads, outputs, inputs] maps each head's own columns
+    of x to its own columns of the result. The mask is seeded from torch's generator.
     """
     dropout = dropout if _drops.get() else 0.0
     if isinstance(x, Matrix):
         assert weight is not None
         x, weight = multiply(x, weight.t()), None
     x = as_tensor(x)
-    if weight is not None and x.shape[1:] != weight.shape[1:]:
+    if weight is not None and x.shape[1:] != (weight.shape[-1] * (len(weight) if weight.dim() == 3 else 1),):
         raise ValueError(f"Rows of shape {list(x.shape)} do not fit a weight of shape {list(weight.shape)}.")
     if not x.is_cpu:
-        x = F.linear(x, weight, bias) if weight is not None else x if bias is None else x + bias
-        return activate_on_device(x, relu=relu, dropout=dropout)
-    if weight is not None and torch.is_autocast_enabled("cpu"):
-        x, weight = F.linear(x, weight).float(), None
+        return activate_on_device(_by_torch(x, weight, bias), relu=relu, dropout=dropout)
     mask = dropout_mask(dropout, int(torch.randint(1 << 62, ())) if dropout else 0)
     if dropout and not relu:
         return _Dropout.apply(dense(x, weight, bias), mask)
-    if weight is None and not relu:
-        return x if bias is None else x + bias
-    return _Dense.apply(x.float(), weight, bias, relu, mask)
+    if weight is not None:
+        heads = weight if weight.dim() == 3 else weight[None]
+        if matmul.suits(len(x), heads.shape[2], heads.shape[1]):
+            return _Dense.apply(x.float(), heads, bias, relu, mask)
+        x, bias = _LibraryProduct.apply(x.float(), heads, bias), None
+    if relu:
+        return _Activation.apply(x.float(), bias, mask)
+    return x if bias is None else x + bias
 
 
-def by_heads(x: Tensor, weight: Tensor) -> Tensor:
-    """[rows, heads, outputs] from x [rows, heads, inputs] and weight [heads, outputs, inputs]."""
-    if x.is_cpu and not torch.is_autocast_enabled("cpu"):
-        return _ByHeads.apply(x, weight)
-    return torch.einsum("nhf,hcf->nhc", x, weight)
+def _by_torch(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if weight is not None and weight.dim() == 2:
+        return F.linear(x, weight, bias)
+    if weight is not None:
+        x = torch.einsum("nhf,hcf->nhc", x.reshape(len(x), *weight.shape[::2]), weight).flatten(1)
+    return x if bias is None else x + bias
 
 
-class _ByHeads(torch.autograd.Function):
-    """einsum would copy its operands and its result to put the heads first. BLAS takes the strides as they are."""
+class _LibraryProduct(torch.autograd.Function):
+    """torch's matmul, into reused buffers. einsum would copy its operands to put the heads first."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        out = empty(len(x), *weight.shape[:2])
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        (heads, outputs, inputs), out = weight.shape, empty(len(x), len(weight) * weight.shape[1])
+        rows, results = x.unflatten(1, (heads, inputs)), out.unflatten(1, (heads, outputs))
         for head, matrix in enumerate(weight):
-            torch.mm(x[:, head], matrix.t(), out=out[:, head])
-        ctx.save_for_backward(x, weight)
-        return out
+            torch.mm(rows[:, head], matrix.t(), out=results[:, head])
+        ctx.save_for_backward(rows, weight)
+        return out if bias is None else out.add_(bias)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        grad_x = empty(*x.shape)
-        for head, matrix in enumerate(weight):
-            torch.mm(grad[:, head], matrix, out=grad_x[:, head])
-        return grad_x, torch.stack([grad[:, head].t() @ x[:, head] for head in range(len(weight))])
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), (wants_x, _, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        by_head, grad_x = grad.unflatten(1, weight.shape[:2]), None
+        if wants_x:
+            grad_x = empty(*rows.shape)
+            for head, matrix in enumerate(weight):
+                torch.mm(by_head[:, head], matrix, out=grad_x[:, head])
+        grad_weight = torch.stack([by_head[:, head].t() @ rows[:, head] for head in range(len(weight))])
+        return None if grad_x is None else grad_x.flatten(1), grad_weight, grad.sum(0) if wants_bias else None
 
 
 class _Dropout(torch.autograd.Function):
@@ -98,42 +107,45 @@ class _Dropout(torch.autograd.Function):
         return out, None
 
 
-class _Dense(torch.autograd.Function):
+class _Activation(torch.autograd.Function):
+    """Bias, ReLU and dropout."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, mask: Mask) -> Tensor:
-        out = empty(len(x), x.shape[1] if weight is None else len(weight))
-        shift = np.zeros(out.shape[1], np.float32) if bias is None else to_array(bias)
-        ctx.mask, ctx.ours = mask, weight is not None and matmul.suits(len(x), x.shape[1], len(weight))
-        if weight is not None and ctx.ours:
-            matmul.linear(to_array(x), to_array(weight), shift, relu, mask, out.numpy())
-        elif relu:
-            product = x if weight is None else torch.mm(x, weight.t(), out=empty(*out.shape))
-            activation.relu_dropout(to_array(product), shift, mask, out.numpy())
-        elif weight is not None:
-            torch.addmm(torch.from_numpy(shift), x, weight.t(), out=out)
-        ctx.save_for_backward(None if weight is None else x, weight, out if relu else None)
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, mask: Mask) -> Tensor:
+        out, ctx.mask = empty(*x.shape), mask
+        activation.relu_dropout(to_array(x), _shift(bias, x.shape[1]), mask, out.numpy())
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (out,), grad_x = ctx.saved_tensors, empty(*grad.shape)
+        sums = activation.relu_dropout_backward(to_array(grad), to_array(out), ctx.mask, grad_x.numpy())
+        return grad_x, torch.from_numpy(sums) if ctx.needs_input_grad[1] else None, None
+
+
+class _Dense(torch.autograd.Function):
+    """Of its output it keeps only a bit a number, so the output's buffer is free again once it has been read."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, mask: Mask) -> Tensor:
+        out = empty(len(x), len(weight) * weight.shape[1])
+        live = matmul.room_for_bits(*out.shape) if relu and any(ctx.needs_input_grad) else matmul.NO_BITS
+        ctx.activation = matmul.Activation(_shift(bias, out.shape[1]), relu, mask, live)
+        matmul.linear(to_array(x), to_array(weight), ctx.activation, out.numpy(), bf16=torch.is_autocast_enabled("cpu"))
+        ctx.save_for_backward(x, weight)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, out = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_x = empty(*x.shape) if wants_x and weight is not None else None
-        if out is not None and ctx.ours:
-            arrays = to_array(grad), to_array(out), ctx.mask, to_array(x), to_array(weight)
-            sums = matmul.relu_linear_backward(*arrays, None if grad_x is None else grad_x.numpy())
-            grad_weight, grad_bias = map(torch.from_numpy, sums)
-            return grad_x, grad_weight, grad_bias if wants_bias else None, None, None
+        x, weight = map(to_array, ctx.saved_tensors)
+        grad_x = empty(*x.shape) if ctx.needs_input_grad[0] else None
+        sums = linear_backward(to_array(grad), x, weight, ctx.activation, None if grad_x is None else grad_x.numpy())
+        grad_weight, grad_bias = map(torch.from_numpy, sums)
+        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, None, None
 
-        if out is None:
-            grad_bias = grad.sum(0)
-        else:
-            incoming, grad = to_array(grad), empty(*grad.shape)
-            grad_bias = torch.from_numpy(
-                activation.relu_dropout_backward(incoming, to_array(out), ctx.mask, grad.numpy())
-            )
-        if grad_x is not None:
-            torch.mm(grad, weight, out=grad_x)
-        weights = grad.t() @ x if wants_weight else None
-        return grad if weight is None else grad_x, weights, grad_bias if wants_bias else None, None, None
+
+def _shift(bias: Tensor | None, width: int) -> np.ndarray:
+    return np.zeros(width, np.float32) if bias is None else to_array(bias)
