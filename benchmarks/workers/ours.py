@@ -32,7 +32,9 @@ def _trainer(folder: Any, sampler: Any = None, lr: float = w.LR, kind: str = "sa
     return sg.Trainer(model, graph, sampler=sampler, lr=lr, quiet=True, **options)
 
 
-def step(folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str = "sage") -> dict[str, Any]:
+def step(
+    folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str = "sage", precision: str = "fp32"
+) -> dict[str, Any]:
     marks, graph = [], sg.load(folder, cache_size=cache_size or None)
 
     class Clock(sg.Callback):
@@ -40,7 +42,11 @@ def step(folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str
             marks.append(time.perf_counter())
 
     trainer = _trainer(
-        graph, getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE), kind=kind, callbacks=[Clock()]
+        graph,
+        getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE),
+        kind=kind,
+        precision=precision,
+        callbacks=[Clock()],
     )
     result = trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
     inputs = [len(batch._work.sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]

@@ -4,13 +4,15 @@ import numpy as np
 
 from scalegnn.kernels.csr import Csr, index_dtype
 from scalegnn.kernels.index_ops import or_on_device
-from scalegnn.kernels.jit import inline, kernel
+from scalegnn.kernels.jit import apart, kernel, prefetch
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.sample import offsets_of
 from scalegnn.kernels.threads import run_parallel
 
 # The terms of a logit: one for each source, one for each target, and one for each entry or none.
 Scores = tuple[np.ndarray, ...]
+_TILE_ROWS = 256
+_AHEAD = 128  # entries
 
 
 @kernel
@@ -31,27 +33,41 @@ def repeat_for_heads(indptr: np.ndarray, indices: np.ndarray, heads: int, limit:
     return offsets_of(np.repeat(np.diff(indptr), heads)), out
 
 
-@inline
-def _logit(
-    i: int, e: int, indices: np.ndarray, source: np.ndarray, target: np.ndarray, entry: np.ndarray
-) -> np.float32:
-    return source[indices[e]] + target[i] + (entry[e] if len(entry) else np.float32(0))
+@apart
+def _logits(start: int, stop: int, matrix: Csr, scores: Scores, out: np.ndarray) -> None:
+    """source[j] + target[i] + entry[e] for the entries of some rows, from the start of `out` on."""
+    (indptr, indices, _), (source, target, entry) = matrix, scores
+    first, last = indptr[start], len(indices) - 1
+    for i in range(start, stop):
+        for e in range(indptr[i], indptr[i + 1]):
+            prefetch(source, 4 * indices[min(e + _AHEAD, last)])
+            out[e - first] = source[indices[e]] + target[i] + (entry[e] if len(entry) else np.float32(0))
 
 
 @kernel
 def _forward(start: int, stop: int, matrix: Csr, scores: Scores, slope: np.float32) -> None:
-    (indptr, indices, out), (source, target, entry) = matrix, scores
-    for i in range(start, stop):
-        largest, total = np.float32(-np.inf), np.float32(0)
-        for e in range(indptr[i], indptr[i + 1]):
-            logit = _logit(i, e, indices, source, target, entry)
-            out[e] = logit * (np.float32(1) if logit > 0 else slope)
-            largest = max(largest, out[e])
-        for e in range(indptr[i], indptr[i + 1]):
-            out[e] = np.exp(out[e] - largest)
-            total += out[e]
-        for e in range(indptr[i], indptr[i + 1]):
-            out[e] /= total
+    """Whatever concerns single entries runs over many rows at once, in vectors and without a branch."""
+    indptr, _, alpha = matrix
+    for top in range(start, stop, _TILE_ROWS):
+        end, first = min(top + _TILE_ROWS, stop), indptr[top]
+        out = alpha[first : indptr[end]]
+        _logits(top, end, matrix, scores, out)
+        for e in range(len(out)):
+            out[e] *= np.float32(1) if out[e] > 0 else slope
+        for i in range(top, end):
+            largest = np.float32(-np.inf)
+            for e in range(indptr[i], indptr[i + 1]):
+                largest = max(largest, alpha[e])
+            for e in range(indptr[i], indptr[i + 1]):
+                alpha[e] -= largest
+        for e in range(len(out)):
+            out[e] = np.exp(out[e])
+        for i in range(top, end):
+            total = np.float32(0)
+            for e in range(indptr[i], indptr[i + 1]):
+                total += alpha[e]
+            for e in range(indptr[i], indptr[i + 1]):
+                alpha[e] /= total
 
 
 def softmax(matrix: Csr, scores: Scores, slope: float) -> None:
@@ -64,21 +80,27 @@ def softmax(matrix: Csr, scores: Scores, slope: float) -> None:
 def _backward(
     start: int, stop: int, matrix: Csr, scores: Scores, slope: np.float32, grad: np.ndarray, out: Scores
 ) -> None:
-    (indptr, indices, alpha), (source, target, entry), (_, grad_target, grad_entry) = matrix, scores, out
-    for i in range(start, stop):
-        mean = total = np.float32(0)
-        for e in range(indptr[i], indptr[i + 1]):
-            mean += alpha[e] * grad[e]
-        for e in range(indptr[i], indptr[i + 1]):
-            gain = np.float32(1) if _logit(i, e, indices, source, target, entry) > 0 else slope
-            grad_entry[e] = gain * alpha[e] * (grad[e] - mean)
-            total += grad_entry[e]
-        grad_target[i] = total
+    (indptr, _, alpha), (_, grad_target, grad_entry) = matrix, out
+    for top in range(start, stop, _TILE_ROWS):
+        end = min(top + _TILE_ROWS, stop)
+        gains = grad_entry[indptr[top] : indptr[end]]
+        _logits(top, end, matrix, scores, gains)
+        for e in range(len(gains)):
+            gains[e] = np.float32(1) if gains[e] > 0 else slope
+        for i in range(top, end):
+            mean = total = np.float32(0)
+            for e in range(indptr[i], indptr[i + 1]):
+                mean += alpha[e] * grad[e]
+            for e in range(indptr[i], indptr[i + 1]):
+                grad_entry[e] *= alpha[e] * (grad[e] - mean)
+                total += grad_entry[e]
+            grad_target[i] = total
 
 
 @kernel
 def _scatter(indices: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     for e in range(len(indices)):
+        prefetch(out, 4 * indices[min(e + _AHEAD, len(indices) - 1)])
         out[indices[e]] += values[e]
 
 

@@ -41,12 +41,15 @@ def element_bytes(typing: Context, array: Any) -> Intrinsic:
 
 
 @intrinsic
-def prefetch(typing: Context, array: types.Array, offset: types.Integer) -> Intrinsic:
-    """Start loading the cache line `offset` bytes into `array`. Never faults, whatever the offset."""
+def prefetch(typing: Context, array: types.Array | types.Integer, offset: types.Integer) -> Intrinsic:
+    """Start loading the cache line `offset` bytes into an array, or past an address. Never faults, whatever the offset."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [arguments[1]])
+        if isinstance(array, types.Integer):
+            start = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        else:
+            start = builder.bitcast(context.make_array(array)(context, builder, arguments[0]).data, cgutils.voidptr_t)
+        address = builder.gep(start, [arguments[1]])
         word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")

@@ -16,7 +16,7 @@ from numba.extending import overload
 
 from scalegnn.kernels import buffers
 from scalegnn.kernels.activation import Mask, activate_row
-from scalegnn.kernels.jit import apart, inline, kernel, prefetch
+from scalegnn.kernels.jit import apart, inline, kernel
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.simd import (
     HAS_FAST_BF16,
@@ -32,6 +32,7 @@ from scalegnn.kernels.simd import (
     width_of,
     zeros,
 )
+from scalegnn.kernels.streams import Stream, after, request_line, stream_of
 from scalegnn.kernels.threads import run_parallel
 
 # 6 rows of this many columns fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
@@ -124,6 +125,7 @@ def _six_rows(
     panel: int,
     tile: np.ndarray,
     column: int,
+    ahead: tuple[Stream, Stream],
 ) -> None:
     """Multiply six rows by a panel of weights that is as wide as `zero`, into those rows of `tile`.
 
@@ -132,6 +134,8 @@ def _six_rows(
     s0 = s1 = s2 = s3 = s4 = s5 = zero
     rows, weights = six * operands.shape[1], panel * panels.shape[1]
     for k in range(depth):
+        request_line(ahead[0], k)
+        request_line(ahead[1], k)
         w, at = load(zero, panels, weights + k * width_of(zero)), rows + (k >> 4) * 6 * LINE + (k & 15)
         s0, s1 = add_scaled(s0, w, operands, at), add_scaled(s1, w, operands, at + LINE)
         s2, s3 = add_scaled(s2, w, operands, at + 2 * LINE), add_scaled(s3, w, operands, at + 3 * LINE)
@@ -144,19 +148,6 @@ def _six_rows(
     store(tile, place + 3 * stride, s3)
     store(tile, place + 4 * stride, s4)
     store(tile, place + 5 * stride, s5)
-
-
-@inline
-def share_bytes(array: np.ndarray, rows: int, shares: int) -> int:
-    """The size of one share of so many rows, in whole cache lines."""
-    return -(-rows * array.shape[1] // (LINE * shares)) * 64
-
-
-@inline
-def request_share(array: np.ndarray, first_row: int, share: int, size: int) -> None:
-    """Prefetch one share of the rows that come next. Asking for a little now and then hides the wait for them all."""
-    for offset in range(share * size, (share + 1) * size, 64):
-        prefetch(array, first_row * array.strides[0] + offset)
 
 
 @apart
@@ -188,10 +179,10 @@ def _forward(
     inputs, outputs, depth = x.shape[1] // heads, out.shape[1] // heads, panels.shape[1] // width
     operands = aligned(_TILE_ROWS // 6, 6 * whole_lines(depth), panels.dtype)
     tile = aligned(_TILE_ROWS, whole_lines(out.shape[1] + width), out.dtype)
-    per_head, shares = len(panels) // heads, len(panels) * len(operands)
-    of_x, of_out = share_bytes(x, _TILE_ROWS, shares), share_bytes(out, _TILE_ROWS, shares)
+    per_head, turns = len(panels) // heads, len(panels) * len(operands) * depth
     for first in range(start, stop, _TILE_ROWS):
-        count, share = min(_TILE_ROWS, stop - first), 0
+        count = min(_TILE_ROWS, stop - first)
+        ahead = stream_of(x, first + count, _TILE_ROWS, turns), stream_of(out, first, count, turns)
         for head in range(heads):  # a head's last panel may spill into the next one's columns, which come later
             for r in range(count):
                 row_start, place = ((first + r) * heads + head) * inputs, r // 6 * operands.shape[1] + r % 6 * LINE
@@ -200,13 +191,11 @@ def _forward(
             for number in range(per_head):
                 panel, column = head * per_head + number, head * outputs + number * width
                 for six in range(-(-count // 6)):
-                    request_share(x, first + count, share, of_x)
-                    request_share(out, first, share, of_out)
-                    share += 1
                     if width == _PANEL:
-                        _six_rows(zeros(_PANEL), depth, operands, six, panels, panel, tile, column)
+                        _six_rows(zeros(_PANEL), depth, operands, six, panels, panel, tile, column, ahead)
                     else:
-                        _six_rows(zeros(LINE), depth, operands, six, panels, panel, tile, column)
+                        _six_rows(zeros(LINE), depth, operands, six, panels, panel, tile, column, ahead)
+                    ahead = after(ahead[0], depth), after(ahead[1], depth)
         _finish(tile, count, activation, out, first)
 
 

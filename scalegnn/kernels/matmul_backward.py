@@ -11,7 +11,7 @@ import numpy as np
 from scalegnn.kernels import buffers
 from scalegnn.kernels.jit import apart, inline, kernel
 from scalegnn.kernels.ledger import counting, record
-from scalegnn.kernels.matmul import WORD_BITS, Activation, aligned, in_panels, request_share, share_bytes, whole_lines
+from scalegnn.kernels.matmul import WORD_BITS, Activation, aligned, in_panels, whole_lines
 from scalegnn.kernels.simd import (
     LINE,
     REGISTER_FLOATS,
@@ -27,12 +27,12 @@ from scalegnn.kernels.simd import (
     width_of,
     zeros,
 )
+from scalegnn.kernels.streams import Stream, after, request_lines, stream_of
 from scalegnn.kernels.threads import run_parallel, thread_count
 
 # Eight registers of sums keep a core's multipliers busy, and 64 rows of that many columns stay in L1.
 # The other widths waste less on some inputs: 200 columns take two spans of 112.
 _SPANS = _SPAN_A, _SPAN_B, _SPAN_C = (64, 112, 128) if REGISTER_FLOATS == 16 else (48, 64, 80)
-_OUTPUTS_A_SHARE = 8  # between two prefetches of the next tile
 _ALL_BITS = np.uint64(2**64 - 1)
 _ONE = np.ones(1, np.float32)
 
@@ -117,9 +117,13 @@ def _add_to_weights(
     spans: np.ndarray,
     sums: np.ndarray,
     origin: int,
+    ahead: tuple[Stream, Stream, Stream],
 ) -> None:
     """For the outputs from `low` to `high`. `spans` has a span of each row of x, and output 0's sums are at `origin`."""
     for j in range(low, high):
+        request_lines(ahead[0], j - low)
+        request_lines(ahead[1], j - low)
+        request_lines(ahead[2], j - low)
         rows = by_output[j >> 6, j & 63]
         _add_live(zero, sums, origin + j * width_of(zero), rows, spans, 0, tile, j, tile.shape[1])
 
@@ -161,10 +165,11 @@ def _in_spans(
     tile, spans = aligned(WORD_BITS, whole_lines(len(bias_sums)), x.dtype), aligned(WORD_BITS, span, x.dtype)
     by_row, by_output = np.empty((WORD_BITS, words), np.uint64), np.empty((words, WORD_BITS), np.uint64)
     per_head = -(-inputs // span)
-    shares = heads * per_head * -(-outputs // _OUTPUTS_A_SHARE)
-    of_grad, of_x = share_bytes(grad, WORD_BITS, shares), share_bytes(x, WORD_BITS, shares)
+    turns = heads * per_head * outputs
     for top in range(first, stop, WORD_BITS):
-        count, share = min(WORD_BITS, stop - top), 0
+        count = min(WORD_BITS, stop - top)
+        next_grad, next_x = stream_of(grad, top + count, WORD_BITS, turns), stream_of(x, top + count, WORD_BITS, turns)
+        next_grad_x = stream_of(grad_x, top + count, WORD_BITS if len(grad_x) else 0, turns)
         _take_tile(grad, live, top, count, tile, by_row, bias_sums)
         _transpose_bits(by_row, by_output)
         for panel in range(heads * per_head):
@@ -173,12 +178,9 @@ def _in_spans(
             corner, origin = (top * heads + head) * inputs + column, (panel * outputs - low) * span
             for r in range(count):
                 store(spans, r * span, load_first(zero, x, corner + r * x.shape[1], width))
-            for j in range(low, high, _OUTPUTS_A_SHARE):
-                request_share(grad, top + count, share, of_grad)
-                request_share(x, top + count, share, of_x)
-                request_share(grad_x, top + count, share, of_x if len(grad_x) else 0)
-                share += 1
-                _add_to_weights(zero, j, min(j + _OUTPUTS_A_SHARE, high), by_output, tile, spans, weight_sums, origin)
+            done = panel * outputs
+            ahead = after(next_grad, done), after(next_x, done), after(next_grad_x, done)
+            _add_to_weights(zero, low, high, by_output, tile, spans, weight_sums, origin, ahead)
             if len(grad_x):
                 _input_gradients(zero, low, high, by_row, tile, panels, origin, spans)
                 for r in range(count):

@@ -3,14 +3,16 @@
 import numpy as np
 
 from scalegnn.kernels.index_ops import or_on_device
-from scalegnn.kernels.jit import inline, kernel, prefetch
+from scalegnn.kernels.jit import apart, inline, kernel, prefetch
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.random import draw, draw32, uniform
 from scalegnn.kernels.sample import Extents, Gaps, own_gaps, past_gaps, reopen_gaps, row_extents
+from scalegnn.kernels.simd import bit_count, bits_at_most, lowest_bit
 from scalegnn.kernels.threads import run_parallel
 
 # Ranking by counting is quadratic.
 _MOST_RANKED = 128
+_ROWS_AHEAD = 6
 
 
 @inline
@@ -46,27 +48,52 @@ def repeated_entries(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 @inline
-def _rank_lowest(priorities: np.ndarray, degree: int, few: np.ndarray, first: int, out: np.ndarray) -> bool:
-    """`_keep_lowest` for uniform uint32 priorities, with no branch to mispredict. False if it did not apply.
+def _at_most(priorities: np.ndarray, start: int, count: int, limit: np.uint32) -> np.uint64:
+    """A bit for each of the next 64 of `count` priorities, set if it is at most `limit`."""
+    return bits_at_most(priorities, start, limit) & np.uint64(2**64 - 1) >> np.uint64(max(0, start + 64 - count))
 
-    A threshold that most likely passes enough leaves a few, and each of those is ranked by counting.
+
+@apart
+def _rank_lowest(
+    priorities: np.ndarray, degree: int, few: np.ndarray, first: int, out: np.ndarray, at: int, wanted: int
+) -> bool:
+    """`_keep_lowest` for uniform uint32 priorities, with few branches to mispredict. False if it did not apply.
+
+    A threshold that most likely passes enough leaves a few, and each of those is ranked by counting. `few` has a row
+    for their priorities, one for their places, and one for those places by rank.
     """
-    wanted, count = len(out), 0
-    threshold = np.uint32(min(1.0, (1.5 * wanted + 6) / degree) * (2**32 - 1))
-    for place in range(degree):
-        few[count] = np.int64(priorities[place]) << 31 | place
-        if priorities[place] <= threshold:
-            count += 1
-    if not wanted <= count <= _MOST_RANKED or degree >> 31:
+    threshold, count = np.uint32(min(1.0, (1.5 * wanted + 6) / degree) * (2**32 - 1)), 0
+    for start in range(0, degree, 64):
+        passed = _at_most(priorities, start, degree, threshold)
+        while passed:
+            place, slot = np.uint64(start + lowest_bit(passed)), np.uint64(min(count, _MOST_RANKED - 1))
+            passed &= passed - np.uint64(1)
+            few[0, slot], few[1, slot], count = priorities[place], place, count + 1
+    if not wanted <= count <= _MOST_RANKED or degree >> 32:
         return False
+    total = 0
     for one in range(count):
-        rank = 0
-        for other in range(count):
-            rank += 1 if few[other] < few[one] else 0
-        few[count + min(rank, wanted)] = few[one]
+        rank = bit_count(_at_most(few, 0, count, few[0, one])) - 1
+        if count > 64:
+            rank += bit_count(_at_most(few, 64, count, few[0, one]))
+        few[2, np.uint64(rank)], total = few[1, one], total + rank
     for k in range(wanted):
-        out[k] = first + (few[count + k] & (2**31 - 1))
-    return True
+        out[np.uint64(at + k)] = first + few[2, k]
+    return total == count * (count - 1) // 2  # or else two were equal
+
+
+@apart
+def _draw_priorities(indices: np.ndarray, repeats: np.ndarray, first: int, end: int, key: int, out: np.ndarray) -> None:
+    """For the entries from `first` to `end`. Unsigned places spare Numba's check for negative ones."""
+    stream = np.uint32(draw(key, 0))
+    for k in range(min(-(-(end - first) // 64) * 64, len(indices) - first)):  # whole vectors are the faster
+        out[k] = draw32(stream, indices[np.uint64(first + k)])
+    # A repeated edge draws by itself, or its copies would be taken or left together, and too rarely.
+    for byte in range(first >> 3, (end >> 3) + 1):
+        if repeats[np.uint64(byte)]:
+            for e in range(max(first, byte * 8), min(end, byte * 8 + 8)):
+                if repeats[byte] >> (e & 7) & 1:
+                    out[e - first] = np.uint32(draw(key, e + 1))
 
 
 @inline
@@ -92,32 +119,24 @@ def _by_id(
 ) -> None:
     firsts, degrees, offsets = extents
     longest = degrees[start:stop].max() + len(gaps[0]) if stop > start else 0
-    priorities, kept, stream = np.empty(longest, np.uint32), np.empty(longest, np.uint32), np.uint32(draw(key, 0))
-    few = np.empty(2 * longest + 1, np.int64)
+    priorities, kept = np.empty(longest + 64, np.uint32), np.empty(longest, np.uint32)
+    few, (excluded, lows, highs) = np.empty((3, _MOST_RANKED), np.uint32), gaps
     for i in range(start, stop):
-        coming = firsts[min(i + 4, stop - 1)]
-        prefetch(repeats, coming >> 3)
-        for line in range(4):
-            prefetch(indices, coming * indices.itemsize + 64 * line)
-        first, degree, out = firsts[i], degrees[i], positions[offsets[i] : offsets[i + 1]]
-        if len(out) == degree:
+        coming = min(i + _ROWS_AHEAD, stop - 1)
+        prefetch(repeats, firsts[coming] >> 3)
+        for offset in range(0, min(degrees[coming] * indices.itemsize + 63, 1024), 64):
+            prefetch(indices, firsts[coming] * indices.itemsize + offset)
+        first, degree, at, wanted = firsts[i], degrees[i], offsets[i], offsets[i + 1] - offsets[i]
+        if wanted == degree:
             for k in range(degree):
-                out[k] = first + k
+                positions[at + k] = first + k
             continue
-        own = own_gaps(gaps, i)
-        end = first + degree + len(own)
-        row = indices[first:end]
-        for k in range(len(row)):
-            priorities[k] = draw32(stream, row[k])
-        # A repeated edge draws by itself, or its copies would be taken or left together, and too rarely.
-        for byte in range(first >> 3, (end >> 3) + 1):
-            if repeats[byte]:
-                for e in range(max(first, byte * 8), min(end, byte * 8 + 8)):
-                    if repeats[byte] >> (e & 7) & 1:
-                        priorities[e - first] = np.uint32(draw(key, e + 1))
-        _close_gaps(priorities, degree, first, own)
-        if not _rank_lowest(priorities, degree, few, first, out):
-            _keep_lowest(priorities, degree, kept, first, out)
+        left_out = highs[i] - lows[i] if len(excluded) else 0
+        _draw_priorities(indices, repeats, first, first + degree + left_out, key, priorities)
+        if left_out:
+            _close_gaps(priorities, degree, first, own_gaps(gaps, i))
+        if not _rank_lowest(priorities, degree, few, first, positions, at, wanted):
+            _keep_lowest(priorities, degree, kept, first, positions[at : at + wanted])
 
 
 @or_on_device

@@ -26,7 +26,7 @@ def _features() -> set[str]:
 
 _FEATURES = _features()
 # The floats in one vector register of an x86 CPU with FMA; 0 on any other.
-REGISTER_FLOATS = (16 if "avx512f" in _FEATURES else 8) if _FEATURES >= {"avx2", "fma", "f16c"} else 0
+REGISTER_FLOATS = (16 if "avx512f" in _FEATURES else 8) if {"avx2", "fma", "f16c"} <= _FEATURES else 0
 # Whether one instruction multiplies 32 bf16 numbers in the time that another takes for 16 floats. Intel's CPUs have
 # that instruction too, but get their speed in bf16 from their matrix units, which these kernels do not use.
 HAS_FAST_BF16 = (
@@ -235,6 +235,20 @@ def nonzero_bits(typing: Context, vector: Vector) -> Intrinsic:
 
 
 @intrinsic
+def bits_at_most(typing: Context, array: types.Array, offset: types.Integer, limit: types.Integer) -> Intrinsic:
+    """A uint64 with bit i set if array[offset + i] <= limit, for 64 elements of uint32."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
+        pointer = builder.bitcast(
+            _address(context, builder, array, *arguments[:2]), ir.VectorType(_WORD, 64).as_pointer()
+        )
+        lanes = builder.icmp_unsigned("<=", builder.load(pointer, align=4), _splat(builder, arguments[2], 64))
+        return builder.bitcast(lanes, _BITS)
+
+    return types.uint64(array, types.int64, types.uint32), emit
+
+
+@intrinsic
 def only_lanes(typing: Context, vector: Vector, bits: types.Integer) -> Intrinsic:
     """The vector, with zeros in the lanes whose bits are not set."""
 
@@ -257,3 +271,8 @@ def lowest_bit(typing: Context, bits: types.Integer) -> Intrinsic:
         return builder.cttz(arguments[0], ir.IntType(1)(1))
 
     return types.int64(types.uint64), emit
+
+
+@intrinsic
+def bit_count(typing: Context, bits: types.Integer) -> Intrinsic:
+    return types.int64(types.uint64), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
