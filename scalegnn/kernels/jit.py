@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 # Sums may be reordered and fused so that they vectorise; NaN and infinity keep their meaning.
 _SETTINGS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
@@ -34,6 +34,20 @@ def apart(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(**_SETTINGS)(function)
 
 
+def by_dtype(argument: int, usual: Callable[..., Any], **others: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for kernels, which is `usual` unless one of `others` is named for the dtype of that argument."""
+
+    def chosen(*arguments: object) -> None:
+        raise NotImplementedError("Only kernels call this.")
+
+    @overload(chosen, strict=False, jit_options={"forceinline": True, **_SETTINGS})
+    def choose(*arguments: types.Array) -> Callable[..., Any]:
+        function = others.get(arguments[argument].dtype.name, usual)
+        return lambda *arguments: function(*arguments)
+
+    return chosen
+
+
 @intrinsic
 def element_bytes(typing: Context, array: Any) -> Intrinsic:
     """`array.itemsize`, as a constant that loops can be unrolled by."""
@@ -42,7 +56,7 @@ def element_bytes(typing: Context, array: Any) -> Intrinsic:
 
 @intrinsic
 def prefetch(typing: Context, array: types.Array | types.Integer, offset: types.Integer) -> Intrinsic:
-    """Start loading the cache line `offset` bytes into an array, or past an address. Never faults, whatever the offset."""
+    """Start loading the cache line `offset` bytes into an array, or past an address. It never faults."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         if isinstance(array, types.Integer):

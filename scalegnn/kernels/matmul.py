@@ -7,24 +7,17 @@ Weights are [heads, outputs, inputs]. Each head multiplies its own columns of x 
 so an ordinary linear map has one head.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba.core import types
-from numba.extending import overload
 
 from scalegnn.kernels import buffers
 from scalegnn.kernels.activation import Mask, activate_row
-from scalegnn.kernels.jit import apart, inline, kernel
+from scalegnn.kernels.jit import apart, by_dtype, inline, kernel
 from scalegnn.kernels.ledger import record
 from scalegnn.kernels.simd import (
-    HAS_FAST_BF16,
-    LINE,
     REGISTER_FLOATS,
-    Vector,
     add_scaled,
-    bf16_pairs,
     load,
     load_first,
     nonzero_bits,
@@ -32,8 +25,10 @@ from scalegnn.kernels.simd import (
     width_of,
     zeros,
 )
+from scalegnn.kernels.simd_bf16 import HAS_FAST_BF16, add_scaled_pairs, paired
 from scalegnn.kernels.streams import Stream, after, request_line, stream_of
 from scalegnn.kernels.threads import run_parallel
+from scalegnn.kernels.vectors import LINE, Vector
 
 # 6 rows of this many columns fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 _PANEL = 64 if REGISTER_FLOATS == 16 else LINE
@@ -69,9 +64,9 @@ def whole_lines(count: int) -> int:
 
 @inline
 def aligned(rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
-    """Zeros of four bytes that start on a cache line: a vector that straddles two takes twice as long to load."""
-    spare = np.zeros(rows * columns + LINE, dtype)
-    first = np.int64(LINE - spare.ctypes.data % 64 // 4)
+    """Zeros that start on a cache line: a vector that straddles two takes twice as long to load."""
+    spare = np.zeros(rows * columns + 64, dtype)
+    first = np.int64(64 - spare.ctypes.data % 64) // spare.itemsize
     return spare[first : first + rows * columns].reshape(rows, columns)
 
 
@@ -90,22 +85,22 @@ def in_panels(matrices: np.ndarray, width: int) -> np.ndarray:
     return out
 
 
-def _operand(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
-    """One line of a row of x, from place k on. If `like` is uint32, the row's two halves are paired, in bf16."""
-    raise NotImplementedError("Only kernels call this.")
+@inline
+def _floats(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
+    """One line of a row of x, from place k on."""
+    return load_first(zeros(LINE), x, row_start + k, inputs - k)
 
 
-@overload(_operand, strict=False)
-def _operand_for(x: object, row_start: object, inputs: object, k: object, like: types.Array) -> Callable[..., Vector]:
-    def as_floats(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
-        return load_first(zeros(LINE), x, row_start + k, inputs - k)
+@inline
+def _pairs(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
+    """The same in bf16, with the row's first half paired with its second."""
+    half = (inputs + 1) >> 1
+    return paired(_floats(x, row_start, half, k, like), _floats(x, row_start + half, inputs - half, k, like))
 
-    def as_pairs(x: np.ndarray, row_start: int, inputs: int, k: int, like: np.ndarray) -> Vector:
-        half = (inputs + 1) >> 1
-        low = load_first(zeros(LINE), x, row_start + k, half - k)
-        return bf16_pairs(low, load_first(low, x, row_start + half + k, inputs - half - k))
 
-    return as_pairs if like.dtype == types.uint32 else as_floats
+# Operands of type uint32 are pairs in bf16.
+_operand = by_dtype(4, _floats, uint32=_pairs)
+_add_scaled = by_dtype(2, add_scaled, uint32=add_scaled_pairs)
 
 
 @kernel
@@ -137,9 +132,9 @@ def _six_rows(
         request_line(ahead[0], k)
         request_line(ahead[1], k)
         w, at = load(zero, panels, weights + k * width_of(zero)), rows + (k >> 4) * 6 * LINE + (k & 15)
-        s0, s1 = add_scaled(s0, w, operands, at), add_scaled(s1, w, operands, at + LINE)
-        s2, s3 = add_scaled(s2, w, operands, at + 2 * LINE), add_scaled(s3, w, operands, at + 3 * LINE)
-        s4, s5 = add_scaled(s4, w, operands, at + 4 * LINE), add_scaled(s5, w, operands, at + 5 * LINE)
+        s0, s1 = _add_scaled(s0, w, operands, at), _add_scaled(s1, w, operands, at + LINE)
+        s2, s3 = _add_scaled(s2, w, operands, at + 2 * LINE), _add_scaled(s3, w, operands, at + 3 * LINE)
+        s4, s5 = _add_scaled(s4, w, operands, at + 4 * LINE), _add_scaled(s5, w, operands, at + 5 * LINE)
     stride = tile.shape[1]
     place = 6 * six * stride + column
     store(tile, place, s0)

@@ -9,8 +9,9 @@ from scalegnn.kernels.csr import Csr
 from scalegnn.kernels.jit import element_bytes, inline, kernel, prefetch
 from scalegnn.kernels.ledger import record_reads
 from scalegnn.kernels.narrow import NO_AFFINE, add_row, as_codes, decode_row, widen_row
-from scalegnn.kernels.simd import REGISTER_FLOATS, Vector, add_scaled, load, store, zeros
+from scalegnn.kernels.simd import REGISTER_FLOATS, add_scaled, load, store, zeros
 from scalegnn.kernels.threads import run_parallel
+from scalegnn.kernels.vectors import Vector
 
 # Bytes of rows requested ahead of the one being summed.
 _LOOKAHEAD_BYTES = 8192

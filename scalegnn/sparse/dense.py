@@ -133,7 +133,8 @@ class _Dense(torch.autograd.Function):
         out = empty(len(x), len(weight) * weight.shape[1])
         live = matmul.room_for_bits(*out.shape) if relu and any(ctx.needs_input_grad) else matmul.NO_BITS
         ctx.activation = matmul.Activation(_shift(bias, out.shape[1]), relu, mask, live)
-        matmul.linear(to_array(x), to_array(weight), ctx.activation, out.numpy(), bf16=torch.is_autocast_enabled("cpu"))
+        ctx.bf16 = torch.is_autocast_enabled("cpu")
+        matmul.linear(to_array(x), to_array(weight), ctx.activation, out.numpy(), bf16=ctx.bf16)
         ctx.save_for_backward(x, weight)
         return out
 
@@ -142,7 +143,8 @@ class _Dense(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = map(to_array, ctx.saved_tensors)
         grad_x = empty(*x.shape) if ctx.needs_input_grad[0] else None
-        sums = linear_backward(to_array(grad), x, weight, ctx.activation, None if grad_x is None else grad_x.numpy())
+        room = None if grad_x is None else grad_x.numpy()
+        sums = linear_backward(to_array(grad), x, weight, ctx.activation, room, bf16=ctx.bf16)
         grad_weight, grad_bias = map(torch.from_numpy, sums)
         return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, None, None
 

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from torch_geometric.utils import softmax
 
 from scalegnn.kernels import csr, matmul, products, threads
+from scalegnn.kernels.simd_bf16 import HAS_FAST_BF16
 from scalegnn.sparse.attention import attend
 from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Matrix, multiply
@@ -53,22 +56,55 @@ def test_attention_equals_pygs_softmax(seed, rows, columns):
     assert_same_gradients(attend(matrix, *scores, 0.2), expected, scores, atol=1e-4, rtol=1e-4)
 
 
+def by_heads(x, weight, bias):
+    return torch.einsum("nhi,hoi->nho", x.unflatten(1, (len(weight), -1)), weight).flatten(1) + bias
+
+
 @pytest.mark.parametrize("own_matmul", [True, False])
-@given(st.integers(1, 1500), st.integers(1, 150), st.integers(1, 150), st.sampled_from([None, 0, 0.3]))
-@example(1300, 200, 256, 0.3)  # the reference's input layer, which takes the wider spans
-def test_dense_equals_torch(own_matmul, rows, inputs, outputs, dropout):
-    x, weight, bias = (
-        torch.randn(shape, requires_grad=True) for shape in [(rows, inputs), (outputs, inputs), (outputs,)]
-    )
+@given(
+    st.integers(1, 1500), st.integers(1, 3), st.integers(1, 150), st.integers(1, 150), st.sampled_from([None, 0, 0.3])
+)
+@example(2100, 1, 200, 256, 0.3)  # the reference's input layer, in two groups of rows
+@example(130, 1, 512, 64, None)
+def test_dense_equals_torch(own_matmul, rows, heads, inputs, outputs, dropout):
+    shapes = [(rows, heads * inputs), (heads, outputs, inputs), (heads * outputs,)]
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in shapes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "suits", lambda *shape: own_matmul)
-        ours = dense(x, weight, bias, relu=dropout is not None, dropout=dropout or 0)
-    expected = x @ weight.T + bias
+        ours = dense(x, weight if heads > 1 else weight[0], bias, relu=dropout is not None, dropout=dropout or 0)
+    expected = by_heads(x, weight, bias)
     if dropout is not None:
         assert not (ours[expected < -1e-3] != 0).any()
         assert dropout or (ours[expected > 1e-3] > 0).all()
         expected = expected * (ours > 0) / (1 - dropout)
     assert_same_gradients(ours, expected, [x, weight, bias], atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.skipif(not HAS_FAST_BF16, reason="This CPU's kernels compute in float32 whatever the precision.")
+@given(st.integers(64, 400), st.integers(1, 3), st.integers(16, 260), st.integers(4, 150), st.sampled_from([0, 0.5]))
+@example(130, 1, 200, 256, 0.5)
+def test_dense_in_bf16_rounds_its_factors_and_nothing_else(rows, heads, inputs, outputs, dropout):
+    shapes = [(rows, heads * inputs), (heads, outputs, inputs), (heads * outputs,)]
+    x, weight, bias = leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    with torch.autocast("cpu"):
+        ours = dense(x, weight, bias, relu=True, dropout=dropout)
+    rounded = [one.detach().bfloat16().float().requires_grad_() for one in (x, weight)]
+    expected, upstream = (
+        by_heads(*rounded, bias) * (ours > 0) / (1 - dropout),
+        torch.randn_like(ours).bfloat16().float(),
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
+    gradients = torch.autograd.grad(expected, [*rounded, bias], upstream)
+    torch.testing.assert_close(torch.autograd.grad(ours, leaves, upstream), gradients, atol=1e-3, rtol=1e-4)
+
+
+def test_the_output_of_dense_is_freed_before_the_backward_pass():
+    weight = torch.randn(64, 32, requires_grad=True)
+    out = dense(torch.randn(100, 32), weight, relu=True)
+    loss, storage = out.sum(), weakref.ref(out.untyped_storage())
+    del out
+    assert (storage() is None) == matmul.suits(100, 32, 64)
+    loss.backward()
 
 
 @pytest.mark.parametrize("weight", [None, torch.eye(128)])
