@@ -22,12 +22,26 @@ from benchmarks import (
     storage,
     tables,
     text,
+    time_to_accuracy,
     typed,
 )
 
 _TIMED = (speed.step, speed.models, speed.inference, speed.loading, sampling.labor, sampling.loader, sampling.cluster)
-_OTHERS = (sampling.partition, sampling.samplers, accuracy.accuracy, accuracy.difficulty)
-_ALGORITHMS = (algorithms.race, algorithms.propagated, algorithms.formats, algorithms.recipes, embeddings.embeddings)
+_OTHERS = (
+    sampling.partition,
+    sampling.samplers,
+    accuracy.accuracy,
+    accuracy.difficulty,
+    time_to_accuracy.time_to_accuracy,
+)
+_ALGORITHMS = (
+    algorithms.race,
+    algorithms.bf16,
+    algorithms.propagated,
+    algorithms.formats,
+    algorithms.recipes,
+    embeddings.embeddings,
+)
 _MACHINES = (planner.planner, planner.budget, distributed.ranks, storage.s3, storage.redis, storage.growth)
 _GRAPHS = (coarsening.coarse, coarsening.shrink, coarsening.payoff, tables.tables, tables.exported)
 _TEXT = (text.text, text.wordnet, text.encoder)

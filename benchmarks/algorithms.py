@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.inputs import amazon_computers, real_data, stored_graph
-from benchmarks.processes import DGL, GIB, Measurement, command, target, worker
+from benchmarks.processes import DGL, GIB, Measurement, command, in_turn, target, worker
 from scalegnn.files import spill_folder
 
 # Chosen on validation scores. The first passes messages in its steps, and takes no label as input.
@@ -18,6 +18,7 @@ _RACERS = {
     "Label propagation": "--model label-propagation --hops 10",
 }
 _MARGIN = 0.005
+_PRECISIONS = ("fp32", "bf16")
 
 
 def _uncached(name: str, *arguments: object) -> Measurement:
@@ -46,23 +47,27 @@ def _race(graph: Path, rounds: int) -> float:
     best: dict[str, list[float]] = {}
     for seed in range(rounds):
         peer = Measurement("DGL", worker("peer_dgl", "curve", graph, seed, peer="dgl"), DGL).run()
-        curves = {"DGL's reference recipe, warm": peer.printed["curve"]}
+        curves = {
+            "DGL's reference recipe, warm": (
+                theirs := [(one["seconds"], one["valid"]) for one in peer.printed["curve"]]
+            )
+        }
         for name, flags in _RACERS.items():
             length = [] if "label-propagation" in flags else ["--epochs", 20, "--eval-every", 1]
             curves[name] = _curve(_uncached(name, graph, *flags.split(), *length, "--seed", seed).printed)
-        goal = max(score for _, score in peer.printed["curve"]) - _MARGIN
+        goal = max(score for _, score in theirs) - _MARGIN
         for name, curve in curves.items():
             times.setdefault(name, []).append(_reached(curve, goal))
             best.setdefault(name, []).append(100 * max(score for _, score in curve))
     print(f"\n| {graph.name} | Seconds to the goal | Best valid % |\n|---|---|---|")
     for name, seconds in times.items():
         print(f"| {name} | {', '.join(f'{s:.3g}' for s in seconds)} | {', '.join(f'{s:.2f}' for s in best[name])} |")
-    theirs, ours, *_ = times.values()
-    return statistics.median(one / other for one, other in zip(theirs, ours, strict=True))
+    peers, ours, *_ = times.values()
+    return statistics.median(one / other for one, other in zip(peers, ours, strict=True))
 
 
 def race(scale: float, rounds: int) -> list[bool]:
-    """Time to come within 0.5 points of DGL's best validation score, on synthetic:products:0.1 and Computers."""
+    """Small tuned models against DGL's large untuned one: the time to come within 0.5 points of its best score."""
     met = target("times sooner on the synthetic graph", _race(stored_graph(0.1), rounds), least=10)
     print(f"- times sooner on Amazon Computers: {_race(amazon_computers(), rounds):.3g}")
     return [met]
@@ -92,6 +97,22 @@ def _mean_scores(*arguments: object, seeds: int) -> tuple[float, float]:
     each = ", ".join(f"{100 * run['test']:.2f}" for run in runs)
     print(f"- {' '.join(map(str, arguments[1:]))}: valid {valid:.2f}, test {test:.2f} ({each})", flush=True)
     return valid, test
+
+
+def bf16(scale: float, rounds: int) -> list[bool]:
+    """The reference step in both precisions, and the reference recipe's score on Amazon Computers, a seed a round."""
+    graph = stored_graph(scale)
+    full, half = (
+        Measurement(name, worker("ours", "step", graph, "Neighbor", "", "sage", name)) for name in _PRECISIONS
+    )
+    in_turn([full, half], rounds)
+    recipe = amazon_computers(), "--recipe", "sage", "--precision"
+    full_score, half_score = (_mean_scores(*recipe, name, seeds=rounds)[1] for name in _PRECISIONS)
+    return [
+        target("times as fast as fp32", full.median / half.median, least=1.3),
+        target("private memory over fp32's", round(half.private / full.private, 2), most=1),
+        target("test points lost", full_score - half_score, most=0.5),
+    ]
 
 
 def formats(scale: float, rounds: int) -> list[bool]:

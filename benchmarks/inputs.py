@@ -33,6 +33,13 @@ def amazon_computers() -> Path:
     return _imported(folder.name, folder / "graph.npz", "--split", folder / "split.npz", "--feature-format", "fp32")
 
 
+def wordnet_graph() -> Path:
+    """With TF-IDF of its words and definitions as features."""
+    folder = real_data() / "wordnet"
+    tables = "--edges", folder / "relations.csv.gz", "--nodes", folder / "synsets.csv.gz"
+    return _imported(folder.name, *tables, "--label", "category", "--text", "words,gloss")
+
+
 def dblp() -> Path:
     ids = np.loadtxt(real_data() / "com-dblp/dblp.csv.gz", np.int64)
     with tempfile.TemporaryDirectory() as scratch:

@@ -31,11 +31,13 @@ def labor(scale: float, rounds: int) -> list[bool]:
         "DGL's LaborSampler, allocator warm", worker("peer_dgl", "step", graph, "Labor", peer="dgl"), DGL
     )
     in_turn([ours, plain, peer], rounds)
+    rows = ours.printed["hidden_rows"] / plain.printed["hidden_rows"]
+    print(f"- share of neighbour sampling's rows in the first dense product: {rows:.2f}")
     return [
         target(
             "share of neighbour sampling's input nodes", ours.printed["inputs"] / plain.printed["inputs"], most=0.55
         ),
-        target("times as fast as DGL", peer.median / ours.median, least=1.5),
+        target("times as fast as DGL", peer.median / ours.median, least=3),
     ]
 
 

@@ -19,19 +19,19 @@ def step(scale: float, rounds: int) -> list[bool]:
     in_turn([ours, peer, bolt, dense], rounds)
     print(f"- the step over its dense products: {ours.median / dense.median:.2f}")
     return [
-        target("times as fast as DGL", min(peer.median, bolt.median) / ours.median, least=2),
-        target("private GiB", ours.private / GIB, most=1.25),
+        target("times as fast as DGL", min(peer.median, bolt.median) / ours.median, least=3),
+        target("private GiB", ours.private / GIB, most=0.8),
     ]
 
 
 def models(scale: float, rounds: int) -> list[bool]:
     """The same step with GCN, and with GAT at 4 heads of 64."""
     graph, met = stored_graph(scale), []
-    for model in ("gcn", "gat"):
+    for model, least in (("gcn", 1.5), ("gat", 3.5)):
         ours = Measurement(f"scalegnn, {model}", worker("ours", "step", graph, "Neighbor", "", model))
         peer = Measurement(f"DGL, {model}, warm", worker("peer_dgl", "step", graph, "Neighbor", model, peer="dgl"), DGL)
         in_turn([ours, peer], rounds)
-        met.append(target(f"{model}: times as fast as DGL", peer.median / ours.median, least=1.5))
+        met.append(target(f"{model}: times as fast as DGL", peer.median / ours.median, least=least))
     return met
 
 

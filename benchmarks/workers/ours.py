@@ -1,5 +1,6 @@
 """scalegnn."""
 
+import os
 import time
 import warnings
 from collections.abc import Iterator
@@ -32,32 +33,58 @@ def _trainer(folder: Any, sampler: Any = None, lr: float = w.LR, kind: str = "sa
     return sg.Trainer(model, graph, sampler=sampler, lr=lr, quiet=True, **options)
 
 
-def step(
-    folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str = "sage", precision: str = "fp32"
-) -> dict[str, Any]:
-    marks, graph = [], sg.load(folder, cache_size=cache_size or None)
+def _timed(graph: Any, sampler: Any, **options: Any) -> dict[str, Any]:
+    marks = []
 
     class Clock(sg.Callback):
         def on_step_end(self, trainer: sg.Trainer, step: int, loss: float) -> None:
             marks.append(time.perf_counter())
 
-    trainer = _trainer(
-        graph,
-        getattr(sg.sampling, sampler)(w.FANOUT, batch_size=w.BATCH_SIZE),
-        kind=kind,
-        precision=precision,
-        callbacks=[Clock()],
-    )
+    trainer = _trainer(graph, sampler, callbacks=[Clock()], **options)
     result = trainer.fit(max_steps=w.WARM_UP_STEPS + w.TIMED_STEPS, eval=False)
-    inputs = [len(batch._work.sample.blocks[0].local()[1]) for batch in islice(trainer.batches(), 5)]
+    samples = [batch._work.sample for batch in islice(trainer.batches(), 5)]
     return {
         "seconds": np.diff(marks)[w.WARM_UP_STEPS - 1 :].tolist(),
-        "inputs": np.mean(inputs),
+        "inputs": np.mean([len(sample.blocks[0].local()[1]) for sample in samples]),
+        "hidden_rows": np.mean([len(sample.blocks[0].targets) for sample in samples]),
         "private": result.peak_private_bytes,
         "loss": result.loss,
         "storage": result.epochs[0].storage,
         "versions": VERSIONS,
     }
+
+
+def step(
+    folder: str, sampler: str = "Neighbor", cache_size: str = "", kind: str = "sage", precision: str = "fp32"
+) -> dict[str, Any]:
+    graph, chosen = sg.load(folder, cache_size=cache_size or None), getattr(sg.sampling, sampler)
+    return _timed(graph, chosen(w.FANOUT, batch_size=w.BATCH_SIZE), kind=kind, precision=precision)
+
+
+def pinned_step(folder: str, seeds: str, core: str) -> dict[str, Any]:
+    os.sched_setaffinity(0, {int(core)})
+    return _timed(folder, sg.sampling.Neighbor(w.FANOUT, batch_size=int(seeds)))
+
+
+def curve(folder: str, seed: str, hidden: str, epochs: str) -> dict[str, Any]:
+    """The reference recipe's scores after each epoch. The clock runs from the loaded graph on, except for scoring."""
+    graph, points, scoring = sg.load(folder), [], 0.0
+
+    class Scores(sg.Callback):
+        def on_epoch_end(self, trainer: sg.Trainer, epoch: Any) -> None:
+            nonlocal scoring
+            now = time.perf_counter()
+            scores = {part: trainer.evaluate(part)["accuracy"] for part in ("valid", "test")}
+            points.append({"epoch": epoch.epoch, "seconds": now - start - scoring, **scores})
+            scoring += time.perf_counter() - now
+
+    start = time.perf_counter()
+    torch.manual_seed(int(seed))
+    model = GraphSAGE(graph.num_features, int(hidden), w.LAYERS, graph.num_classes, dropout=w.DROPOUT)
+    sampler = sg.sampling.Neighbor(w.FANOUT, batch_size=w.BATCH_SIZE)
+    trainer = sg.Trainer(model, graph, sampler=sampler, lr=w.LR, seed=int(seed), quiet=True, callbacks=[Scores()])
+    trainer.fit(int(epochs), eval=False)
+    return {"curve": points, "versions": VERSIONS}
 
 
 def products(folder: str) -> dict[str, Any]:
@@ -140,4 +167,4 @@ def score(folder: str, name: str, seeds: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    w.serve(step, products, rank_step, inference, loader, partition, cluster_epoch, score)
+    w.serve(step, pinned_step, curve, products, rank_step, inference, loader, partition, cluster_epoch, score)

@@ -7,6 +7,7 @@ from itertools import islice, pairwise
 from typing import Any
 
 import dgl
+import scipy.sparse
 import torch
 import torch.nn.functional as F
 
@@ -28,6 +29,24 @@ class _Gat(dgl.nn.GATConv):
         return out.mean(1) if self.is_last else out.flatten(1)
 
 
+class _SparseSage(dgl.nn.SAGEConv):
+    """For sparse features, which DGL's own layer would need dense. It takes the nodes' ids in place of their rows."""
+
+    def __init__(self, arrays: dict[str, Any], outputs: int) -> None:
+        super().__init__(arrays["features"], outputs, "mean")
+        self.features = scipy.sparse.csr_array((arrays["x_values"], arrays["x_indices"], arrays["x_indptr"]))
+
+    def _projected(self, linear: torch.nn.Linear, nodes: torch.Tensor) -> torch.Tensor:
+        rows = self.features[nodes.numpy()]
+        words, starts = (torch.from_numpy(one).long() for one in (rows.indices, rows.indptr[:-1]))
+        weights = torch.from_numpy(rows.data)
+        return F.embedding_bag(words, linear.weight.t().contiguous(), starts, mode="sum", per_sample_weights=weights)
+
+    def forward(self, block: Any, nodes: torch.Tensor) -> torch.Tensor:
+        own = self._projected(self.fc_self, nodes[: block.num_dst_nodes()]) + self.fc_self.bias
+        return own + dgl.ops.copy_u_mean(block, self._projected(self.fc_neigh, nodes))
+
+
 # DGL's GCN and GAT layers add no self-loops, so they do a little less than ours.
 _LAYERS = {
     "sage": partial(dgl.nn.SAGEConv, aggregator_type="mean"),
@@ -47,14 +66,20 @@ def _graphbolt(indptr: torch.Tensor, indices: torch.Tensor, train: torch.Tensor)
 
 
 def _reference(
-    arrays: dict[str, Any], kind: str, model: str = "sage"
-) -> tuple[Iterator[float], int, Callable[[], float]]:
-    """The reference recipe's endless steps, how many make an epoch, and its exact validation accuracy."""
-    x, y, train, indptr = (torch.from_numpy(arrays[key]) for key in ("x", "y", "train", "indptr"))
+    arrays: dict[str, Any], kind: str, model: str = "sage", hidden: int = w.HIDDEN
+) -> tuple[Iterator[float], int, Callable[[], dict[str, float]]]:
+    """The reference recipe's endless steps, how many make an epoch, and its exact scores."""
+    y, train, indptr = (torch.from_numpy(arrays[key]) for key in ("y", "train", "indptr"))
+    x = torch.arange(len(y)) if arrays["is_sparse"] else torch.from_numpy(arrays["x"])
     indices = torch.from_numpy(arrays.pop("indices")).long()
     graph = dgl.graph(("csc", (indptr, indices, torch.empty(0, dtype=torch.int64))), num_nodes=len(x)).formats("csc")
-    widths = [x.shape[1], *[w.HIDDEN] * (w.LAYERS - 1), arrays["classes"]]
+    widths = [arrays["features"], *[hidden] * (w.LAYERS - 1), arrays["classes"]]
     layers = torch.nn.ModuleList(_LAYERS[model](a, b) for a, b in pairwise(widths))
+    if arrays["is_sparse"]:
+        layers[0] = _SparseSage(arrays, hidden)
+    for module in layers.modules():
+        if model == "sage" and isinstance(module, torch.nn.Linear):
+            module.reset_parameters()  # PyG's layers start as torch's do, and DGL's with larger weights
     optimizer = torch.optim.Adam(layers.parameters(), lr=w.LR)
     # DGL lists the input layer's fan-out first. Its LABOR shares its draws between layers only if asked; ours does.
     settings = {"layer_dependency": True} if kind == "Labor" else {}
@@ -78,30 +103,31 @@ def _reference(
                 yield loss.item()
 
     @torch.no_grad()
-    def validate() -> float:
-        h, valid = x, arrays["valid"]
+    def scores() -> dict[str, float]:
+        h = x
         for layer in layers:
             h = layer(graph, h) if layer is layers[-1] else layer(graph, h).relu_()
-        return (h[valid].argmax(1) == y[valid]).float().mean().item()
+        return {part: (h.argmax(1) == y)[arrays[part]].float().mean().item() for part in ("valid", "test")}
 
-    return steps(), len(loader), validate
+    return steps(), len(loader), scores
 
 
 def step(folder: str, kind: str = "Neighbor", model: str = "sage") -> dict[str, Any]:
     return {"seconds": w.time_steps(_reference(w.read_graph(folder), kind, model)[0]), "versions": VERSIONS}
 
 
-def curve(folder: str, seed: str) -> dict[str, Any]:
-    """(seconds of training, validation accuracy) after each epoch of the reference recipe."""
+def curve(folder: str, seed: str, hidden: str = str(w.HIDDEN), epochs: str = str(w.EPOCHS)) -> dict[str, Any]:
+    """The reference recipe's scores after each epoch. The clock runs from the loaded arrays on, except for scoring."""
     torch.manual_seed(int(seed))
     dgl.seed(int(seed))
-    steps, per_epoch, validate = _reference(w.read_graph(folder), "Neighbor")
-    points, seconds = [], 0.0
-    for _ in range(w.EPOCHS):
-        start = time.perf_counter()
+    arrays, points, seconds = w.read_graph(folder), [], 0.0
+    start = time.perf_counter()
+    steps, per_epoch, scores = _reference(arrays, "Neighbor", hidden=int(hidden))
+    for epoch in range(1, int(epochs) + 1):
         list(islice(steps, per_epoch))
         seconds += time.perf_counter() - start
-        points.append((seconds, validate()))
+        points.append({"epoch": epoch, "seconds": seconds, **scores()})
+        start = time.perf_counter()
     return {"curve": points, "versions": VERSIONS}
 
 

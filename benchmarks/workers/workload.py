@@ -27,10 +27,13 @@ def read_graph(folder: str) -> dict[str, Any]:
     """The arrays in memory, which is where the peers are fastest."""
     manifest = json.loads((Path(folder) / "manifest.json").read_text())
     nodes, edges = manifest["node_sets"]["nodes"], manifest["edge_sets"]["edges"]
-    entries = {"indptr": edges["indptr"], "indices": edges["indices"], "x": nodes["features"]}  # dense fp32
+    entries = {"indptr": edges["indptr"], "indices": edges["indices"], "x": (features := nodes["features"])}  # fp32
+    if is_sparse := "indptr" in features:
+        del entries["x"]
+        entries |= {f"x_{name}": features[name] for name in ("indptr", "indices", "values")}
     entries |= {"y": nodes["labels"]["values"], **nodes["splits"][0]}
     arrays = {k: np.fromfile(Path(folder) / e["file"], e["dtype"]).reshape(e["shape"]) for k, e in entries.items()}
-    return arrays | {"classes": nodes["labels"]["width"]}
+    return arrays | {"classes": nodes["labels"]["width"], "features": features["shape"][1], "is_sparse": is_sparse}
 
 
 def read_links(folder: str) -> dict[str, Any]:

@@ -19,9 +19,10 @@ from scalegnn.hardware.devices import release_all, synchronize
 from scalegnn.hardware.memory import release_idle
 from scalegnn.hardware.precision import Precision, precisions_on
 from scalegnn.kernels import activation, matmul, products
+from scalegnn.kernels.simd_bf16 import HAS_FAST_BF16
 
 # Part of the cache's key: raise it when a measurement changes.
-_REVISION = 1
+_REVISION = 2
 _ROUNDS, _SECONDS_EACH = 5, 0.04
 # Larger than the last cache of most CPUs.
 _TABLE_ROWS, _WIDTH = 1 << 17, 256
@@ -38,6 +39,7 @@ class HostRates:
     copy: float  # bytes
     fresh: float  # bytes written to newly allocated pages
     calls: float  # tiny torch operations, on one thread
+    bf16_gain: float = 1.0  # how many times as fast our matmul is in bf16
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,12 @@ def _measure_host() -> HostRates:
             out,
         )
         jobs["matmul"] = 2 * out.size * _WIDTH, lambda: matmul.linear(*layer)
+        if HAS_FAST_BF16:
+            jobs["bf16_gain"] = 2 * out.size * _WIDTH, lambda: matmul.linear(*layer, bf16=True)
     found = _rates(jobs | _products(cpu, rows, _WIDTH), cpu)
     library = {name: found.pop(name) for name in precisions_on(cpu)}
+    if "bf16_gain" in found:
+        found["bf16_gain"] /= found["matmul"]
     return HostRates(library=library, **{"matmul": library["fp32"]} | found)
 
 

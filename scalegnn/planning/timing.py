@@ -46,7 +46,7 @@ def _on_host(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
     updated = 4 * work.learned_bytes(1)
     large = setup.accumulate * sum(c.size for c in ledger.changes if c.size > REUSED_BYTES and not c.pooled)
     at_calibrated_rates = {
-        "dense": 2 * counts["dense"] / rates.matmul,
+        "dense": 2 * counts["dense"] / rates.matmul / (rates.bf16_gain if autocast else 1),
         "library": 2 * counts["library"] / rates.library["bf16" if autocast else "fp32"],
         "near": 4 * (counts["sparse"] + counts["gathered"] - counts["far"]) / rates.gather,
         "far": (4 * counts["far"] + updated) / rates.gather,
