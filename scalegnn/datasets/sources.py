@@ -3,9 +3,8 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
@@ -16,6 +15,7 @@ from scalegnn.datasets import ogb_catalogue, pyg_catalogue, synthetic, synthetic
 from scalegnn.datasets.annotation import Annotations, annotate, is_index, keeps_split
 from scalegnn.datasets.download import download
 from scalegnn.datasets.given_links import chosen_split, from_pyg_links, is_link_split, is_pyg
+from scalegnn.datasets.import_cache import Import, cache_path, cached, stamps
 from scalegnn.datasets.link_graphs import (
     GivenPairs,
     check_already_split,
@@ -27,7 +27,7 @@ from scalegnn.datasets.link_graphs import (
 )
 from scalegnn.datasets.table_import import from_tables
 from scalegnn.errors import DataError, OptionError
-from scalegnn.files import JsonObject, cache_folder, locked, restore_folder, short_hash
+from scalegnn.files import JsonObject, cache_folder, restore_folder, short_hash
 from scalegnn.graph.data import GraphData
 from scalegnn.graph.encoding import converted
 from scalegnn.graph.integer_features import integers_beside
@@ -43,21 +43,9 @@ from scalegnn.urls import is_url, named, shown
 
 # PyG makes all features dense. Those with a smaller share of non-zeros than this are stored sparse again.
 _BAG_OF_WORDS = 0.1
-# Part of the key of every cached import: raise it when their results change.
-_CACHE_REVISION = 1
-# The same for tables alone, so that a change in how they are read costs no other source its copy.
+# Raise this when tables are read otherwise. Only their cached imports are then made again.
 _TABLE_REVISION = 2
 _TABLE = re.compile(r"\.(csv|tsv|txt|edges|edgelist|el|mtx|parquet|pq)(\.(gz|bz2|xz|zst|zip))?$")
-
-
-@dataclass(frozen=True)
-class _Import:
-    """A source that is converted to the stored format before use."""
-
-    name: str
-    identity: object  # its repr changes whenever the content would
-    write: Callable[[GraphWriter], Annotations]  # writes edges and features, and returns the rest
-    feature_format: str | None = None  # None: as the source has them
 
 
 def load(source: object, **options: object) -> Graph:
@@ -91,7 +79,7 @@ def load_data(source: object, **options: object) -> GraphData:
         return source
     chosen = from_keywords(SourceOptions, options)
     found = _resolve(source, chosen)
-    graph = found if isinstance(found, GraphData) else _cached(found)
+    graph = found if isinstance(found, GraphData) else cached(found)
     graph = _within_cache(graph, chosen)
     graph = _annotated(graph, chosen)
     if not isinstance(source, GraphData):
@@ -137,47 +125,31 @@ def import_graph(source: str, destination: Path, options: SourceOptions) -> Grap
     """Like `load(source).save(destination)`, without a second copy in the cache."""
     found = _resolve(source, options)
     options = without_link_options(options) if options.task == LINK else options
-    if isinstance(found, _Import) and not _cache_path(found).exists():
+    if isinstance(found, Import) and not cache_path(found).exists():
         with graph_writer(destination, found.name, found.feature_format) as writer:
             annotations = found.write(writer)
             writer.finish(*annotate(annotations, writer.num_nodes, found.name, options))
     else:
-        graph = found if isinstance(found, GraphData) else _cached(found)
+        graph = found if isinstance(found, GraphData) else cached(found)
         load_data(graph, **dataclasses.asdict(options)).save(destination)
     return GraphData.open(destination)
 
 
-def _cache_path(job: _Import) -> Path:
-    label = "".join(letter if letter.isalnum() or letter == "." else "-" for letter in job.name[:60])
-    return cache_folder() / "graphs" / f"{label}-{short_hash((_CACHE_REVISION, job.identity, job.feature_format))}"
-
-
-def _cached(job: _Import) -> GraphData:
-    path = _cache_path(job)
-    if not path.exists():
-        with locked(path):
-            if not path.exists():
-                say(f"Preparing {job.name}, once, in {path}")
-                with graph_writer(path, job.name, job.feature_format) as writer:
-                    writer.finish(*job.write(writer))
-    return GraphData.open(path)
-
-
-def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
+def _resolve(source: object, options: SourceOptions) -> GraphData | Import:
     check_link_options(options)
     found, format = (_find_links if options.task == LINK else _find)(source, options), options.feature_format
-    if isinstance(found, _Import):
+    if isinstance(found, Import):
         found = dataclasses.replace(found, feature_format=format)
     if options.target is not None and options.task != LINK:
-        found = _with_target(found if isinstance(found, GraphData) else _cached(found), options.target)
-    if isinstance(found, _Import):
+        found = _with_target(found if isinstance(found, GraphData) else cached(found), options.target)
+    if isinstance(found, Import):
         return dataclasses.replace(found, feature_format=format)
     with_features = {name: one for name, one in found.node_sets.items() if one.features.shape[1] or not found.schema}
     if format is None or all(nodes.features.format == format for nodes in with_features.values()):
         return found
     found.verify("Another `feature_format`")
     if found.stored is not None:
-        return _Import(found.name, found.contents(), found.write, format)
+        return Import(found.name, found.contents(), found.write, format)
     for name, nodes in with_features.items():
         features = converted(nodes.features, format, f"{found.name}[{name!r}]" if found.schema else found.name)
         integers = integers_beside(features, nodes.integer_features)
@@ -185,7 +157,7 @@ def _resolve(source: object, options: SourceOptions) -> GraphData | _Import:
     return found
 
 
-def _find_links(source: object, options: SourceOptions) -> GraphData | _Import:
+def _find_links(source: object, options: SourceOptions) -> GraphData | Import:
     """A stored graph is stored again without its held-out edges."""
     given = None
     if _is_tabular(source) and not isinstance(options.split, Mapping):
@@ -194,7 +166,7 @@ def _find_links(source: object, options: SourceOptions) -> GraphData | _Import:
         graph, relation, given = from_pyg_links(source, options.target, options.time)
     else:
         found = _find(source, without_link_options(options))
-        if (links := (graph := found if isinstance(found, GraphData) else _cached(found)).links) is not None:
+        if (links := (graph := found if isinstance(found, GraphData) else cached(found)).links) is not None:
             is_completed = lacks_validation(graph) and options.holdout is not None
             check_already_split(graph, dataclasses.replace(options, holdout=None) if is_completed else options)
             if not is_completed:
@@ -208,17 +180,17 @@ def _find_links(source: object, options: SourceOptions) -> GraphData | _Import:
     if graph.stored is None:
         return split()
     identity = graph.contents(), relation, given and given.checksums(), options.holdout, seed
-    return _Import(graph.name, (LINK, *identity), lambda writer: split().write(writer))
+    return Import(graph.name, (LINK, *identity), lambda writer: split().write(writer))
 
 
-def _with_target(graph: GraphData, target: str) -> GraphData | _Import:
+def _with_target(graph: GraphData, target: str) -> GraphData | Import:
     """The target's nodes come first, so a stored graph is stored again for another one."""
     if graph.schema is None:
         raise OptionError(f"{graph.name} has one type of node, so there is no `target` to choose. Leave it out.")
     graph.schema.rows(target)
     if graph.stored is None or target == graph.target:
         return with_target(graph, target)
-    return _Import(graph.name, (graph.contents(), target), lambda writer: with_target(graph, target).write(writer))
+    return Import(graph.name, (graph.contents(), target), lambda writer: with_target(graph, target).write(writer))
 
 
 def _is_frame(source: object) -> bool:
@@ -236,7 +208,7 @@ def _of_links(options: SourceOptions) -> JsonObject:
     return {name: value for name, value in changed(options).items() if name in names}
 
 
-def _find(source: object, options: SourceOptions) -> GraphData | _Import:
+def _find(source: object, options: SourceOptions) -> GraphData | Import:
     if isinstance(source, GraphData):
         return source
     if _is_frame(source):
@@ -258,8 +230,8 @@ def _find(source: object, options: SourceOptions) -> GraphData | _Import:
         if options.directed:
             raise OptionError(f"{text} is undirected. Leave out `directed`.")
         if kind == "mag":
-            return _Import(text, (kind, scale), partial(synthetic_mag.write_mag, scale=scale))
-        return _Import(text, scale, partial(synthetic.write_products, scale=scale))
+            return Import(text, (kind, scale), partial(synthetic_mag.write_mag, scale=scale))
+        return Import(text, scale, partial(synthetic.write_products, scale=scale))
     if _is_download(text):
         return _from_path(_fetch(text), options)
     if is_url(text):
@@ -293,7 +265,7 @@ def is_table(source: str | None) -> bool:
     return bool(files) and all(one.is_file() and _TABLE.search(one.name.lower()) for one in files)
 
 
-def _from_table(source: str, options: SourceOptions) -> _Import:
+def _from_table(source: str, options: SourceOptions) -> Import:
     from scalegnn.datasets.tables.graph_file import files_read, is_graph_file, read_graph_file
     from scalegnn.datasets.tables.importing import start_import
     from scalegnn.datasets.tables.reading import files_of
@@ -301,9 +273,9 @@ def _from_table(source: str, options: SourceOptions) -> _Import:
     loading = SourceOptions(directed=options.directed, **_of_links(options))
     if is_graph_file(source):
         loading = dataclasses.replace(loading, task=options.task, target=options.target)
-        identity: object = _stamps(files_read(read_graph_file(source, TableOptions(), loading))), changed(loading)
+        identity: object = stamps(files_read(read_graph_file(source, TableOptions(), loading))), changed(loading)
     else:
-        identity = _stamps(files_of(source) or ()), options.directed
+        identity = stamps(files_of(source) or ()), options.directed
         if options.task == LINK:
             identity = identity, changed(loading)
 
@@ -313,7 +285,7 @@ def _from_table(source: str, options: SourceOptions) -> _Import:
         say(str(job.summary))
         return found
 
-    return _Import(Path(source).name, (_TABLE_REVISION, identity), write)
+    return Import(Path(source).name, (_TABLE_REVISION, identity), write)
 
 
 def _is_download(text: str) -> bool:
@@ -330,7 +302,7 @@ def _fetch(url: str) -> Path:
     return path
 
 
-def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
+def _from_path(path: Path, options: SourceOptions) -> GraphData | Import:
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     if (path / MANIFEST).exists():
@@ -351,8 +323,8 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
             return read()
         # Stored first, so that the ranks of a host map one copy.
         settings = {"directed": directed, "task": task, "own_split": keep_split}  # as in existing caches' keys
-        key = _identity_with((_stamps([path]), settings), npz.has_edge_attr(path))
-        return _Import(path.name, key, lambda writer: read().write(writer))
+        key = _identity_with((stamps([path]), settings), npz.has_edge_attr(path))
+        return Import(path.name, key, lambda writer: read().write(writer))
     if path.is_file() and path.suffix.lower() == ".zip":
         files = [path]
     elif path.is_dir() and (folder := ogb.find_folder(path)):
@@ -371,8 +343,8 @@ def _from_path(path: Path, options: SourceOptions) -> GraphData | _Import:
             "zip, a .npz file or a table of edges. For a table with another ending, use `import --edges`."
         )
     write = partial(ogb.write_ogb, path=path, directed=options.directed, task=options.task)
-    identity = _stamps(files), options.directed, options.task
-    return _Import(path.resolve().name, _identity_with(identity, ogb.has_edge_features(files)), write)
+    identity = stamps(files), options.directed, options.task
+    return Import(path.resolve().name, _identity_with(identity, ogb.has_edge_features(files)), write)
 
 
 def _identity_with(identity: object, has_edge_features: bool) -> object:
@@ -380,16 +352,11 @@ def _identity_with(identity: object, has_edge_features: bool) -> object:
     return (identity, "with edge features") if has_edge_features else identity
 
 
-def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    stats = {str(file.resolve()): file.stat() for file in files if file.is_file()}
-    return sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
-
-
 def _root(options: SourceOptions, default: str) -> Path:
     return Path(options.root).expanduser().resolve() if options.root else cache_folder() / "downloads" / default
 
 
-def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> GraphData | _Import:
+def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> GraphData | Import:
     root = _root(options, "ogb")
     if (folder := root / entry.name.replace("-", "_") / "raw").is_dir():  # left by ogb's own loader
         return _from_path(folder.parent, options)
@@ -402,12 +369,10 @@ def _from_ogb_name(entry: ogb_catalogue.Entry, options: SourceOptions) -> GraphD
             download(entry.url, archive)
         return write_ogb(writer, archive, directed=options.directed, task=None)
 
-    return _Import(
-        entry.name, _identity_with((options.root and root, options.directed), entry.has_edge_features), write
-    )
+    return Import(entry.name, _identity_with((options.root and root, options.directed), entry.has_edge_features), write)
 
 
-def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
+def _from_pyg_name(name: str, options: SourceOptions) -> Import:
     root = _root(options, pyg_catalogue.NAMES[name][0])
 
     def write(writer: GraphWriter) -> Annotations:
@@ -417,7 +382,7 @@ def _from_pyg_name(name: str, options: SourceOptions) -> _Import:
             writer.feature_format = "sparse"
         return graph.write(writer)
 
-    return _Import(name, (options.root and root, options.directed), write)
+    return Import(name, (options.root and root, options.directed), write)
 
 
 def _origin(source: object, options: SourceOptions) -> JsonObject | None:
