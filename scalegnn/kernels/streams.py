@@ -14,7 +14,7 @@ Stream = tuple[int, int]
 @inline
 def stream_of(array: np.ndarray, first_row: int, rows: int, turns: int) -> Stream:
     """So many rows of an array, to be requested over so many turns. They may lie past its end."""
-    return np.int64(array.ctypes.data) + first_row * array.strides[0], -(-rows * array.strides[0] // turns)
+    return int(np.int64(array.ctypes.data)) + first_row * array.strides[0], -(-rows * array.strides[0] // turns)
 
 
 @inline
