@@ -42,8 +42,3 @@ def assert_same_gradients(model, data, sampler, graph=None, **options):
         if other.grad is not None:
             assert_close(one.grad.cpu(), other.grad)
     return trainer
-
-
-def assert_has_scores(scores, recorded, **tolerance):
-    """Metrics may have been added since those were recorded."""
-    assert {name: scores[name] for name in recorded} == pytest.approx(recorded, **tolerance)

@@ -31,8 +31,6 @@ def _scores(run: JsonObject) -> dict[str, object]:
         lines[f"valid {run['metric']}"] = f"{run['valid']:.4f} ({epoch}after {run['seconds_to_best']:.1f} s)"
     if run["test"] is not None:
         lines[f"test {run['metric']}"] = f"{run['test']:.4f}" + (" (sampled)" if run["sampled_evaluation"] else "")
-    if (macro_f1 := (run["test_metrics"] or {}).get("macro_f1")) is not None:
-        lines.setdefault("test macro_f1", f"{macro_f1:.4f}")
     return lines
 
 

@@ -219,7 +219,14 @@ def build_run(
     program = compiler.in_mode(training=True)
     task: Task
     if graph.links is None:
-        task = NodeTask(graph, program.outputs, class_weights=options.class_weights, loss=loss, extra_metrics=metrics)
+        task = NodeTask(
+            graph,
+            program.outputs,
+            class_weights=options.class_weights,
+            loss=loss,
+            extra_metrics=metrics,
+            monitor=options.monitor,
+        )
     else:
         task = LinkTask(graph, model, program.outputs, options, loss=loss, extra_metrics=metrics)
     chosen, is_free = _resolved(sampler, program, graph)

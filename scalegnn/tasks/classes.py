@@ -11,6 +11,7 @@ from scalegnn.checks import whole_number
 from scalegnn.display import html_table, new_figure, text_table
 from scalegnn.errors import OptionError
 from scalegnn.files import JsonObject
+from scalegnn.tasks.metrics import macro_f1
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,6 +57,11 @@ class ClassScores:
         """The harmonic mean of precision and recall, as float64 [classes]."""
         return 2 * self.correct / np.maximum(self.support + self.predicted, 1)
 
+    @property
+    def macro_f1(self) -> float:
+        """The mean F1 of the classes that are in the split or were predicted."""
+        return macro_f1(self.correct, self.support + self.predicted)
+
     def confusion(self) -> np.ndarray:
         """int64 [classes, classes]. Entry [i, j] counts the nodes of class i that were predicted as class j."""
         return self._confusion().toarray()
@@ -66,15 +72,17 @@ class ClassScores:
         return self._pairs
 
     def to_dict(self) -> JsonObject:
-        """Plain JSON values: a list for each of `class`, `precision`, `recall`, `f1` and `support`."""
-        columns = ("precision", "recall", "f1", "support")
-        return {"class": self.names} | {name: getattr(self, name).tolist() for name in columns}
+        """Plain JSON values: `macro_f1`, and a list for each of `class`, `precision`, `recall`, `f1` and `support`."""
+        return {"macro_f1": self.macro_f1, "class": self.names} | self._columns()
+
+    def _columns(self) -> dict[str, list[float]]:
+        return {name: getattr(self, name).tolist() for name in ("precision", "recall", "f1", "support")}
 
     def to_pandas(self) -> "DataFrame":
         """A row for each class, by its name."""
         import pandas as pd
 
-        return pd.DataFrame(self.to_dict()).set_index("class")
+        return pd.DataFrame(self._columns(), index=pd.Index(self.names, name="class"))
 
     def _largest(self, count: int) -> np.ndarray:
         """So many of the classes that occur, in their own order."""
@@ -87,7 +95,7 @@ class ClassScores:
         table += [[self.names[k], *(f"{one:.4f}" for one in scores[k]), f"{self.support[k]:,}"] for k in shown]
         if rest := len(self.names) - len(shown):
             table.append([f"({rest:,} more)", "", "", "", f"{self.support.sum() - self.support[shown].sum():,}"])
-        return table
+        return [*table, ["Macro-F1", "", "", f"{self.macro_f1:.4f}", ""]]
 
     def __repr__(self) -> str:
         return text_table(self._table())

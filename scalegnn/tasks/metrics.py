@@ -41,7 +41,7 @@ def predicted_classes(out: np.ndarray) -> np.ndarray:
     return np.concatenate([out[rows].argmax(1) for rows in chunks(out)])
 
 
-def _macro_f1(hits: np.ndarray, claims: np.ndarray) -> float:
+def macro_f1(hits: np.ndarray, claims: np.ndarray) -> float:
     """`claims` counts each class's true and predicted nodes together. Classes with neither are left out."""
     return float((2 * hits[claims > 0] / claims[claims > 0]).mean()) if claims.any() else 0.0
 
@@ -50,7 +50,7 @@ def multiclass(out: np.ndarray, y: np.ndarray) -> dict[str, float]:
     predicted = predicted_classes(out)
     claims = np.bincount(np.concatenate([y, predicted]))
     hits = np.bincount(y[predicted == y], minlength=len(claims))
-    return {"accuracy": int(hits.sum()) / len(y), "macro_f1": _macro_f1(hits, claims)}
+    return {"accuracy": int(hits.sum()) / len(y), "macro_f1": macro_f1(hits, claims)}
 
 
 def binary(out: np.ndarray, y: np.ndarray) -> dict[str, float]:
@@ -65,7 +65,7 @@ def multilabel(out: np.ndarray, y: np.ndarray) -> dict[str, float]:
         areas.append(roc_auc(scores, truth == 1))
         hits.append(int(((scores > 0) & (truth == 1)).sum()))
         claims.append(int((scores > 0).sum() + (truth == 1).sum()))
-    micro, macro = 2 * sum(hits) / (sum(claims) or 1), _macro_f1(np.array(hits), np.array(claims))
+    micro, macro = 2 * sum(hits) / (sum(claims) or 1), macro_f1(np.array(hits), np.array(claims))
     return {"rocauc": _mean_of_defined(areas), "f1": micro, "macro_f1": macro}
 
 

@@ -21,11 +21,11 @@ from scalegnn.tasks.classes import ClassScores, of_classes, of_targets
 from scalegnn.tasks.protocol import Loss, Metric, Targets
 from scalegnn.tasks.scaling import TargetScale
 
-# Each task's scoring function, and the names that it returns. The first picks the best epoch.
+# Each task's scoring function, and the names that are reported unasked. The first picks the best epoch.
 _METRICS = {
-    "multiclass": (metrics.multiclass, ("accuracy", "macro_f1")),
-    "binary": (metrics.binary, ("rocauc", "accuracy", "macro_f1")),
-    "multilabel": (metrics.multilabel, ("rocauc", "f1", "macro_f1")),
+    "multiclass": (metrics.multiclass, ("accuracy",)),
+    "binary": (metrics.binary, ("rocauc", "accuracy")),
+    "multilabel": (metrics.multilabel, ("rocauc", "f1")),
     "regression": (metrics.regression, ("r2", "rmse", "mae")),
 }
 _LABELS_AT_ONCE = 1 << 20
@@ -56,6 +56,7 @@ class NodeTask:
         class_weights: str | Sequence[float] | None = None,
         loss: Loss | None = None,
         extra_metrics: Mapping[str, Metric] | None = None,
+        monitor: str | None = None,
     ) -> None:
         assert graph.labels is not None
         if loss is not None and not callable(loss):
@@ -72,7 +73,9 @@ class NodeTask:
         # More classes than the labels have are harmless; a custom loss may read the outputs any way it likes.
         spare_classes = self.name == "multiclass" and outputs > labels.width
         self._standard = outputs == labels.width or spare_classes or (self.name == "binary" and outputs == 1)
-        usual = _METRICS[self.name][1] if self._standard else ()
+        usual: tuple[str, ...] = _METRICS[self.name][1] if self._standard else ()
+        if monitor == "macro_f1" and self.predicts_classes:
+            usual = (*usual, monitor)
         self.metric_names = tuple(dict.fromkeys([*self._extra_metrics, *usual, "loss"]))
 
     def with_scale(self, scale: TargetScale | None) -> "NodeTask":

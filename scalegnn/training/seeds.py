@@ -12,6 +12,7 @@ from torch import nn
 
 from scalegnn.algorithms.fitting import fit_of
 from scalegnn.algorithms.models import build_model, inputs_of, outputs_of
+from scalegnn.algorithms.neighbour_means import with_neighbour_means
 from scalegnn.algorithms.recording.probes import copy_on_cpu
 from scalegnn.embeddings.features import with_embeddings
 from scalegnn.engine.run import check_trainable
@@ -71,7 +72,7 @@ def model_of_seed(model: nn.Module | Builder | None, graph: GraphData, options: 
         made = copy_on_cpu(model) if isinstance(model, nn.Module) else _builder(model)(Graph(inputs))
         if lazy_weights(made):  # make them now, so that they depend on the seed alone
             with suppress(OptionError):
-                fit_of(made, inputs)
+                fit_of(made, with_neighbour_means(inputs, quiet=True) if inputs.schema else inputs)
     return made
 
 

@@ -48,7 +48,7 @@ def test_baselines_and_classes_are_printed_and_drawn(cli, monkeypatch):
     assert Path("c.png").read_bytes().startswith(b"\x89PNG")
     run = cli(*SMALL, "--class-scores")
     assert run["class_scores"]["support"] == [20] * 4
-    assert statistics.fmean(run["class_scores"]["f1"]) == pytest.approx(run["test_metrics"]["macro_f1"])
+    assert statistics.fmean(run["class_scores"]["f1"]) == pytest.approx(run["class_scores"]["macro_f1"])
 
 
 def test_a_plot_that_cannot_be_made_is_refused_before_training(cli):

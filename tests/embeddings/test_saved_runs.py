@@ -14,7 +14,6 @@ from scalegnn.errors import DataError
 from tests.cli.conftest import cli  # noqa: F401
 from tests.embeddings.models import WIDTH, LightGCN, featureless, trainer_for, typed_data, typed_trainer
 from tests.graphs import awkward, learnable
-from tests.oracles import assert_has_scores
 from tests.storage.graphs import objects
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/run-v2"
@@ -108,7 +107,7 @@ def test_the_fixture_opens():
         json.loads((FIXTURE / "history.json").read_text()),
     )
     best = history["epochs"][history["best_epoch"] - 1]["valid_metrics"]
-    assert_has_scores(loaded.evaluate("valid"), best, abs=1e-5)
+    assert loaded.evaluate("valid") == pytest.approx(best, abs=1e-5)
 
 
 def test_a_run_in_a_bucket_is_replaced_with_its_pieces(s3):

@@ -22,7 +22,7 @@ def test_scores_by_class_are_scikit_learns(classes, outputs, tmp_path):
     expected = metrics.precision_recall_fscore_support(y, predicted, labels=labels, zero_division=0)
     np.testing.assert_allclose(found.to_pandas().to_numpy().T, expected)
     assert np.array_equal(found.confusion(), metrics.confusion_matrix(y, predicted, labels=labels))
-    assert trainer.evaluate("test")["macro_f1"] == pytest.approx(metrics.f1_score(y, predicted, average="macro"))
+    assert found.macro_f1 == pytest.approx(metrics.f1_score(y, predicted, average="macro"))
     trainer.save(tmp_path / "run")
     loaded = sg.load_run(tmp_path / "run", graph=data, quiet=True)
     assert loaded.class_scores("test").to_dict() == found.to_dict()
@@ -33,7 +33,7 @@ def test_each_target_of_a_multilabel_task_is_scored_where_it_is_known():
     data = awkward(300)
     data.y = (torch.rand(300, 3) < 0.5).float()
     data.y[::7, 1] = torch.nan
-    trainer = sage_trainer(data)
+    trainer = sage_trainer(data, monitor="macro_f1")
     out, y = trainer.predict()[data.val_mask], data.y[data.val_mask]
     expected = [metrics.f1_score(y[known, k], out[known, k] > 0) for k, known in enumerate(~y.isnan().T)]
     np.testing.assert_allclose(trainer.class_scores().f1, expected)

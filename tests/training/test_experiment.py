@@ -4,7 +4,8 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch_geometric.nn import GraphSAGE, LabelPropagation
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import GraphSAGE, LabelPropagation, to_hetero
 
 import scalegnn as sg
 from scalegnn.errors import OptionError
@@ -50,6 +51,14 @@ def test_a_module_and_a_decoder_are_copied_for_each_seed():
     alone = sg.experiment(communities(), model, seeds=1, seed=1, **options)
     assert (alone.runs[0]["loss"], alone.test_std) == (both.runs[1]["loss"], None)
     assert "baseline of its own" in both.baselines["features alone"]["note"]
+
+
+def test_a_lazy_typed_model_is_sized_for_the_features_that_a_bare_type_gets():
+    data = HeteroData(paper={"x": torch.randn(30, 5), "y": torch.arange(30) % 3}, author={"num_nodes": 10})
+    data["author", "writes", "paper"].edge_index = edges = torch.stack([torch.arange(30) % 10, torch.arange(30)])
+    data["paper", "by", "author"].edge_index = edges.flip(0)
+    model = to_hetero(GraphSAGE(-1, 8, 2, 3), data.metadata())
+    assert len(sg.experiment(data, model, seeds=2, epochs=1, quiet=True).runs) == 2
 
 
 def test_the_baselines_see_only_the_features_and_only_the_edges(monkeypatch):

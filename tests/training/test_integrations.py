@@ -47,7 +47,7 @@ def test_a_logger_gets_the_settings_first_and_then_flat_numbers():
     result = sage_trainer(learnable(), callbacks=[Logger()]).fit(2, eval_every=2)
     config, unvalidated, validated = seen
     assert config == result.config
-    assert validated.keys() - unvalidated.keys() == {"valid", "valid_accuracy", "valid_macro_f1", "valid_loss"}
+    assert validated.keys() - unvalidated.keys() == {"valid", "valid_accuracy", "valid_loss"}
     assert all(isinstance(value, int | float) for value in (*unvalidated.values(), *validated.values()))
 
 

@@ -14,7 +14,6 @@ import torch_geometric.nn as pyg
 from torch import nn
 
 import scalegnn as sg
-from tests.oracles import assert_has_scores
 from tests.release.inputs import CLASSES, FEATURES, HIDDEN, make_graph, make_trainer, seeded
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1-own-module"
@@ -52,7 +51,7 @@ def expected():
 
 def test_the_run_opens(expected):
     loaded = sg.load_run(FIXTURE / "run", TwoGcn(), make_graph(), device="cpu")
-    assert_has_scores(loaded.evaluate("test"), expected["test"], rel=1e-4)
+    assert loaded.evaluate("test") == pytest.approx(expected["test"], rel=1e-4)
     torch.testing.assert_close(loaded.predict([31, 0, 149]), torch.tensor(expected["predictions"]), atol=1e-4, rtol=0)
     assert loaded.embed().shape == (150, HIDDEN)
 

@@ -44,7 +44,7 @@ def test_binary(outputs):
     data.y[::7] = 1 - data.y[::7]
     scores, out, y = trained(data, outputs)
     margin = out[:, 0] if outputs == 1 else out[:, 1] - out[:, 0]
-    assert list(scores) == ["rocauc", "accuracy", "macro_f1", "loss"]
+    assert list(scores) == ["rocauc", "accuracy", "loss"]
     assert scores["rocauc"] == pytest.approx(metrics.roc_auc_score(y, margin))
     assert scores["loss"] == pytest.approx(F.binary_cross_entropy_with_logits(margin, y.float()).item())
     assert 0.75 < scores["rocauc"] < 1

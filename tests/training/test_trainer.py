@@ -18,7 +18,6 @@ from scalegnn.public_graph import data_of
 from scalegnn.training import limits
 from scalegnn.training.saved_runs import open_run
 from tests.graphs import awkward, learnable, sage_trainer
-from tests.oracles import assert_has_scores
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -235,7 +234,9 @@ def test_a_version_1_run_opens():
     run, graph = open_run(FIXTURES / "run-v1"), sg.load(FIXTURES / "graph-v1")
     history = json.loads((FIXTURES / "run-v1/history.json").read_text())
     assert run.fingerprint == data_of(graph).fingerprint()
-    assert_has_scores(sg.Trainer(run.model, graph).evaluate("valid"), history["epochs"][-1]["valid_metrics"], abs=1e-5)
+    assert sg.Trainer(run.model, graph).evaluate("valid") == pytest.approx(
+        history["epochs"][-1]["valid_metrics"], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("node", [-1, 120, 1.5])
