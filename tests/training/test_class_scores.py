@@ -60,4 +60,4 @@ def test_many_classes_are_shown_by_the_largest_and_names_stay_text():
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert "<b>" not in found._repr_html_()
     assert str(found).splitlines()[1].split()[0] == "0"
-    assert str(found).splitlines()[-1].split() == ["(9,950", "more)", "9,950"]
+    assert str(found).splitlines()[-2].split() == ["(9,950", "more)", "9,950"]
