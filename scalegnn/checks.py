@@ -54,6 +54,12 @@ def parse_bytes(value: object) -> int:
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
 
 
+def spell_bytes(count: int) -> str:
+    """What a user would type, such as 8GiB or 500MB. `parse_bytes` reads it back as exactly `count`."""
+    units = {"TiB": 2**40, "TB": 10**12, "GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10}
+    return next((f"{count // size}{unit}" for unit, size in units.items() if count % size == 0), str(count))
+
+
 def parse_class_weights(value: str | Iterable[float]) -> str | tuple[float, ...]:
     if isinstance(value, str) and value == "balanced":
         return value

@@ -16,6 +16,7 @@ from scalegnn.checks import (
     parse_device,
     parse_fanout,
     parse_ratio,
+    spell_bytes,
     unknown,
     whole_number,
 )
@@ -208,6 +209,8 @@ def as_flags(values: Mapping[str, object]) -> list[str]:
     for name, value in values.items():
         if value is True:
             words.append(flag(name))
+        elif name in ("memory", "device_memory", "cache_size") and isinstance(value, int):
+            words += [flag(name), spell_bytes(value)]
         elif isinstance(value, Mapping):
             words += [flag(name), ",".join(f"{key}={item}" for key, item in value.items())]
         elif value is not None and value is not False:

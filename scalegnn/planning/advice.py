@@ -44,7 +44,7 @@ def smallest_hardware(work: Work, held: int, here: Machine) -> str:
     free = work.variant(memory=None, device_memory=None, placement=None, accumulate=None, precision=None)
     least = fit_to(free.variant(memory=1), here, held).least_host_bytes
     ample = format_bytes(least + mapped_bytes(work))
-    text = f"a CPU with {format_bytes(least)} of memory, or {ample} to keep off the disk"
+    text = f"a CPU with {format_bytes(least)} of memory, or {ample} to hold the graph's files in memory too"
     runs = None
     for name in CARDS if work.run.program.trains else ():
         fitted = fit_to(free, card := named_machine(name), memory.held_bytes(card))

@@ -88,7 +88,7 @@ class Plan(Candidate):
         for one in self.candidates:
             fits = "yes" if one.fits else "no"
             if one.fits and one.config["accumulate"] > 1:
-                fits = f"in {one.config['accumulate']} parts"
+                fits = f"in {one.config['accumulate']} micro-batches"
             host, device = format_bytes(one.peak_private_bytes), "-"
             if one.peak_device_bytes:
                 device = f"{format_bytes(one.peak_device_bytes)} ({one.config['placement']})"

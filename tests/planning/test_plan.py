@@ -8,6 +8,7 @@ import torch
 from torch_geometric.nn import GCN, MLP, GraphSAGE, LabelPropagation
 
 import scalegnn as sg
+from scalegnn.checks import parse_bytes, spell_bytes
 from scalegnn.engine.run import build_run
 from scalegnn.hardware import calibration
 from scalegnn.hardware.memory import release_idle, resident_bytes
@@ -73,6 +74,19 @@ def test_counts_give_a_reference_batch_and_a_place_on_a_small_card():
     assert "bf16" not in plan.recommended.command
     assert "one T4 holds the graph" in plan.smallest_hardware
     assert "(estimate)" in repr(plan)
+    assert re.search(r"full +in \d+ micro-batches", repr(plan))
+
+
+def test_the_recommended_command_has_budgets_as_they_were_typed():
+    plan = sg.plan(**PRODUCTS, hardware="T4", memory="8GiB", device_memory="7500MB")
+    assert "--memory 8GiB" in plan.recommended.command
+    assert "--device-memory 7500MB" in plan.recommended.command
+
+
+@pytest.mark.parametrize(("typed", "spelled"), [("1.5GiB", "1536MiB"), ("4096MiB", "4GiB"), ("64GB", "64GB"), (7, "7")])
+def test_a_size_is_spelled_without_rounding(typed, spelled):
+    assert spell_bytes(parse_bytes(typed)) == spelled
+    assert parse_bytes(spelled) == parse_bytes(typed)
 
 
 def test_a_graph_larger_than_the_card_is_cached_and_one_larger_than_the_host_reads_the_disk():
