@@ -1,6 +1,7 @@
 """A recording: the calls that a forward pass made, and the values that went between them."""
 
 import linecache
+import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -15,6 +16,8 @@ from scalegnn.graph.data import GraphData
 from scalegnn.graph.sets import NODES
 
 _BITS = 22
+# The file names that Jupyter's kernel and IPython make up for a cell.
+_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|ipython-input-")
 
 
 def as_floats(rows: Tensor) -> Tensor:
@@ -45,7 +48,8 @@ class ObstacleError(Exception):
         if not self.place.file:
             return f"it {self.reason}"
         code = linecache.getline(self.place.file, self.place.line).strip()
-        return f"line {self.place.line} of {Path(self.place.file).name}{f' (`{code}`)' if code else ''} {self.reason}"
+        file = "a notebook cell" if _CELL.search(self.place.file) else Path(self.place.file).name
+        return f"line {self.place.line} of {file}{f' (`{code}`)' if code else ''} {self.reason}"
 
 
 class Kind(Enum):
