@@ -333,3 +333,17 @@ def test_a_run_predicts_on_newer_tables_under_their_ids(write, tmp_path):
         torch.testing.assert_close(
             loaded.predict(ids=["007", "7"]), trainer.predict(ids=["007", "7"]), atol=1e-3, rtol=0
         )
+
+
+def test_notes_name_their_relation_only_if_there_are_several(tmp_path, capsys):
+    visits = {"user": [k % 10 for k in range(100)], "item": [k // 10 for k in range(100)], "day": list(range(100))}
+    from_tables(visits, bipartite=True, task="link", time="day")
+    note = "the links are split by time, the latest 10% for testing and the 5% before them for validation"
+    assert f"note: {note}" in capsys.readouterr().err
+
+    pd.DataFrame(visits).to_csv(tmp_path / "visits.csv", index=False)
+    (tmp_path / "made.csv").write_text("maker,item\na,0\nb,1\n")
+    described = "{task: link, target: visits, time: day, edges: [{table: visits.csv}, {table: made.csv}]}"
+    (tmp_path / "graph.yaml").write_text(described)
+    sg.load(tmp_path / "graph.yaml")
+    assert f"note: visits: {note}" in capsys.readouterr().err

@@ -42,8 +42,11 @@ class Summary:
             self.warnings.append(message)
             warn(message)
 
-    def include(self, part: "Summary", name: str) -> None:
-        """Add the account of one node type or relation of a typed graph, whose `name` goes before its columns."""
+    def include(self, part: "Summary", name: str, *, names_notes: bool = True) -> None:
+        """Add the account of one node type or relation of a typed graph.
+
+        Its `name` goes before its columns, and with `names_notes` before its notes too.
+        """
         for columns in ("used", "left_out", "edge_features"):
             getattr(self, columns).update({f"{name}.{key}": what for key, what in getattr(part, columns).items()})
         for total in (
@@ -56,7 +59,7 @@ class Summary:
             "edges_dropped",
         ):
             setattr(self, total, getattr(self, total) + getattr(part, total))
-        self.notes += [f"{name}: {note}" for note in part.notes]
+        self.notes += [f"{name}: {note}" if names_notes else note for note in part.notes]
         self.unknown_example = self.unknown_example or part.unknown_example
 
     def lines(self) -> Iterator[tuple[str, str]]:

@@ -53,16 +53,16 @@ class TableLinks:
             is_bipartite=is_bipartite, is_rated=are_ratings(values), holdout=self._holdout, seed=self._seed
         )
         valid, test = self._holdout or DEFAULT_HOLDOUT
-        shares = f"{valid:.0%} for validation and {test:.0%} for testing"
         if "split" in cells:
             self._parts, how = splits.parts_in(cells["split"])[rows], f"by the column {cells['split'].name!r}"
             if blank := int((self._parts < 0).sum()):
                 job.summary.notes.append(f"{blank:,} edges have no split, and are left out")
         elif "time" in cells:
             times = _times(cells["time"], self._options.decimal)[rows]
-            self._parts, how = self._splitter.by_time(times, job.source.table.name), f"by time, the latest {shares}"
+            self._parts = self._splitter.by_time(times, job.source.table.name)
+            how = f"by time, the latest {test:.0%} for testing and the {valid:.0%} before them for validation"
         else:
-            how = f"at random (seed {self._seed}), {shares}"
+            how = f"at random (seed {self._seed}), {valid:.0%} for validation and {test:.0%} for testing"
         job.summary.notes.append(f"the links are split {how}")
         if values is not None:
             meaning = "ratings to predict" if self._splitter.is_rated else "1 for a link, and 0 for a pair that is none"

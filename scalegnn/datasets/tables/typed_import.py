@@ -295,7 +295,7 @@ class TypedImport:
             added = ", and its reverse" if one.has_reverse else ""
             part.tables[0]["notes"].append("the relation ({}, {}, {})".format(*one.relation) + added)
             del part.first_edges[1 if len(edges) > 1 else len(part.first_edges) :]
-            self.summary.include(part, one.relation[1])
+            self.summary.include(part, one.relation[1], names_notes=len(edges) > 1)
         topology = writer.written_topology()
         degrees = np.diff(topology.indptr) + count_ids(topology.indices, topology.num_nodes)
         self.summary.isolated = int(np.count_nonzero(degrees == 0))
