@@ -128,6 +128,7 @@ def test_an_own_model_on_own_tables(follow):
     written = pd.read_csv("kinds.csv")
     assert list(written) == ["id", "prediction", "score_bar", "score_cafe"]
     assert written["prediction"].tolist() == pd.read_csv("shops.csv")["kind"].tolist()
+    pd.testing.assert_frame_equal(pd.read_csv("two-shops.csv"), written.iloc[[7, 2]].reset_index(drop=True), atol=1e-5)
     pd.testing.assert_frame_equal(pd.read_csv("newer.csv"), pd.read_csv("predictions.csv"))
 
 
