@@ -35,12 +35,14 @@ class _SparseSage(dgl.nn.SAGEConv):
     def __init__(self, arrays: dict[str, Any], outputs: int) -> None:
         super().__init__(arrays["features"], outputs, "mean")
         self.features = scipy.sparse.csr_array((arrays["x_values"], arrays["x_indices"], arrays["x_indptr"]))
+        for linear in (self.fc_self, self.fc_neigh):  # stored a row a feature, so that no step has to transpose them
+            linear.weight.data = linear.weight.data.t().contiguous().t()
 
     def _projected(self, linear: torch.nn.Linear, nodes: torch.Tensor) -> torch.Tensor:
         rows = self.features[nodes.numpy()]
         words, starts = (torch.from_numpy(one).long() for one in (rows.indices, rows.indptr[:-1]))
         weights = torch.from_numpy(rows.data)
-        return F.embedding_bag(words, linear.weight.t().contiguous(), starts, mode="sum", per_sample_weights=weights)
+        return F.embedding_bag(words, linear.weight.t(), starts, mode="sum", per_sample_weights=weights)
 
     def forward(self, block: Any, nodes: torch.Tensor) -> torch.Tensor:
         own = self._projected(self.fc_self, nodes[: block.num_dst_nodes()]) + self.fc_self.bias
