@@ -4,11 +4,10 @@ Numba vectorises a loop, but cannot keep a row of sums in registers from one pas
 Offsets count elements from the start of a C-ordered array, and are not checked.
 """
 
-from contextlib import suppress
-
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import config, types
 from numba.core.base import BaseContext
+from numba.core.codegen import get_host_cpu_features
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
@@ -17,11 +16,9 @@ from scalegnn.kernels.vectors import BITS, WORD, Vector, address_of, call, joine
 
 
 def _features() -> set[str]:
-    """Those of the CPU that kernels are compiled for."""
-    with suppress(RuntimeError):
-        if not config.CPU_NAME:
-            return {name for name, is_there in binding.get_host_cpu_features().items() if is_there}
-    return set()
+    """Those that Numba compiles for: this CPU's, unless its environment variables say otherwise."""
+    listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return {name[1:] for name in listed.split(",") if name.startswith("+")}
 
 
 CPU_FEATURES = _features()

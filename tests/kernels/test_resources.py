@@ -6,6 +6,7 @@ import torch
 
 from scalegnn.kernels import buffers
 from scalegnn.kernels.threads import run_parallel
+from tests.processes import python
 
 
 @pytest.mark.parametrize("holder", [lambda a: a, lambda a: a[3:][1:], lambda a: torch.from_numpy(a)[5].detach()])
@@ -52,3 +53,17 @@ def test_the_pool_works_in_a_forked_child():
     if (child := os.fork()) == 0:
         os._exit(int(not (visit(100) == 1).all()))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "floats"),
+    [
+        ({"NUMBA_ENABLE_AVX": "0"}, 0),
+        ({"NUMBA_CPU_NAME": "generic"}, 0),
+        ({"NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,-avx512f"}, 8),
+    ],
+)
+def test_kernels_use_no_instructions_that_numba_is_told_to_avoid(settings, floats):
+    """LLVM would end the process when it met one."""
+    code = "from scalegnn.kernels import simd, simd_bf16; print(simd.REGISTER_FLOATS, simd_bf16.HAS_FAST_BF16)"
+    assert python("-c", code, env=settings).stdout.split() == [str(floats), "False"]
