@@ -39,6 +39,8 @@ def dense(
     of x to its own columns of the result. The mask is seeded from torch's generator.
     """
     dropout = dropout if _drops.get() else 0.0
+    if weight is not None and bias is not None and bias.shape != (outputs := weight.shape[:-1].numel(),):
+        bias = bias.expand(1, outputs)[0]  # F.linear broadcasts it, but the kernels read a number for each output
     if isinstance(x, Matrix):
         assert weight is not None
         x, weight = multiply(x, weight.t()), None

@@ -98,6 +98,14 @@ def test_dense_in_bf16_rounds_its_factors_and_nothing_else(rows, heads, inputs, 
     torch.testing.assert_close(torch.autograd.grad(ours, leaves, upstream), gradients, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [10, 100])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 20)])
+def test_dense_broadcasts_a_bias_as_torch_does(rows, shape):
+    x, weight, bias = leaves = [torch.randn(one, requires_grad=True) for one in [(rows, 32), (20, 32), shape]]
+    expected = torch.nn.functional.linear(x, weight, bias)
+    assert_same_gradients(dense(x, weight, bias), expected, leaves, atol=1e-3, rtol=1e-4)
+
+
 def test_the_output_of_dense_is_freed_before_the_backward_pass():
     weight = torch.randn(64, 32, requires_grad=True)
     out = dense(torch.randn(100, 32), weight, relu=True)
