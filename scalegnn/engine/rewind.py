@@ -39,7 +39,10 @@ class Rewind:
         self.outgrown = torch.zeros((), dtype=torch.int64, device=device)  # -1 once a batch has not fitted
 
     def _weights(self) -> list[Tensor]:
-        return [one.detach() for one in (*self._model.parameters(), *self._model.buffers()) if not is_lazy(one)]
+        """The optimiser may also hold some that are not the model's, such as those of a loss."""
+        stepped = (one for group in self._optimization.optimizer.param_groups for one in group["params"])
+        tensors = dict.fromkeys([*self._model.parameters(), *self._model.buffers(), *stepped])
+        return [one.detach() for one in tensors if not is_lazy(one)]
 
     def before_step(self, epoch: int, index: int, done: int) -> None:
         """The step's place is given as `Loop.steps` takes it."""

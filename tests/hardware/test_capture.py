@@ -15,6 +15,7 @@ import scalegnn as sg
 from scalegnn.algorithms import compiling
 from scalegnn.engine import capture, rewind
 from scalegnn.hardware import replay
+from scalegnn.options import TrainerOptions
 from scalegnn.sampling import Labor, Neighbor, fixed_shapes
 from tests.algorithms.own_models import graph_with
 from tests.algorithms.zoo import Gine
@@ -215,6 +216,28 @@ def test_steps_that_outgrow_their_blocks_are_taken_again(reads_each_loss, rewind
     assert rewinds
     assert_same(found, expected)
     assert callbacks[1].seen == pytest.approx(callbacks[0].seen * reads_each_loss, rel=1e-4)
+
+
+def test_a_weight_of_the_loss_goes_back_with_the_models(rewinds):
+    def temperature_after(device, **options):
+        torch.manual_seed(0)
+        temperature = torch.ones((), device=device, requires_grad=True)
+        outcome(
+            GraphSAGE(8, 8, 2, 4),
+            learnable(),
+            1,
+            device=device,
+            loss=lambda out, y: F.cross_entropy(out * temperature, y),
+            optimizer=lambda parameters: torch.optim.SGD([*parameters, temperature], lr=0.1),
+            lr=TrainerOptions.lr,
+            **options,
+        )
+        return temperature.item()
+
+    expected = temperature_after("cpu")
+    with Simulation():
+        assert temperature_after("cuda", capture=True) == pytest.approx(expected, rel=1e-4)
+    assert rewinds
 
 
 def test_a_failure_leaves_no_outgrown_step_in_the_weights(rewinds, simulation):
