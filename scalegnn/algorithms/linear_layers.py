@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from scalegnn.sparse import operators
 from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, select_rows
 from scalegnn.sparse.propagation import Propagation
+from scalegnn.sparse.weights import joined_weights
 
 _Aggregate = Callable[[Rows, Block], Tensor]
 _COMPLEXITY = "L (m H + n H^2)", "L (m + n H)"
@@ -120,7 +120,7 @@ class Sage:
             neighbours = self._product(operators.neighbours, mean=mean)
             return _linear_stage(neighbours, weight, bias, rest, projects=self.projects(size))
         if self.projects(size):
-            stacked = torch.cat([weight, conv.lin_r.weight])
+            stacked = joined_weights(weight, conv.lin_r.weight, 0)
             combine = self._product(operators.neighbours_plus_self, mean=mean, paired=True)
             return Stage(
                 project=lambda x: (dense(x, stacked),),
@@ -130,7 +130,7 @@ class Sage:
         beside = self._product(operators.neighbours_beside_self, mean=mean)
         return Stage(
             propagate=lambda z, block: beside(z[0], block).view(-1, 2 * inputs),
-            steps=[Dense(torch.cat([weight, conv.lin_r.weight], dim=1), bias), *rest],
+            steps=[Dense(joined_weights(weight, conv.lin_r.weight, 1), bias), *rest],
         )
 
 

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 
 # LightGCN's published width, and the learning rate that suits its softmax.
 _EMBEDDING_WIDTH, _LIGHT_LR = 64, 0.01
-# On bitcoin-otc's validation ratings, this GraphSAGE with the mlp decoder has an RMSE of 2.75. One layer more or less, or
-# twice the width, is no better. The dot decoder has 3.17, and each target's mean rating 3.21.
+# On bitcoin-otc's validation ratings, this GraphSAGE with the mlp decoder has an RMSE of 2.75. One layer more or less,
+# or twice the width, is no better. The dot decoder has 3.17, and each target's mean rating 3.21.
 _RATING_WIDTH, _RATING_LAYERS = 64, 2
 
 

@@ -8,11 +8,14 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import pairwise
 
 # Waking a thread takes about 50 microseconds, the time of this many memory-bound element operations.
 _LEAST_WORK = 1 << 17
 # More pieces than threads even out rows of very different lengths.
 _PIECES_PER_THREAD = 8
+# The last pieces of a large job are this many times smaller than the first.
+_SHRINKING = 6
 
 
 @cache
@@ -30,6 +33,15 @@ def thread_count() -> int:
     return torch.get_num_threads() if torch else min(os.cpu_count() or 1, 8)
 
 
+def _cuts(count: int, pieces: int, threads: int) -> list[int]:
+    """Where ranges start and end. The last ones get smaller, so that no thread waits long for another to finish."""
+    largest, cuts = -(-count // pieces), [0]
+    smallest = -(-largest // _SHRINKING) if pieces == threads * _PIECES_PER_THREAD else largest
+    while left := count - cuts[-1]:
+        cuts.append(cuts[-1] + min(left, largest, max(smallest, left // (3 * threads))))
+    return cuts
+
+
 def run_parallel(function: Callable[..., None], count: int, *arguments: object, work: int) -> None:
     """Call `function(start, stop, *arguments)` on ranges that cover `count` items.
 
@@ -40,15 +52,15 @@ def run_parallel(function: Callable[..., None], count: int, *arguments: object, 
     if threads == 1 or pieces < 2:
         function(0, count, *arguments)
         return
-    pending = list(range(pieces))[::-1]
+    pending = list(pairwise(_cuts(count, pieces, threads)))[::-1]
 
     def drain() -> None:
         while True:
             try:
-                piece = pending.pop()
+                start, stop = pending.pop()
             except IndexError:
                 return
-            function(count * piece // pieces, count * (piece + 1) // pieces, *arguments)
+            function(start, stop, *arguments)
 
     others = [_pool().submit(drain) for _ in range(min(threads, pieces) - 1)]
     try:
