@@ -56,7 +56,10 @@ def dense(
         heads = weight if weight.dim() == 3 else weight[None]
         if matmul.suits(len(x), heads.shape[2], heads.shape[1]):
             return _Dense.apply(x.float(), heads, bias, relu, mask)
-        x, bias = as_tensor(_LibraryProduct.apply(x.float(), heads, bias)), None
+        if torch.is_autocast_enabled("cpu"):
+            x = _by_torch(x, weight, None).float()
+        else:
+            x, bias = as_tensor(_LibraryProduct.apply(x.float(), heads, bias)), None
     if relu:
         return _Activation.apply(x.float(), bias, mask)
     return x if bias is None else x + bias
