@@ -63,7 +63,7 @@ def graph_for(job, folder, feature_format, *, streamed):
             sg.sampling.reorder(graph, place, parts=8)
         else:
             graph.save(place)
-    graph = sg.load(place, cache_size=int(0.8 * data_of(graph).nbytes))
+    graph = sg.load(place, cache_size=int(0.8 * data_of(graph).nbytes), cache_dir=f"{place}-cache")
     assert data_of(graph).why_streamed or isinstance(data_of(graph).features, RemoteFeatures)  # typed: features only
     return graph
 

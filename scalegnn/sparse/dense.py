@@ -94,7 +94,9 @@ class _LibraryProduct(torch.autograd.Function):
             grad_x = empty(*rows.shape)
             for head, matrix in enumerate(weight):
                 torch.mm(by_head[:, head], matrix, out=grad_x[:, head])
-        grad_weight = torch.stack([by_head[:, head].t() @ rows[:, head] for head in range(len(weight))])
+        grad_weight = torch.empty(weight.shape)
+        for head, result in enumerate(grad_weight):
+            torch.mm(by_head[:, head].t(), rows[:, head], out=result)
         return None if grad_x is None else grad_x.flatten(1), grad_weight, grad.sum(0) if wants_bias else None
 
 

@@ -107,7 +107,7 @@ def test_a_replay_samples_the_hosts_blocks(kind, simulation, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "sampler", "most"),
-    [(GraphSAGE, Neighbor, (111, 9)), (GraphSAGE, Labor, (120, 9)), (GAT, Neighbor, (276, 10))],
+    [(GraphSAGE, Neighbor, (111, 9)), (GraphSAGE, Labor, (120, 9)), (GAT, Neighbor, (282, 10))],  # 276 on torch 2.13
 )
 def test_the_launches_and_waits_of_an_ordinary_step(kind, sampler, most, simulation):
     graph, counts = sg.load("synthetic:products:0.01"), []
