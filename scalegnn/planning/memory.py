@@ -95,7 +95,9 @@ def training_bytes(work: Work, machine: Machine, setup: Setup) -> tuple[int, int
         return 0, 0
     shares, prefetch = setup.accumulate * machine.processes, work.run.options.prefetch
     size = work.largest(shares)
-    ledger = work.ledger(size, autocast=machine.kind == "cpu" and setup.precision == "bf16")
+    ledger = work.ledger(
+        size, autocast=machine.kind == "cpu" and setup.precision == "bf16", on_gpu=machine.kind != "cpu"
+    )
     samples = (_samples(work, shares) + _label_distributions(work, shares)) / machine.processes
     samples += work.run.task.loss_bytes(math.ceil(work.counts.splits["train"] / work.batches(shares).steps / shares))
     if machine.neighbours == 1:

@@ -69,7 +69,7 @@ def _on_host(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
 def _on_device(work: Work, machine: Machine, setup: Setup) -> dict[str, float]:
     micro_batches, rates = setup.accumulate, machine.device_rates()
     batches = work.batches(micro_batches * machine.processes)
-    ledger, sampler = work.ledger(batches.size), work.run.sampler
+    ledger, sampler = work.ledger(batches.size, on_gpu=True), work.run.sampler
     counts, narrower = ledger.counts, 0.6 if setup.precision in ("bf16", "fp16") else 1
     moved = 4 * (counts["sparse"] + counts["gathered"]) + 2 * (counts["pooled_bytes"] + counts["fresh_bytes"])
     seconds = {

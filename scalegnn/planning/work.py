@@ -23,6 +23,7 @@ from scalegnn.planning.tracing import trace_step
 from scalegnn.sampling.estimates import Batches, Counts, StepSize, hop_sizes
 from scalegnn.sampling.protocol import Sampler
 from scalegnn.sampling.streaming import buffer_of
+from scalegnn.sparse.dense import holding_outputs
 
 
 class Work:
@@ -135,9 +136,9 @@ class Work:
             self._largest[shares] = max(usual, found, key=lambda size: sum(map(sum, size.blocks)))
         return self._largest[shares]
 
-    def ledger(self, size: StepSize, *, train: bool = True, autocast: bool = False) -> Ledger:
-        if (key := (size, train, autocast)) not in self._ledgers:
-            with torch.autocast("cpu") if autocast else nullcontext():
+    def ledger(self, size: StepSize, *, train: bool = True, autocast: bool = False, on_gpu: bool = False) -> Ledger:
+        if (key := (size, train, autocast, on_gpu)) not in self._ledgers:
+            with torch.autocast("cpu") if autocast else nullcontext(), holding_outputs() if on_gpu else nullcontext():
                 self._ledgers[key] = trace_step(self.run.program, self.run.options, size, train=train)
         return self._ledgers[key]
 

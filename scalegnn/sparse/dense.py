@@ -1,7 +1,7 @@
 """A linear map, bias, ReLU and dropout as one operation on reused buffers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,12 +13,24 @@ from torch.autograd.function import once_differentiable
 
 from scalegnn.kernels import activation, matmul
 from scalegnn.kernels.activation import Mask, dropout_mask
+from scalegnn.kernels.ledger import counting
 from scalegnn.kernels.matmul_backward import linear_backward
 from scalegnn.sparse.matrix import Matrix, Rows, as_tensor, multiply
 from scalegnn.sparse.on_device import activate_on_device
 from scalegnn.sparse.tensors import empty, to_array
 
 _drops: ContextVar[bool] = ContextVar("drops", default=True)
+_holds_outputs: ContextVar[bool] = ContextVar("holds_outputs", default=False)
+
+
+@contextmanager
+def holding_outputs() -> Iterator[None]:
+    """A GPU keeps a ReLU's output for the backward pass. In this block so does a CPU, to count a GPU's memory."""
+    token = _holds_outputs.set(True)
+    try:
+        yield
+    finally:
+        _holds_outputs.reset(token)
 
 
 @contextmanager
@@ -138,17 +150,18 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, mask: Mask) -> Tensor:
         out = empty(len(x), len(weight) * weight.shape[1])
-        live = matmul.room_for_bits(*out.shape) if relu and any(ctx.needs_input_grad) else matmul.NO_BITS
+        with counting(None) if _holds_outputs.get() else nullcontext():  # a GPU has the output in place of the bits
+            live = matmul.room_for_bits(*out.shape) if relu and any(ctx.needs_input_grad) else matmul.NO_BITS
         ctx.activation = matmul.Activation(_shift(bias, out.shape[1]), relu, mask, live)
         ctx.bf16 = torch.is_autocast_enabled("cpu")
         matmul.linear(to_array(x), to_array(weight), ctx.activation, out.numpy(), bf16=ctx.bf16)
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x, weight, out if relu and _holds_outputs.get() else None)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = map(to_array, ctx.saved_tensors)
+        x, weight = map(to_array, ctx.saved_tensors[:2])
         grad_x = empty(*x.shape) if ctx.needs_input_grad[0] else None
         room = None if grad_x is None else grad_x.numpy()
         sums = linear_backward(to_array(grad), x, weight, ctx.activation, room, bf16=ctx.bf16)

@@ -10,8 +10,8 @@ RELEASE = Path(__file__).parents[1] / "fixtures" / "release-d3e8753"
 # Another CPU, or another torch, sums in another order. That moves these short runs by about a millionth.
 RELATIVE, ABSOLUTE = 1e-4, 2e-5
 # These follow what torch and the kernels allocate in a traced step, which depends a little on both.
-TRACED_BYTES, TRACED_RELATIVE = ("activation_bytes", "peak_device_bytes"), 0.02
-# A layer's output is now freed before its backward pass, so a step holds less than it did in the release.
+TRACED_BYTES, TRACED_RELATIVE = ("activation_bytes", "peak_device_bytes", "cached_rows"), 0.02
+# On a CPU a layer's output is freed before its backward pass, so a step holds less than it did in the release.
 LEAST_TRACED_SHARE = 0.8
 # The release prepared the weights of a GAT's input layer twice in a step, and counted both times.
 FLOPS, FLOPS_RELATIVE = ("step_flops", "epoch_flops"), 0.01
@@ -71,7 +71,8 @@ def _agree(old, new, where):
     if type(old) is not type(new):
         return False
     if isinstance(old, int) and where.endswith(TRACED_BYTES):
-        return old * LEAST_TRACED_SHARE <= new <= old * (1 + TRACED_RELATIVE)
+        least = LEAST_TRACED_SHARE if where.endswith("activation_bytes") else 1 - TRACED_RELATIVE
+        return old * least <= new <= old * (1 + TRACED_RELATIVE)
     if isinstance(old, int) and where.endswith(FLOPS):
         return old * (1 - FLOPS_RELATIVE) <= new <= old
     if isinstance(old, float):
