@@ -19,7 +19,7 @@ from scalegnn.distributed.watchdog import Watchdog
 from scalegnn.errors import OptionError, RankError, ScaleGNNError
 
 _Value = TypeVar("_Value")
-_PIECE_ELEMENTS, _MOST_SUMMED = 1 << 22, 4
+_PIECE_ELEMENTS, _MOST_SUMMED = 1 << 22, 8
 _NETWORK_WORDS = ("gloo", "nccl", "connection", "socket")
 
 
