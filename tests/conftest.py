@@ -15,6 +15,8 @@ from scalegnn.sparse import propagation
 from tests import servers
 from tests.quick import is_quick
 
+pytest_plugins = ["tests.warm.plugin"]
+
 # Test processes share the cores, and OpenMP's idle threads would spin against the other's work.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -5,8 +5,13 @@ import subprocess
 import sys
 import threading
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+
+from tests.warm.plugin import fork_of
 
 
 def python(*arguments, env=None, timeout=300, **settings):
@@ -19,6 +24,21 @@ def python(*arguments, env=None, timeout=300, **settings):
         timeout=timeout,
         **settings,
     )
+
+
+def kill_with_descendants(pid):
+    family = [pid]
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            family += [child.pid for child in psutil.Process(fork_of(member)).children()]
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(member).kill()
+
+
+def with_repository():
+    """The variable that lets a process in any folder import `tests`."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))}
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import python
+from tests.processes import python, with_repository
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
@@ -28,7 +28,7 @@ def outcomes(tmp_path_factory):
     options = package / "options.py"
     options.write_text(options.read_text().replace("\nSAMPLERS = {\n", f"\nSAMPLERS = {{\n{line}"))
     # The working folder comes first on the path, so the copy is what gets imported.
-    environment = {"PYTHONPATH": str(ROOT), "SCALEGNN_HOME": str(folder / "home")}
+    environment = with_repository() | {"SCALEGNN_HOME": str(folder / "home")}
     done = python("-m", "tests.new_sampler_job", folder / "checkpoints", env=environment, cwd=folder)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

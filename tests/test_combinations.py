@@ -9,7 +9,6 @@ from functools import cache
 from itertools import combinations, product
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -19,7 +18,7 @@ from scalegnn.options import MODELS, REPRESENTATIONS, SAMPLERS, TASKS, ModelOpti
 from scalegnn.public_graph import data_of
 from tests.cli.conftest import cli  # noqa: F401
 from tests.graphs import learnable, npz_file
-from tests.processes import python
+from tests.processes import kill_with_descendants, python
 from tests.technique_pairs import JOBS, PAIRS, TECHNIQUES, outcomes
 
 MANUAL = Path(__file__).parents[1] / "docs/combinations.md"
@@ -169,8 +168,7 @@ def test_a_coarse_fp16_graph_on_s3_by_clusters_on_two_ranks_killed_and_resumed(s
     with subprocess.Popen([sys.executable, *line(run := tmp_path / "broken")], stderr=subprocess.DEVNULL) as process:
         while not list(run.glob("checkpoints/checkpoint-*")) and process.poll() is None:
             time.sleep(0.01)
-        for one in [process, *psutil.Process(process.pid).children(recursive=True)]:
-            one.kill()
+        kill_with_descendants(process.pid)
     assert not (run / "config.json").exists()
     done = python(*line(run))
     assert "goes on from step" in done.stderr

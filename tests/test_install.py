@@ -3,10 +3,14 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 import scalegnn as sg
 from scalegnn import options
 from tests.graphs import learnable, npz_file
 from tests.processes import python
+
+pytestmark = pytest.mark.cold
 
 TRAIN = ["-m", "scalegnn", "train", "--hidden", "8", "--layers", "2", "--epochs", "1", "--json"]
 

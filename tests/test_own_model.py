@@ -2,7 +2,6 @@
 
 import json
 from inspect import getsource
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import scalegnn as sg
 from scalegnn.kernels.index_ops import is_tensor
 from tests.graphs import learnable
 from tests.oracles import assert_close
-from tests.processes import python
+from tests.processes import python, with_repository
 from tests.simulated import Simulation
 
 pytestmark = pytest.mark.filterwarnings("error::scalegnn.ScaleGNNWarning")
@@ -140,7 +139,7 @@ print(json.dumps(found.to_dict()))
 
 def test_compare_with_classes_that_are_defined_in_a_script(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT.format(classes="\n".join(map(getsource, (Gated, Net)))))
-    done = python(script, env={"PYTHONPATH": str(Path(__file__).parents[1])})
+    done = python(script, env=with_repository())
     assert done.returncode == 0, done.stderr
     baseline, on_ranks = rows = json.loads(done.stdout)["rows"]
     assert baseline["status"] == on_ranks["status"] == "ok", rows

@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
+
+from tests.processes import kill_with_descendants
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,8 +45,7 @@ class Torchrun:
 
     def end(self, process):
         if process.poll() is None:
-            for one in [*psutil.Process(process.pid).children(recursive=True), process]:
-                one.kill()
+            kill_with_descendants(process.pid)
             process.communicate()
 
 

@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+pytestmark = pytest.mark.cold  # a fork would stay in the namespace of its server
+
 
 @pytest.fixture
 def hosts(torchrun, tmp_path):

@@ -15,7 +15,7 @@ from nbclient import NotebookClient
 
 import scalegnn as sg
 from tests.graphs import learnable, npz_file, sage_trainer
-from tests.processes import python
+from tests.processes import python, with_repository
 
 ROOT = Path(__file__).parents[2]
 CELL = """
@@ -161,13 +161,14 @@ except BaseException as error:
 """
 
 
+@pytest.mark.cold  # once PyG is imported, Python ends with status 1 on Ctrl-C
 @pytest.mark.skipif(sys.platform == "win32", reason="signals the launcher from outside")
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGINT, "KeyboardInterrupt()"), (signal.SIGTERM, "SystemExit(143)")]
 )
 def test_a_signal_to_the_launcher_writes_a_checkpoint(tmp_path, number, error):
     (tmp_path / "script.py").write_text(SIGNALLED)
-    done = python(tmp_path / "script.py", tmp_path / "checkpoints", int(number), env={"PYTHONPATH": str(ROOT)})
+    done = python(tmp_path / "script.py", tmp_path / "checkpoints", int(number), env=with_repository())
     assert done.stdout == f"{error} default_int_handler\n", done.stderr
     assert list((tmp_path / "checkpoints").rglob("*.safetensors"))
 
