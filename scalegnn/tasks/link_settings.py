@@ -18,6 +18,8 @@ from scalegnn.tasks.decoders import Cosine, Decoder, Dot, Mlp, Own, Rated
 
 # These two gave LightGCN its best early recall on Gowalla.
 _TEMPERATURE, _SHARED_NEGATIVES = 0.1, 1024
+# So few negatives are meant for each link: a whole step would learn next to nothing from them.
+_LEAST_SHARED = 64
 _NOT_FOR_LINKS = {
     "coarsen": "a coarse node stands for many, so its edges are no links between the user's nodes",
     "correct_and_smooth": "it spreads the labels of nodes",
@@ -84,7 +86,7 @@ def link_settings(graph: GraphData, model: nn.Module, options: TrainerOptions, *
         if options.negatives == 0 or (has_labels and is_open and loss == "bce"):
             _check_labelled(graph, loss, options)
         else:
-            negatives = _negatives(loss, options, is_light=is_light)
+            negatives = _negatives(loss, options, is_light=is_light, is_product=is_product)
     takes_cosines = options.decoder == "cosine" or (is_light and is_product and loss == "softmax")
     return LinkSettings(
         loss=loss,
@@ -114,10 +116,12 @@ def _check_labelled(graph: GraphData, loss: str, options: TrainerOptions) -> Non
         raise OptionError(f"{what} needs negatives that are drawn for each link. Set `negatives` to 1 or more.")
 
 
-def _negatives(loss: str, options: TrainerOptions, *, is_light: bool) -> Negatives:
+def _negatives(loss: str, options: TrainerOptions, *, is_light: bool, is_product: bool) -> Negatives:
     # LightGCN gives popular targets longer rows. With uniform negatives their cosines would count popularity again.
     shared = "shared-degree" if is_light and options.decoder != "cosine" else "shared"
-    how = options.negative_sampling or (shared if loss == "softmax" else "uniform")
+    # Only a product scores all pairs at once, so for other decoders sharing saves nothing.
+    shares = loss == "softmax" and is_product and (options.negatives or _SHARED_NEGATIVES) >= _LEAST_SHARED
+    how = options.negative_sampling or (shared if shares else "uniform")
     are_shared = how.startswith("shared")
     count = options.negatives or (_SHARED_NEGATIVES if are_shared else 1)
     return Negatives(count=count, by_degree=how.endswith("degree"), are_shared=are_shared)

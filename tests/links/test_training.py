@@ -142,6 +142,22 @@ def test_steps_are_those_of_a_plain_loop_in_any_number_of_micro_batches(loss, ho
         assert losses_of(encoder(), graph, 4, accumulate=accumulate, **settings()) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("options", "how"),
+    [
+        ({}, "shared"),
+        ({"negatives": 64}, "shared"),
+        ({"negatives": 3}, "uniform"),
+        ({"decoder": "mlp"}, "uniform"),
+    ],
+    ids=str,
+)
+def test_softmax_shares_its_negatives_only_where_there_are_many_and_that_saves_work(options, how):
+    graph = sg.load(communities(), task="link")
+    by_default = losses_of(encoder(), graph, loss="softmax", **options)
+    assert by_default == losses_of(encoder(), graph, loss="softmax", negative_sampling=how, **options)
+
+
 def test_a_loss_of_ones_own_gets_the_scores_and_their_labels():
     graph = sg.load(communities(), task="link")
     assert losses_of(encoder(), graph, loss=F.binary_cross_entropy_with_logits) == pytest.approx(
