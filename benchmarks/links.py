@@ -2,6 +2,8 @@
 
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks.inputs import link_graph, real_data
@@ -9,7 +11,7 @@ from benchmarks.processes import DGL, GIB, Measurement, command, in_turn, target
 from scalegnn.cli.recipes import look_up
 from scalegnn.files import spill_folder
 
-_RECOMMENDED = 10_000
+_RECOMMENDED, _SEEDS_AT_ONCE = 10_000, 3
 
 
 def link_step(scale: float, rounds: int) -> list[bool]:
@@ -59,21 +61,24 @@ def gowalla(scale: float, rounds: int) -> list[bool]:
     return [target("test Recall@20", found["test"], least=0.17), target("minutes", ours.median / 60, most=30)]
 
 
+def _ddi_run(scale: float, seed: int) -> tuple[Measurement, float]:
+    """A run on one thread, and its test score by ogb's Evaluator."""
+    with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
+        flags = "--recipe", "ddi", *_length("ddi", scale), "--seed", seed, "--out", (run := Path(scratch, "run"))
+        train = command("train", real_data() / "ogbl_ddi", *flags, "--json")
+        ours = Measurement(f"seed {seed}", train, {"OMP_NUM_THREADS": "1"}).run()
+        return ours, Measurement("ogb", worker("links", "by_ogb", run)).run().printed["hits@20"]
+
+
 def ddi(scale: float, rounds: int) -> list[bool]:
-    """The ddi recipe on ogbl-ddi, with a seed for each round. ogb's Evaluator scores each saved run again."""
-    scores, differences = [], []
-    print("\n| Seed | Validation Hits@20 | Test Hits@20 | By ogb | Best epoch | Minutes |\n|---|---|---|---|---|---|")
-    for seed in range(rounds):
-        with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
-            flags = "--recipe", "ddi", *_length("ddi", scale), "--seed", seed, "--out", (run := Path(scratch, "run"))
-            ours = Measurement(f"seed {seed}", command("train", real_data() / "ogbl_ddi", *flags, "--json")).run()
-            theirs, found = Measurement("ogb", worker("links", "by_ogb", run)).run().printed["hits@20"], ours.printed
-        scores.append(found["test"])
-        differences.append(abs(found["test"] - theirs))
-        cells = f"{found['valid']:.4f} | {found['test']:.4f} | {theirs:.4f} | {found['best_epoch']}"
-        print(f"| {seed} | {cells} | {ours.median / 60:.1f} |", flush=True)
-    print(f"\n- common neighbours' test Hits@20: {found['baseline']['test']:.4f}")
+    """The ddi recipe on ogbl-ddi, with a seed for each round. The seeds run side by side, and are not timed."""
+    with ThreadPoolExecutor(_SEEDS_AT_ONCE) as pool:
+        runs = [(ours.printed, theirs) for ours, theirs in pool.map(partial(_ddi_run, scale), range(rounds))]
+    print("\n| Seed | Validation Hits@20 | Test Hits@20 | By ogb | Best epoch |\n|---|---|---|---|---|")
+    for seed, (ours, theirs) in enumerate(runs):
+        print(f"| {seed} | {ours['valid']:.4f} | {ours['test']:.4f} | {theirs:.4f} | {ours['best_epoch']} |")
+    print(f"\n- common neighbours' test Hits@20: {runs[0][0]['baseline']['test']:.4f}")
     return [
-        target("mean test Hits@20", statistics.mean(scores), least=0.5),
-        target("largest difference from ogb's", max(differences), most=0),
+        target("mean test Hits@20", statistics.mean(ours["test"] for ours, _ in runs), least=0.5),
+        target("largest difference from ogb's", max(abs(ours["test"] - theirs) for ours, theirs in runs), most=0),
     ]

@@ -27,7 +27,7 @@ TASKS = ("multiclass", "binary", "multilabel", "regression")
 LINK = "link"  # the task whose items are pairs of nodes
 DECODERS = ("dot", "cosine", "mlp")
 LINK_LOSSES = ("bce", "bpr", "softmax")
-NEGATIVE_SAMPLING = ("uniform", "degree", "shared", "shared-degree")
+NEGATIVE_SAMPLING = ("uniform", "degree", "pairs", "shared", "shared-degree")
 DEFAULT_HOLDOUT = 0.05, 0.1  # the shares of the links for validation and for testing
 # Each sampler's name, and its class as text, since importing one takes seconds.
 SAMPLERS = {

@@ -82,9 +82,8 @@ _3X256 = {"layers": 3, "hidden": 256, "dropout": 0.5}
 _FULL = {"sampler": "full", "lr": 0.01, "epochs": 300}
 _OGBL = "OGB's examples/linkproppred/"
 _OGBL_SAGE = {"model": "sage", "layers": 3, "hidden": 256, "dropout": 0.0, "decoder": "mlp", "decoder_layers": 3}
-_OGBL_SAGE |= {"negatives": 1, "exclude_edges": False}
+_OGBL_SAGE |= {"negatives": 1, "negative_sampling": "pairs", "exclude_edges": False}
 _OGBL_FULL = {**_OGBL_SAGE, "sampler": "full", "batch_size": 65_536, "clip": 1.0}
-_NEGATIVES = "Our negatives replace a link's target, where the example's may be any pair."
 
 RECIPES = {
     "mlp": _products("MLP", 0.6106, _OGB + "mlp.py", settings={"model": "mlp", **_3X256, "dropout": 0.0, **_FULL}),
@@ -166,7 +165,6 @@ RECIPES = {
         settings=_OGBL_FULL
         | {"layers": 2, "dropout": 0.5, "node_embeddings": 256, "decoder_layers": 2, "decoder_dropout": 0.5}
         | {"lr": 0.005, "epochs": 200, "eval_every": 5},
-        differences=_NEGATIVES,
     ),
     "collab": Recipe(
         "ogbl-collab",
@@ -174,7 +172,6 @@ RECIPES = {
         0.4810,
         _OGBL + "collab/gnn.py",
         settings=_OGBL_FULL | {"lr": 0.001, "epochs": 200},
-        differences=_NEGATIVES,
     ),
     "ppa": Recipe(
         "ogbl-ppa",
@@ -182,7 +179,6 @@ RECIPES = {
         0.1655,
         _OGBL + "ppa/gnn.py",
         settings=_OGBL_FULL | {"lr": 0.01, "epochs": 20},
-        differences=_NEGATIVES,
     ),
     "citation2": Recipe(
         "ogbl-citation2",
@@ -190,7 +186,7 @@ RECIPES = {
         0.8044,
         _OGBL + "citation2/sampler.py",
         settings=_OGBL_SAGE | {"fanout": (15, 10, 5), "batch_size": 512, "lr": 0.0005, "epochs": 150, "eval_every": 10},
-        differences=f"{_NEGATIVES} Our epoch takes every training link once, and our decoder knows its direction.",
+        differences="Our epoch takes every training link once, and our decoder knows its direction.",
     ),
     "gowalla": Recipe(
         "Gowalla",

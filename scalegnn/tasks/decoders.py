@@ -7,12 +7,17 @@ from torch import Tensor, nn
 from scalegnn.errors import OptionError
 from scalegnn.hardware.devices import is_out_of_memory
 from scalegnn.sparse.dense import dense
+from scalegnn.sparse.row_products import row_products
 
 
 class Decoder(nn.Module):
     """`forward` maps two matrices [pairs, width] to [pairs] scores."""
 
     is_product = False  # so that scoring all pairs takes no row for each
+
+    def of_rows(self, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+        """The scores of pairs that are given as rows of x."""
+        return self(x.index_select(0, sources), x.index_select(0, targets))
 
     def all_pairs(self, sources: Tensor, targets: Tensor) -> Tensor:
         """[sources, targets]"""
@@ -56,11 +61,19 @@ class Mlp(Decoder):
         self.lins = nn.ModuleList(map(nn.Linear, inputs, [*inputs[1:], 1]))
 
     def forward(self, sources: Tensor, targets: Tensor) -> Tensor:
-        x = sources * targets if self.is_symmetric else torch.cat([sources * targets, sources, targets], dim=1)
-        for linear in self.lins[:-1]:
-            assert isinstance(linear, nn.Linear)
+        products = sources * targets
+        return self._layers(products if self.is_symmetric else torch.cat([products, sources, targets], dim=1))
+
+    def of_rows(self, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+        if self.is_symmetric:
+            return self._layers(row_products(x, sources, targets))
+        return super().of_rows(x, sources, targets)
+
+    def _layers(self, x: Tensor) -> Tensor:
+        *hidden, last = self.lins
+        for linear in hidden:
             x = dense(x, linear.weight, linear.bias, relu=True, dropout=self.dropout if self.training else 0)
-        return self.lins[-1](x)[:, 0]
+        return dense(x, last.weight, last.bias)[:, 0]
 
 
 class Own(Decoder):

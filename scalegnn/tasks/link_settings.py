@@ -33,6 +33,7 @@ class Negatives:
     count: int  # for each link; or for the whole step, if they are shared
     by_degree: bool = False
     are_shared: bool = False
+    replace_both_ends: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +125,9 @@ def _negatives(loss: str, options: TrainerOptions, *, is_light: bool, is_product
     how = options.negative_sampling or (shared if shares else "uniform")
     are_shared = how.startswith("shared")
     count = options.negatives or (_SHARED_NEGATIVES if are_shared else 1)
-    return Negatives(count=count, by_degree=how.endswith("degree"), are_shared=are_shared)
+    return Negatives(
+        count=count, by_degree=how.endswith("degree"), are_shared=are_shared, replace_both_ends=how == "pairs"
+    )
 
 
 def build_decoder(links: Links, width: int, options: TrainerOptions) -> Decoder:

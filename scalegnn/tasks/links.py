@@ -45,6 +45,7 @@ class PairTargets(Targets):
     sources: Tensor
     targets: Tensor
     negatives: Tensor | None
+    negative_sources: Tensor | None
     is_void: Tensor | None
 
 
@@ -163,20 +164,19 @@ class LinkTask:
             sources=place(items.sources),
             targets=place(items.targets),
             negatives=None if items.negatives is None else place(items.negatives),
+            negative_sources=None if items.negative_sources is None else place(items.negative_sources),
             is_void=None if items.is_void is None else place(items.is_void),
         )
 
     def _scores(self, out: Tensor, pairs: PairTargets) -> tuple[Tensor, Tensor | None]:
         """Those of the items, [n], and of their negatives, [n, K]."""
-        decoder, sources, negatives = self._cosine or self.decoder, out.index_select(0, pairs.sources), pairs.negatives
-        scores = decoder(sources, out.index_select(0, pairs.targets))
+        decoder, negatives = self._cosine or self.decoder, pairs.negatives
+        scores = decoder.of_rows(out, pairs.sources, pairs.targets)
         if negatives is None:
             return scores, None
-        others = out.index_select(0, negatives.reshape(-1))
-        if negatives.dim() == 1:
-            return scores, decoder.all_pairs(sources, others)
-        repeated = sources if negatives.shape[1] == 1 else sources.repeat_interleave(negatives.shape[1], dim=0)
-        theirs = decoder(repeated, others).view(negatives.shape)
+        if pairs.negative_sources is None:
+            return scores, decoder.all_pairs(out.index_select(0, pairs.sources), out.index_select(0, negatives))
+        theirs = decoder.of_rows(out, pairs.negative_sources.reshape(-1), negatives.reshape(-1)).view(negatives.shape)
         return scores, theirs if pairs.is_void is None else theirs.masked_fill(pairs.is_void, _VOID)
 
     def listed_scores(self, out: Tensor, pairs: Targets) -> Tensor:
@@ -191,7 +191,8 @@ class LinkTask:
             return np.empty((2, 0), np.int64)
         ends = np.stack([items.sources, items.targets])
         if items.negatives is not None:
-            others = np.stack(np.broadcast_arrays(items.sources[:, None], items.negatives))
+            sources = items.sources[:, None] if items.negative_sources is None else items.negative_sources
+            others = np.stack(np.broadcast_arrays(sources, items.negatives))
             ends = np.concatenate([ends, others.reshape(2, -1)], axis=1)
         return self._graph.to_ids(items.seeds)[ends] - [[self.edges.sources.start], [self.edges.targets.start]]
 

@@ -25,6 +25,7 @@ class DrawnPairs:
     targets: np.ndarray  # [n]
     values: np.ndarray  # float32 [n]: labels or ratings
     negatives: np.ndarray | None = None  # other targets: [n, K], or [K] if they are shared
+    negative_sources: np.ndarray | None = None  # [n, K], unless the negatives are shared
     is_void: np.ndarray | None = None  # [n, K]: where every attempt drew a link, which then counts for nothing
 
     def __len__(self) -> int:
@@ -66,40 +67,51 @@ class PairItems:
         if self._links.is_symmetric:  # either end may be the one that negatives replace
             is_turned = uniforms(derive_key(key, "turn"), items)[:, 0] < 0.5
             sources, targets = np.where(is_turned, targets, sources), np.where(is_turned, sources, targets)
-        negatives, is_void = self._draw_negatives(items, sources, key)
-        others = targets if negatives is None else np.r_[targets, negatives.reshape(-1)]
-        rows = np.r_[edges.source_rows(sources), edges.target_rows(others)]
-        seeds, places = relabel(rows[:0], rows, edges.graph.num_nodes)
+        negative_sources, negatives, is_void = self._draw_negatives(items, sources, key)
+        ends = [(sources, edges.source_rows), (targets, edges.target_rows)]
+        ends += [(negatives, edges.target_rows), (negative_sources, edges.source_rows)]
+        rows = [to_rows(ids.reshape(-1)) if ids is not None else np.empty(0, np.int64) for ids, to_rows in ends]
+        seeds, places = relabel(rows[0][:0], np.concatenate(rows), edges.graph.num_nodes)
+        of_sources, of_targets, of_negatives, of_theirs, _ = np.split(places, np.cumsum(list(map(len, rows))))
         return seeds, DrawnPairs(
             seeds=seeds,
-            sources=places[: len(items)],
-            targets=places[len(items) : 2 * len(items)],
+            sources=of_sources,
+            targets=of_targets,
             values=np.ones(len(items), np.float32) if pairs.values is None else pairs.values,
-            negatives=None if negatives is None else places[2 * len(items) :].reshape(negatives.shape),
+            negatives=None if negatives is None else of_negatives.reshape(negatives.shape),
+            negative_sources=None if negative_sources is None else of_theirs.reshape(negative_sources.shape),
             is_void=is_void,
         )
 
     def _draw_negatives(
         self, items: np.ndarray, sources: np.ndarray, key: int
-    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+    ) -> tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]:
+        """Their sources, their targets, and which of them are void."""
         if self._negatives is None:
-            return None, None
+            return None, None, None
         count = self._negatives.count
         if self._negatives.are_shared:
-            return self._targets(uniforms(derive_key(key, "shared"), np.zeros(1, np.int64), count)[0]), None
+            return None, self._targets(uniforms(derive_key(key, "shared"), np.zeros(1, np.int64), count)[0]), None
         names = (items[:, None] * count + np.arange(count)).reshape(-1)
-        negatives, open_places = np.empty(len(names), np.int64), np.arange(len(names))
+        sources, targets, open_places = sources.repeat(count), np.empty(len(names), np.int64), np.arange(len(names))
         for attempt in range(_ATTEMPTS):
-            own_sources = sources[open_places // count]
-            negatives[open_places] = drawn = self._targets(uniforms(derive_key(key, attempt), names[open_places])[:, 0])
-            is_link = self._edges.has(own_sources, drawn)
+            targets[open_places] = self._targets(uniforms(derive_key(key, attempt), names[open_places])[:, 0])
+            if self._negatives.replace_both_ends:
+                draws = uniforms(derive_key(key, "source", attempt), names[open_places])[:, 0]
+                sources[open_places] = self._sources(draws)
+            is_link = self._edges.has(sources[open_places], targets[open_places])
             if not self._edges.is_bipartite:
-                is_link |= drawn == own_sources
+                is_link |= sources[open_places] == targets[open_places]
             if not len(open_places := open_places[is_link]):
-                return negatives.reshape(-1, count), None
-        is_void = np.zeros(len(names), bool)
-        is_void[open_places] = True
-        return negatives.reshape(-1, count), is_void.reshape(-1, count)
+                break
+        is_void = np.zeros((len(items), count), bool)
+        is_void.flat[open_places] = True
+        return sources.reshape(-1, count), targets.reshape(-1, count), is_void if len(open_places) else None
+
+    def _sources(self, draws: np.ndarray) -> np.ndarray:
+        if self._edges.is_bipartite:
+            return (draws * len(self._edges.sources)).astype(np.int64)
+        return self._targets(draws)
 
     def _targets(self, draws: np.ndarray) -> np.ndarray:
         """From numbers in [0, 1). The end of a random link is a node drawn in proportion to its degree."""

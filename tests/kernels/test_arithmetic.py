@@ -13,6 +13,7 @@ from scalegnn.kernels.simd_bf16 import HAS_FAST_BF16
 from scalegnn.sparse.attention import attend
 from scalegnn.sparse.dense import dense
 from scalegnn.sparse.matrix import Matrix, multiply
+from scalegnn.sparse.row_products import row_products
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -162,3 +163,12 @@ def test_dropout_alone_keeps_signs_and_its_mask_in_the_gradient():
     assert (out == 0).float().mean() == pytest.approx(0.25, abs=0.02)
     torch.testing.assert_close(x.grad, (out != 0) / 0.75)
     torch.testing.assert_close(out, x * x.grad)
+
+
+@given(seeds, st.integers(0, 60), st.sampled_from([1, 7, 128, 129, 300]))
+def test_products_of_rows_and_their_gradient_are_torchs(seed, pairs, width):
+    torch.manual_seed(seed)
+    x, (ones, others), grad = torch.randn(9, width), torch.randint(9, (2, pairs)), torch.randn(pairs, width)
+    ours, theirs = row_products(x.requires_grad_(), ones, others), x[ones] * x[others]
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, x, grad), torch.autograd.grad(theirs, x, grad))

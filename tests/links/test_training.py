@@ -115,6 +115,7 @@ def by_hand(name, scores, count):
         ("bce", "uniform", "dot"),
         ("bce", "shared", "mlp"),
         ("bpr", "degree", "cosine"),
+        ("bpr", "pairs", "mlp"),
         ("softmax", "shared-degree", "cosine"),
         ("softmax", "uniform", Bilinear),
     ],
@@ -187,6 +188,21 @@ def test_negatives_follow_their_distribution_and_come_from_the_targets_type():
         torch.testing.assert_close(found, expected, atol=0.006, rtol=0)
 
 
+@pytest.mark.parametrize("make", [communities, partial(shop, features=4, users=12, items=10, each=4)])
+def test_negative_pairs_are_uniform_over_the_pairs_that_are_no_training_link(make):
+    graph = sg.load(make(), task="link")
+    options = {"sampler": Full(batch_size=1), "negative_sampling": "pairs", "negatives": 200_000}
+    pairs = next(sg.Trainer(encoder(inputs=graph.num_features), graph, **options).batches()).pairs[:, 1:]
+    is_open = torch.ones(*(pairs.amax(1) + 1).tolist())
+    is_open[tuple(graph.splits["train"])] = 0
+    if make is communities:
+        is_open = (is_open * is_open.T).fill_diagonal_(0)
+    assert (is_open[tuple(pairs)] == 0).float().mean() < 0.001  # those that stayed void
+    for side in (0, 1):
+        expected = is_open.sum(1 - side) / is_open.sum()
+        torch.testing.assert_close(pairs[side].bincount() / 200_000, expected, atol=0.003, rtol=0)
+
+
 def test_a_user_who_has_every_item_gets_no_false_negative():
     data = shop(features=4, users=8, items=40)
     everything = torch.stack([torch.zeros(40, dtype=torch.long), torch.arange(40)])
@@ -202,6 +218,7 @@ TECHNIQUES = {
     "shadow": {"sampler": Shadow([3, 3], batch_size=32)},
     "full": {"sampler": "full"},
     "by degree": {"negative_sampling": "degree"},
+    "any pairs": {"negative_sampling": "pairs"},
     "shared": {"loss": "softmax"},
     "micro-batches": {"accumulate": 2},
     "coo": {"representation": "coo"},
