@@ -24,6 +24,10 @@ def warn(message: str, *, any_rank: bool = False) -> None:
         warnings.warn(f"Rank {rank()}: {message}" if rank() else message, ScaleGNNWarning, stacklevel=3)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

@@ -46,7 +46,7 @@ def _references(run: JsonObject) -> dict[str, object]:
 
 
 def _costs(run: JsonObject) -> dict[str, object]:
-    from scalegnn.progress import format_bytes
+    from scalegnn.progress import counted, format_bytes
     from scalegnn.training.result import format_peaks
 
     lines: dict[str, object] = {}
@@ -57,7 +57,8 @@ def _costs(run: JsonObject) -> dict[str, object]:
             f"{part} {sum(epoch[f'{part}_seconds'] for epoch in epochs) / seconds:.0%}"
             for part in ("sampling", "fetching", "compute")
         )
-        lines["trained"] = f"{len(epochs)} epochs, {run['steps']:,} steps, last loss {run['loss']:.4f}, {seconds:.1f} s"
+        length = f"{counted(len(epochs), 'epoch')}, {counted(run['steps'], 'step')}"
+        lines["trained"] = f"{length}, last loss {run['loss']:.4f}, {seconds:.1f} s"
         items = "links" if run["config"]["graph"]["task"] == LINK else "nodes"
         lines["an epoch"] = f"{seconds / len(epochs):.2f} s ({shares}), {seeds / seconds:,.0f} {items}/s"
     if traffic := run["storage"]:

@@ -46,6 +46,7 @@ class World:
 
     def start_sum(self, values: Sequence[float], call: str = "") -> Callable[[], list[float]]:
         """Like `sum`, but nothing waits until the result is called for, which it need never be."""
+        assert len(values) <= _MOST_SUMMED
         if self.size == 1:
             return lambda: list(values)
         tag = xxhash.xxh3_64_intdigest(call.encode()) >> 48

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from scalegnn.display import format_seconds, html_table, two_plots
 from scalegnn.distributed.world import World
 from scalegnn.graph.traffic import with_rates
-from scalegnn.progress import format_bytes
+from scalegnn.progress import counted, format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -117,11 +117,12 @@ class Result:
 
     def _repr_html_(self) -> str:
         seconds = sum(epoch.seconds for epoch in self.epochs)
+        length = f"{counted(len(self.epochs), 'epoch')}, {counted(self.steps, 'step')}"
         rows = {
             f"best valid {self.metric}": "-" if self.valid is None else f"{self.valid:.4f}",
             **({self.baseline["method"]: f"{self.baseline['valid']:.4f}"} if self.baseline else {}),
             "reached after": format_seconds(self.seconds_to_best),
-            "trained": f"{len(self.epochs):,} epochs, {self.steps:,} steps, stopped by {self.stopped_by}",
+            "trained": f"{length}, stopped by {self.stopped_by}",
             "an epoch": format_seconds(seconds / len(self.epochs) if self.epochs else None),
             "preprocessing": f"{self.preprocessing_seconds:.1f} s",
             "peak memory": format_peaks(self.peak_private_bytes, self.peak_mapped_bytes, self.peak_device_bytes),
