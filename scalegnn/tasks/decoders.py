@@ -1,5 +1,7 @@
 """Decoders, which make a pair's score from the encoder's outputs for its two nodes."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -70,7 +72,7 @@ class Mlp(Decoder):
         return super().of_rows(x, sources, targets)
 
     def _layers(self, x: Tensor) -> Tensor:
-        *hidden, last = self.lins
+        *hidden, last = cast(list[nn.Linear], self.lins)
         for linear in hidden:
             x = dense(x, linear.weight, linear.bias, relu=True, dropout=self.dropout if self.training else 0)
         return dense(x, last.weight, last.bias)[:, 0]

@@ -18,7 +18,7 @@ from scalegnn.tasks.decoders import Cosine, Decoder, Dot, Mlp, Own, Rated
 
 # These two gave LightGCN its best early recall on Gowalla.
 _TEMPERATURE, _SHARED_NEGATIVES = 0.1, 1024
-# So few negatives are meant for each link: a whole step would learn next to nothing from them.
+# Fewer negatives than this are not shared by default: a whole step would learn next to nothing from them.
 _LEAST_SHARED = 64
 _NOT_FOR_LINKS = {
     "coarsen": "a coarse node stands for many, so its edges are no links between the user's nodes",
@@ -118,16 +118,22 @@ def _check_labelled(graph: GraphData, loss: str, options: TrainerOptions) -> Non
 
 
 def _negatives(loss: str, options: TrainerOptions, *, is_light: bool, is_product: bool) -> Negatives:
-    # LightGCN gives popular targets longer rows. With uniform negatives their cosines would count popularity again.
-    shared = "shared-degree" if is_light and options.decoder != "cosine" else "shared"
-    # Only a product scores all pairs at once, so for other decoders sharing saves nothing.
-    shares = loss == "softmax" and is_product and (options.negatives or _SHARED_NEGATIVES) >= _LEAST_SHARED
-    how = options.negative_sampling or (shared if shares else "uniform")
+    how = options.negative_sampling or _usual_sampling(loss, options, is_light=is_light, is_product=is_product)
     are_shared = how.startswith("shared")
     count = options.negatives or (_SHARED_NEGATIVES if are_shared else 1)
     return Negatives(
         count=count, by_degree=how.endswith("degree"), are_shared=are_shared, replace_both_ends=how == "pairs"
     )
+
+
+def _usual_sampling(loss: str, options: TrainerOptions, *, is_light: bool, is_product: bool) -> str:
+    if loss != "softmax" or not is_product:  # only a product scores all pairs at once, so that sharing saves work
+        return "uniform"
+    # LightGCN gives popular targets longer rows. With uniform negatives their cosines would count popularity again.
+    by_degree = is_light and options.decoder != "cosine"
+    if (options.negatives or _SHARED_NEGATIVES) < _LEAST_SHARED:
+        return "degree" if by_degree else "uniform"
+    return "shared-degree" if by_degree else "shared"
 
 
 def build_decoder(links: Links, width: int, options: TrainerOptions) -> Decoder:

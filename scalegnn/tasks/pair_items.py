@@ -1,6 +1,7 @@
 """The items of a link task, and the negatives that a step draws for them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -109,9 +110,14 @@ class PairItems:
         return sources.reshape(-1, count), targets.reshape(-1, count), is_void if len(open_places) else None
 
     def _sources(self, draws: np.ndarray) -> np.ndarray:
-        if self._edges.is_bipartite:
-            return (draws * len(self._edges.sources)).astype(np.int64)
-        return self._targets(draws)
+        if not self._edges.is_bipartite:
+            return self._targets(draws)
+        return self._trained_sources[(draws * len(self._trained_sources)).astype(np.int64)]
+
+    @cached_property
+    def _trained_sources(self) -> np.ndarray:
+        """Drawing a source that only held-out links name would let those links change training."""
+        return np.flatnonzero(np.bincount(self._training_ends[:, 0]))
 
     def _targets(self, draws: np.ndarray) -> np.ndarray:
         """From numbers in [0, 1). The end of a random link is a node drawn in proportion to its degree."""

@@ -142,6 +142,7 @@ def test_a_terminal_gets_a_bar(tmp_path):
     assert [line.rpartition("\r")[2][:7] for line in shown.split("\n")[2:5]] == ["epoch 1", "epoch 2", "epoch 3"]
 
 
+@pytest.mark.cold
 def test_inference_stays_within_its_budget_by_spilling(tmp_path):
     command = ["-m", "scalegnn", "train", "synthetic:products:0.1", "--hidden", 512, "--layers", 3, "--jk", "cat"]
     one_step = "--fanout", "2,2,2", "--max-steps", 1, "--no-eval"

@@ -131,6 +131,7 @@ def test_by_name_from_the_folder_that_ogb_left(folder):
     assert sg.load("ogbn-products", root=folder.parent).num_nodes == 120
 
 
+@pytest.mark.cold
 def test_twice_offline_with_no_prompt_socket_or_pickle(folder):
     (folder / "processed").mkdir()
     (folder / "processed/data_processed").write_bytes(b"not even a pickle")

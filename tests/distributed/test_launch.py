@@ -161,7 +161,6 @@ except BaseException as error:
 """
 
 
-@pytest.mark.cold  # once PyG is imported, Python ends with status 1 on Ctrl-C
 @pytest.mark.skipif(sys.platform == "win32", reason="signals the launcher from outside")
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGINT, "KeyboardInterrupt()"), (signal.SIGTERM, "SystemExit(143)")]
@@ -174,6 +173,7 @@ def test_a_signal_to_the_launcher_writes_a_checkpoint(tmp_path, number, error):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="signals the launcher from outside")
+@pytest.mark.cold  # once PyG is imported, Python ends with status 1 on Ctrl-C
 @pytest.mark.parametrize("number", ["SIGINT", "SIGKILL"])
 def test_a_waiting_rank_ends_with_its_launcher(number, tmp_path):
     script = """

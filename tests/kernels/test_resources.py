@@ -63,6 +63,7 @@ def test_the_pool_works_in_a_forked_child():
         ({"NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,-avx512f"}, 8),
     ],
 )
+@pytest.mark.cold
 def test_kernels_use_no_instructions_that_numba_is_told_to_avoid(settings, floats):
     """LLVM would end the process when it met one."""
     code = "from scalegnn.kernels import simd, simd_bf16; print(simd.REGISTER_FLOATS, simd_bf16.HAS_FAST_BF16)"

@@ -25,12 +25,14 @@ def friends():
     return table.sample(frac=1, random_state=0).assign(part="train", strength=lambda rows: np.arange(len(rows)) % 7)
 
 
+@pytest.mark.parametrize("how", [None, "pairs"])
 @pytest.mark.parametrize("bipartite", [False, True])
-def test_two_tables_with_the_same_training_edges_give_the_same_losses(bipartite):
+def test_two_tables_with_the_same_training_edges_give_the_same_losses(bipartite, how):
     """Their held-out edges come first, repeat a training edge, have other features, and name nodes of their own."""
     train, found = friends(), []
     for count in (10, 30):
         rows = [(f"n{199 - k}", f"n{k * 3}" if k % 2 else f"new{k}", "test", 50 * count) for k in range(count)]
+        rows[::4] = [(f"newcomer{k}", *row[1:]) for k, row in enumerate(rows[::4])]
         held_out = pd.DataFrame([*rows, (*train.iloc[count, :2], "valid", 9)], columns=train.columns)
         with pytest.warns(sg.ScaleGNNWarning, match="1 held-out edges repeat or reverse a training edge"):
             graph = from_tables(
@@ -40,7 +42,8 @@ def test_two_tables_with_the_same_training_edges_give_the_same_losses(bipartite)
         model, options = encoder(inputs=8), {"sampler": sg.sampling.Neighbor([3, 3], batch_size=32)}
         if bipartite:
             model, options = sg.algorithms.LightGCN(), {}
-        found.append((losses_of(model, graph, node_embeddings=8, **options), graph.to_pyg().edge_stores[0].edge_attr))
+        losses = losses_of(model, graph, node_embeddings=8, negative_sampling=how, **options)
+        found.append((losses, graph.to_pyg().edge_stores[0].edge_attr))
     assert found[0][0] == found[1][0]
     assert torch.equal(found[0][1], found[1][1])
 

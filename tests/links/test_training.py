@@ -197,6 +197,8 @@ def test_negative_pairs_are_uniform_over_the_pairs_that_are_no_training_link(mak
     is_open[tuple(graph.splits["train"])] = 0
     if make is communities:
         is_open = (is_open * is_open.T).fill_diagonal_(0)
+    else:
+        is_open[is_open.all(1)] = 0  # a user with no training link is never drawn
     assert (is_open[tuple(pairs)] == 0).float().mean() < 0.001  # those that stayed void
     for side in (0, 1):
         expected = is_open.sum(1 - side) / is_open.sum()

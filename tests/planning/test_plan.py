@@ -178,6 +178,7 @@ def test_the_recommended_command_runs_as_planned(tmp_path):
     assert run["config"]["trainer"]["preaggregate"] == plan["recommended"]["config"]["preaggregate"]
 
 
+@pytest.mark.cold
 def test_the_least_budget_that_a_refusal_names_works():
     command = ["-m", "scalegnn", "train", "synthetic:products:0.01", "--max-steps", 1, "--device", "cpu", "--json"]
     assert python(*command).returncode == 0  # compiling and importing are done once

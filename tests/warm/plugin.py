@@ -1,7 +1,7 @@
 """Warm starts for the Python processes of the tests, on Linux.
 
 The tests start hundreds of processes, and each would take seconds to import torch and PyG. `sitecustomize.py` has them
-forked from a server instead. scalegnn itself is imported anew in each. A test of imports, of installs or of network
+forked from a server instead. scalegnn itself is imported anew in each. A test of imports, installs, memory or network
 namespaces is marked `cold`, and its processes start as a user's do. `pytest --cold` starts all of them so.
 """
 

@@ -17,6 +17,7 @@ import socket
 import sys
 import types
 from contextlib import suppress
+from pathlib import Path
 
 LIBRARIES = ("torch", "torch_geometric", "torch.distributed.run", "numba", "pandas", "scipy.linalg", "typer", "psutil")
 MOST_FILES = 200
@@ -36,6 +37,7 @@ def import_libraries():
 def serve(listener, address):
     """Returns a request and its open files in each fork, and never in the server."""
     pytest, forks = int(os.environ["SCALEGNN_TEST_WARM_OWNER"]), {}  # each fork's connection to its stand-in
+    notes = {}  # the file in which a test finds each fork's id, while it lives
     while os.path.exists(address) and os.path.exists(f"/proc/{pytest}"):
         ready, _, _ = select.select([listener, *forks.values()], [], [], 0.02 if forks else 0.5)
         for fork, connection in list(forks.items()):
@@ -44,24 +46,34 @@ def serve(listener, address):
                 os.kill(fork, signal.SIGKILL)
             has_ended, status = os.waitpid(fork, 0 if is_abandoned else os.WNOHANG)
             if has_ended:
+                notes.pop(fork).unlink(missing_ok=True)
                 answer(connection, os.waitstatus_to_exitcode(status))
                 forks.pop(fork).close()
         if listener in ready:
             connection, _ = listener.accept()
             _, files, _, _ = socket.recv_fds(connection, 1, MOST_FILES)
             with connection.makefile() as lines:
-                request = lines.readline()
+                line = lines.readline()
+            if not line.endswith("\n"):  # the stand-in was killed while it asked
+                close([connection.detach(), *files])
+                continue
+            request = json.loads(line)
             if not (fork := os.fork()):
                 for one in (listener, connection, *forks.values()):
                     one.close()
-                return json.loads(request), files
-            for file in files:
-                os.close(file)
-            forks[fork] = connection
+                return request, files
+            close(files)
+            forks[fork], notes[fork] = connection, Path(request["note"])
+            notes[fork].write_text(str(fork))
             answer(connection, fork)
     for fork in forks:
         os.kill(fork, signal.SIGKILL)
     os._exit(0)
+
+
+def close(files):
+    for file in files:
+        os.close(file)
 
 
 def answer(connection, number):
@@ -73,8 +85,7 @@ def take_over(request, files):
     """Makes this fork look as the stand-in did at its start."""
     os.setsid()
     copies = [fcntl.fcntl(file, fcntl.F_DUPFD, max(request["files"]) + 1) for file in files]
-    for file in files:
-        os.close(file)
+    close(files)
     for copy, number in zip(copies, request["files"], strict=True):
         os.dup2(copy, number)
         os.close(copy)

@@ -28,6 +28,8 @@ def server_address(folder):
 
 
 def start_server(address):
+    with suppress(FileNotFoundError):
+        os.remove(address)
     with socket.socket(socket.AF_UNIX) as listener, open(f"{address}.log", "w") as log:
         listener.bind(address)
         listener.listen()
@@ -40,22 +42,20 @@ def hand_over(folder, arguments):
     files = [number for number in map(int, os.listdir("/proc/self/fd")) if os.path.exists(f"/proc/self/fd/{number}")]
     ignored = [number for number in PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
     address = server_address(folder)
+    server = socket.socket(socket.AF_UNIX)
     with open(f"{address}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not os.path.exists(address):
+        if server.connect_ex(address):  # there is none yet, or it has died
             start_server(address)
+            server.connect(address)
 
     request = {"arguments": arguments, "environment": dict(os.environ), "folder": os.getcwd(), "path": sys.path}
     request |= {"files": files, "ignored": ignored, "encoding": sys.stdout.encoding}
-    request["is_unbuffered"] = sys.stdout.write_through
-    server = socket.socket(socket.AF_UNIX)
-    server.connect(address)
+    request |= {"is_unbuffered": sys.stdout.write_through, "note": os.path.join(folder, f"fork-of-{os.getpid()}")}
     socket.send_fds(server, [b"\n"], files)
     server.sendall(json.dumps(request).encode() + b"\n")
     answers = server.makefile()
     fork = int(answers.readline())
-    with open(os.path.join(folder, f"fork-of-{os.getpid()}"), "w") as note:
-        note.write(str(fork))
 
     def pass_on(number, frame):
         with suppress(ProcessLookupError):
@@ -78,7 +78,7 @@ def main():
         try:
             hand_over(os.environ["SCALEGNN_TEST_WARM_FOLDER"], arguments)
         except Exception as error:  # Python would go on, and run the command a second time
-            print(f"The warm start failed: {error!r}", file=sys.stderr, flush=True)
+            print(f"The warm start failed: {error!r}. `pytest --cold` does without.", file=sys.stderr, flush=True)
             os._exit(70)
 
 
