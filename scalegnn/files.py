@@ -146,13 +146,19 @@ def sole_writer(folder: Path, place: Path) -> Iterator[None]:
 
 
 def _lock_at(path: Path) -> filelock.BaseFileLock | None:
-    """None if the last holder deleted the file just now. A lock on a deleted file would keep nobody out."""
+    """None if the last holder deleted the file or its folder just now. A lock on a deleted file keeps nobody out."""
     lock = filelock.FileLock(path, timeout=0)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileNotFoundError), open(path, "ab") as earlier:  # while it is open, no new file gets its number
-        lock.acquire()
-        if os.path.samestat(path.stat(), os.fstat(earlier.fileno())):
-            return lock
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab") as earlier:  # while it is open, no new file gets its number
+            lock.acquire()
+            if os.path.samestat(path.stat(), os.fstat(earlier.fileno())):
+                return lock
+    except FileNotFoundError:
+        pass
+    except FileExistsError as error:  # pathlib also raises this for a folder that goes while it looks
+        if os.path.isfile(error.filename) or os.path.islink(error.filename):
+            raise
     lock.release()
     return None
 

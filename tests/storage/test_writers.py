@@ -14,7 +14,7 @@ import torch
 
 import scalegnn as sg
 from scalegnn.cli.output import claimed_graph
-from scalegnn.errors import WriterError
+from scalegnn.errors import StorageError, WriterError
 from scalegnn.files import WRITER_LOCK
 from scalegnn.options import SourceOptions
 from scalegnn.storage import lease
@@ -67,6 +67,30 @@ def test_races_and_kills_leave_one_whole_graph_or_run(kind, place, tmp_path):
     assert set(endings["kills"]) == {"nothing", "old", "new"}
     assert sum(endings["races"].values()) == RACES
     assert not [path for path in tmp_path.glob("**/.*") if not path.is_relative_to(tmp_path / "home")]
+
+
+def test_a_writer_goes_on_if_the_last_one_removes_the_hidden_folder_just_then(tmp_path, monkeypatch):
+    (staging := tmp_path / ".place.partial").mkdir()
+    mkdir, waiting = os.mkdir, [staging]
+
+    def and_then_it_goes(path, *mode):
+        try:
+            mkdir(path, *mode)
+        finally:
+            if path in waiting:
+                waiting.pop().rmdir()
+
+    monkeypatch.setattr(os, "mkdir", and_then_it_goes)
+    graph = sg.load(learnable())
+    graph.save(tmp_path / "place")
+    assert not waiting
+    assert sg.load(tmp_path / "place").num_edges == graph.num_edges
+
+
+def test_a_file_in_place_of_the_hidden_folder_is_not_taken_for_a_writer(tmp_path):
+    (tmp_path / ".place.partial").touch()
+    with pytest.raises(StorageError, match="File exists"):
+        sg.load(learnable()).save(tmp_path / "place")
 
 
 @pytest.mark.parametrize("place", ["folder", *REMOTE], indirect=True)
