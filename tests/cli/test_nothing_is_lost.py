@@ -203,7 +203,8 @@ def _ctrl_c_in_the_second_variant(request, monkeypatch):
 @pytest.mark.parametrize("_ctrl_c_in_the_second_variant", [signal.SIGINT, signal.SIGTERM], indirect=True)
 @pytest.mark.usefixtures("_ctrl_c_in_the_second_variant", "cli")
 def test_ctrl_c_in_compare_prints_and_saves_the_finished_rows(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["scalegnn", "compare", "graph.npz", *SMALL, "--out", "report.html", "--json"])
+    flags = *SMALL, "--variants", "full", "--out", "report.html", "--json"  # a variant that every CPU can run
+    monkeypatch.setattr(sys, "argv", ["scalegnn", "compare", "graph.npz", *flags])
     with pytest.raises(SystemExit) as ended:
         app.main()
     out, err = capsys.readouterr()
