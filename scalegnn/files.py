@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+import stat
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -150,15 +151,14 @@ def _lock_at(path: Path) -> filelock.BaseFileLock | None:
     lock = filelock.FileLock(path, timeout=0)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab") as earlier:  # while it is open, no new file gets its number
+        with suppress(FileNotFoundError), open(path, "ab") as earlier:  # while it is open, no new file gets its number
             lock.acquire()
             if os.path.samestat(path.stat(), os.fstat(earlier.fileno())):
                 return lock
-    except FileNotFoundError:
-        pass
     except FileExistsError as error:  # pathlib also raises this for a folder that goes while it looks
-        if os.path.isfile(error.filename) or os.path.islink(error.filename):
-            raise
+        with suppress(FileNotFoundError):
+            if not stat.S_ISDIR(os.lstat(error.filename).st_mode):
+                raise
     lock.release()
     return None
 

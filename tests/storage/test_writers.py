@@ -8,6 +8,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,16 +72,14 @@ def test_races_and_kills_leave_one_whole_graph_or_run(kind, place, tmp_path):
 
 def test_a_writer_goes_on_if_the_last_one_removes_the_hidden_folder_just_then(tmp_path, monkeypatch):
     (staging := tmp_path / ".place.partial").mkdir()
-    mkdir, waiting = os.mkdir, [staging]
+    is_dir, waiting = Path.is_dir, [staging]
 
-    def and_then_it_goes(path, *mode):
-        try:
-            mkdir(path, *mode)
-        finally:
-            if path in waiting:
-                waiting.pop().rmdir()
+    def goes_first(path):  # mkdir asks this once it has found the name taken
+        if path in waiting:
+            waiting.pop().rmdir()
+        return is_dir(path)
 
-    monkeypatch.setattr(os, "mkdir", and_then_it_goes)
+    monkeypatch.setattr(Path, "is_dir", goes_first)
     graph = sg.load(learnable())
     graph.save(tmp_path / "place")
     assert not waiting
